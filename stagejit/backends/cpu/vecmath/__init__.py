@@ -1,23 +1,38 @@
-"""Elementary functions, emitted inline as vector code."""
+"""Elementary functions, emitted inline as portable vector code.
+
+Each takes float32 or float64 registers of any width and is within 4 ulp everywhere, subnormals included.
+A lane's result depends only on that lane's operands.
+"""
 
 from collections.abc import Callable
-from functools import partial
 
 from stagejit.backends.cpu.assembly import Reg
+from stagejit.backends.cpu.vecmath import exponential, hyperbolic, logarithm, power, trigonometric
 
-
-def _libm(name: str, *operands: Reg) -> Reg:
-    fn, ty = operands[0].fn, operands[0].ty
-    symbol = name + "f" * (ty.bits == 32)
-    return fn.vector([fn.call(symbol, ty.times(1), *(x.lane(i) for x in operands)) for i in range(ty.lanes)])
-
-
-def _sigmoid(x: Reg) -> Reg:
-    decay = _libm("exp", -x.intrinsic("fabs"))
-    return (x < 0).select(decay, 1) / (decay + 1)
-
-
-_NAMES = "exp exp2 expm1 log log2 log10 log1p tanh sin cos tan asin acos atan atan2"
-_NAMES += " sinh cosh asinh acosh atanh erf pow hypot cbrt"
-FUNCTIONS: dict[str, Callable[..., Reg]] = {name: partial(_libm, name) for name in _NAMES.split()}
-FUNCTIONS["sigmoid"] = _sigmoid
+FUNCTIONS: dict[str, Callable[..., Reg]] = {
+    "exp": exponential.exp,
+    "exp2": exponential.exp2,
+    "expm1": exponential.expm1,
+    "erf": exponential.erf,
+    "log": logarithm.log,
+    "log2": logarithm.log2,
+    "log10": logarithm.log10,
+    "log1p": logarithm.log1p,
+    "sigmoid": hyperbolic.sigmoid,
+    "sinh": hyperbolic.sinh,
+    "cosh": hyperbolic.cosh,
+    "tanh": hyperbolic.tanh,
+    "asinh": hyperbolic.asinh,
+    "acosh": hyperbolic.acosh,
+    "atanh": hyperbolic.atanh,
+    "sin": trigonometric.sin,
+    "cos": trigonometric.cos,
+    "tan": trigonometric.tan,
+    "asin": trigonometric.asin,
+    "acos": trigonometric.acos,
+    "atan": trigonometric.atan,
+    "atan2": trigonometric.atan2,
+    "pow": power.power,
+    "hypot": power.hypot,
+    "cbrt": power.cbrt,
+}
