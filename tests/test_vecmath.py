@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache
 
-import mpmath
+import mpmath  # type: ignore[import-untyped]
 import numpy as np
 import pytest
 import scipy.special
@@ -72,10 +72,10 @@ def ulp_errors(name: str, operands: list[np.ndarray], result: np.ndarray) -> np.
         ulp = np.ldexp(wide(1), np.frexp(np.maximum(abs(expected), info.tiny))[1] - 1 - info.nmant)
         errors = abs(result - expected) / ulp
     if not has_wider:
-        # mpmath is slow, so it judges a sample and NumPy, which may be an ulp out, only screens the rest.
-        errors = np.maximum(errors - 1, 0)
+        # mpmath is slow, so it judges a sample and NumPy, which may be 2 ulp out, only screens the rest.
+        errors = np.maximum(errors - 2, 0)
         with mpmath.workprec(100):
-            for index in np.flatnonzero(np.isfinite(errors) & (expected != 0))[::97]:
+            for index in np.flatnonzero(np.isfinite(errors) & (expected != 0))[::11]:
                 exact = mpmath_function(name)(*(mpmath.mpf(operand[index]) for operand in operands))
                 errors[index] = abs(exact - result[index]) / ulp[index]
     errors[(result == rounded) & np.isinf(rounded)] = 0
@@ -86,7 +86,7 @@ def ulp_errors(name: str, operands: list[np.ndarray], result: np.ndarray) -> np.
 
 def special_values(dtype: type) -> np.ndarray:
     info = np.finfo(dtype)
-    sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1, 2, 2.5, 3, info.max, np.inf, np.nan]
+    sizes: list = [0, info.smallest_subnormal, info.tiny, 0.5, 1, 2, 2.5, 3, info.max, np.inf, np.nan]
     sizes += [2.0**info.nmant + 1, 2.0 ** (info.nmant + 1)]  # a huge odd and a huge even integer
     return np.array([*sizes, *(-size for size in sizes)], dtype)
 
@@ -106,7 +106,7 @@ def draw(dtype: type, rng: np.random.Generator, count: int) -> np.ndarray:
     """Every bit pattern, every moderate scale, and the neighbours of awkward points."""
     integer = f"i{np.dtype(dtype).itemsize}"
     steps = (rng.normal(size=count) * 4.0 ** rng.integers(0, 10, count)).astype(integer)
-    groups = [
+    groups: list[np.ndarray] = [
         np.frombuffer(rng.bytes(count * np.dtype(dtype).itemsize), dtype),
         (rng.choice(awkward_points(dtype), count).view(integer) + steps).view(dtype),
         (2 ** rng.uniform(-30, 50, count)).astype(dtype),
@@ -208,9 +208,9 @@ def test_exact_cases(dtype: type) -> None:
     exponents = np.arange(info.minexp - info.nmant, info.maxexp)
     tens = range(11 if info.bits == 32 else 23)
     powers = [(b, e, b**e) for b in range(-40, 41) for e in range(54) if abs(b**e) <= 2 ** (info.nmant + 1)]
-    cases = [
+    cases: list[tuple] = [
         ("exp", [0, -0.0], [1, 1]),
-        ("cos", [0, -0.0, np.pi], [1, 1, -1]),
+        ("cos", [0, -0.0, 1e-9, np.pi], [1, 1, 1, -1]),
         ("sin", [np.pi / 2, -np.pi / 2], [1, -1]),
         ("cosh", [0], [1]),
         ("sigmoid", [0, 40, 1e30, np.inf], [0.5, 1, 1, 1]),
@@ -231,8 +231,8 @@ def test_exact_cases(dtype: type) -> None:
         ("pow", *zip(*powers)),
     ]
     for name, *columns in cases:
-        *operands, expected = (np.array(column, dtype) for column in columns)
-        np.testing.assert_array_equal(evaluate(name, *operands), expected, err_msg=name)
+        arrays: list[np.ndarray] = [np.array(column, dtype) for column in columns]
+        np.testing.assert_array_equal(evaluate(name, *arrays[:-1]), arrays[-1], err_msg=name)
 
 
 @every_dtype

@@ -96,7 +96,7 @@ def clamp_to_exp_range(x: Reg) -> Reg:
 
 
 def _exp_near_zero(r: Reg) -> Reg:
-    return polynomial(r, EXPM1[r.ty.bits]).fma(r, 1).fma(r, 1)
+    return polynomial(r, EXPM1[r.ty.bits]).fma(r * r, r + 1)
 
 
 def _expm1_near_zero(r: Reg) -> Reg:

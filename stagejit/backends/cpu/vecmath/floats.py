@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from stagejit.backends.cpu.assembly import Operand, Reg
 
-_LONGEST_CHAIN = 8
+_LONGEST_CHAIN = 5
 
 
 def fraction_bits(x: Reg) -> int:
@@ -62,18 +62,20 @@ def power_of_two(biased_exponent: Reg) -> Reg:
 
 
 def polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
-    """Long polynomials run as two interleaved chains, or latency would bound their speed."""
-    if len(coefficients) <= _LONGEST_CHAIN:
-        return _horner(x, coefficients)
-    square = x * x
-    rest = _horner(square, coefficients[2::2]).fma(x, _horner(square, coefficients[1::2]))
-    return rest.fma(x, coefficients[0])
+    """Estrin's scheme shortens the chain of dependent instructions, and Horner's rule finishes.
 
-
-def _horner(x: Reg, coefficients: Sequence[float]) -> Reg:
-    total = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        total = total.fma(x, coefficient)
+    High powers of an ordinary `x` would be subnormal, so float32 stops at the square and float64 at x^4.
+    """
+    terms = [x.like(coefficient) for coefficient in coefficients]
+    for _level in range(x.ty.bits // 32):
+        if len(terms) <= _LONGEST_CHAIN:
+            break
+        unpaired = terms[-1:] if len(terms) % 2 else []
+        terms = [high.fma(x, low) for low, high in zip(terms[::2], terms[1::2])] + unpaired
+        x = x * x
+    total = terms.pop()
+    for term in reversed(terms):
+        total = total.fma(x, term)
     return total
 
 

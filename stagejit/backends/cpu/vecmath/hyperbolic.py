@@ -69,7 +69,8 @@ def sigmoid(x: Reg) -> Reg:
     clamped = clamp(x, by_width(x, -105, -747), by_width(x, 20, 40))
     r, exponent = split_multiple_of_ln2(clamped, exponent_bias(x) + headroom)
     in_terms_of_r = [term / 2 / 4**degree for degree, term in enumerate(_COTH[x.ty.bits])]
-    even = polynomial(r * r, [2, *in_terms_of_r])  # r coth(r / 2)
+    square = r * r
+    even = polynomial(square, in_terms_of_r).fma(square, 2)  # r coth(r / 2)
     numerator = (even + r) * power_of_two(exponent)
     return numerator / (even - r).fma(2.0**headroom, numerator)
 
