@@ -1,0 +1,26 @@
+"""A compiler for NumPy code that differentiates its own gradients."""
+
+from stagejit.backends.counters import counters
+from stagejit.backends.cpu.threads import get_num_threads, set_num_threads
+from stagejit.closure.compile import compile
+from stagejit.closure.snapshot import trace
+from stagejit.eager.context import enable_grad, no_grad
+from stagejit.eager.function import Function
+from stagejit.eager.grad import grad
+from stagejit.eager.tensor import Tensor, tensor
+from stagejit.errors import VerificationError
+
+__all__ = [
+    "Function",
+    "Tensor",
+    "VerificationError",
+    "compile",
+    "counters",
+    "enable_grad",
+    "get_num_threads",
+    "grad",
+    "no_grad",
+    "set_num_threads",
+    "tensor",
+    "trace",
+]

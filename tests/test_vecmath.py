@@ -151,9 +151,7 @@ def assert_accurate(name: str, dtype: type) -> None:
 def assert_same_bits(actual: np.ndarray, expected: np.ndarray) -> None:
     """Any NaN matches any other."""
     np.testing.assert_array_equal(actual, expected)
-    np.testing.assert_array_equal(
-        np.signbit(actual) | np.isnan(actual), np.signbit(expected) | np.isnan(actual)
-    )
+    np.testing.assert_array_equal(np.signbit(actual) | np.isnan(actual), np.signbit(expected) | np.isnan(actual))
 
 
 @pytest.fixture
@@ -197,9 +195,7 @@ def test_lanes_are_independent_of_width_and_neighbours(name: str, dtype: type) -
     expected = evaluate(name, *operands)
     for lanes in LANES:
         order = np.random.default_rng(lanes).permutation(len(expected))
-        assert_same_bits(
-            evaluate(name, *(operand[order] for operand in operands), lanes=lanes), expected[order]
-        )
+        assert_same_bits(evaluate(name, *(operand[order] for operand in operands), lanes=lanes), expected[order])
 
 
 @every_dtype
@@ -236,9 +232,7 @@ def test_exact_cases(dtype: type) -> None:
 
 
 @every_dtype
-@pytest.mark.parametrize(
-    ("name", "low"), [("tanh", -1), ("erf", -1), ("sin", -1), ("cos", -1), ("sigmoid", 0)]
-)
+@pytest.mark.parametrize(("name", "low"), [("tanh", -1), ("erf", -1), ("sin", -1), ("cos", -1), ("sigmoid", 0)])
 def test_bounded_functions_stay_in_range(name: str, low: int, dtype: type) -> None:
     peaks = np.arange(-4, 5)[:, None] * np.pi / 2 + np.linspace(-1, 1, 2001) * np.finfo(dtype).eps ** 0.5
     result = evaluate(name, np.concatenate([np.linspace(-50, 50, 100_001), peaks.ravel()]).astype(dtype))

@@ -1,0 +1,118 @@
+"""The native interpreter that runs a whole stage from a table of 64-bit words.
+
+    program   end, inputs, run_part, pool, run_in_pool, tasks...
+    task      end, end of the setup steps, rows, tile rows, least rows, parts, steps...
+    step      end, kernel, pointers, extents, pointer entries..., extent entries..., static arguments...
+    pointer   array, offset, bytes for each row before the tile, bytes for each part before this one
+    extent    fixed, for each row of the tile, for each row before it
+
+Each `end` is in words from the start of its record. Arrays are items of a Python tuple, whose data
+pointers are read directly: asking NumPy for them would take longer than a small stage runs.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from stagejit.backends.cpu import jit
+from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg, Variable
+
+FAILED, NOT_CONTIGUOUS = 1, 2
+PROGRAM_HEADER, TASK_HEADER, STEP_HEADER = 5, 6, 4
+_MOST_DYNAMIC_ARGUMENTS = 256
+
+_TUPLE_ITEMS = tuple.__basicsize__
+_ARRAY_DATA = object.__basicsize__
+_ARRAY_FLAGS = _ARRAY_DATA + 48
+_C_CONTIGUOUS = 1
+
+
+def _check_object_layout() -> None:
+    array = np.zeros((2, 2))
+    holder = (array,)
+    address = ctypes.c_size_t.from_address(id(holder) + _TUPLE_ITEMS).value
+    if (
+        address != id(array)
+        or ctypes.c_size_t.from_address(address + _ARRAY_DATA).value != array.ctypes.data
+        or ctypes.c_int.from_address(address + _ARRAY_FLAGS).value != array.flags.num
+    ):
+        raise RuntimeError('the "cpu" back end needs 64-bit CPython; use backend="numpy" here')
+
+
+@contextmanager
+def _records(first: Reg, end: Reg) -> Iterator[Reg]:
+    cursor = Variable(first)
+    with first.fn.repeat() as again:
+        record = cursor.get()
+        yield record
+        cursor.set(record.offset(record.word(0), 8))
+        again.set(cursor.get() < end)
+
+
+def _run_step(step: Reg, arrays: Reg, dynamic: Reg, start: Reg, count: Reg, part: Reg) -> Reg:
+    fn = step.fn
+    pointers, extents = step.word(2), step.word(3)
+    with fn.loop(0, pointers) as index:
+        entry = step.offset(STEP_HEADER + 4 * index, 8)
+        data = arrays.word(entry.word(0), PTR).offset(_ARRAY_DATA).load(I64)
+        dynamic.offset(index, 8).store(data + entry.word(1) + entry.word(2) * start + entry.word(3) * part)
+    entries = step.offset(STEP_HEADER + 4 * pointers, 8)
+    with fn.loop(0, extents) as index:
+        entry = entries.offset(3 * index, 8)
+        dynamic.offset(pointers + index, 8).store(entry.word(0) + entry.word(1) * count + entry.word(2) * start)
+    return fn.call(step.word(1, PTR), I64, dynamic, entries.offset(3 * extents, 8))
+
+
+def part_function() -> Function:
+    """Runs one thread's share of a task, which depends on nothing but the part's number."""
+    fn = Function(PTR, PTR, I64)
+    task, arrays, part = fn.parameters
+    rows, tile, least, parts = (task.word(index) for index in range(2, 6))
+    dynamic = fn.allocate(f"[{_MOST_DYNAMIC_ARGUMENTS} x i64]")
+    units = rows / least
+    stop = (part + 1).eq(parts).select(rows, units * (part + 1) / parts * least)
+    status, first_step = Variable(fn.integer(0)), Variable(task.offset(TASK_HEADER, 8))
+    row = Variable(units * part / parts * least)
+    with fn.repeat() as again:
+        start = row.get()
+        count = (stop - start < tile + least).select(stop - start, tile)
+        with _records(first_step.get(), task.offset(task.word(0), 8)) as step:
+            status.set(status.get() | _run_step(step, arrays, dynamic, start, count, part))
+        first_step.set(task.offset(task.word(1), 8))
+        row.set(start + count)
+        again.set(row.get() < stop)
+    return fn.finish(status.get())
+
+
+def program_function() -> Function:
+    """The tuple holds the scratch arena, the constants, the inputs and the outputs."""
+    fn = Function(PTR, PTR)
+    program, holder = fn.parameters
+    arrays, run_part = holder.offset(_TUPLE_ITEMS), program.word(2, PTR)
+    flags = Variable(fn.const(I32, _C_CONTIGUOUS))
+    with fn.loop(0, program.word(1) + 2) as index:
+        flags.set(flags.get() & arrays.word(index, PTR).offset(_ARRAY_FLAGS).load(I32))
+    status = Variable(flags.get().eq(0).select(fn.integer(NOT_CONTIGUOUS), 0))
+    with (
+        fn.when(status.get().eq(0) & (program.word(0) > PROGRAM_HEADER)),
+        _records(program.offset(PROGRAM_HEADER, 8), program.offset(program.word(0), 8)) as task,
+    ):
+        parts = task.word(5)
+        with fn.when(parts.eq(1)):
+            status.set(status.get() | fn.call(run_part, I64, task, arrays, fn.integer(0)))
+        with fn.when(parts > 1):
+            pool, run_in_pool = program.word(3, PTR), program.word(4, PTR)
+            status.set(status.get() | fn.call(run_in_pool, I64, pool, run_part, task, arrays, parts))
+    return fn.finish(status.get())
+
+
+@cache
+def entry_points() -> tuple[Callable[[int, tuple[Any, ...]], int], int]:
+    """The program's interpreter, which releases the GIL, and the address of the part's."""
+    _check_object_layout()
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
+    return prototype(jit.load(program_function())), jit.load(part_function())

@@ -1,0 +1,109 @@
+"""Chooses a loop's order, its vector axis and its width."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stagejit.backends.cpu.calls import Call, Extent, TileSizes
+from stagejit.backends.cpu.loop_kernel import TERMS_PER_BLOCK, LoopSpec, OperandSpec, Spacing
+from stagejit.backends.cpu.target import Target
+from stagejit.fuse.loop_ir import Loop
+
+_LONG_CHAIN_COST = 20  # from here on, two vectors at a time hide the instructions' latency
+_WORTH_WIDENING = 100_000  # instructions; below it, the longer compilation never pays
+
+
+class _Axis(NamedTuple):
+    extent: Extent
+    strides: tuple[int, ...]  # of each operand
+    is_reduced: bool
+
+
+def _merged_axes(loop: Loop, extents: Sequence[Extent]) -> list[_Axis]:
+    """Without axes of one element, and with each run of axes that is laid out as one made one."""
+    axes: list[_Axis] = []
+    for position, extent in enumerate(extents):
+        if extent == Extent(1):
+            continue
+        axis = _Axis(extent, tuple(x.strides[position] for x in loop.operands), position in loop.reduced)
+        if (
+            axes
+            and not extent.per_row
+            and axes[-1][1:] == (tuple(s * extent.fixed for s in axis.strides), axis.is_reduced)
+        ):
+            axis = axis._replace(extent=axes.pop().extent.times(extent.fixed))
+        axes.append(axis)
+    if not axes or (loop.reduced and not any(axis.is_reduced for axis in axes)):
+        axes.append(_Axis(Extent(1), (0,) * len(loop.operands), bool(loop.reduced)))
+    return axes
+
+
+def _lanes(most: int, axis: _Axis, tile: TileSizes) -> int:
+    return min(most, 1 << (axis.extent.at(tile.least).bit_length() - 1))
+
+
+def _cost_of_vectorising(loop: Loop, axis: _Axis, most: int, tile: TileSizes) -> float:
+    """Instructions for each element."""
+    lanes, extent = _lanes(most, axis, tile), axis.extent.at(tile.usual)
+    reductions = {store.operand for store in loop.stores if store.combine and not loop.operands[store.operand].indirect}
+    per_vector = loop.cost + 2
+    for position, (operand, stride) in enumerate(zip(loop.operands, axis.strides)):
+        if operand.indirect and axis.strides[operand.indirect.index]:
+            per_vector += 6 * lanes
+        elif position not in reductions:
+            per_vector += 1 if stride in (0, 1) else 2 * lanes
+    per_run = 4 + 8 * len(reductions) * axis.is_reduced
+    return (math.ceil(extent / lanes) * per_vector + per_run) / extent
+
+
+def _word(number: np.ndarray) -> int:
+    return int(np.frombuffer(number.tobytes().ljust(8, b"\0"), np.int64)[0])
+
+
+def schedule_loop(loop: Loop, extents: Sequence[Extent], tile: TileSizes, target: Target) -> Call:
+    axes = _merged_axes(loop, extents)
+    dtypes = [each.dtype for each in loop.body]
+    most = target.lanes(max(4, *(x.itemsize for x in [x for x in dtypes if x.kind == "f"] or dtypes)))
+    vector = min(reversed(axes), key=lambda axis: _cost_of_vectorising(loop, axis, most, tile))
+    lanes, length = _lanes(most, vector, tile), vector.extent.at(tile.usual)
+    if (
+        (loop.cost >= _LONG_CHAIN_COST or loop.reduced)
+        and loop.cost * loop.points >= _WORTH_WIDENING
+        and (length % (2 * most) == 0 or length >= 16 * most)
+        and set(vector.strides) <= {0, 1}
+        and not any(x.indirect for x in loop.operands)
+    ):
+        lanes = _lanes(2 * most, vector, tile)
+    axes.sort(key=lambda axis: (axis.is_reduced, axis is vector))
+
+    walks: dict[tuple[int, ...], int] = {}
+    operands = []
+    for position, access in enumerate(loop.operands):
+        itemsize, along = access.buffer.dtype.itemsize, vector.strides[position]
+        spacing = Spacing(along if along in (0, 1) else 2)
+        strides = tuple(axis.strides[position] * itemsize for axis in axes)
+        is_invariant = strides[-1] == 0 and access.indirect is None
+        walk = walks.setdefault((spacing.value, *strides), len(walks))
+        operands.append(
+            OperandSpec(access.buffer.dtype, walk, spacing, is_invariant, access.indirect and access.indirect.index)
+        )
+    terms = math.prod(axis.extent.at(tile.usual) for axis in axes if axis.is_reduced) // (
+        lanes if vector.is_reduced else 1
+    )
+    spec = LoopSpec(
+        lanes,
+        sum(not axis.is_reduced for axis in axes),
+        len(axes),
+        next(level for level, axis in enumerate(axes) if axis is vector),
+        terms > 2 * TERMS_PER_BLOCK,
+        tuple(operands),
+        loop.body,
+        loop.stores,
+    )
+    static = [stride for walk in walks for stride in walk[1:]]
+    for access in loop.operands:
+        if access.indirect:
+            static += [access.indirect.rows, access.indirect.stride * access.buffer.dtype.itemsize]
+    return Call(spec, tuple(axis.extent for axis in axes), (*static, *map(_word, loop.parameters)))

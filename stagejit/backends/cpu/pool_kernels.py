@@ -1,0 +1,101 @@
+"""The thread pool's native code.
+
+The parts of a task are claimed from a counter, by the workers and by the caller alike. So a worker that
+is slow to wake delays nothing, and results don't depend on who ran which part. A worker spins briefly
+after its last part, and then sleeps on a lock of CPython's, which needs no GIL.
+"""
+
+from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg, Variable
+from stagejit.backends.cpu.target import host
+
+# Words of the pool. Those that threads contend for have a cache line each.
+ACQUIRE, RELEASE, WORKERS, OWNED = 0, 1, 2, 8
+UNCLAIMED, RUN_PART, TASK, ARRAYS = 16, 17, 18, 19
+UNFINISHED, STATUS = 24, 25
+SEATS, SEAT_WORDS = 32, 8
+ASLEEP, LOCK, POOL = 0, 1, 2  # words of a worker's seat
+
+_SPINS_BEFORE_SLEEP = 10_000  # a few hundred microseconds
+_SPINS_BEFORE_YIELD = 2_000
+
+
+def _read(table: Reg, index: int) -> Reg:
+    return table.fn.emit(I64, f"load atomic i64, {table.offset(index, 8)} seq_cst, align 8")
+
+
+def _modify(table: Reg, index: int, operation: str, operand: int | Reg) -> Reg:
+    """Gives the word's old value."""
+    fn = table.fn
+    return fn.emit(I64, f"atomicrmw {operation} {table.offset(index, 8)}, {fn.integer(operand)} seq_cst, align 8")
+
+
+def _pause(fn: Function) -> None:
+    if host().is_x86:
+        fn.call("llvm.x86.sse2.pause", None)
+    elif host().triple.startswith(("aarch64", "arm64")):
+        fn.statement('call void asm sideeffect "isb", ""()')
+
+
+def _run_unclaimed(pool: Reg) -> None:
+    """The task is read only after a claim, which keeps its owner from moving on."""
+    fn = pool.fn
+    with fn.repeat() as again:
+        part = _modify(pool, UNCLAIMED, "sub", 1)
+        with fn.when(part > 0):
+            status = fn.call(pool.word(RUN_PART, PTR), I64, pool.word(TASK, PTR), pool.word(ARRAYS, PTR), part)
+            _modify(pool, STATUS, "or", status)
+            _modify(pool, UNFINISHED, "sub", 1)
+        again.set(part > 1)
+
+
+def caller_function() -> Function:
+    fn = Function(PTR, PTR, PTR, PTR, I64)
+    pool, run_part, task, arrays, parts = fn.parameters
+    status = Variable(fn.integer(0))
+    owns = _modify(pool, OWNED, "xchg", 1).eq(0)
+    with fn.when(owns):
+        for index, value in ((RUN_PART, run_part), (TASK, task), (ARRAYS, arrays), (UNFINISHED, parts - 1)):
+            pool.offset(index, 8).store(value)
+        _modify(pool, UNCLAIMED, "xchg", parts - 1)
+        with fn.loop(0, pool.word(WORKERS).min(parts - 1)) as worker:
+            seat = pool.offset(SEATS + SEAT_WORDS * worker, 8)
+            with fn.when(_read(seat, ASLEEP).ne(0)), fn.when(_modify(seat, ASLEEP, "xchg", 0).ne(0)):
+                fn.call(pool.word(RELEASE, PTR), None, seat.word(LOCK, PTR))
+    # While another thread has the pool, this one runs every part itself.
+    with fn.loop(0, owns.select(1, parts)) as part:
+        status.set(status.get() | fn.call(run_part, I64, task, arrays, part))
+    with fn.when(owns):
+        _run_unclaimed(pool)
+        spins = Variable(fn.integer(0))
+        with fn.repeat() as again:
+            spins.set(spins.get() + 1)
+            _pause(fn)
+            with fn.when(spins.get() > _SPINS_BEFORE_YIELD):
+                fn.call("sched_yield", I32)
+            again.set(_read(pool, UNFINISHED) > 0)
+        status.set(status.get() | _modify(pool, STATUS, "xchg", 0))
+        _modify(pool, OWNED, "xchg", 0)
+    return fn.finish(status.get())
+
+
+def worker_function() -> Function:
+    fn = Function(PTR)
+    (seat,) = fn.parameters
+    pool = seat.word(POOL, PTR)
+    spins = Variable(fn.integer(0))
+    with fn.repeat():
+        spins.set(spins.get() + 1)
+        _pause(fn)
+        with fn.when(_read(pool, UNCLAIMED) > 0):
+            _run_unclaimed(pool)
+            spins.set(fn.integer(0))
+        with fn.when(spins.get() > _SPINS_BEFORE_SLEEP):
+            # A caller that misses this flag has already published its parts, and the next line sees them.
+            _modify(seat, ASLEEP, "xchg", 1)
+            sleeps = Variable(_read(pool, UNCLAIMED) <= 0)
+            with fn.when(~sleeps.get()):
+                sleeps.set(_modify(seat, ASLEEP, "xchg", 0).eq(0))  # a wake-up is on its way: take it
+            with fn.when(sleeps.get()):
+                fn.call(pool.word(ACQUIRE, PTR), I32, seat.word(LOCK, PTR), fn.const(I32, 1))
+            spins.set(fn.integer(0))
+    return fn.finish()

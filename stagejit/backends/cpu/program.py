@@ -1,0 +1,105 @@
+"""Plans a stage for this processor, and writes the table that the driver runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+import numpy as np
+
+from stagejit.backends.cpu import driver, jit, threads
+from stagejit.backends.cpu.calls import Call, Extent, Spec
+from stagejit.backends.cpu.loop_schedule import schedule_loop
+from stagejit.backends.cpu.memory import aligned_bytes
+from stagejit.backends.cpu.product_schedule import Pack, schedule_pack, schedule_product
+from stagejit.backends.cpu.regions import Member, find_regions
+from stagejit.backends.cpu.target import Target, host
+from stagejit.backends.cpu.tiling import Task, make_tasks
+from stagejit.fuse.buffers import padded, plan_arena
+from stagejit.fuse.loop_ir import Access, Buffer, Launch, Loop, Product
+
+_ARENA, _CONSTANTS, _ARGUMENTS = range(3)  # the arrays that the driver is given
+
+# Gives a step's kernel, and words to put before its static arguments.
+Linker = Callable[[Task, Member, Spec], tuple[int, Sequence[int]]]
+
+
+@cache
+def kernel_address(spec: Spec) -> int:
+    return jit.load(spec.render())
+
+
+def schedule(task: Task, member: Member, target: Target) -> Call:
+    launch = member.launch
+    extents = [
+        Extent(0, size // task.rows) if axis == member.axis else Extent(size) for axis, size in enumerate(launch.shape)
+    ]
+    if isinstance(launch, Loop):
+        return schedule_loop(launch, extents, task.tile, target)
+    if isinstance(launch, Product):
+        return schedule_product(launch, extents, task.tile, target)
+    assert isinstance(launch, Pack)
+    return schedule_pack(launch, extents)
+
+
+def _moments(tasks: list[Task]) -> Iterator[list[Buffer]]:
+    """The buffers that must exist at once: those of a serial launch, or of a whole tiled task."""
+    for task in tasks:
+        steps = [[x.buffer for x in launch.operands if x.buffer not in task.local] for launch, _ in task.members]
+        yield from steps if task.rows == 1 else [[*task.per_part, *(buffer for step in steps for buffer in step)]]
+
+
+class Program:
+    def __init__(self, launches: list[Launch], inputs: int, thread_count: int, link: Linker | None = None) -> None:
+        self.thread_count = thread_count
+        self.tasks = make_tasks(find_regions(launches, host()), thread_count, host())
+        self.workers = max([task.parts for task in self.tasks], default=1) - 1
+        moments = list(_moments(self.tasks))
+        buffers = dict.fromkeys(buffer for moment in moments for buffer in moment)
+        self._offsets, self.arena_bytes = plan_arena(moments, {x: padded(x.nbytes) for x in buffers if x.is_scratch})
+        self.constants = self._gather_constants([x for x in buffers if x.constant is not None])
+        self._link: Linker = link or (lambda task, member, spec: (kernel_address(spec), ()))
+
+        self.interpreter, run_part = driver.entry_points()
+        pool = [threads.POOL.table.ctypes.data, threads.caller_address()] if self.workers else [0, 0]
+        words = _record([inputs, run_part, *pool], [self._task(task) for task in self.tasks])
+        self._table = np.array(words, np.int64)
+        self.address: int = self._table.ctypes.data
+
+    def _gather_constants(self, buffers: list[Buffer]) -> np.ndarray:
+        offsets, size = plan_arena([buffers], {x: padded(x.nbytes) for x in buffers})
+        constants = aligned_bytes(size)
+        for buffer, offset in offsets.items():
+            constants[offset : offset + buffer.nbytes] = np.ravel(buffer.constant).view(np.uint8)  # type: ignore[arg-type]
+        self._offsets |= offsets
+        return constants
+
+    def _task(self, task: Task) -> list[int]:
+        setup, steps = ([self._step(task, member) for member in members] for members in (task.setup, task.members))
+        setup_end = driver.TASK_HEADER + sum(map(len, setup))
+        return _record([setup_end, task.rows, task.tile.usual, task.tile.least, task.parts], [*setup, *steps])
+
+    def _step(self, task: Task, member: Member) -> list[int]:
+        call = schedule(task, member, host())
+        kernel, prefix = self._link(task, member, call.spec)
+        pointers = [self._pointer(task, member, access) for access in member.launch.operands]
+        return _record([kernel, len(pointers), len(call.extents)], [*pointers, *call.extents, prefix, call.static])
+
+    def _pointer(self, task: Task, member: Member, access: Access) -> list[int]:
+        buffer, itemsize = access.buffer, access.buffer.dtype.itemsize
+        offset, per_row = access.offset * itemsize, 0
+        if buffer in task.local and task.tile_space:
+            buffer, offset = task.tile_space, offset + task.local[buffer]
+        elif member.axis is not None:
+            per_row = access.strides[member.axis] * itemsize * (member.launch.shape[member.axis] // task.rows)
+        array = (
+            _ARGUMENTS + buffer.argument if buffer.argument is not None else _ARENA if buffer.is_scratch else _CONSTANTS
+        )
+        per_part = buffer.nbytes // task.parts if buffer in task.per_part else 0
+        return [array, offset + self._offsets.get(buffer, 0), per_row, per_part]
+
+
+def _record(header: Sequence[int], parts: Sequence[Sequence[int]]) -> list[int]:
+    words = [0, *header, *(word for part in parts for word in part)]
+    words[0] = len(words)
+    return words

@@ -1,0 +1,79 @@
+"""The one pool of native threads, and how many of them a stage may use."""
+
+import ctypes
+import operator
+import os
+import threading
+from functools import cache
+
+import numpy as np
+
+from stagejit.backends.cpu import jit
+from stagejit.backends.cpu import pool_kernels as words
+
+MOST_THREADS = 256
+
+
+def _available_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MOST_THREADS)
+
+
+def _python_function(name: str, *arguments: type) -> "ctypes._FuncPointer":
+    return ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *arguments)(jit.python_api(name))
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.table = np.zeros(words.SEATS + words.SEAT_WORDS * MOST_THREADS, np.int64)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.table))  # the workers outlive the interpreter
+        self.chosen: int | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """A forked child inherits this table, but none of the workers."""
+        self.table[:] = 0
+        self._lock = threading.Lock()
+        self.size = self.chosen or _available_cores()
+        self.workers = 0
+
+    def start_workers(self, count: int) -> None:
+        with self._lock:
+            self.table[words.ACQUIRE] = jit.python_api("PyThread_acquire_lock")
+            self.table[words.RELEASE] = jit.python_api("PyThread_release_lock")
+            start = _python_function("PyThread_start_new_thread", ctypes.c_void_p, ctypes.c_void_p)
+            while self.workers < count:
+                seat = self.table[words.SEATS + words.SEAT_WORDS * self.workers :]
+                lock = _python_function("PyThread_allocate_lock")()
+                _python_function("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(lock, 1)
+                seat[words.LOCK], seat[words.POOL] = lock, self.table.ctypes.data
+                start(_worker_address(), seat.ctypes.data)  # if it fails, callers run its parts
+                self.table[words.WORKERS] = self.workers = self.workers + 1
+
+
+@cache
+def _worker_address() -> int:
+    return jit.load(words.worker_function())
+
+
+@cache
+def caller_address() -> int:
+    return jit.load(words.caller_function())
+
+
+POOL = _Pool()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=POOL.reset)
+
+
+def set_num_threads(count: int) -> None:
+    """Sets how many threads a native stage may use. For a given count, results repeat bit for bit."""
+    if not 1 <= operator.index(count) <= MOST_THREADS:
+        raise ValueError(f"the number of threads must be between 1 and {MOST_THREADS}, not {count}")
+    POOL.chosen = POOL.size = int(count)
+
+
+def get_num_threads() -> int:
+    """By default, the number of cores that the process may run on."""
+    return POOL.size

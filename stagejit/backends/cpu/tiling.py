@@ -1,0 +1,151 @@
+"""Turns regions into tasks: how many threads, how tall a tile, and which buffers never leave it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from stagejit.backends.cpu.calls import TileSizes
+from stagejit.backends.cpu.regions import CYCLES_PER_THREAD, Member, Region, Write, cycles, stays_in_rows, write_kind
+from stagejit.backends.cpu.target import Target, core_cache_bytes
+from stagejit.fuse.buffers import padded, plan_arena
+from stagejit.fuse.loop_ir import LEFT, Access, Buffer, Launch, Loop, Product, Store, fill_loop, identity
+from stagejit.ir.scalar import Instruction
+from stagejit.ir.types import FLOAT64
+
+_TILE_UNIT = 48  # a multiple of the product kernel's block heights and of the vector widths
+_MOST_TILE_ROWS = 96 * _TILE_UNIT
+_NARROW = 4  # rows of up to this many elements are stored column by column, so that rows fill the lanes
+
+
+@dataclass(eq=False)
+class Task:
+    """Each of `parts` threads runs `setup`, and then `members` on each of its tiles."""
+
+    members: list[Member]
+    rows: int = 1
+    parts: int = 1
+    tile: TileSizes = field(default_factory=TileSizes)
+    setup: list[Member] = field(default_factory=list)
+    local: dict[Buffer, int] = field(default_factory=dict)  # the offset of each in a thread's tile space
+    tile_space: Buffer | None = None
+    per_part: set[Buffer] = field(default_factory=set)  # these hold one piece for each thread
+
+
+def _serial(launches: list[Launch]) -> Task:
+    return Task([Member(launch, None) for launch in launches])
+
+
+def make_tasks(regions: list[Region], threads: int, target: Target) -> list[Task]:
+    users: dict[Buffer, set[Region]] = defaultdict(set)
+    for region in regions:
+        for launch, _ in region.members:
+            for access in launch.operands:
+                users[access.buffer].add(region)
+    private = {buffer for buffer, found in users.items() if len(found) == 1 and buffer.is_scratch}
+    tasks: list[Task] = []
+    for task in (task for region in regions for task in _tasks_of(region, private, threads, target)):
+        if tasks and tasks[-1].rows == task.rows == 1:
+            tasks[-1].members += task.members
+        elif task.members:
+            tasks.append(task)
+    return tasks
+
+
+def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target) -> Iterator[Task]:
+    launches, rows = [launch for launch, _ in region.members], region.rows
+    if rows == 1:
+        yield _serial(launches)
+        return
+    uses = [(launch, access, axis or 0) for launch, axis in region.members for access in launch.operands]
+    crossing = {access.buffer for launch, access, axis in uses if not stays_in_rows(launch, access, axis)}
+    local = {access.buffer: access.buffer.nbytes // rows for _, access, _ in uses if access.buffer in private}
+    local = {buffer: row_bytes for buffer, row_bytes in local.items() if buffer not in crossing}
+    steps = [[access.buffer for access in launch.operands] for launch in launches]
+
+    work = sum(cycles(launch, target) for launch in launches)
+    parts = int(max(1, min(threads, rows, work // CYCLES_PER_THREAD)))
+    streamed = max(sum(x.footprint(a) for a in x.operands if a.strides[axis or 0]) for x, axis in region.members)
+    row_bytes = plan_arena(steps, local)[1] + streamed // rows + 1
+    tile = _tile_sizes(rows, parts, row_bytes, any(isinstance(launch, Product) for launch in launches))
+    if parts == 1 and tile.usual >= rows:
+        yield _serial(launches)
+        return
+
+    capacity = min(tile.usual + tile.least, rows)
+    offsets, size = plan_arena(steps, {buffer: padded(each * capacity) for buffer, each in local.items()})
+    space = Buffer(np.dtype(np.uint8), parts * padded(size))
+    task = Task(list(region.members), rows, parts, tile, local=offsets, tile_space=space, per_part={space})
+    _store_narrow_by_columns(task, capacity)
+    totals = _add_accumulators(task)
+    yield task
+    yield _serial(totals)
+
+
+def _tile_sizes(rows: int, parts: int, row_bytes: int, has_products: bool) -> TileSizes:
+    usual = min(core_cache_bytes() // 2 // row_bytes, _MOST_TILE_ROWS)
+    if has_products or usual >= _TILE_UNIT:
+        usual = max(1, usual // _TILE_UNIT) * _TILE_UNIT
+    else:
+        usual = 1 << max(0, usual.bit_length() - 1)
+    share = -(-rows // parts)
+    # Threads and tiles divide the rows at multiples of `least`, so it must be fine enough to share fairly.
+    least = min(usual & -usual, 32)
+    while least > 1 and rows % (least * parts) and 8 * least > share:
+        least //= 2
+    return TileSizes(least, min(usual, -(-share // least) * least))
+
+
+def _store_narrow_by_columns(task: Task, capacity: int) -> None:
+    narrow = {buffer for buffer in task.local if 1 < buffer.size // task.rows <= _NARROW}
+    for launch, axis in task.members:
+        for position, access in enumerate(launch.operands):
+            if launch.shape[axis or 0] != task.rows or not (isinstance(launch, Loop) or position == LEFT):
+                narrow.discard(access.buffer)
+
+    def by_columns(access: Access, axis: int | None) -> Access:
+        if access.buffer not in narrow:
+            return access
+        strides = tuple(1 if other == axis else stride * capacity for other, stride in enumerate(access.strides))
+        return Access(access.buffer, strides, access.offset * capacity)
+
+    task.members = [
+        Member(replace(launch, operands=tuple(by_columns(x, axis) for x in launch.operands)), axis)
+        for launch, axis in task.members
+    ]
+
+
+def _add_accumulators(task: Task) -> list[Launch]:
+    """Points each sum over rows at its thread's own copy, and gives the launches that combine the copies."""
+    accumulators: dict[tuple[Buffer, np.dtype], Buffer] = {}
+    totals: list[Launch] = []
+    for index, (launch, axis) in enumerate(task.members):
+        operands, stores = list(launch.operands), list(launch.stores)
+        for position, store in enumerate(stores):
+            if write_kind(launch, store, axis or 0) is not Write.PARTIAL:
+                continue
+            access = operands[store.operand]
+            whole, combine = access.buffer, str(store.combine)
+            widens = isinstance(launch, Loop) and not access.indirect and whole.dtype.kind == "f" and combine == "add"
+            dtype = FLOAT64 if widens else whole.dtype
+            if (whole, dtype) not in accumulators:
+                piece = padded(whole.size * dtype.itemsize) // dtype.itemsize
+                copies = accumulators[whole, dtype] = Buffer(dtype, task.parts * piece)
+                task.per_part.add(copies)
+                task.setup.append(
+                    Member(fill_loop((whole.size,), Access(copies, (1,)), identity(combine, dtype)), None)
+                )
+                totals.append(_total(whole, copies, task.parts, combine, store.accumulates))
+            operands[store.operand] = access._replace(buffer=accumulators[whole, dtype])
+            stores[position] = store._replace(accumulates=True)
+        task.members[index] = Member(replace(launch, operands=tuple(operands), stores=tuple(stores)), axis)
+    return totals
+
+
+def _total(whole: Buffer, copies: Buffer, parts: int, combine: str, accumulates: bool) -> Loop:
+    operands = Access(whole, (1, 0)), Access(copies, (1, copies.size // parts))
+    body = (Instruction("load", copies.dtype, (), 1),)
+    return Loop((whole.size, parts), operands, (Store(0, 0, combine, accumulates),), (1,), body)

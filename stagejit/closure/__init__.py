@@ -1,0 +1,1 @@
+"""Replays stages as closures on the tape, and caches them by signature."""

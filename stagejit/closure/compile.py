@@ -1,0 +1,200 @@
+"""`sj.compile`, and the cache of traces behind a compiled function."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any, overload
+
+from stagejit.backends import check_backend
+from stagejit.backends.counters import TOTALS
+from stagejit.closure.eager_call import call_eagerly
+from stagejit.closure.guards import MISS
+from stagejit.closure.listing import Listing, ran_stages, stage_listing
+from stagejit.closure.replay import GRADIENT_LEAVES_TRACE, Fallback, Replay
+from stagejit.closure.signature import Signature
+from stagejit.eager.context import TRACER
+from stagejit.errors import TracingError
+from stagejit.stages.stage import Options
+from stagejit.trace import NeedsEagerError, trace_function
+
+_MOST_SIGNATURES = 64
+_MOST_TRACES_PER_SIGNATURE = 8
+_RECENT_TRACES = 4  # tried by their own guards, before a call's signature is worked out
+
+
+def checked_options(nderivs: int | None, optimize: bool = True, backend: str | None = None) -> Options:
+    if nderivs is not None and (isinstance(nderivs, bool) or not isinstance(nderivs, int)):
+        raise TypeError(f"nderivs must be an integer or None, not {nderivs!r}")
+    if nderivs is not None and nderivs < 0:
+        raise ValueError(f"nderivs must not be negative, but is {nderivs}")
+    return Options(nderivs, bool(optimize), check_backend(backend))
+
+
+class CompiledFunction:
+    """Traces its function once for each signature, and replays the compiled stages after that."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, fn: Callable[..., Any], options: Options, enabled: bool) -> None:
+        update_wrapper(self, fn, updated=())
+        self.hits = self.misses = 0
+        self._options, self._enabled = options, enabled
+        self._cache: OrderedDict[Signature, list[Replay]] = OrderedDict()
+        self._eager_only: deque[Signature] = deque(maxlen=_MOST_SIGNATURES)
+        self._recent: tuple[Replay, ...] = ()
+        self._retraces: deque[str] = deque(maxlen=_MOST_SIGNATURES)
+        self._fallbacks: Counter[str] = Counter()
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if TRACER.get() is not None:
+            return call_eagerly(self.__wrapped__, args, kwargs)  # which inlines it into that trace
+        for replay in self._recent:
+            result = replay.run(args, kwargs, False)
+            if result is not MISS:
+                is_hit = True
+                break
+        else:
+            result, is_hit = self._call_slowly(args, kwargs)
+        if type(result) is Fallback:
+            self._fallbacks[result.reason] += 1
+            return call_eagerly(self.__wrapped__, args, kwargs)
+        self.hits += is_hit
+        return result
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        if not self._enabled or os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):
+            return Fallback("disabled by " + ("STAGEJIT_DISABLE" if self._enabled else "enabled=False")), False
+        replay, is_hit = self._replay_for(args, kwargs)
+        result = replay if isinstance(replay, Fallback) else replay.run(args, kwargs, False)
+        if result is MISS:
+            result = Fallback("the arguments or the captured state changed while the function was being traced")
+        return result, is_hit
+
+    def _find(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay | None:
+        return next((x for x in self._cache.get(signature, ()) if x.run(args, kwargs, True) is not MISS), None)
+
+    def _replay_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Replay | Fallback, bool]:
+        signature = Signature.of(args, kwargs)
+        with self._lock:
+            found = self._find(signature, args, kwargs)
+            if found is None and signature in self._eager_only:
+                return GRADIENT_LEAVES_TRACE, False
+            try:
+                replay = found or self._trace(signature, args, kwargs)
+            except NeedsEagerError:
+                self._eager_only.append(signature)
+                return GRADIENT_LEAVES_TRACE, False
+            self._cache.move_to_end(signature)
+            self._recent = (replay, *(x for x in self._recent if x is not replay))[:_RECENT_TRACES]
+            return replay, found is not None
+
+    def _trace(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay:
+        self.misses += 1
+        TOTALS.traces += 1
+        replay = Replay(trace_function(self.__wrapped__, args, kwargs), args, kwargs, self._options)
+        if siblings := self._cache.get(signature):
+            self._retraces.append(siblings[0].why_not(args, kwargs))
+        elif self._recent:
+            self._retraces.append(str(signature.difference_from(self._recent[0].signature)))
+        self._cache[signature] = [replay, *(siblings or ())][:_MOST_TRACES_PER_SIGNATURE]
+        if len(self._cache) > _MOST_SIGNATURES:
+            evicted = self._cache.popitem(last=False)[1]
+            self._recent = tuple(x for x in self._recent if x not in evicted)
+        return replay
+
+    def _traced_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay:
+        replay, _ = self._replay_for(args, kwargs)
+        if isinstance(replay, Fallback):
+            raise TracingError(f"this call has no trace, and runs eagerly: {replay.reason}")
+        return replay
+
+    def has_trace_for(self, /, *args: Any, **kwargs: Any) -> bool:
+        """Whether a call with these arguments would find a trace in the cache."""
+        return self._find(Signature.of(args, kwargs), args, kwargs) is not None
+
+    def graph_for(self, /, *args: Any, **kwargs: Any) -> str:
+        """The listing of the full stages up to `nderivs`, or to stage 1 where that is None."""
+        depth = self._options.nderivs
+        return stage_listing(self._traced_for(args, kwargs), 1 if depth is None else depth, lowered=True)
+
+    def jit_debug_info(self) -> str:
+        """The counters, the stage variants that have run, the reason for each retrace, and every fallback."""
+        lines = [f"hits: {self.hits}", f"misses: {self.misses}", f"backend: {self._options.backend}"]
+        for replay in [x for replays in list(self._cache.values()) for x in replays]:
+            lines += [f"signature {replay.signature}", *(f"  {line}" for line in ran_stages(replay))]
+        lines += [f"retrace: {reason}" for reason in self._retraces]
+        lines += [f"fallback to eager, {count} call(s): {reason}" for reason, count in self._fallbacks.items()]
+        return Listing("\n".join(lines))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _BoundFunction(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.__wrapped__!r}>"
+
+
+class _BoundFunction:
+    """A compiled method of one object."""
+
+    def __init__(self, function: CompiledFunction, instance: Any) -> None:
+        self.__func__, self.__self__ = function, instance
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(object.__getattribute__(self, "__func__"), name)
+        takes_arguments = name in ("has_trace_for", "graph_for", "profile", "__wrapped__")
+        return partial(attribute, self.__self__) if takes_arguments else attribute
+
+
+@overload
+def compile(
+    fn: Callable[..., Any],
+    *,
+    nderivs: int | None = None,
+    optimize: bool = True,
+    enabled: bool = True,
+    backend: str | None = None,
+) -> CompiledFunction: ...
+
+
+@overload
+def compile(
+    fn: None = None,
+    *,
+    nderivs: int | None = None,
+    optimize: bool = True,
+    enabled: bool = True,
+    backend: str | None = None,
+) -> Callable[[Callable[..., Any]], CompiledFunction]: ...
+
+
+def compile(
+    fn: Callable[..., Any] | None = None,
+    *,
+    nderivs: int | None = None,
+    optimize: bool = True,
+    enabled: bool = True,
+    backend: str | None = None,
+) -> Any:
+    """Compiles `fn` and its derivatives. Use it bare or with arguments, as a decorator or a call.
+
+    nderivs: how many times the results may be differentiated; None allows any order.
+    optimize: False skips simplification and fusion.
+    enabled: False runs `fn` eagerly, as the environment variable `STAGEJIT_DISABLE=1` does.
+    backend: "cpu" for native code, the default, or "numpy" for the reference interpreter.
+    """
+    options = checked_options(nderivs, optimize, backend)
+
+    def decorate(function: Callable[..., Any]) -> CompiledFunction:
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(f"compile takes a function, and its options by keyword, but got {function!r}")
+        return CompiledFunction(function, options, enabled)
+
+    return decorate if fn is None else decorate(fn)

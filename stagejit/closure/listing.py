@@ -1,0 +1,89 @@
+"""Prints a trace stage by stage."""
+
+from collections.abc import Iterator, Sequence
+
+from stagejit.closure.replay import Replay
+from stagejit.fuse.groups import fusion_groups
+from stagejit.fuse.lowering import lower
+from stagejit.ir.graph import Graph, Value
+from stagejit.ir.printer import Printer
+from stagejit.stages.passes import renumber
+from stagejit.stages.stage import Request, Stage
+
+
+class Listing(str):
+    """Text that shows as itself at the prompt."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _body(printer: Printer, graph: Graph, fused: bool) -> Iterator[str]:
+    if not fused:
+        yield from map(printer.node, graph.nodes)
+        return
+    count = 0
+    for nodes in fusion_groups(graph):
+        if len(nodes) == 1:
+            yield printer.node(nodes[0])
+        else:
+            yield f"fusion group {count}:"
+            yield from (f"  {printer.node(node)}" for node in nodes)
+            count += 1
+
+
+def _stage_lines(
+    printer: Printer, stage: Stage, captured: dict[int, str], lowered: bool
+) -> tuple[list[str], Sequence[Value]]:
+    """`captured` says, for some inputs, where they come from. Also gives the printed graph's slots."""
+    optimize = stage.options.optimize
+    graph = renumber(lower(stage.graph, optimize) if lowered else stage.graph)
+    slots = (*graph.inputs, *graph.outputs)
+    lines = [
+        f"inputs: {printer.typed(x for i, x in enumerate(graph.inputs) if i not in captured)}",
+        f"captured: {', '.join(printer.typed([slots[i]]) + origin for i, origin in captured.items()) or 'none'}",
+        *_body(printer, graph, lowered and optimize),
+        f"saved: {printer.names(slots[slot] for slot in stage.saved)}",
+        f"outputs: {printer.names(slots[slot] for slot in stage.results)}",
+    ]
+    return [f"stage {stage.number}", *(f"  {line}" for line in lines)], slots
+
+
+def stage_listing(replay: Replay, depth: int, lowered: bool) -> Listing:
+    """The full stages up to `depth`. A later stage's inputs are cotangents, and it captures what was saved."""
+    printer, stage = Printer(), replay.compiled.stage
+    captured = {i: "" for i, each in enumerate(replay.traced.inputs) if each.operand >= replay.argument_count}
+    lines = []
+    while True:
+        own, slots = _stage_lines(printer, stage, captured, lowered)
+        lines += own
+        request = stage.full_request()
+        if stage.options.nderivs is None and stage.number + 1 == depth:
+            request = request._replace(recorded=None)
+        variant = stage.next(request) if stage.number < depth else None
+        if variant is None:
+            return Listing("\n".join(lines))
+        saved = [slots[slot] for slot in stage.saved]
+        captured = {i: f" from {printer.name(saved[at])}" for i, at in enumerate(variant.takes) if at < len(saved)}
+        stage = variant.stage
+
+
+def variant_name(stage: Stage, request: Request | None) -> str:
+    """Tells a variant from its siblings."""
+    if request is None:
+        return f"stage {stage.number}"
+    needed = [index for index, flag in enumerate(request.needed) if flag]
+    taps = f" and outputs {list(request.taps)}" if request.taps else ""
+    recorded = "" if request.recorded is None else ", recorded"
+    return f"stage {stage.number} (cotangents {list(request.seeded)}, for inputs {needed}{taps}{recorded})"
+
+
+def ran_stages(replay: Replay) -> Iterator[str]:
+    """One line for each variant that has run."""
+    for request, compiled in replay.compiled.descendants():
+        if compiled.executable is not None:
+            stage = compiled.stage
+            optimize = stage.options.optimize
+            groups = sum(len(nodes) > 1 for nodes in fusion_groups(lower(stage.graph, optimize))) if optimize else 0
+            saved = sum(stage.slots[slot].type.nbytes for slot in stage.saved)
+            yield f"{variant_name(stage, request)}: fusion groups: {groups}, saved bytes: {saved}"

@@ -1,0 +1,119 @@
+"""What tells two calls apart, and why a call missed the cache."""
+
+from __future__ import annotations
+
+import dataclasses
+import struct
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stagejit.eager.context import GRAD_ENABLED
+from stagejit.eager.handle import read
+from stagejit.eager.tensor import Tensor, as_supported_array
+from stagejit.ir.types import Type
+from stagejit.trees import Tree, argument_paths, flatten
+
+
+class ArrayKind(NamedTuple):
+    is_tensor: bool
+    type: Type
+    requires_grad: bool
+
+    @staticmethod
+    def of(array: Tensor | np.ndarray) -> ArrayKind:
+        data, edge = read(array) if isinstance(array, Tensor) else (as_supported_array(array), None)
+        return ArrayKind(isinstance(array, Tensor), Type(data.dtype, data.shape), edge is not None)
+
+    def __str__(self) -> str:
+        return f"{'' if self.is_tensor else 'ndarray '}{self.type}{' requiring grad' if self.requires_grad else ''}"
+
+
+class _Identity:
+    """Compares an object by identity, and keeps it alive so that no other takes its address."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def static_key(value: Any) -> Hashable:
+    """Equal for values that a function can't tell apart: unlike 1 and 1.0, or 0.0 and -0.0."""
+    kind = type(value)
+    if isinstance(value, np.generic):
+        return kind, value.dtype, value.tobytes()
+    if isinstance(value, float | complex):
+        return kind, struct.pack("dd", value.real, value.imag)
+    if kind is tuple or kind is list:
+        return kind, tuple(map(static_key, value))
+    if kind is set or kind is frozenset:
+        return kind, frozenset(map(static_key, value))
+    if kind is slice:
+        return kind, static_key((value.start, value.stop, value.step))
+    if dataclasses.is_dataclass(kind) and value.__dataclass_params__.frozen:
+        return kind, tuple(static_key(getattr(value, field.name)) for field in dataclasses.fields(value))
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(value)
+    return _Identity(value) if isinstance(value, Tensor) else (kind, value)
+
+
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """An argument that isn't an array."""
+
+    key: Hashable
+    value: Any = dataclasses.field(compare=False)
+
+    def __str__(self) -> str:
+        plain = isinstance(self.value, int | float | str | np.generic | None)
+        return repr(self.value) if plain else f"a {type(self.value).__name__}"
+
+
+class Signature(NamedTuple):
+    tree: Tree | None  # of (args, kwargs)
+    keys: Hashable  # of its dicts, which `tree` compares too loosely
+    leaves: tuple[ArrayKind | Static, ...]
+    grad_enabled: bool
+
+    @staticmethod
+    def of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
+        leaves, tree = flatten((args, kwargs))
+        kinds = [ArrayKind.of(x) if isinstance(x, Tensor | np.ndarray) else Static(static_key(x), x) for x in leaves]
+        return Signature(tree, _dict_keys(tree), tuple(kinds), GRAD_ENABLED.get())
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.leaves))}){'' if self.grad_enabled else ' under no_grad'}"
+
+    def difference_from(self, earlier: Signature) -> str | None:
+        if (self.tree, self.keys) != (earlier.tree, earlier.keys):
+            return "the number or nesting of the arguments changed"
+        for path, before, now in zip(argument_paths(self.tree), earlier.leaves, self.leaves):
+            if before != now:
+                return f"{path} changed{_aspects(before, now)}: {before} became {now}"
+        return None if self.grad_enabled == earlier.grad_enabled else "the grad mode changed"
+
+
+def _dict_keys(tree: Tree | None) -> Hashable:
+    if tree is None:
+        return None
+    return tree.keys and static_key(tree.keys), tuple([_dict_keys(child) for child in tree.children if child])
+
+
+def _aspects(before: ArrayKind | Static, now: ArrayKind | Static) -> str:
+    if not (isinstance(before, ArrayKind) and isinstance(now, ArrayKind)):
+        return ""
+    differs = {
+        "class": before.is_tensor != now.is_tensor,
+        "dtype": before.type.dtype != now.type.dtype,
+        "shape": before.type.shape != now.type.shape,
+        "requires_grad": before.requires_grad != now.requires_grad,
+    }
+    return " in " + " and ".join(aspect for aspect, changed in differs.items() if changed)

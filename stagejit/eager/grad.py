@@ -1,0 +1,57 @@
+"""`sj.grad`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from stagejit.eager.engine import backpropagate
+from stagejit.eager.handle import read
+from stagejit.eager.tape import Edge
+from stagejit.eager.tensor import Tensor, seed, wrap
+from stagejit.errors import GradientError
+
+
+def _tensors(given: Tensor | Iterable[Tensor], role: str) -> list[Tensor]:
+    tensors = [given] if isinstance(given, Tensor) or not isinstance(given, Iterable) else list(given)
+    if not tensors:
+        raise ValueError(f"grad needs at least one tensor among its {role}")
+    for each in tensors:
+        if not isinstance(each, Tensor):
+            raise TypeError(f"the {role} of grad must be tensors, not {type(each).__name__}")
+    return tensors
+
+
+def grad(
+    outputs: Tensor | Iterable[Tensor],
+    inputs: Tensor | Iterable[Tensor],
+    grad_outputs: Any = None,
+    *,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    allow_unused: bool = False,
+) -> tuple[Any, ...]:
+    """The gradient of the sum of `outputs`, each weighted by its `grad_outputs`, by each of `inputs`.
+
+    With `create_graph`, the gradients can be differentiated in turn. With `allow_unused`, an input that
+    the outputs don't depend on gets None.
+    """
+    outputs = _tensors(outputs, "outputs")
+    if grad_outputs is None:
+        grad_outputs = [None] * len(outputs)
+    elif not isinstance(grad_outputs, list | tuple):
+        grad_outputs = [grad_outputs]
+    if len(grad_outputs) != len(outputs):
+        raise GradientError(f"got {len(grad_outputs)} grad_outputs for {len(outputs)} outputs")
+    targets: list[Edge] = []
+    for position, each in enumerate(_tensors(inputs, "inputs")):
+        if (edge := read(each).edge) is None:
+            raise GradientError(f"input {position} of grad does not require grad")
+        targets.append(edge)
+    retain = create_graph if retain_graph is None else retain_graph
+    found = backpropagate(list(map(seed, outputs, grad_outputs)), set(targets), create_graph, retain)
+    for position, edge in enumerate(targets):
+        if edge not in found and not allow_unused:
+            raise GradientError(
+                f"input {position} of grad appears to not have been used in the graph. "
+                "Set allow_unused=True if this is the desired behavior."
+            )
+    return tuple([wrap(found[edge]) if edge in found else None for edge in targets])

@@ -1,0 +1,170 @@
+"""A tensor's state: a mutable handle on an immutable value, and the views that share it.
+
+A write gives the handle a new value. A view notices when it is next read, and is taken again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from stagejit.eager.context import GRAD_ENABLED, TRACER, Tracing
+from stagejit.eager.tape import Leaf, Var, plain_apply, record, stopped, with_data
+from stagejit.errors import AliasError, GradientError, TracingError
+from stagejit.ir.primitive import Apply, Attrs, Primitive
+from stagejit.ir.types import BOOL, Shape, Type
+from stagejit.ops.arithmetic import where
+from stagejit.ops.shaping import broadcast, filled
+
+
+class Step(NamedTuple):
+    """One movement, applied to an array of `shape`."""
+
+    primitive: Primitive
+    attrs: Attrs
+    shape: Shape
+
+
+Path = tuple["Path", Step] | None  # linked, so that taking a view of a view copies nothing
+
+
+def steps_of(path: Path) -> list[Step]:
+    steps = []
+    while path is not None:
+        path, step = path
+        steps.append(step)
+    return steps[::-1]
+
+
+@dataclass(slots=True, eq=False)
+class Storage:
+    """The data that a tensor and all of its views share. It holds no tape, so `detach` frees that."""
+
+    data: Any
+    version: int = 0
+
+
+@dataclass(slots=True)
+class Sharing:
+    storage: Storage
+    version: int  # of the storage, when the handle was last brought up to date
+    route: Path = None  # from the storage's data
+    base: Handle | None = None  # whose gradient this view shares; None for the owner and for a detached view
+    path: Path = None  # from the base
+
+
+class Handle:
+    __slots__ = ("__weakref__", "_grad", "_sharing", "_tracer", "_var")
+
+    _var: Var
+    _grad: Any
+    _sharing: Sharing | None
+    _tracer: Tracing | None  # under which the handle was made
+
+
+_H = TypeVar("_H", bound=Handle)
+
+
+def local(handle: _H) -> _H:
+    """The handle itself or, in a trace that it comes from outside of, its proxy."""
+    tracer = TRACER.get()
+    if handle._tracer is tracer:
+        return handle
+    if tracer is None or handle._tracer is not None:
+        raise TracingError(
+            "this tensor was made while a compiled function was being traced, and has escaped from it. "
+            "Return it from that function instead."
+        )
+    return tracer.proxy(handle)
+
+
+def read(handle: Handle) -> Var:
+    if handle._tracer is not TRACER.get():
+        handle = local(handle)
+    sharing = handle._sharing
+    if sharing is not None and sharing.version != sharing.storage.version:
+        if sharing.base is None:
+            data = follow(plain_apply(), sharing.storage.data, steps_of(sharing.route))
+            handle._var = with_data(handle._var, data)
+        else:
+            handle._var = follow(record, read(sharing.base), steps_of(sharing.path))
+        sharing.version = sharing.storage.version
+    return handle._var
+
+
+def read_in_mode(handle: Handle) -> Var:
+    """What an operation sees: under `no_grad`, a value without its gradient."""
+    var = read(handle)
+    return var if GRAD_ENABLED.get() else stopped(var.data)
+
+
+def follow(ap: Apply, value: Any, steps: Iterable[Step]) -> Any:
+    for step in steps:
+        value = ap(step.primitive, value, **step.attrs)
+    return value
+
+
+def share(view: Handle, source: Handle, steps: Iterable[Step], detached: bool = False) -> None:
+    """Makes `view` a view of `source`, which must be local and just read."""
+    own = source._sharing
+    if own is None:
+        own = source._sharing = Sharing(Storage(source._var.data), 0)
+    route, path = own.route, own.path
+    for step in steps:
+        route, path = (route, step), (path, step)
+    if detached:
+        view._sharing = Sharing(own.storage, own.version, route)
+    else:
+        view._sharing = Sharing(own.storage, own.version, route, source if own.base is None else own.base, path)
+
+
+def put(ap: Apply, whole: Any, steps: Sequence[Step], part: Any) -> Any:
+    """`whole`, with `part` in the place that `steps` lead to."""
+    covered = filled(ap, True, Type(BOOL, part.shape))
+    for primitive, attrs, shape in reversed(steps):
+        if primitive is broadcast:
+            raise AliasError("a broadcast view is read-only; write to a copy of it")
+        # A movement's derivative moves elements back to where they came from.
+        assert primitive.derivative is not None
+        part, covered = (
+            primitive.derivative(ap, [x], [None], [Type(x.dtype, shape)], [True], attrs)[0] for x in (part, covered)
+        )
+    return ap(where, covered, part, whole)
+
+
+def write(handle: Handle, new: Var) -> None:
+    """Gives the handle, and so its views and its base, a new value of the same type."""
+    handle = local(handle)
+    old, sharing = read(handle), handle._sharing
+    if sharing is not None and sharing.base is not None:
+        return write(sharing.base, put(record, read_in_mode(sharing.base), steps_of(sharing.path), new))
+    if not GRAD_ENABLED.get():
+        new = with_data(old, new.data)
+    elif old.edge is not None and type(old.edge[0]) is Leaf:
+        raise GradientError(
+            "a leaf tensor that requires grad is being used in an in-place operation; "
+            "update it under sj.no_grad(), or work on a copy"
+        )
+    if sharing is not None:
+        storage, route = sharing.storage, steps_of(sharing.route)
+        storage.data = put(plain_apply(), storage.data, route, new.data) if route else new.data
+        storage.version = sharing.version = storage.version + 1
+    handle._var = new
+
+
+def reshape_copies(handle: Handle, shape: Shape) -> bool:
+    """Whether NumPy would copy to give this shape to a view that was taken as `handle` was."""
+    if handle._sharing is None or handle._sharing.route is None:
+        return False
+    steps = steps_of(handle._sharing.route)
+    stand_in = np.empty(steps[0].shape, BOOL)
+    for step in steps:
+        stand_in = step.primitive.evaluate(stand_in, **step.attrs)
+    try:
+        stand_in.reshape(shape, copy=False)
+    except ValueError:
+        return True
+    return False

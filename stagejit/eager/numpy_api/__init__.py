@@ -1,0 +1,5 @@
+"""NumPy's functions, composed from primitives. Importing a module registers those that it holds."""
+
+from stagejit.eager.numpy_api import creation, indexing, products, reductions, shapes, ufuncs
+
+__all__ = ["creation", "indexing", "products", "reductions", "shapes", "ufuncs"]

@@ -1,0 +1,43 @@
+"""Registers an implementation of a NumPy function."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
+
+from stagejit.eager.tensor import IMPLEMENTATIONS
+from stagejit.errors import UnsupportedError
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def implements(*keys: Any) -> Callable[[_Function], _Function]:
+    """An argument that the implementation doesn't list is refused by name."""
+
+    def register(function: _Function) -> _Function:
+        @wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except TypeError:
+                _check_arguments(function, getattr(keys[0], "__name__", str(keys[0])), args, kwargs)
+                raise
+
+        IMPLEMENTATIONS.update(dict.fromkeys(keys, checked))
+        return function
+
+    return register
+
+
+def _check_arguments(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> None:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UnsupportedError(f"this call of {name} is not supported on stagejit tensors: {error}") from None
+
+
+def require_default(name: str, **arguments: tuple[Any, ...]) -> None:
+    """Each argument is given as its value, followed by the values that are supported."""
+    for argument, (value, *allowed) in arguments.items():
+        if not any(value is each or (isinstance(value, str) and value == each) for each in allowed):
+            raise UnsupportedError(f"this value of the argument {argument} of {name} is not supported")

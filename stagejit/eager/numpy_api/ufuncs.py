@@ -1,0 +1,161 @@
+"""Elementwise functions, with NumPy's own promotion."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from stagejit.eager.handle import read_in_mode
+from stagejit.eager.numpy_api.registry import implements
+from stagejit.eager.tape import new_var, record
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, wrap
+from stagejit.errors import UnsupportedError
+from stagejit.ir.primitive import PRIMITIVES, Family, Primitive
+from stagejit.ir.types import BOOL, DTYPES, INT64, supported
+from stagejit.ops import arithmetic as ops
+from stagejit.ops import transcendental
+
+_LARGEST_UNROLLED_POWER = 6  # repeated multiplication stays within 4 ulp
+
+
+def weak_operand(value: Any) -> Any:
+    """Like `operand`, but a Python number stays one, and so takes the other side's precision."""
+    kind = type(value)
+    return read_in_mode(value) if kind is Tensor else value if kind is float or kind is int else operand(value)
+
+
+def as_dtype(value: Any, dtype: np.dtype) -> Any:
+    if type(value) is float or type(value) is int:
+        return new_var((np.array(value, dtype), None))
+    return converted(value, dtype)
+
+
+def promoted(values: Sequence[Any]) -> list[Any]:
+    """Weak operands, converted to their common dtype."""
+    dtype = supported(np.result_type(*[x if type(x) in (int, float) else x.dtype for x in values]))
+    return [as_dtype(x, dtype) for x in values]
+
+
+@cache
+def _loop_dtype(ufunc: np.ufunc, *given: Any) -> np.dtype:
+    first, *others = ufunc.resolve_dtypes((*given, None))[:-1]
+    if first not in DTYPES or any(other != first for other in others):
+        names = " and ".join(np.dtype(each).name for each in given)
+        raise UnsupportedError(f"{ufunc.__name__} of {names} is not supported; convert with .astype first")
+    return first
+
+
+def _common(ufunc: np.ufunc, x: Any, y: Any) -> np.dtype:
+    return _loop_dtype(ufunc, getattr(x, "dtype", type(x)), getattr(y, "dtype", type(y)))
+
+
+def _define(ufunc: np.ufunc, compute: Callable[..., Any]) -> None:
+    def unary(x: Any) -> Tensor:
+        x = operand(x)
+        return wrap(compute(converted(x, _loop_dtype(ufunc, x.dtype))))
+
+    def binary(x: Any, y: Any) -> Tensor:
+        x, y = weak_operand(x), weak_operand(y)
+        dtype = _common(ufunc, x, y)
+        return wrap(compute(as_dtype(x, dtype), as_dtype(y, dtype)))
+
+    IMPLEMENTATIONS[ufunc] = unary if ufunc.nin == 1 else binary
+
+
+for _primitive in PRIMITIVES.values():
+    if _primitive.family is Family.ELEMENTWISE and isinstance(_primitive.evaluate, np.ufunc):
+        _define(_primitive.evaluate, partial(record, _primitive))
+
+_define(np.positive, partial(record, ops.copy))
+_define(np.fabs, partial(record, ops.abs_))
+_define(np.square, partial(record, ops.integer_power, exponent=2))
+_define(np.deg2rad, lambda x: record(ops.mul, x, np.pi / 180))
+_define(np.rad2deg, lambda x: record(ops.mul, x, 180 / np.pi))
+_define(np.isnan, lambda x: record(ops.not_equal, x, x))
+IMPLEMENTATIONS[np.radians], IMPLEMENTATIONS[np.degrees] = IMPLEMENTATIONS[np.deg2rad], IMPLEMENTATIONS[np.rad2deg]
+IMPLEMENTATIONS[np.isinf] = lambda x: abs(x) == np.inf
+IMPLEMENTATIONS[np.isfinite] = lambda x: abs(x) < np.inf
+IMPLEMENTATIONS[np.logical_not] = lambda x: wrap(record(ops.not_, converted(operand(x), BOOL)))
+
+
+def _logical(primitive: Primitive, x: Any, y: Any) -> Tensor:
+    return wrap(record(primitive, converted(operand(x), BOOL), converted(operand(y), BOOL)))
+
+
+IMPLEMENTATIONS[np.logical_and] = partial(_logical, ops.and_)
+IMPLEMENTATIONS[np.logical_or] = partial(_logical, ops.or_)
+IMPLEMENTATIONS[np.logical_xor] = partial(_logical, ops.xor)
+
+
+def _special(primitive: Primitive, x: Any) -> Tensor:
+    """SciPy's ufuncs can't be asked for their dtypes, so a sample tells."""
+    x = operand(x)
+    dtype = x.dtype if x.dtype.kind == "f" else primitive.evaluate(np.zeros(1, x.dtype)).dtype
+    return wrap(record(primitive, converted(x, dtype)))
+
+
+IMPLEMENTATIONS[scipy.special.expit] = partial(_special, transcendental.sigmoid)
+IMPLEMENTATIONS[scipy.special.erf] = partial(_special, transcendental.erf)
+
+
+def _compare(primitive: Primitive, swap: bool, x: Any, y: Any) -> Tensor:
+    x, y = weak_operand(x), weak_operand(y)
+    dtype = _common(np.equal, x, y)
+    # NumPy compares with a Python int exactly, even one that the array's dtype can't hold.
+    if dtype.kind in "iu" and any(
+        type(n) is int and not np.iinfo(dtype).min <= n <= np.iinfo(dtype).max for n in (x, y)
+    ):
+        dtype = INT64 if dtype.itemsize < 8 else np.dtype(float)
+    x, y = as_dtype(x, dtype), as_dtype(y, dtype)
+    return wrap(record(primitive, y, x) if swap else record(primitive, x, y))
+
+
+for _comparison in (ops.equal, ops.not_equal, ops.less, ops.less_equal):
+    IMPLEMENTATIONS[_comparison.evaluate] = partial(_compare, _comparison, False)
+IMPLEMENTATIONS[np.greater] = partial(_compare, ops.less, True)
+IMPLEMENTATIONS[np.greater_equal] = partial(_compare, ops.less_equal, True)
+
+
+@implements(np.power)
+def _power(x: Any, y: Any) -> Tensor:
+    x, y = weak_operand(x), weak_operand(y)
+    dtype = _common(np.power, x, y)
+    x = as_dtype(x, dtype)
+    number = y.item() if isinstance(y, np.ndarray) and not y.shape else y
+    if isinstance(number, int | float):
+        if number == 0.5:
+            return wrap(record(transcendental.sqrt, x))
+        if abs(number) <= _LARGEST_UNROLLED_POWER and number == int(number):
+            if number >= 0:
+                return wrap(record(ops.integer_power, x, exponent=int(number)))
+            if dtype.kind != "f":
+                raise ValueError("Integers to negative integer powers are not allowed.")
+            if number >= -2:
+                return wrap(record(ops.integer_power, record(ops.div, 1, x), exponent=-int(number)))
+    return wrap(record(transcendental.power, x, as_dtype(y, dtype)))
+
+
+@implements(np.reciprocal)
+def _reciprocal(x: Tensor) -> Tensor:
+    if x.dtype.kind != "f":
+        raise UnsupportedError("reciprocal of integers is not supported; convert with .astype first")
+    return 1 / x
+
+
+@implements(np.where)
+def where(condition: Any, x: Any, y: Any) -> Tensor:
+    branches = promoted([weak_operand(x), weak_operand(y)])
+    return wrap(record(ops.where, converted(operand(condition), BOOL), *branches))
+
+
+@implements(np.clip)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+    """As in PyTorch, the gradient passes at the bounds themselves."""
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    result = a if isinstance(a, Tensor) else Tensor(a)
+    for bound, beyond in ((low, np.less), (high, np.greater)):
+        if bound is not None:
+            result = where(beyond(result, bound) | np.not_equal(bound, bound), bound, result)
+    return result.copy() if result is a else result

@@ -1,0 +1,133 @@
+"""The graph node that calls back into Python, on a private eager tape.
+
+Its last output is that tape's handle. Its derivative is another opaque node, which takes the handle and
+runs a backward pass on the same tape, so one primitive serves every order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stagejit.eager.context import GradMode, Tracing, tracing
+from stagejit.eager.engine import backpropagate
+from stagejit.eager.handle import read, read_in_mode
+from stagejit.eager.tape import Var, new_var, record
+from stagejit.eager.tensor import Tensor, wrap
+from stagejit.errors import TracingError
+from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
+from stagejit.ir.types import TAPE, Type
+
+
+class _PrivateTape(NamedTuple):
+    """The `Var` of each operand and of each result of one call."""
+
+    operands: Sequence[Var | None]
+    results: Sequence[Var | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Callback:
+    """`run(arrays, recorded)` does the work."""
+
+    name: str
+    types: tuple[Type, ...]
+    run: Callable[[Sequence[np.ndarray], bool], _PrivateTape]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _leaf(array: np.ndarray, requires_grad: bool) -> Tensor:
+    return Tensor(array, requires_grad=requires_grad)  # a copy, since the array may be the user's
+
+
+def _evaluate(*arrays: np.ndarray, call: Callback, recorded: bool) -> tuple[np.ndarray, ...]:
+    with tracing(None):
+        tape = call.run(arrays, recorded)
+    results = [np.zeros(t.shape, t.dtype) if x is None else x.data for x, t in zip(tape.results, call.types)]
+    if len(tape.results) != len(call.types) or [(x.dtype, x.shape) for x in results] != list(call.types):
+        expected = ", ".join(map(str, call.types))
+        raise TracingError(f"{call.name} must return what it did when it was traced: {expected}")
+    handle = np.empty((), object)
+    handle[()] = tape
+    return (*results, handle)
+
+
+class _Derivative:
+    def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
+        return True, (True,) * len(needed)
+
+    def __call__(
+        self,
+        ap: Apply,
+        cotangents: Sequence[Any],
+        outputs: Sequence[Any],
+        operands: Sequence[Any],
+        needed: Sequence[bool],
+        attrs: Attrs,
+    ) -> Sequence[Any]:
+        given = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
+        wanted = [index for index, flag in enumerate(needed) if flag]
+
+        def run(arrays: Sequence[np.ndarray], recorded: bool) -> _PrivateTape:
+            tape = arrays[0][()]
+            seeds = [read(_leaf(array, recorded)) for array in arrays[len(arrays) - len(given) :]]
+            ends = [tape.results[index] for index in given]
+            targets = [tape.operands[index].edge for index in wanted]
+            roots = [(end.edge, seed) for end, seed in zip(ends, seeds) if end and end.edge]
+            found = backpropagate(roots, set(filter(None, targets)), recorded, retain_graph=True)
+            return _PrivateTape([None, *tape.operands, *seeds], [found.get(edge) for edge in targets])
+
+        types = tuple(Type(operands[index].dtype, operands[index].shape) for index in wanted)
+        call = Callback(f"{attrs['call']}.backward", types, run)
+        # The operands are passed only so that the next derivative can reach them.
+        made = ap(opaque, outputs[-1], *operands, *(cotangents[i] for i in given), call=call, recorded=True)
+        gradients = dict(zip(wanted, made))
+        return [gradients.get(index) for index in range(len(needed))]
+
+
+opaque: Primitive = Primitive(
+    "opaque", Family.OPAQUE, lambda *operands, call, recorded: (*call.types, TAPE), _evaluate, _Derivative()
+)
+
+
+def _holds_tensor(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(isinstance(item, Tensor) or _holds_tensor(item) for item in items)
+
+
+def trace_opaque(tracer: Tracing, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """Adds `function(*args)` to the trace. It runs once now, since nothing else can tell its results' types."""
+    if any(map(_holds_tensor, args)):
+        raise TracingError(f"pass each tensor to {name} as an argument of its own, not inside a container")
+    places = [index for index, arg in enumerate(args) if isinstance(arg, Tensor)]
+    operands = [read_in_mode(args[index]) for index in places]
+    requires_grad = [x.edge is not None for x in operands]
+    others = [None if isinstance(arg, Tensor) else arg for arg in args]
+
+    def call(arrays: Sequence[np.ndarray], recorded: bool) -> tuple[list[Tensor], Any]:
+        leaves = list(map(_leaf, arrays, requires_grad))
+        arguments = dict(enumerate(others)) | dict(zip(places, leaves))
+        with GradMode(recorded):
+            return leaves, function(*arguments.values())
+
+    def tensors(returned: Any) -> list[Var]:
+        return [read(x) for x in (returned if isinstance(returned, tuple) else [returned]) if isinstance(x, Tensor)]
+
+    def run(arrays: Sequence[np.ndarray], recorded: bool) -> _PrivateTape:
+        leaves, returned = call(arrays, recorded)
+        return _PrivateTape(list(map(read, leaves)), tensors(returned))
+
+    arrays = [tracer.concrete(x.data) for x in operands]
+    with tracing(None):
+        _, sample = call(arrays, False)
+        types = tuple(Type(x.dtype, x.shape) for x in tensors(sample))
+    anchor = [] if operands else [new_var((np.zeros(()), None))]  # `record` needs something to apply to
+    made = iter(record(opaque, *operands, *anchor, call=Callback(name, types, run), recorded=True))
+    if isinstance(sample, tuple):
+        return tuple(wrap(next(made)) if isinstance(x, Tensor) else x for x in sample)
+    return wrap(next(made)) if isinstance(sample, Tensor) else sample

@@ -1,0 +1,177 @@
+"""The tape: immutable values, and the nodes that remember how they were made."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stagejit.eager.context import TRACER
+from stagejit.errors import GradientError
+from stagejit.ir.interpreter import evaluate
+from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
+from stagejit.ir.types import Shape, Type
+from stagejit.ops.arithmetic import overwrite, stop_gradient
+
+Edge = tuple["TapeNode", int]  # a node, and one of its outputs
+Terms = dict[int, list[Any]]  # for each output that has a cotangent, the terms that add up to it
+
+
+class Var(NamedTuple):
+    """An array or a traced value, which never changes, and its place on the tape if it requires grad."""
+
+    data: Any
+    edge: Edge | None
+
+    @property
+    def shape(self) -> Shape:
+        return self.data.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+
+# Constructors that run no Python code, for the paths that every operation takes.
+new_var: Callable[[tuple[Any, Edge | None]], Var] = partial(tuple.__new__, Var)
+_new_type: Callable[[tuple[np.dtype, Shape]], Type] = partial(tuple.__new__, Type)
+
+next_order = itertools.count().__next__
+
+
+class TapeNode:
+    """A node is younger than its operands' nodes, so `order` sorts the tape."""
+
+    __slots__ = ("edges", "order")
+
+    most_terms = 1  # of one cotangent, that `backward` would rather add up itself
+    feeding: frozenset[int] = frozenset()  # the outputs that other outputs are computed from
+
+    def __init__(self, edges: Sequence[Edge | None]) -> None:
+        self.edges, self.order = edges, next_order()
+
+    def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
+        """A gradient or None for each edge, and then the whole gradient by each `feeding` output in `taps`.
+
+        Cotangents and gradients are `Var`s when `ap` is `record`, and plain data otherwise.
+        """
+        raise NotImplementedError
+
+    def release(self, terms: Terms) -> None:
+        """Drops the saved values that a backward pass from these outputs has used."""
+
+
+class Leaf(TapeNode):
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Any) -> None:
+        self.edges, self.order, self.tensor = (), next_order(), weakref.ref(tensor)
+
+
+def freed_error() -> GradientError:
+    return GradientError(
+        "Trying to backward through the graph a second time, but its saved values have been freed. "
+        "Pass retain_graph=True to the earlier backward() or grad()."
+    )
+
+
+class PrimitiveNode(TapeNode):
+    """Keeps the data of its outputs, never their `Var`s, which would make a reference cycle."""
+
+    __slots__ = ("attrs", "operands", "outputs", "primitive", "saves")
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        attrs: Attrs,
+        given: Sequence[Any],
+        datas: Sequence[Any],
+        edges: Sequence[Edge | None],
+        outputs: Sequence[Any],
+    ) -> None:
+        self.edges, self.order, self.primitive, self.attrs = edges, next_order(), primitive, attrs
+        assert primitive.derivative is not None
+        keeps_outputs, kept = primitive.derivative.reads(tuple([edge is not None for edge in edges]))
+        self.saves = keeps_outputs or True in kept
+        self.outputs = outputs if keeps_outputs else (None,)
+        self.operands: list[Any] | None = [
+            (data.copy() if type(operand) is np.ndarray else data) if keep else _new_type((data.dtype, data.shape))
+            for operand, data, keep in zip(given, datas, kept)
+        ]
+
+    def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
+        operands, outputs = self.operands, self.outputs
+        if operands is None:
+            raise freed_error()
+        if ap is record and self.saves:
+            operands = [x if type(x) is Type else new_var((x, edge)) for x, edge in zip(operands, self.edges)]
+            outputs = [x if x is None else self.output(x, index) for index, x in enumerate(outputs)]
+        if len(outputs) == 1:
+            cotangents = terms[0]
+        else:
+            cotangents = [terms[index][0] if index in terms else None for index in range(len(outputs))]
+        return self.primitive.derivative(ap, cotangents, outputs, operands, needed, self.attrs)  # type: ignore[misc]
+
+    def output(self, data: Any, index: int) -> Var:
+        return new_var((data, (self, index) if data.dtype.kind == "f" else None))
+
+    def release(self, terms: Terms) -> None:
+        if self.saves:
+            self.operands, self.outputs = None, ()
+
+
+def plain_apply() -> Apply:
+    """The `Apply` over data that has no place on the tape."""
+    return TRACER.get() or evaluate
+
+
+def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
+    """The `Apply` of the tape.
+
+    A bare ndarray is the user's, who may change it: it is copied if it is saved, and what is computed
+    from such arrays alone stays a bare ndarray, since it may be a view.
+    """
+    datas, edges, bare, numbers = [], [], 0, False
+    for operand in operands:
+        if type(operand) is Var:
+            datas.append(operand[0])
+            edges.append(operand[1])
+        else:
+            datas.append(operand)
+            edges.append(None)
+            bare += 1
+            numbers = numbers or type(operand) is not np.ndarray
+    if numbers:
+        datas = with_typed_numbers(datas)
+    result = (TRACER.get() or evaluate)(primitive, *datas, **attrs)
+    if not any(edges) or primitive.derivative is None:
+        if type(result) is tuple:
+            return tuple(new_var((data, None)) for data in result)
+        return result if bare == len(operands) else new_var((result, None))
+    if type(result) is tuple:
+        node = PrimitiveNode(primitive, attrs, operands, datas, edges, result)
+        return tuple(node.output(data, index) for index, data in enumerate(result))
+    if result.dtype.kind != "f":
+        return new_var((result, None))
+    return new_var((result, (PrimitiveNode(primitive, attrs, operands, datas, edges, (result,)), 0)))
+
+
+def owned(value: Var | np.ndarray) -> Var:
+    return value if isinstance(value, Var) else new_var((value.copy(), None))
+
+
+def stopped(data: Any) -> Var:
+    """`data` without a gradient, on this tape or, in a trace, on the caller's."""
+    tracer = TRACER.get()
+    return new_var((tracer(stop_gradient, data) if tracer else data, None))
+
+
+def with_data(var: Var, data: Any) -> Var:
+    """`var`'s place on the tape, holding other data."""
+    if var.edge is None:
+        return stopped(data)
+    return new_var((plain_apply()(overwrite, var.data, stopped(data).data), var.edge))

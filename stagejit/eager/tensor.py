@@ -1,0 +1,353 @@
+"""`Tensor`. Its array methods and operators look their work up in the tables that `numpy_api` fills."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from stagejit.eager.context import GRAD_ENABLED, TRACER
+from stagejit.eager.engine import backpropagate
+from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
+from stagejit.eager.tape import Edge, Leaf, Var, new_var, owned, record, stopped
+from stagejit.errors import ConversionError, GradientError, TracingError, UnsupportedError
+from stagejit.ir.types import Shape, supported
+from stagejit.ops.arithmetic import add, cast
+from stagejit.ops.shaping import filled
+
+# By NumPy function or ufunc, by (ufunc, method), or by the name of an operator that NumPy has no function for.
+IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+
+def _method(key: Any) -> Callable[..., Any]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return IMPLEMENTATIONS[key](self, *args, **kwargs)
+
+    return method
+
+
+def _operator(ufunc: np.ufunc) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: IMPLEMENTATIONS[ufunc](self, other)
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
+    """The plain, the reflected and the in-place operator."""
+    return (
+        _operator(ufunc),
+        lambda self, other: IMPLEMENTATIONS[ufunc](other, self),
+        lambda self, other: _store(self, IMPLEMENTATIONS[ufunc](self, other), ufunc),
+    )
+
+
+def _equality(ufunc: np.ufunc) -> Callable[[Tensor, Any], Any]:
+    def compare(self: Tensor, other: Any) -> Any:
+        if isinstance(other, Tensor | np.ndarray | np.number | np.bool_ | int | float | list | tuple):
+            return IMPLEMENTATIONS[ufunc](self, other)
+        return NotImplemented
+
+    return compare
+
+
+def _store(out: Any, result: Tensor, ufunc: np.ufunc) -> Any:
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise TypeError(f"cannot cast ufunc '{ufunc.__name__}' output from {result.dtype} to {out.dtype}")
+    if isinstance(out, Tensor) and result.shape == out.shape:
+        write(out, converted(read(result), out.dtype))
+    elif np.broadcast_shapes(result.shape, out.shape) == out.shape:
+        out[...] = result
+    else:
+        raise ValueError(f"an output of shape {out.shape} doesn't match the broadcast shape {result.shape}")
+    return out
+
+
+class Tensor(Handle):
+    """An array on the tape. Make one with `sj.tensor`."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, dtype: Any = None, requires_grad: bool = False) -> None:
+        if isinstance(data, Tensor):
+            var = stopped(read(data).data)
+            var = var if dtype is None else converted(var, supported(np.dtype(dtype)))
+        else:
+            var = new_var((as_supported_array(np.array(data, dtype, order="C", subok=True)), None))
+        self._var, self._grad, self._sharing, self._tracer = var, None, None, TRACER.get()
+        if requires_grad:
+            self.requires_grad_()
+
+    # The tape
+
+    @property
+    def requires_grad(self) -> bool:
+        return read(self).edge is not None
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self.requires_grad_(requires_grad)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        data, edge = read(self)
+        if bool(requires_grad) == (edge is not None):
+            return self
+        if data.dtype.kind != "f":
+            raise GradientError(f"only a floating-point tensor can require grad, and this one is {data.dtype}")
+        own, tracer = local(self), TRACER.get()
+        if tracer is not None and tracer.is_proxy(own):
+            if not requires_grad:
+                raise TracingError("a compiled function can't turn off requires_grad of an input; use .detach()")
+            tracer.start_gradient(own)
+        elif requires_grad:
+            own._var = new_var((data, (Leaf(own), 0)))
+        elif self.is_leaf:
+            own._var = stopped(data)
+        else:
+            raise GradientError("only a leaf's requires_grad can be turned off; use .detach()")
+        if (sharing := own._sharing) and sharing.base is not None:
+            own._sharing = Sharing(sharing.storage, sharing.version, sharing.route)
+        return self
+
+    @property
+    def is_leaf(self) -> bool:
+        edge = read(self).edge
+        return edge is None or isinstance(edge[0], Leaf)
+
+    def _grad_owner(self) -> Tensor:
+        own, tracer = local(self), TRACER.get()
+        if tracer is not None and tracer.is_proxy(own):
+            raise TracingError(
+                "a compiled function can't use the .grad of a tensor from outside it; "
+                "take gradients with sj.grad, or pass them as arguments"
+            )
+        return own
+
+    @property
+    def grad(self) -> Tensor | None:
+        return self._grad_owner()._grad
+
+    @grad.setter
+    def grad(self, grad: Tensor | None) -> None:
+        if grad is not None and (not isinstance(grad, Tensor) or (grad.dtype, grad.shape) != (self.dtype, self.shape)):
+            raise GradientError(f".grad must be None or a {self.dtype} tensor of shape {self.shape}")
+        self._grad_owner()._grad = grad
+
+    def backward(self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False) -> None:
+        """Adds the gradient of this tensor to the `.grad` of every leaf that it was computed from."""
+        retain = create_graph if retain_graph is None else retain_graph
+        for (node, _), found in backpropagate([seed(self, gradient)], None, create_graph, retain).items():
+            assert isinstance(node, Leaf)
+            leaf = node.tensor()
+            if leaf is None or read(leaf).edge != (node, 0):
+                continue
+            if leaf._grad is None:
+                leaf._grad = wrap(found)
+            elif create_graph or leaf._grad.requires_grad:
+                leaf._grad = wrap(record(add, read(leaf._grad), found))
+            else:
+                write(leaf._grad, record(add, read(leaf._grad), found))
+
+    def detach(self) -> Tensor:
+        """A view that doesn't require grad."""
+        view = wrap(stopped(read(self).data))
+        share(view, local(self), (), detached=True)
+        return view
+
+    # Leaving the tape
+
+    def _concrete(self, use: str) -> np.ndarray:
+        data = read(self).data
+        if not isinstance(data, np.ndarray):
+            raise TracingError(
+                f"{use} needs the value of a traced tensor, which would be frozen into the compiled function. "
+                "Use np.where to choose between values, or move this step outside."
+            )
+        return data
+
+    def numpy(self) -> np.ndarray:
+        """The data, read-only and without a copy."""
+        array = self._concrete("conversion to an ndarray").view()
+        array.flags.writeable = False
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        array = self.numpy()
+        if self.requires_grad and GRAD_ENABLED.get():
+            raise ConversionError(
+                "converting a tensor that requires grad to an ndarray, or storing it in one, would cut its "
+                "gradient. Call .detach() first if that is what you want."
+            )
+        return np.array(array, dtype, copy=copy)
+
+    def item(self) -> Any:
+        return self._concrete(".item()").item()
+
+    def tolist(self) -> Any:
+        return self._concrete(".tolist()").tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._concrete("a Python branch or bool()"))
+
+    def __float__(self) -> float:
+        return float(self._concrete("float()").item())
+
+    def __int__(self) -> int:
+        return int(self._concrete("int()").item())
+
+    def __index__(self) -> int:
+        return self._concrete("an index or a size").__index__()
+
+    def __repr__(self) -> str:
+        data, edge = self._var if self._tracer else read(self)
+        shown = np.array2string(data, separator=", ", prefix="tensor(") if isinstance(data, np.ndarray) else data
+        return f"tensor({shown}, dtype={data.dtype}{', requires_grad=True' if edge else ''})"
+
+    def __format__(self, spec: str) -> str:
+        return format(self._concrete("formatting"), spec) if spec else repr(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.is_leaf:
+            raise GradientError("only a leaf tensor can be pickled or copied this way; use .detach() or .copy()")
+        return Tensor, (self.numpy(), None, self.requires_grad), (None, {"_grad": self._grad})
+
+    # NumPy's protocols
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **kwargs: Any) -> Any:
+        implementation = IMPLEMENTATIONS.get(ufunc if method == "__call__" else (ufunc, method))
+        if implementation is None or (kwargs and method == "__call__"):
+            name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
+            what = f"the argument {', '.join(kwargs)} of {name}" if implementation else f"the ufunc {name}"
+            raise UnsupportedError(f"{what} is not supported on stagejit tensors")
+        result = implementation(*inputs, **kwargs)
+        return result if out is None else _store(out[0], result, ufunc)
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if func not in IMPLEMENTATIONS:
+            raise UnsupportedError(f"{func.__module__}.{func.__name__} is not supported on stagejit tensors")
+        return IMPLEMENTATIONS[func](*args, **kwargs)
+
+    # As on an ndarray
+
+    @property
+    def shape(self) -> Shape:
+        return local(self)._var.data.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return local(self)._var.data.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return IMPLEMENTATIONS[np.size](self)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Tensor:
+        return IMPLEMENTATIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape, **kwargs)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return IMPLEMENTATIONS[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> Tensor:
+        return self.copy().ravel(order)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
+    all, any = _method(np.all), _method(np.any)
+    argmax, argmin = _method(np.argmax), _method(np.argmin)
+    max, min, mean = _method(np.max), _method(np.min), _method(np.mean)
+    sum, prod, std, var = _method(np.sum), _method(np.prod), _method(np.std), _method(np.var)
+    astype, clip, copy, dot = _method(np.astype), _method(np.clip), _method(np.copy), _method(np.dot)
+    ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
+    take = _method(np.take)
+
+    __getitem__, __setitem__ = _method("getitem"), _method("setitem")
+    __neg__, __pos__ = _method(np.negative), _method(np.positive)
+    __abs__, __invert__ = _method(np.absolute), _method(np.invert)
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)  # type: ignore[assignment]
+    __hash__ = Handle.__hash__
+
+
+def tensor(data: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
+    """A new leaf that holds a copy of `data`."""
+    return Tensor(data, dtype, requires_grad)
+
+
+_allocate = object.__new__
+
+
+def wrap(value: Var | np.ndarray) -> Tensor:
+    result = _allocate(Tensor)
+    result._var = value if type(value) is Var else owned(value)
+    result._grad = result._sharing = None
+    result._tracer = TRACER.get()
+    return result
+
+
+def as_supported_array(value: Any) -> np.ndarray:
+    if isinstance(value, np.ma.MaskedArray):
+        raise UnsupportedError("masked arrays are not supported; fill the masked elements first")
+    array = np.asarray(value)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    supported(array.dtype)
+    return array
+
+
+def operand(value: Any) -> Any:
+    """A `Var` for a tensor, and a bare ndarray for anything else."""
+    return read_in_mode(value) if isinstance(value, Tensor) else as_supported_array(value)
+
+
+def converted(value: Any, dtype: np.dtype) -> Any:
+    return value if value.dtype == dtype else record(cast, value, dtype=dtype)
+
+
+def seed(output: Tensor, gradient: Any) -> tuple[Edge, Var]:
+    """Where a backward pass from `output` starts, and with which cotangent."""
+    var = read(output)
+    if var.edge is None:
+        raise GradientError("the tensor being differentiated does not require grad")
+    if gradient is None:
+        if any(size != 1 for size in var.shape):
+            raise GradientError("grad can be implicitly created only for scalar outputs; pass a cotangent")
+        return var.edge, new_var((filled(record, 1, var), None))
+    given = read(gradient) if isinstance(gradient, Tensor) else owned(as_supported_array(gradient))
+    if given.shape != var.shape:
+        raise GradientError(f"the cotangent has shape {given.shape}, but its output has shape {var.shape}")
+    return var.edge, converted(given, var.dtype)

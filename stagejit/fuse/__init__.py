@@ -1,0 +1,1 @@
+"""Lowers a stage to loops and matrix products over buffers, for any back end."""

@@ -1,0 +1,105 @@
+"""Gathers jobs over the same iteration space into fusion groups.
+
+One sweep from the last job to the first moves each job as late as it can go: into the loop of its first
+user, or else beside a job that reads the same data. So it takes linear time and can make no cycle.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from stagejit.fuse.jobs import Job, Jobs
+from stagejit.fuse.loop_ir import Buffer
+from stagejit.ir.graph import Graph, Node, Value
+from stagejit.ir.primitive import Family
+
+# Larger kernels spill registers, outrun the prefetchers, and take LLVM more than linear time.
+_MOST_COST = 256
+_MOST_STREAMS = 24
+
+
+@dataclass(eq=False)
+class Group:
+    position: int
+    jobs: list[Job] = field(default_factory=list)
+    stored: set[Job] = field(default_factory=set)  # the jobs whose result is needed in memory
+    reduced: tuple[int, ...] = ()
+    loaded: set[Value] = field(default_factory=set)
+    cost: int = 0
+
+    def accepts(self, job: Job) -> bool:
+        return (
+            job.shape == self.jobs[0].shape
+            and (not job.reduced or self.reduced in ((), job.reduced))
+            and self.cost + _cost(job) <= _MOST_COST
+            and len(self.loaded) + len(self.stored) < _MOST_STREAMS
+        )
+
+    def add(self, job: Job, stored: bool) -> None:
+        self.jobs.append(job)
+        self.reduced = self.reduced or job.reduced
+        self.cost += _cost(job)
+        self.loaded.difference_update([job.register])
+        self.loaded.update(x for x in job.operands if x.shape)
+        if stored:
+            self.stored.add(job)
+
+
+def _cost(job: Job) -> int:
+    return job.node.primitive.cost if job.node else 1
+
+
+def _fuses(job: Job) -> bool:
+    return job.family not in (Family.CONTRACTION, Family.OPAQUE)
+
+
+def group_jobs(jobs: Jobs, fuse: bool = True) -> list[Group]:
+    """The groups in an order in which they can run, each with its jobs in order."""
+    groups: list[Group] = []
+    # For each buffer, the first group that needs it in memory, and those that a register would do for.
+    deadlines: dict[Buffer, int] = {}
+    from_register: dict[Buffer, list[Group]] = defaultdict(list)
+    beside: dict[Any, Group] = {}
+    registers = {job.register for job in jobs.jobs}
+    for position, job in reversed(list(enumerate(jobs.jobs))):
+        target = job.target.buffer
+        deadline = deadlines.get(target, len(jobs.jobs))
+        first_user = min(from_register[target], key=lambda user: user.position, default=None)
+        related = [(job.shape, key) for key in (target, *(x for x in job.operands if x.shape == job.shape))]
+        choices = [first_user, *(beside.get(key) for key in related)] if fuse and _fuses(job) else []
+        latest = min(deadline - 1, first_user.position if first_user else deadline)
+        group = next((x for x in choices if x and x.position <= latest and x.accepts(job)), None)
+        if group is None:
+            group = Group(position)
+            groups.append(group)
+        in_register_only = job.register is not None and target.is_scratch and target not in deadlines
+        group.add(job, stored=not in_register_only or any(user is not group for user in from_register[target]))
+        if _fuses(job):
+            beside.update(dict.fromkeys(related, group))
+        in_memory = [target] if job.follows else []
+        for index, operand in enumerate(job.operands):
+            if index < len(job.streamed) and operand in registers and operand.shape == job.shape:
+                from_register[jobs.view(operand).buffer].append(group)
+            else:
+                in_memory.append(jobs.view(operand).buffer)
+        deadlines.update({buffer: min(group.position, deadlines.get(buffer, group.position)) for buffer in in_memory})
+    for group in groups:
+        group.jobs.reverse()
+    return groups[::-1]
+
+
+def fusion_groups(graph: Graph) -> list[list[Node]]:
+    """A lowered graph's nodes as they run, for listings. A movement stands where it is first needed."""
+    groups = [[job.node for job in group.jobs if job.node] for group in group_jobs(Jobs(graph))]
+    grouped = {node.output for nodes in groups for node in nodes}
+    waiting = {node.output: node for node in graph.nodes if node.output not in grouped}
+    order = {node.output: position for position, node in enumerate(graph.nodes)}
+    listed: list[list[Node]] = []
+    for nodes in filter(None, groups):
+        before = [waiting.pop(x) for node in nodes for x in node.operands if x in waiting]
+        for node in before:
+            before += [waiting.pop(x) for x in node.operands if x in waiting]
+        listed += [*([node] for node in sorted(before, key=lambda node: order[node.output])), nodes]
+    return [*listed, *([node] for node in waiting.values())]

@@ -1,0 +1,155 @@
+"""Gives every value of a lowered graph a place in memory, and lists the work that fills those places.
+
+A view costs nothing: it is a layout over its operand's buffer. An assembly is one copy for each part,
+which fuses with whatever computes that part.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from stagejit.fuse.loop_ir import Buffer, View, identity
+from stagejit.ir.graph import Constant, Graph, Node, Value
+from stagejit.ir.layout import Layout, Span, Window, whole, window_shape
+from stagejit.ir.primitive import Family
+from stagejit.ir.types import Shape
+from stagejit.ops.arithmetic import add
+
+
+@dataclass(eq=False)
+class Job:
+    """Computes `node` into `target`; without a node, copies its one operand there."""
+
+    node: Node | None
+    shape: Shape  # of the loop that does it
+    operands: tuple[Value, ...]
+    target: View
+    follows: bool = False  # must run after the earlier jobs that write to the same buffer
+
+    @property
+    def family(self) -> Family | None:
+        return self.node.family if self.node else None
+
+    @property
+    def reduced(self) -> tuple[int, ...]:
+        return self.node.attrs["axes"] if self.node and self.node.family is Family.REDUCTION else ()
+
+    @property
+    def streamed(self) -> tuple[Value, ...]:
+        """The operands of which each point of the loop reads its own element."""
+        if self.family in (Family.GATHER, Family.CONTRACTION, Family.OPAQUE):
+            return ()
+        return self.operands[:1] if self.family is Family.SCATTER else self.operands
+
+    @property
+    def register(self) -> Value | None:
+        """The value that it leaves in a register, for jobs in the same loop."""
+        return self.node.output if self.node and self.node.family in (Family.ELEMENTWISE, Family.GATHER) else None
+
+
+def _summed_products(graph: Graph) -> dict[Value, Value]:
+    """Maps each product or sum of products that is only added to another such to the final sum."""
+    uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.operands)])
+    products, sums = set(), []
+    for node in graph.nodes:
+        if node.family is Family.CONTRACTION:
+            products.add(node.output)
+        elif node.primitive is add and all(
+            x in products and uses[x] == 1 and x.shape == node.output.shape for x in node.operands
+        ):
+            products.add(node.output)
+            sums.append(node)
+    totals: dict[Value, Value] = {}
+    for node in reversed(sums):
+        totals.update(dict.fromkeys(node.operands, totals.setdefault(node.output, node.output)))
+    return totals
+
+
+def _around(window: Window, shape: Shape) -> Iterator[Window]:
+    """Slabs that cover all of `shape` except a window without gaps."""
+    for axis, (span, size) in enumerate(zip(window, shape)):
+        for start, stop in ((0, span.start), (span.start + span.length, size)):
+            yield (*window[:axis], Span(start, stop - start), *whole(shape[axis + 1 :]))
+
+
+class Jobs:
+    def __init__(self, graph: Graph) -> None:
+        self.jobs: list[Job] = []
+        self._views: dict[Value, View] = {}
+        self._totals = _summed_products(graph)
+        for position, value in enumerate(graph.inputs):
+            self._new_view(value).buffer.argument = position
+        for node in graph.nodes:
+            self._add(node)
+        for position, value in enumerate(graph.outputs, len(graph.inputs)):
+            self._dense_scratch(value).argument = position
+
+    def view(self, value: Value) -> View:
+        if isinstance(value, Constant) and value not in self._views:
+            self._new_view(value).buffer.constant = value.array
+        return self._views[value]
+
+    def _new_view(self, value: Value) -> View:
+        self._views[value] = View(Buffer(value.dtype, value.type.size), Layout.dense(value.shape))
+        return self._views[value]
+
+    def _dense_scratch(self, value: Value) -> Buffer:
+        """A buffer that holds just this value, in order, and that has no other role."""
+        buffer, layout = self.view(value)
+        flat = layout.reshaped((value.type.size,))
+        is_dense = flat is not None and buffer.size == value.type.size and (buffer.size < 2 or flat.strides == (1,))
+        if buffer.is_scratch and is_dense:
+            return buffer
+        target = View(Buffer(value.dtype, value.type.size), Layout.dense(value.shape))
+        self._copy(value, target)
+        return target.buffer
+
+    def _append(self, job: Job) -> None:
+        if 0 not in job.shape:
+            self.jobs.append(job)
+
+    def _copy(self, value: Value, target: View, follows: bool = False) -> None:
+        self._append(Job(None, target.layout.shape, (value,), target, follows))
+
+    def _add(self, node: Node) -> None:
+        output, first = node.output, node.operands[0]
+        if node.family is Family.VIEW:
+            buffer, layout = self.view(first)
+            moved = node.primitive.body(layout, **node.attrs)
+            self._views[output] = (
+                View(buffer, moved) if moved else View(self._dense_scratch(first), Layout.dense(output.shape))
+            )
+        elif node.family is Family.ASSEMBLY:
+            self._assemble(node)
+        elif node.family is Family.CONTRACTION:
+            total = self._totals.get(output, output)
+            follows = total in self._views
+            target = self._views[total] if follows else self._new_view(total)
+            if first.shape[-1]:
+                self._append(Job(node, output.shape, node.operands, target, follows))
+            elif not follows:
+                self._copy(Constant(identity("add", output.dtype)), target)
+        elif node.family in (Family.REDUCTION, Family.SCATTER):
+            target, scatters = self._new_view(output), node.family is Family.SCATTER
+            if scatters or first.type.size == 0:
+                self._copy(Constant(identity("add" if scatters else node.primitive.body, output.dtype)), target)
+            self._append(Job(node, first.shape, node.operands, target, follows=scatters))
+        elif output not in self._totals:
+            targets = [self._new_view(each) for each in node.outputs]
+            self._append(Job(node, output.shape, node.operands, targets[0]))
+
+    def _assemble(self, node: Node) -> None:
+        buffer, layout = self._new_view(node.output)
+        windows = node.primitive.body(*node.operands, **node.attrs)
+        has_gaps = any(span.step != 1 for window in windows for span in window)
+        if sum(part.type.size for part in node.operands) < buffer.size:
+            zero = Constant(np.zeros((), buffer.dtype))
+            for window in [whole(layout.shape)] if has_gaps else _around(windows[0], layout.shape):
+                if 0 not in window_shape(window):
+                    self._copy(zero, View(buffer, layout.sliced(window)))
+        for part, window in zip(node.operands, windows):
+            self._copy(part, View(buffer, layout.sliced(window)), follows=has_gaps)

@@ -1,0 +1,100 @@
+"""Turns each fusion group into a launch of the loop IR."""
+
+import numpy as np
+
+from stagejit.fuse.groups import Group, group_jobs
+from stagejit.fuse.jobs import Job, Jobs
+from stagejit.fuse.loop_ir import Access, Indirection, Launch, Loop, Product, Store, View
+from stagejit.ir.graph import Constant, Graph, Value
+from stagejit.ir.primitive import Family
+from stagejit.ir.scalar import BodyBuilder, Instruction, Scalar
+
+
+def launches(graph: Graph, fuse: bool) -> list[Launch]:
+    """The work of a lowered graph that has no opaque nodes, in order."""
+    jobs = Jobs(graph)
+    return [
+        _product(jobs, group.jobs[0]) if group.jobs[0].family is Family.CONTRACTION else _LoopBuilder(jobs, group).loop
+        for group in group_jobs(jobs, fuse)
+    ]
+
+
+def _product(jobs: Jobs, job: Job) -> Product:
+    def access(view: View, absent: int) -> Access:
+        strides = [0] * (3 - len(view.layout.shape)) + list(view.layout.strides)
+        strides.insert(absent, 0)
+        return Access(view.buffer, tuple(strides), view.layout.offset)
+
+    left, right = map(jobs.view, job.operands)
+    right = View(right.buffer, right.layout.transposed((1, 0) if len(job.shape) == 2 else (0, 2, 1)))
+    shape = (1, *job.shape, left.layout.shape[-1])[-4:]
+    operands = access(job.target, 3), access(left, 2), access(right, 1)
+    return Product(shape, operands, (Store(0, 0, "add", job.follows),), reduced=(3,))
+
+
+class _LoopBuilder:
+    def __init__(self, jobs: Jobs, group: Group) -> None:
+        self._jobs, self._shape = jobs, group.jobs[0].shape
+        self._body = BodyBuilder()
+        self._operands: dict[Access, int] = {}
+        self._parameters: list[np.ndarray] = []
+        self._scalars: dict[Value, Scalar] = {}
+        stores = []
+        for job in group.jobs:
+            value = self._compute(job)
+            if job in group.stored:
+                stores.append(self._store(job, value))
+        body, parameters = tuple(self._body.positions), tuple(self._parameters)
+        self.loop = Loop(self._shape, tuple(self._operands), tuple(stores), group.reduced, body, parameters, group.cost)
+
+    def _operand(self, access: Access) -> int:
+        return self._operands.setdefault(access, len(self._operands))
+
+    def _direct(self, view: View) -> int:
+        layout = view.layout.broadcast(self._shape)
+        return self._operand(Access(view.buffer, layout.strides, layout.offset))
+
+    def _indirect(self, table: View, index: Value) -> int:
+        indices = self._jobs.view(index)
+        row_stride, *strides = table.layout.strides
+        position = self._operand(
+            Access(indices.buffer, indices.layout.strides + (0,) * len(strides), indices.layout.offset)
+        )
+        indirect = Indirection(position, table.layout.shape[0], row_stride)
+        return self._operand(
+            Access(table.buffer, (0,) * len(index.shape) + tuple(strides), table.layout.offset, indirect)
+        )
+
+    def _load(self, operand: int, dtype: np.dtype) -> Scalar:
+        return self._body.add(Instruction("load", dtype, immediate=operand))
+
+    def _scalar(self, value: Value) -> Scalar:
+        if value not in self._scalars:
+            if isinstance(value, Constant) and not value.shape:
+                self._scalars[value] = self._body.add(Instruction("parameter", value.dtype, (), len(self._parameters)))
+                self._parameters.append(value.array)
+            else:
+                self._scalars[value] = self._load(self._direct(self._jobs.view(value)), value.dtype)
+        return self._scalars[value]
+
+    def _compute(self, job: Job) -> Scalar:
+        node = job.node
+        if node is None or job.register is None:
+            return self._scalar(job.operands[0])
+        if node.family is Family.GATHER:
+            table, index = node.operands
+            result = self._load(self._indirect(self._jobs.view(table), index), table.dtype)
+        else:
+            result = node.primitive.body(self._body, *map(self._scalar, node.operands), **node.attrs)
+        self._scalars[node.output] = result
+        return result
+
+    def _store(self, job: Job, value: Scalar) -> Store:
+        if job.node is None or job.register is not None:
+            return Store(self._direct(job.target), value.position)
+        combine = job.node.primitive.body
+        if job.family is Family.SCATTER:
+            return Store(self._indirect(job.target, job.operands[1]), value.position, combine, accumulates=True)
+        kept = iter(job.target.layout.strides)
+        strides = tuple(0 if axis in job.reduced else next(kept) for axis in range(len(self._shape)))
+        return Store(self._operand(Access(job.target.buffer, strides)), value.position, combine)

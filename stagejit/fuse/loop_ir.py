@@ -1,0 +1,120 @@
+"""The loop IR: a stage as a list of launches over flat buffers.
+
+A launch is an iteration space, and for each operand a stride along each of its axes. It is scalar and
+has no schedule: loop order, vectors, tiles, threads and blocks belong to a back end. No launch reads a
+buffer that it writes, except to combine into it.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stagejit.ir.layout import Layout
+from stagejit.ir.scalar import Instruction
+from stagejit.ir.types import Shape
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Scratch, unless it is one of the stage's arguments or a constant."""
+
+    dtype: np.dtype
+    size: int
+    argument: int | None = None  # its position among the inputs followed by the outputs
+    constant: np.ndarray | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_scratch(self) -> bool:
+        return self.argument is None and self.constant is None
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    layout: Layout
+
+
+class Indirection(NamedTuple):
+    """Adds `stride` times the element of operand `index`, which must lie in `range(-rows, rows)`."""
+
+    index: int
+    rows: int
+    stride: int
+
+
+class Access(NamedTuple):
+    """Strides and the offset count elements."""
+
+    buffer: Buffer
+    strides: tuple[int, ...]
+    offset: int = 0
+    indirect: Indirection | None = None
+
+
+class Store(NamedTuple):
+    """With `combine`, a reduction over the loop's reduced axes or, through an indirection, a scatter."""
+
+    operand: int
+    value: int
+    combine: str | None = None
+    accumulates: bool = False  # into what the buffer holds already
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    shape: Shape
+    operands: tuple[Access, ...]
+    stores: tuple[Store, ...]
+    reduced: tuple[int, ...]
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.shape)
+
+    def footprint(self, access: Access) -> int:
+        """The bytes of one operand that the launch touches."""
+        sizes = [size for size, stride in zip(self.shape, access.strides) if stride or access.indirect]
+        return min(access.buffer.nbytes, math.prod(sizes) * access.buffer.dtype.itemsize)
+
+
+@dataclass(frozen=True, eq=False)
+class Loop(Launch):
+    """A fused kernel. Numbers are `parameters`, so that kernels which differ only in them are one."""
+
+    body: tuple[Instruction, ...]
+    parameters: tuple[np.ndarray, ...] = ()
+    cost: int = 1  # instructions at each point
+
+
+BATCH, ROWS, COLUMNS, INNER = range(4)
+OUT, LEFT, RIGHT = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Launch):
+    """A matrix product, with the axes and the operands named above."""
+
+
+def identity(combine: str, dtype: np.dtype) -> np.ndarray:
+    """The element that `combine` ignores."""
+    if combine in ("add", "mul"):
+        return np.array(combine == "mul", dtype)
+    lowest = combine == "maximum"
+    if dtype.kind in "iu":
+        return np.array(np.iinfo(dtype).min if lowest else np.iinfo(dtype).max, dtype)
+    return np.array(not lowest if dtype.kind == "b" else -np.inf if lowest else np.inf, dtype)
+
+
+def copy_loop(shape: Shape, target: Access, source: Access) -> Loop:
+    return Loop(shape, (target, source), (Store(0, 0),), (), (Instruction("load", source.buffer.dtype, (), 1),))
+
+
+def fill_loop(shape: Shape, target: Access, number: np.ndarray) -> Loop:
+    return Loop(shape, (target,), (Store(0, 0),), (), (Instruction("parameter", number.dtype),), (number,))

@@ -1,0 +1,1 @@
+"""The typed, immutable graph that every layer shares."""

@@ -1,0 +1,53 @@
+"""The matrix product."""
+
+from typing import Any
+
+import numpy as np
+
+from stagejit.ir.graph import Rewriter, Value
+from stagejit.ir.primitive import Apply, Example, Family, Primitive, Rules
+from stagejit.ir.types import Type
+from stagejit.ops.arithmetic import mul
+from stagejit.ops.movement import transpose
+from stagejit.ops.shaping import filled
+
+
+def _matmul_type(x: Value, y: Value) -> Type:
+    rank = len(x.shape)
+    if rank not in (2, 3) or len(y.shape) != rank or x.shape[:-2] != y.shape[:-2] or x.shape[-1] != y.shape[-2]:
+        raise ValueError(f"matmul: shapes {x.shape} and {y.shape} do not match")
+    if x.dtype != y.dtype or x.dtype.kind == "b":
+        raise TypeError("matmul needs numbers of one dtype")
+    return Type(x.dtype, (*x.shape[:-1], y.shape[-1]))
+
+
+def _evaluate_matmul(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    # NumPy leaves BLAS, for a far slower loop, on outer products and on repeated elements.
+    if x.shape[-1] == 1:
+        return x * y
+    return np.matmul(x.copy() if 0 in x.strides else x, y.copy() if 0 in y.strides else y)
+
+
+def _rewrite_matmul(rw: Rewriter, x: Value, y: Value) -> Value | None:
+    if x.shape[-1] == 0:
+        return filled(rw, 0, _matmul_type(x, y))
+    return rw(mul, x, y) if x.shape[-1] == 1 else None
+
+
+def _flipped(ap: Apply, x: Any) -> Any:
+    return ap(transpose, x, axes=(1, 0) if len(x.shape) == 2 else (0, 2, 1))
+
+
+# Two matrices, or two stacks of equally many.
+matmul: Primitive = Primitive(
+    "matmul",
+    Family.CONTRACTION,
+    _matmul_type,
+    _evaluate_matmul,
+    Rules(
+        lambda ap, g, _out, _x, y: ap(matmul, g, _flipped(ap, y)),
+        lambda ap, g, _out, x, _y: ap(matmul, _flipped(ap, x), g),
+    ),
+    rewrite=_rewrite_matmul,
+    examples=(Example(((5, 3), (3, 9)), {}), Example(((2, 3, 4), (2, 4, 2)), {}), Example(((3, 1), (1, 4)), {})),
+)

@@ -1,0 +1,53 @@
+"""The elementwise family. Operands broadcast as in NumPy, and their dtypes are already promoted."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stagejit.ir.graph import Constant, Value
+from stagejit.ir.primitive import Example, Family, Primitive, Rules
+from stagejit.ir.types import BOOL, Type, broadcast_shapes
+from stagejit.ops.shaping import filled, sum_to
+
+_EXAMPLE_SHAPES = ((3, 5), (5,))
+
+
+def same_type(*operands: Value, **_attrs: Any) -> Type:
+    if any(x.dtype != operands[0].dtype for x in operands):
+        raise TypeError(f"the operands differ in dtype: {', '.join(x.dtype.name for x in operands)}")
+    return Type(operands[0].dtype, broadcast_shapes(*[x.shape for x in operands]))
+
+
+def boolean_type(*operands: Value) -> Type:
+    return Type(BOOL, same_type(*operands).shape)
+
+
+def elementwise(
+    name: str,
+    evaluate: Callable[..., Any],
+    *rules: Callable[..., Any] | None,
+    body: Callable[..., Any] | None = None,
+    infer: Callable[..., Type] = same_type,
+    domain: tuple[float, float] = (-2.0, 2.0),
+    examples: tuple[Example, ...] = (),
+    **fields: Any,
+) -> Primitive:
+    """Declares a primitive. Without a `body`, it is the scalar instruction of the same name."""
+    return Primitive(
+        name,
+        Family.ELEMENTWISE,
+        infer,
+        evaluate,
+        Rules(*rules, fit=sum_to) if rules else None,
+        body=body or (lambda b, *operands: b(name, *operands)),
+        examples=examples or (Example(_EXAMPLE_SHAPES[: len(rules) or getattr(evaluate, "nin", 1)], {}, *domain),),
+        **fields,
+    )
+
+
+def flat(ap: Any, g: Any, _out: Any, _x: Any, _y: Any = None) -> Any:
+    """The rule of a step function. As in PyTorch, its gradient is zero rather than absent."""
+    return filled(ap, 0, g)
+
+
+def is_number(x: Value, number: float) -> bool:
+    return isinstance(x, Constant) and not x.shape and bool(x.array == number)

@@ -1,0 +1,1 @@
+"""Derives each stage from the one before, and decides what it saves."""

@@ -1,0 +1,122 @@
+"""Passes from a graph to a simpler one with the same values and the same derivatives.
+
+That includes derivatives *by* an output, which depend on which nodes use it. So a node that makes a
+`pinned` output is never merged, replaced or looked through.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
+from stagejit.ir.interpreter import evaluate_quietly
+from stagejit.ir.primitive import Attrs, Family, Primitive
+from stagejit.ops.shaping import broadcast
+
+
+def remove_dead_code(graph: Graph) -> Graph:
+    live, nodes = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if not live.isdisjoint(node.outputs):
+            live.update(node.operands)
+            nodes.append(node)
+    return replace(graph, nodes=tuple(reversed(nodes)))
+
+
+def renumber(graph: Graph) -> Graph:
+    """A copy that shares no value with `graph`, so that a listing numbers it in order of definition."""
+    builder = GraphBuilder(graph.stage)
+    renamed = {value: builder.input(value.type) for value in graph.inputs}
+    for node in graph.nodes:
+        builder.copy(node, renamed)
+    return builder.finish([renamed.get(value, value) for value in graph.outputs])
+
+
+def _by_content(value: Any) -> Any:
+    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+
+class Simplifier(GraphBuilder):
+    """A builder that simplifies each node as it is added, so one sweep reaches a fixed point."""
+
+    def __init__(self, graph: Graph, merge: bool = True, fold: bool = True, rewrite: bool = True) -> None:
+        super().__init__(graph.stage, graph.inputs)
+        self._merges, self._folds, self._rewrites = merge, fold, rewrite
+        self._made: dict[Any, Value] = {}
+        self._producers: dict[Value, Node] = {}
+        self._constants: dict[Any, Value] = {}
+        self._canonical: dict[Value, Value] = {}
+
+    def producer(self, value: Value, primitive: Primitive) -> Node | None:
+        node = self._producers.get(value)
+        return node if node is not None and node.primitive is primitive else None
+
+    def emit(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
+        if primitive.family is Family.OPAQUE:
+            return super().emit(primitive, operands, attrs)
+        operands = tuple([self._constant(x) if isinstance(x, Constant) else x for x in operands])
+        key = (
+            primitive,
+            frozenset(operands) if primitive.commutative else operands,
+            tuple([(name, _by_content(value)) for name, value in sorted(attrs.items())]),
+        )
+        if self._merges and key in self._made:
+            return self._made[key]
+        result = self._folded(primitive, operands, attrs) or self._rewritten(primitive, operands, attrs)
+        if result is None:
+            result = super().emit(primitive, operands, attrs)
+            self._producers[result] = self.nodes[-1]
+        self._made[key] = result
+        return result
+
+    def copy_pinned(self, node: Node, renamed: dict[Value, Value]) -> None:
+        super().emit(node.primitive, tuple(renamed.get(x, x) for x in node.operands), node.attrs)
+        renamed.update(zip(node.outputs, self.nodes[-1].outputs))
+
+    def _constant(self, value: Constant) -> Value:
+        if value not in self._canonical:
+            self._canonical[value] = self._constants.setdefault(_by_content(value.array), value)
+        return self._canonical[value]
+
+    def _folded(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Value | None:
+        arrays = [x.array for x in operands if isinstance(x, Constant)]
+        if not self._folds or len(arrays) < len(operands):
+            return None
+        if primitive.infer(*operands, **attrs).size > sum(array.size for array in arrays):
+            return None  # a broadcast is cheaper to compute than to read
+        return self._constant(Constant(np.array(evaluate_quietly(primitive, arrays, attrs), order="C")))
+
+    def _rewritten(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Value | None:
+        if not self._rewrites:
+            return None
+        if primitive.family is Family.ELEMENTWISE:
+            # Work on what is repeated, and repeat the result.
+            sources = tuple([node.operands[0] if (node := self.producer(x, broadcast)) else x for x in operands])
+            if sources != operands:
+                shape = primitive.infer(*operands, **attrs).shape
+                return self(broadcast, self.emit(primitive, sources, attrs), shape=shape)
+        return primitive.rewrite(self, *operands, **attrs) if primitive.rewrite else None
+
+
+def _sweep(graph: Graph, builder: Simplifier, pinned: Collection[Value] | None) -> Graph:
+    kept = set(graph.outputs if pinned is None else pinned)
+    renamed: dict[Value, Value] = {}
+    for node in graph.nodes:
+        (builder.copy if kept.isdisjoint(node.outputs) else builder.copy_pinned)(node, renamed)
+    return builder.finish([renamed.get(value, value) for value in graph.outputs])
+
+
+def merge_common_subexpressions(graph: Graph) -> Graph:
+    return _sweep(graph, Simplifier(graph, fold=False, rewrite=False), None)
+
+
+def fold_constants(graph: Graph) -> Graph:
+    return _sweep(graph, Simplifier(graph, merge=False, rewrite=False), None)
+
+
+def simplify(graph: Graph, pinned: Collection[Value] | None = None) -> Graph:
+    """All of the above and each primitive's own rewrites. By default, every output is pinned."""
+    graph = remove_dead_code(graph)
+    return remove_dead_code(_sweep(graph, Simplifier(graph), pinned))

@@ -1,0 +1,72 @@
+"""Chooses what a stage saves: the cheapest values from which the next stage can recompute the rest."""
+
+from collections.abc import Collection
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import breadth_first_order, maximum_flow
+
+from stagejit.ir.graph import Constant, Graph, Node, Value
+from stagejit.ir.primitive import Family
+
+_CHEAP_FAMILIES = (Family.ELEMENTWISE, Family.VIEW, Family.ASSEMBLY, Family.GATHER)
+_CHEAP_COST = 4
+_LONGEST_RECOMPUTED_CHAIN = 16
+_BYTES_PER_ARRAY = 2048  # what handling one more array costs, as bytes that could be moved in that time
+_UNCUTTABLE = 2**30
+
+
+def values_read(path: list[Node], active: set[Value]) -> list[Value]:
+    """What the derivative rules along `path` read. Any variant of the next stage reads a subset."""
+    read: dict[Value, None] = {}
+    for node in reversed(path):
+        assert node.primitive.derivative is not None
+        outputs, operands = node.primitive.derivative.reads(tuple(x in active for x in node.operands))
+        read.update((x, None) for x, kept in zip(node.operands, operands) if kept)
+        read.update((x, None) for x in node.outputs if outputs)
+    return [value for value in read if not isinstance(value, Constant)]
+
+
+def _recomputable(graph: Graph) -> dict[Value, Node]:
+    """Never an output: a gradient by it must see every later use of it."""
+    outputs = set(graph.outputs)
+    depths: dict[Value, int] = {}
+    producers = {}
+    for node in graph.nodes:
+        if node.family in _CHEAP_FAMILIES and node.primitive.cost <= _CHEAP_COST and node.output not in outputs:
+            depth = 1 + max(depths.get(x, 0) for x in node.operands)
+            if depth <= _LONGEST_RECOMPUTED_CHAIN:
+                depths[node.output], producers[node.output] = depth, node
+    return producers
+
+
+def choose_saved(graph: Graph, read: Collection[Value]) -> list[Value]:
+    """A minimum cut between what can't be recomputed and what is `read`, weighted by bytes moved."""
+    producers = _recomputable(graph)
+    if producers.keys().isdisjoint(read):
+        return list(read)
+    values = list(read)
+    positions = {value: position for position, value in enumerate(values)}
+    for value in values:
+        for operand in producers[value].operands if value in producers else ():
+            if operand not in positions and not isinstance(operand, Constant):
+                positions[operand] = len(values)
+                values.append(operand)
+
+    # What is in memory anyway is only read again; anything else is written first.
+    stored = {*graph.inputs, *graph.outputs}
+    costs = [(value.type.nbytes + _BYTES_PER_ARRAY) * (1 if value in stored else 2) for value in values]
+    scale = max(1, 4 * sum(costs) // _UNCUTTABLE)
+    # Value i is the edge from vertex 2i to vertex 2i + 1. Flow runs from the reads back to the sources.
+    start, end = 2 * len(values), 2 * len(values) + 1
+    edges = {(2 * i, 2 * i + 1): cost // scale + 1 for i, cost in enumerate(costs)}
+    edges |= {(start, 2 * positions[value]): _UNCUTTABLE for value in read}
+    for i, value in enumerate(values):
+        node = producers.get(value)
+        following = [2 * positions[x] for x in node.operands if x in positions] if node else [end]
+        edges |= {(2 * i + 1, vertex): _UNCUTTABLE for vertex in following}
+    ends = np.array(list(edges), np.int32).T
+    capacity = csr_array((np.array(list(edges.values()), np.int32), tuple(ends)), shape=(end + 1, end + 1))
+    residual = capacity - maximum_flow(capacity, start, end).flow
+    near = set(breadth_first_order(residual > 0, start, return_predecessors=False).tolist())
+    return [value for i, value in enumerate(values) if 2 * i in near and 2 * i + 1 not in near]

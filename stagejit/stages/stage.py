@@ -1,0 +1,124 @@
+"""A stage: a graph, what it saves, and the variants of the stage that follows it.
+
+A stage's *slots* are its inputs followed by its outputs. Results and saved values are given as slots, so
+an input that is returned or saved is never copied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from stagejit.errors import DerivativeOrderError
+from stagejit.ir.graph import Graph, Value
+from stagejit.ir.primitive import Family
+from stagejit.stages.activity import backward_path, downstream, independent_parts
+from stagejit.stages.derive import derive
+from stagejit.stages.passes import remove_dead_code, simplify
+from stagejit.stages.saving import choose_saved, values_read
+
+
+@dataclass(frozen=True)
+class Options:
+    nderivs: int | None = None
+    optimize: bool = True
+    backend: str = "cpu"
+
+
+class Request(NamedTuple):
+    """What one backward pass has and needs, which selects a variant of the next stage."""
+
+    seeded: tuple[int, ...]  # for each term of a cotangent that is present, its output
+    needed: tuple[bool, ...]  # for each input, whether its gradient is
+    taps: tuple[int, ...] = ()  # the outputs whose own whole gradient is
+    recorded: tuple[bool, ...] | None = None  # if the pass is recorded, which of the terms require grad
+
+
+class Variant(NamedTuple):
+    stage: Stage
+    takes: tuple[int, ...]  # its inputs, as positions among the saved values followed by the terms
+    gives: tuple[int | None, ...]  # for each input and then each tap of the stage before, its gradient's slot
+
+
+class Stage:
+    def __init__(self, graph: Graph, requires_grad: Sequence[bool], options: Options) -> None:
+        self.number, self.options = graph.stage, options
+        sources = [value for value, flag in zip(graph.inputs, requires_grad) if flag]
+        pinned = downstream(graph, sources).intersection(graph.outputs) if sources else set()
+        # Lowering simplifies too, which is enough for a stage that nothing will be derived from.
+        graph = simplify(graph, pinned) if options.optimize and pinned else remove_dead_code(graph)
+        active = downstream(graph, sources) if pinned else set(sources)
+        inputs = set(graph.inputs)
+        results = [value for value in dict.fromkeys(graph.outputs) if value not in inputs]
+        path, _ = backward_path(graph, results, active)
+
+        self.is_last = self.number == options.nderivs
+        saved = [] if self.is_last else choose_saved(graph, values_read(path, active))
+        outputs = tuple(value for value in dict.fromkeys([*results, *saved]) if value not in inputs)
+        self.graph = _without_unused_tapes(replace(graph, outputs=outputs))
+        self.slots = (*graph.inputs, *outputs)
+        slot_of = {value: slot for slot, value in enumerate(self.slots)}
+
+        self.result_count = len(results)  # the outputs after these are only saved
+        self.results = tuple(slot_of[value] for value in graph.outputs)
+        self.saved = tuple(slot_of[value] for value in saved)
+        self.requires_grad = tuple(value in active for value in self.slots)
+        self.is_recorded = bool(path)
+        used = {operand for node in path for operand in node.operands if operand in active}
+        self.feeding = frozenset(index for index, value in enumerate(results) if value in used)
+        parts = independent_parts(path)
+        # A backward pass frees only the part that it runs through, as it would eagerly.
+        self.parts: tuple[Value | None, ...] = tuple(parts.get(value) for value in outputs)
+        self.part_count = len(set(parts.values()))
+
+    def full_request(self) -> Request:
+        """A recorded backward pass from every result to every input."""
+        inputs = len(self.graph.inputs)
+        seeded = tuple(index for index in range(self.result_count) if self.requires_grad[inputs + index])
+        return Request(seeded, self.requires_grad[:inputs], recorded=(True,) * len(seeded))
+
+    def next(self, request: Request) -> Variant | None:
+        """The stage that answers `request`, or None where every edge that it asks for is null."""
+        graph = self.graph
+        seeded = [graph.outputs[index] for index in request.seeded]
+        asked = [value if needed else None for value, needed in zip(graph.inputs, request.needed)]
+        asked += [graph.outputs[index] for index in request.taps]
+        targets = [value for value in asked if value is not None]
+        path, reached = backward_path(graph, seeded, downstream(graph, targets))
+        if not reached:
+            return None
+        if self.is_last and path:
+            raise DerivativeOrderError(
+                f"this function was compiled with nderivs={self.number}, and is being differentiated "
+                f"{self.number + 1} time(s). Pass nderivs={self.number + 1}, or nderivs=None for any order."
+            )
+        builder, gradients = derive(graph, [self.slots[slot] for slot in self.saved], seeded, targets)
+        derived = remove_dead_code(builder.finish(list(gradients.values())))
+        used = {*derived.outputs, *(operand for node in derived.nodes for operand in node.operands)}
+        takes = tuple(position for position, value in enumerate(derived.inputs) if value in used)
+        if request.recorded is None:
+            requires_grad = [False] * len(derived.inputs)
+        else:
+            requires_grad = [*(self.requires_grad[slot] for slot in self.saved), *request.recorded]
+        stage = Stage(
+            replace(derived, inputs=tuple(derived.inputs[position] for position in takes)),
+            [requires_grad[position] for position in takes],
+            self.options,
+        )
+        slot_of: dict[Value | None, int] = dict(zip(gradients, stage.results))
+        return Variant(stage, takes, tuple(slot_of.get(value) for value in asked))
+
+
+def _without_unused_tapes(graph: Graph) -> Graph:
+    """An opaque node records its private tape only if something will differentiate it."""
+    if not any(node.family is Family.OPAQUE for node in graph.nodes):
+        return graph
+    used = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
+    nodes = [
+        node._replace(attrs={**node.attrs, "recorded": node.outputs[-1] in used})
+        if node.family is Family.OPAQUE
+        else node
+        for node in graph.nodes
+    ]
+    return replace(graph, nodes=tuple(nodes))
