@@ -19,7 +19,7 @@ from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var
 from stagejit.eager.tensor import Tensor, as_supported_array, wrap
 from stagejit.errors import GradientError, TracingError
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Value
-from stagejit.ir.interpreter import evaluate, evaluate_quietly
+from stagejit.ir.interpreter import array_of, evaluate, evaluate_node
 from stagejit.ir.primitive import Family, Primitive, with_typed_numbers
 from stagejit.ir.types import Type
 from stagejit.ops.arithmetic import stop_gradient
@@ -190,14 +190,10 @@ class _Tracer:
         operand.initial = proxy._var
 
     def concrete(self, data: Value | np.ndarray) -> np.ndarray:
-        def known(x: Value) -> np.ndarray:
-            return x.array if isinstance(x, Constant) else self._known[x]
-
         for node in self.builder.nodes[self._evaluated :]:
-            result = evaluate_quietly(node.primitive, list(map(known, node.operands)), node.attrs)
-            self._known.update(zip(node.outputs, result if node.family is Family.OPAQUE else (result,)))
+            evaluate_node(node, self._known)
             self._evaluated += 1
-        return known(data) if isinstance(data, Value) else data
+        return array_of(data, self._known) if isinstance(data, Value) else data
 
     def note_gradient(self, reached: Collection[TapeNode], targets: Collection[Edge] | None) -> None:
         self.runs_backward = True

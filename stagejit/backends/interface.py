@@ -1,9 +1,17 @@
 """All that the closures know of a back end."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stagejit.ir.graph import Graph
+
+
+class KernelCost(NamedTuple):
+    name: str
+    seconds: float
+    flops: int
+    bytes: int
+    is_product: bool
 
 
 class Executable(Protocol):
@@ -13,6 +21,9 @@ class Executable(Protocol):
 
         Any number of threads may call it at once. Each call adds one to the count of native calls.
         """
+
+    def profile(self, *arrays: Any) -> list[KernelCost]:
+        """Runs the graph, and measures each of its kernels."""
 
 
 class Backend(Protocol):

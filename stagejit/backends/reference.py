@@ -1,12 +1,15 @@
 """The "numpy" back end, which interprets the graph."""
 
+import time
 from typing import Any
 
 import numpy as np
 
 from stagejit.backends.counters import TOTALS
+from stagejit.backends.interface import KernelCost
 from stagejit.ir.graph import Graph
-from stagejit.ir.interpreter import interpret
+from stagejit.ir.interpreter import evaluate_node, interpret
+from stagejit.ir.primitive import Family
 
 
 class ReferenceExecutable:
@@ -16,6 +19,22 @@ class ReferenceExecutable:
     def run(self, *arrays: Any) -> list[Any]:
         TOTALS.native_calls += 1
         return [x.copy() if _is_borrowed(x, arrays) else x for x in interpret(self._graph, arrays)]
+
+    def profile(self, *arrays: Any) -> list[KernelCost]:
+        known = dict(zip(self._graph.inputs, arrays))
+        costs = []
+        for node in self._graph.nodes:
+            start = time.perf_counter()
+            evaluate_node(node, known)
+            seconds = time.perf_counter() - start
+            types = [x.type for x in (*node.operands, *node.outputs)]
+            is_product, moves = node.family is Family.CONTRACTION, node.family in (Family.VIEW, Family.ASSEMBLY)
+            flops = (
+                2 * types[-1].size * types[0].shape[-1] if is_product else 0 if moves else max(x.size for x in types)
+            )
+            name = f"{node.primitive.name} {node.output.type}"
+            costs.append(KernelCost(name, seconds, flops, sum(x.nbytes for x in types), is_product))
+        return costs
 
 
 def _is_borrowed(output: np.ndarray, inputs: tuple[np.ndarray, ...]) -> bool:

@@ -1,13 +1,13 @@
 """Runs a graph with opaque nodes as native segments, with a return to Python between them."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from stagejit.backends.interface import Backend, Executable
+from stagejit.backends.interface import Backend, Executable, KernelCost
+from stagejit.backends.reference import ReferenceExecutable
 from stagejit.ir.graph import Constant, Graph, Node, Value
-from stagejit.ir.interpreter import interpret
+from stagejit.ir.interpreter import array_of
 from stagejit.ir.primitive import Family
 
 
@@ -18,8 +18,7 @@ def _is_opaque(node: Node) -> bool:
 class SegmentedExecutable:
     def __init__(self, backend: Backend, graph: Graph, fuse: bool) -> None:
         self._graph = graph
-        self.parts: list[Executable] = []
-        self._segments: list[tuple[Graph, Callable[..., Sequence[Any]]]] = []
+        self._segments: list[tuple[Graph, Executable]] = []
         runs = [(opaque, tuple(nodes)) for opaque, nodes in groupby(graph.nodes, _is_opaque)]
         last_use = {x: index for index, (_, nodes) in enumerate(runs) for node in nodes for x in node.operands}
         last_use |= dict.fromkeys(graph.outputs, len(runs))
@@ -28,21 +27,19 @@ class SegmentedExecutable:
             used = dict.fromkeys(x for node in nodes for x in node.operands)
             inputs = tuple(x for x in used if x not in made and not isinstance(x, Constant))
             segment = Graph(inputs, nodes, tuple(x for x in made if last_use.get(x, 0) > index), graph.stage)
-            if opaque:
-                self._segments.append((segment, partial(_interpret, segment)))
-            else:
-                self.parts.append(backend(segment, len(segment.outputs), fuse))
-                self._segments.append((segment, self.parts[-1].run))
+            make = ReferenceExecutable if opaque else backend
+            self._segments.append((segment, make(segment, len(segment.outputs), fuse)))
+
+    def _run_segments(self, arrays: Sequence[Any]) -> dict[Value, Any]:
+        known: dict[Value, Any] = dict(zip(self._graph.inputs, arrays))
+        for segment, executable in self._segments:
+            known.update(zip(segment.outputs, executable.run(*[known[x] for x in segment.inputs])))
+        return known
 
     def run(self, *arrays: Any) -> list[Any]:
-        known: dict[Value, Any] = dict(zip(self._graph.inputs, arrays))
-        for segment, run in self._segments:
-            known.update(zip(segment.outputs, run(*[known[x] for x in segment.inputs])))
-        return [
-            x.array if isinstance(x, Constant) else known[x].copy() if x in self._graph.inputs else known[x]
-            for x in self._graph.outputs
-        ]
+        known = self._run_segments(arrays)
+        return [known[x].copy() if x in self._graph.inputs else array_of(x, known) for x in self._graph.outputs]
 
-
-def _interpret(graph: Graph, *arrays: Any) -> list[Any]:
-    return interpret(graph, arrays)
+    def profile(self, *arrays: Any) -> list[KernelCost]:
+        known = self._run_segments(arrays)
+        return [cost for segment, each in self._segments for cost in each.profile(*[known[x] for x in segment.inputs])]

@@ -14,6 +14,7 @@ from stagejit.backends.counters import TOTALS
 from stagejit.closure.eager_call import call_eagerly
 from stagejit.closure.guards import MISS
 from stagejit.closure.listing import Listing, ran_stages, stage_listing
+from stagejit.closure.profile import Profile, profile_stages
 from stagejit.closure.replay import GRADIENT_LEAVES_TRACE, Fallback, Replay
 from stagejit.closure.signature import Signature
 from stagejit.eager.context import TRACER
@@ -119,8 +120,12 @@ class CompiledFunction:
 
     def graph_for(self, /, *args: Any, **kwargs: Any) -> str:
         """The listing of the full stages up to `nderivs`, or to stage 1 where that is None."""
-        depth = self._options.nderivs
-        return stage_listing(self._traced_for(args, kwargs), 1 if depth is None else depth, lowered=True)
+        return stage_listing(self._traced_for(args, kwargs), lowered=True)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Time, FLOPs and bytes for each kernel of the stages that `graph_for` lists. It updates nothing."""
+        replay = self._traced_for(args, kwargs)
+        return profile_stages(replay.compiled.stage, replay.run(args, kwargs, True))
 
     def jit_debug_info(self) -> str:
         """The counters, the stage variants that have run, the reason for each retrace, and every fallback."""

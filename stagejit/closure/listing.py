@@ -49,23 +49,16 @@ def _stage_lines(
     return [f"stage {stage.number}", *(f"  {line}" for line in lines)], slots
 
 
-def stage_listing(replay: Replay, depth: int, lowered: bool) -> Listing:
-    """The full stages up to `depth`. A later stage's inputs are cotangents, and it captures what was saved."""
-    printer, stage = Printer(), replay.compiled.stage
+def stage_listing(replay: Replay, lowered: bool) -> Listing:
+    """The full stages. A later stage's inputs are cotangents, and it captures what was saved."""
+    printer, lines = Printer(), []
     captured = {i: "" for i, each in enumerate(replay.traced.inputs) if each.operand >= replay.argument_count}
-    lines = []
-    while True:
+    for stage, variant in replay.compiled.stage.full_stages():
         own, slots = _stage_lines(printer, stage, captured, lowered)
         lines += own
-        request = stage.full_request()
-        if stage.options.nderivs is None and stage.number + 1 == depth:
-            request = request._replace(recorded=None)
-        variant = stage.next(request) if stage.number < depth else None
-        if variant is None:
-            return Listing("\n".join(lines))
-        saved = [slots[slot] for slot in stage.saved]
-        captured = {i: f" from {printer.name(saved[at])}" for i, at in enumerate(variant.takes) if at < len(saved)}
-        stage = variant.stage
+        saved, takes = [slots[slot] for slot in stage.saved], variant.takes if variant else ()
+        captured = {i: f" from {printer.name(saved[at])}" for i, at in enumerate(takes) if at < len(saved)}
+    return Listing("\n".join(lines))
 
 
 def variant_name(stage: Stage, request: Request | None) -> str:

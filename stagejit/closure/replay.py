@@ -44,7 +44,7 @@ def _share(view: Tensor, source: Any, shared: SharedView) -> None:
 
 
 class Replay:
-    """`run(args, kwargs, probe)` gives the result, `MISS` or a `Fallback`. With `probe`, it only checks."""
+    """`run(args, kwargs, probe)` gives the result, `MISS` or a `Fallback`. With `probe`, the stage's inputs."""
 
     def __init__(self, traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> None:
         self.traced, self.signature = traced, Signature.of(args, kwargs)
@@ -75,7 +75,7 @@ class Replay:
             edges = source.assign(listed([x.edge for x in self._operands]))
             expected = sameness([read(x).edge if isinstance(x, Tensor) else None for x in handles])
             miss_if(source, f"{source.call(sameness, edges)} != {source.constant(expected)}")
-        source.line("if probe: return True")
+        source.line(f"if probe: return {listed([self._operands[x.operand].data for x in traced.inputs])}")
         for gradient in traced.gradients:
             source.line(
                 f"if {source.call(gradient.leaves_trace, edges)}: return {source.constant(GRADIENT_LEAVES_TRACE)}"

@@ -43,7 +43,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def static_key(value: Any) -> Hashable:
+def static_key(value: Any) -> Any:
     """Equal for values that a function can't tell apart: unlike 1 and 1.0, or 0.0 and -0.0."""
     kind = type(value)
     if isinstance(value, np.generic):

@@ -72,8 +72,7 @@ class Trace:
         return Replay(traced if GRAD_ENABLED.get() else _without_gradients(traced), args, {}, self._options)
 
     def __repr__(self) -> str:
-        depth = self._options.nderivs
-        return str(stage_listing(self._replays[0], 1 if depth is None else depth, lowered=False))
+        return str(stage_listing(self._replays[0], lowered=False))
 
 
 def trace(fn: Callable[..., Any], args: Sequence[Any], nderivs: int | None = 0) -> tuple[Trace, Any]:

@@ -74,7 +74,7 @@ class _Derivative:
         wanted = [index for index, flag in enumerate(needed) if flag]
 
         def run(arrays: Sequence[np.ndarray], recorded: bool) -> _PrivateTape:
-            tape = arrays[0][()]
+            tape = arrays[0].item()
             seeds = [read(_leaf(array, recorded)) for array in arrays[len(arrays) - len(given) :]]
             ends = [tape.results[index] for index in given]
             targets = [tape.operands[index].edge for index in wanted]

@@ -299,7 +299,7 @@ class Tensor(Handle):
     __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
-    __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)  # type: ignore[assignment]
+    __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
     __hash__ = Handle.__hash__
 
 

@@ -42,9 +42,9 @@ class View(NamedTuple):
 
 
 class Indirection(NamedTuple):
-    """Adds `stride` times the element of operand `index`, which must lie in `range(-rows, rows)`."""
+    """Adds `stride` times the element of operand `source`, which must lie in `range(-rows, rows)`."""
 
-    index: int
+    source: int
     rows: int
     stride: int
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.ir.graph import Constant, Graph, Value
+from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.primitive import Attrs, Family, Primitive
 
 
@@ -21,18 +21,23 @@ def evaluate_quietly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs
         return evaluate(primitive, *operands, **attrs)
 
 
+def array_of(value: Value, known: dict[Value, Any]) -> Any:
+    return value.array if isinstance(value, Constant) else known[value]
+
+
+def evaluate_node(node: Node, known: dict[Value, Any]) -> None:
+    """Adds the node's outputs to `known`."""
+    result = evaluate_quietly(node.primitive, [array_of(x, known) for x in node.operands], node.attrs)
+    known.update(zip(node.outputs, result if node.family is Family.OPAQUE else (result,)))
+
+
 def interpret(graph: Graph, arrays: Sequence[Any]) -> list[Any]:
     known: dict[Value, Any] = dict(zip(graph.inputs, arrays))
     last_use = {x: node for node in graph.nodes for x in node.operands}
     outputs = set(graph.outputs)
-
-    def read(value: Value) -> Any:
-        return value.array if isinstance(value, Constant) else known[value]
-
     for node in graph.nodes:
-        result = evaluate_quietly(node.primitive, [read(x) for x in node.operands], node.attrs)
-        known.update(zip(node.outputs, result if node.family is Family.OPAQUE else (result,)))
+        evaluate_node(node, known)
         for x in node.operands:
             if last_use[x] is node and x not in outputs:
                 known.pop(x, None)
-    return [read(value) for value in graph.outputs]
+    return [array_of(value, known) for value in graph.outputs]

@@ -6,7 +6,7 @@ an input that is returned or saved is never copied.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,6 +24,11 @@ class Options:
     nderivs: int | None = None
     optimize: bool = True
     backend: str = "cpu"
+
+    @property
+    def shown_depth(self) -> int:
+        """The last stage of a listing or a profile."""
+        return 1 if self.nderivs is None else self.nderivs
 
 
 class Request(NamedTuple):
@@ -77,6 +82,18 @@ class Stage:
         inputs = len(self.graph.inputs)
         seeded = tuple(index for index in range(self.result_count) if self.requires_grad[inputs + index])
         return Request(seeded, self.requires_grad[:inputs], recorded=(True,) * len(seeded))
+
+    def full_stages(self) -> Iterator[tuple[Stage, Variant | None]]:
+        """This stage and the full ones after it, up to `shown_depth`, each with the way to the next."""
+        variant, depth = None, self.options.shown_depth
+        if self.number < depth:
+            request = self.full_request()
+            if self.options.nderivs is None and self.number + 1 == depth:
+                request = request._replace(recorded=None)
+            variant = self.next(request)
+        yield self, variant
+        if variant is not None:
+            yield from variant.stage.full_stages()
 
     def next(self, request: Request) -> Variant | None:
         """The stage that answers `request`, or None where every edge that it asks for is null."""

@@ -8,6 +8,8 @@ from stagejit.backends.cpu.assembly import Function
 class Spec(Protocol):
     """Everything that a kernel's code depends on. It is hashable, and equal specs share one kernel."""
 
+    def __hash__(self) -> int: ...
+
     def render(self) -> Function:
         """A function of two tables of words, dynamic and static, that returns 0 unless it fails."""
 

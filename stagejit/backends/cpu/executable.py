@@ -14,13 +14,21 @@ from stagejit.backends.cpu import driver
 from stagejit.backends.cpu.memory import SMALL_BYTES, take
 from stagejit.backends.cpu.program import Program
 from stagejit.backends.cpu.threads import POOL
+from stagejit.backends.cpu.timing import Stopwatches
+from stagejit.backends.interface import KernelCost
 from stagejit.fuse.buffers import padded
 from stagejit.fuse.launches import launches
-from stagejit.ir.graph import Graph
+from stagejit.fuse.lowering import lower
+from stagejit.ir.graph import Graph, GraphBuilder
 from stagejit.ir.interpreter import interpret
-from stagejit.ir.types import Type
+from stagejit.ir.types import Shape, Type
+from stagejit.ops.shaping import broadcast
 
 _TINY_ARENA_BYTES = 2048  # for which alignment doesn't matter
+_WORTH_A_VARIANT_BYTES = 256 << 10
+_PROFILED_RUNS = 7
+
+_array_in: Callable[..., np.ndarray] = np.ndarray
 
 
 def _allocator(types: Sequence[Type], results: int) -> Callable[[], Sequence[np.ndarray]]:
@@ -39,23 +47,48 @@ def _allocator(types: Sequence[Type], results: int) -> Callable[[], Sequence[np.
 
     def allocate() -> Sequence[np.ndarray]:
         blocks = [*map(take, own), *(repeat(take(shared), len(large) - len(own)) if shared else ())]
-        return in_order(
-            [*map(np.empty, shapes, dtypes), *map(np.ndarray, large_shapes, large_dtypes, blocks, offsets)]
-        )[:-1]
+        return in_order([*map(np.empty, shapes, dtypes), *map(_array_in, large_shapes, large_dtypes, blocks, offsets)])[
+            :-1
+        ]
 
     return allocate
 
 
 class CpuExecutable:
     def __init__(self, graph: Graph, results: int, fuse: bool) -> None:
-        self.graph, self.launches = graph, launches(graph, fuse)
+        self.graph, self._results, self._fuse = graph, results, fuse
+        self.launches = launches(graph, fuse)
         self._allocate = _allocator([value.type for value in graph.outputs], results)
-        self.program = Program(self.launches, len(graph.inputs), POOL.size)
+        self._large = [index for index, value in enumerate(graph.inputs) if value.type.nbytes >= _WORTH_A_VARIANT_BYTES]
+        self._for_repeats: dict[tuple[Shape, ...], CpuExecutable] = {}
+        self.program: Program | None = None
 
     def run(self, *arrays: Any) -> Sequence[np.ndarray]:
+        if self._large and [index for index in self._large if 0 in arrays[index].strides]:
+            sources = list(map(_without_repeats, arrays))
+            if (variant := self._variant(tuple([x.shape for x in sources]))) is not self:
+                return variant.run(*sources)
         program = self.program
-        if program.thread_count != POOL.size:
+        if program is None or program.thread_count != POOL.size:
             program = self.program = Program(self.launches, len(arrays), POOL.size)
+        TOTALS.native_calls += 1
+        return self._execute(program, arrays)
+
+    def _variant(self, shapes: tuple[Shape, ...]) -> CpuExecutable:
+        """For inputs that are broadcast from these shapes, as the cotangent of a sum is."""
+        if shapes == tuple([value.shape for value in self.graph.inputs]):
+            return self
+        if shapes not in self._for_repeats:
+            builder = GraphBuilder(self.graph.stage)
+            inputs = zip(self.graph.inputs, shapes)
+            renamed = {x: builder(broadcast, builder.input(Type(x.dtype, shape)), shape=x.shape) for x, shape in inputs}
+            for node in self.graph.nodes:
+                builder.copy(node, renamed)
+            graph = lower(builder.finish([renamed.get(x, x) for x in self.graph.outputs]), self._fuse)
+            self._for_repeats[shapes] = CpuExecutable(graph, self._results, self._fuse)
+        return self._for_repeats[shapes]
+
+    def _execute(self, program: Program, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         if program.workers > POOL.workers:
             POOL.start_workers(program.workers)
         size = program.arena_bytes
@@ -63,13 +96,27 @@ class CpuExecutable:
         outputs = self._allocate()
         status = program.interpreter(program.address, (arena, program.constants, *arrays, *outputs))
         if status == driver.NOT_CONTIGUOUS:
-            arrays = tuple([x if x.flags.c_contiguous else _contiguous(x) for x in arrays])
+            arrays = [x if x.flags.c_contiguous else _contiguous(x) for x in arrays]
             status = program.interpreter(program.address, (arena, program.constants, *arrays, *outputs))
-        TOTALS.native_calls += 1
         if status:
             interpret(self.graph, arrays)  # which raises NumPy's own error, naming the value at fault
             raise IndexError("an index is out of bounds")
         return outputs
+
+    def profile(self, *arrays: Any) -> list[KernelCost]:
+        stopwatches = Stopwatches()
+        program = Program(self.launches, len(arrays), POOL.size, stopwatches)
+        runs = []
+        for _ in range(_PROFILED_RUNS):
+            self._execute(program, arrays)
+            runs.append(stopwatches.read_and_reset())
+        return min(runs, key=lambda costs: sum(cost.seconds for cost in costs))
+
+
+def _without_repeats(array: np.ndarray) -> np.ndarray:
+    if array.nbytes < _WORTH_A_VARIANT_BYTES:
+        return array
+    return array[tuple([slice(1 if stride == 0 else None) for stride in array.strides])]
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:

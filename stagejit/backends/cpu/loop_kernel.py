@@ -35,7 +35,7 @@ class OperandSpec(NamedTuple):
     walk: int  # operands with equal strides share one offset
     spacing: Spacing
     is_invariant: bool  # in the innermost loop
-    index: int | None  # the operand that holds its row numbers
+    rows_from: int | None  # the operand that holds its row numbers
 
 
 class LoopSpec(NamedTuple):
@@ -81,7 +81,7 @@ class _Renderer:
         position = walks * spec.depth
         self.tables = {}
         for index, x in enumerate(spec.operands):
-            if x.index is not None:
+            if x.rows_from is not None:
                 self.tables[index] = static.word(position), static.word(position + 1)
                 position += 2
         self.values = {
@@ -90,7 +90,7 @@ class _Renderer:
             if each.op == "parameter"
         }
         self.failed = Variable(self.fn.const(BOOL, 0))
-        self.reductions = [x for x in spec.stores if x.combine and spec.operands[x.operand].index is None]
+        self.reductions = [x for x in spec.stores if x.combine and spec.operands[x.operand].rows_from is None]
 
     def render(self) -> Function:
         start = _Place((self.fn.integer(0),) * len(self.strides))
@@ -198,8 +198,10 @@ class _Renderer:
         """One address for each lane, or a single one where the lanes are adjacent or all the same."""
         operand = self.spec.operands[index]
         first = self.pointers[index].offset(place.offsets[operand.walk])
-        rows = [] if operand.index is None else self._addresses(place, operand.index, lanes)
-        rows_differ = operand.index is not None and self.spec.operands[operand.index].spacing is not Spacing.SAME
+        rows = [] if operand.rows_from is None else self._addresses(place, operand.rows_from, lanes)
+        rows_differ = (
+            operand.rows_from is not None and self.spec.operands[operand.rows_from].spacing is not Spacing.SAME
+        )
         if rows_differ and len(rows) == 1:
             rows = [rows[0].offset(lane, 8) for lane in range(lanes)]
         count = lanes if operand.spacing is Spacing.STRIDED or rows_differ else 1

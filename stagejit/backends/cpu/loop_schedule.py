@@ -50,7 +50,7 @@ def _cost_of_vectorising(loop: Loop, axis: _Axis, most: int, tile: TileSizes) ->
     reductions = {store.operand for store in loop.stores if store.combine and not loop.operands[store.operand].indirect}
     per_vector = loop.cost + 2
     for position, (operand, stride) in enumerate(zip(loop.operands, axis.strides)):
-        if operand.indirect and axis.strides[operand.indirect.index]:
+        if operand.indirect and axis.strides[operand.indirect.source]:
             per_vector += 6 * lanes
         elif position not in reductions:
             per_vector += 1 if stride in (0, 1) else 2 * lanes
@@ -87,7 +87,7 @@ def schedule_loop(loop: Loop, extents: Sequence[Extent], tile: TileSizes, target
         is_invariant = strides[-1] == 0 and access.indirect is None
         walk = walks.setdefault((spacing.value, *strides), len(walks))
         operands.append(
-            OperandSpec(access.buffer.dtype, walk, spacing, is_invariant, access.indirect and access.indirect.index)
+            OperandSpec(access.buffer.dtype, walk, spacing, is_invariant, access.indirect and access.indirect.source)
         )
     terms = math.prod(axis.extent.at(tile.usual) for axis in axes if axis.is_reduced) // (
         lanes if vector.is_reduced else 1

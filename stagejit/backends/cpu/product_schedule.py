@@ -48,6 +48,11 @@ class Pack(Launch):
     column_stride: int
 
 
+@dataclass(frozen=True, eq=False)
+class ThinProduct(Loop):
+    """A product that runs as a plain loop."""
+
+
 def is_thin(product: Product) -> bool:
     """Too few columns to fill a vector: such a product is better as a loop along another axis."""
     dtype = product.operands[0].buffer.dtype
@@ -61,7 +66,9 @@ def as_loop(product: Product) -> Loop:
         Instruction("load", dtype, (), RIGHT),
         Instruction("mul", dtype, (0, 1)),
     )
-    return Loop(product.shape, product.operands, (product.stores[0]._replace(value=2),), product.reduced, body, cost=2)
+    return ThinProduct(
+        product.shape, product.operands, (product.stores[0]._replace(value=2),), product.reduced, body, cost=2
+    )
 
 
 def relaid_right(product: Product, order: tuple[int, int]) -> tuple[Launch, Access]:
