@@ -1,0 +1,147 @@
+"""Each contestant turns a workload into `step(params, batch) -> (loss, gradients)`.
+
+Libraries are imported by the builders, so that a process holds only the one that it measures.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scanned import SCANNED
+from workloads import Workload
+
+FUNCTIONS = ("tanh", "exp", "sqrt", "sin", "cos", "log")
+
+
+class Entry(NamedTuple):
+    """A step, with what converts one NumPy array for it, and what lays out a batch of them beforehand."""
+
+    step: Callable[..., Any]
+    convert: Callable[[np.ndarray], Any]
+    arrange: Callable[[list[Any]], list[Any]] = list
+
+
+def library(module: Any, **extra: Any) -> SimpleNamespace:
+    return SimpleNamespace(**{name: getattr(module, name) for name in FUNCTIONS}, **extra)
+
+
+def tape_grad(grad):
+    def differentiate(fn, xs):
+        xs = [x if x.requires_grad else x.detach().requires_grad_() for x in xs]
+        outputs = fn(*xs)
+        return grad(outputs[0].sum(), xs, create_graph=True), outputs
+
+    return differentiate
+
+
+def tape_step(workload, lib, grad, unit):
+    def step(params, batch):
+        params = [p.detach().requires_grad_() for p in params]
+        loss = workload.loss(lib, unit, params, *batch)
+        return loss.detach(), grad(loss, params, allow_unused=True)
+
+    return step
+
+
+def functional_grad(grad):
+    def differentiate(fn, xs):
+        def summed(xs):
+            outputs = fn(*xs)
+            return outputs[0].sum(), outputs
+
+        return grad(summed, has_aux=True)(list(xs))
+
+    return differentiate
+
+
+def functional_step(workload, lib):
+    unit = partial(workload.unit, lib)
+
+    def step(params, batch):
+        gradients, (loss,) = lib.grad(lambda *p: (workload.loss(lib, unit, list(p), *batch),), params)
+        return loss, gradients
+
+    return step
+
+
+def stagejit(workload: Workload, mode: str) -> Entry:
+    """`staged` compiles the unit alone, under the eager tape; `whole` compiles the full step."""
+    import scipy.special
+
+    import stagejit as sj
+
+    lib = library(np, sigmoid=scipy.special.expit, split=np.split, grad=tape_grad(sj.grad))
+
+    def unit(*args):
+        return workload.unit(lib, *args)
+
+    if mode == "staged":
+        unit = sj.compile(unit, nderivs=workload.nderivs)
+    step = tape_step(workload, lib, sj.grad, unit)
+    return Entry(sj.compile(step, nderivs=0) if mode == "whole" else step, sj.tensor)
+
+
+def torch_tape(workload: Workload, mode: str) -> Entry:
+    """Plain PyTorch under its own tape; `script` compiles the unit with TorchScript."""
+    import torch
+
+    grad = torch.autograd.grad
+    lib = library(torch, sigmoid=torch.sigmoid, split=torch.chunk, grad=tape_grad(grad))
+    traced = []
+
+    def unit(*args):
+        return workload.unit(lib, *args)
+
+    def scripted(*args):
+        if not traced:
+            traced.append(torch.jit.trace(unit, args, check_trace=False))
+        return traced[0](*args)
+
+    return Entry(tape_step(workload, lib, grad, scripted if mode == "script" else unit), torch.from_numpy)
+
+
+def torch_compile(workload: Workload) -> Entry:
+    """The whole step over `torch.func`: `torch.compile` refuses double backward under the tape."""
+    import torch
+
+    grad = functional_grad(torch.func.grad)
+    lib = library(torch, sigmoid=torch.sigmoid, split=torch.chunk, grad=grad)
+    return Entry(torch.compile(functional_step(workload, lib), fullgraph=True), torch.from_numpy)
+
+
+def jax_jit(workload: Workload) -> Entry:
+    import jax
+
+    jax.config.update("jax_enable_x64", workload.dtype == "float64")
+    grad = functional_grad(jax.grad)
+    lib = library(jax.numpy, sigmoid=jax.nn.sigmoid, split=jax.numpy.split, grad=grad)
+    step = jax.jit(functional_step(workload, lib))
+    return Entry(lambda *args: jax.block_until_ready(step(*args)), jax.numpy.asarray)
+
+
+def jax_scan(workload: Workload) -> Entry:
+    """JAX's own idiom for a recurrence. Its sequence is stacked before the clock starts."""
+    import jax
+
+    loss, states = SCANNED[workload.loss]
+    entry = jax_jit(replace(workload, loss=partial(loss, jax.lax.scan)))
+    return entry._replace(arrange=lambda batch: [*batch[:states], jax.numpy.stack(batch[states:])])
+
+
+CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
+    "sj-eager": partial(stagejit, mode="eager"),
+    "sj-staged": partial(stagejit, mode="staged"),
+    "sj-whole": partial(stagejit, mode="whole"),
+    "torch-script": partial(torch_tape, mode="script"),
+    "torch-compile": torch_compile,
+    "jax-jit": jax_jit,
+    "jax-scan": jax_scan,
+    "torch-eager": partial(torch_tape, mode="eager"),
+}
+
+
+def takes_part(contestant: str, workload: Workload) -> bool:
+    return contestant != "jax-scan" or workload.loss in SCANNED

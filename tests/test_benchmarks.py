@@ -1,0 +1,118 @@
+"""The benchmarks run, their contestants agree, and the report's arithmetic is right. No test judges a time."""
+
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+sys.path.insert(0, str(BENCHMARKS))
+harness = importlib.import_module("harness")
+WORKLOADS = importlib.import_module("workloads").WORKLOADS | importlib.import_module("more_workloads").WORKLOADS
+SCALED_WORKLOADS = importlib.import_module("scaled_workloads").WORKLOADS
+sys.path.remove(str(BENCHMARKS))
+
+
+def script(name, *args, status=0):
+    run = subprocess.run([sys.executable, BENCHMARKS / name, *args], capture_output=True, text=True)
+    assert run.returncode == status, run.stdout + run.stderr
+    return run.stdout + run.stderr
+
+
+def measure(name, path, *args):
+    script(name, "--rounds", "1", "--json", path, *args)
+    return json.loads(path.read_text())
+
+
+def row(step_ms, first_call_s=1.0, peak_mb=100.0):
+    return {"step_ms": step_ms, "first_call_s": first_call_s, "peak_mb": peak_mb, "error": 0.0}
+
+
+def report_on(race, folder, *args):
+    (folder / "race.json").write_text(json.dumps(race))
+    return script("report.py", folder / "race.json", *args).replace(TIMES, "x")
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_compiled_steps_agree_with_eager(name):
+    workload = WORKLOADS[name]
+    tolerance = {"float32": 1e-4, "float64": 1e-11}[workload.dtype]
+    expected = harness.Trial(workload, "sj-eager").values()
+    for contestant in ("sj-staged", "sj-whole"):
+        for got, want in zip(harness.Trial(workload, contestant).values(), expected):
+            assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want), contestant
+
+
+@pytest.mark.parametrize("name", SCALED_WORKLOADS)
+def test_scale_one_is_the_original_workload_and_ten_is_larger(name):
+    def shapes(workload):
+        rng = np.random.default_rng(0)
+        return [array.shape for array in workload.params(rng) + workload.batch(rng)]
+
+    small, large = (shapes(SCALED_WORKLOADS[name](scale)) for scale in (1, 10))
+    assert small == shapes(WORKLOADS[name.split("_")[0]])
+    assert len(large) > 7 * len(small) or large[-1][0] == 10 * small[-1][0]
+
+
+@pytest.mark.parametrize(("source", "name"), [("workloads", "lstm"), ("more_workloads", "gru")])
+def test_scan_computes_the_same_step(source, name, tmp_path):
+    arguments = ["--source", source, "--workloads", name, "--contestants", "jax-scan", "sj-whole"]
+    rows = measure("run.py", tmp_path / "race.json", *arguments)[name]
+    assert set(rows["jax-scan"]) == {"step_ms", "first_call_s", "peak_mb", "error"}
+    assert rows["jax-scan"]["error"] < 1e-4
+
+
+def test_unknown_workload_is_refused():
+    assert "has no workload pin;" in script("run.py", "--workloads", "pin", status=2)
+
+
+def test_only_the_empty_cache_needs_llvm(tmp_path):
+    path = tmp_path / "first_calls.json"
+    rows = measure("first_calls.py", path, "--workloads", "chain_8")["chain_8"]
+    assert rows["cold"]["kernels_compiled"] > 0
+    assert rows["warm"]["kernels_compiled"] == 0
+    assert "| `chain_8` |" in script("report.py", "--first-calls", path)
+
+
+def test_scaling_measures_both_sizes(tmp_path):
+    path = tmp_path / "scaling.json"
+    rows = measure("scaling.py", path, "--workloads", "lstm_rows", "--contestants", "sj-staged")["lstm_rows"]
+    assert [size["scale"] for size in rows["sj-staged"]] == [1, 10]
+    assert "| `lstm_rows` | `sj-staged` |" in script("report.py", "--scaling", path)
+
+
+def test_floor_counts_products_and_bytes(tmp_path):
+    path = tmp_path / "floor.json"
+    rows = measure("floor.py", path, "--workloads", "chain_1m", "maml")
+    assert rows["chain_1m"]["flops"] == 0
+    assert rows["chain_1m"]["bytes"] == 4 * (3 * 2**20 + 1)  # x, y, y's gradient and the loss
+    assert rows["maml"]["flops"] > 6 * 2 * 10 * 40 * 40  # more than the six forward passes
+    assert "| `maml` |" in script("report.py", "--floor", path)
+
+
+def test_report_takes_the_best_peer_of_each_workload(tmp_path):
+    race = {
+        "a": {"sj-whole": row(1.0, peak_mb=50.0), "jax-jit": row(8.0), "torch-eager": row(9.0, peak_mb=75.0)},
+        "b": {"sj-whole": row(4.0), "jax-jit": row(8.0), "torch-eager": row(2.0, peak_mb=600.0)},
+    }
+    text = report_on(race, tmp_path, "--chart", tmp_path / "chart.svg")
+    assert "| `sj-whole` against the fastest peer | 2.00x | 0.500x | 8.00x | 0.500x |" in text
+    assert "| Memory against the leanest peer | 1.22x | 1.00x | 1.50x | 1.00x |" in text
+    assert "| `b` | 4.00 | 8.00 | **2.00** |" in text
+    assert "8.00" in (tmp_path / "chart.svg").read_text()
+
+
+def test_report_gives_no_mean_over_a_failure(tmp_path):
+    race = {
+        "a": {"sj-whole": row(1.0), "jax-jit": row(3.0)},
+        "b": {"sj-whole": row(1.0) | {"failed": "differs"}, "jax-jit": row(3.0)},
+    }
+    text = report_on(race, tmp_path).replace("\N{EN DASH}", "-")
+    assert "| `sj-whole` against the fastest peer | - | - | 3.00x | - |" in text
+    assert "`sj-whole` failed on `b`: differs" in text
