@@ -1,0 +1,75 @@
+# Each target sets up what it needs in .venv. Choose another interpreter with `make PYTHON=python3.12 ...`.
+
+PYTHON ?= python3
+JOBS ?= 2
+RESULTS ?= build/bench
+CHART ?= $(RESULTS)/performance.png
+
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor
+
+.PHONY: help demo test lint bench bench-report $(BENCHMARKS)
+# Two installs would share one environment, and two benchmarks the same cores.
+.NOTPARALLEL:
+
+help:
+	@echo "make demo   train a physics-informed network on Burgers' equation"
+	@echo "make test   run the tests"
+	@echo "make lint   check style, types and layers"
+	@echo "make bench  time stagejit beside PyTorch and JAX, and write $(RESULTS)/report.md"
+	@echo "            its parts: $(BENCHMARKS) bench-report"
+
+demo: $(VENV)/examples.stamp
+	$(BIN)/python examples/burgers.py
+
+test: $(VENV)/dev.stamp
+	$(BIN)/python -m pytest -n $(JOBS)
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(BENCHMARKS) bench-report
+
+bench-steps: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/run.py --json $(RESULTS)/workloads.json
+
+bench-more: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/run.py --source more_workloads --json $(RESULTS)/more_workloads.json
+
+bench-first-calls: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/first_calls.py --json $(RESULTS)/first_calls.json
+
+bench-scaling: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/scaling.py --json $(RESULTS)/scaling.json
+
+bench-floor: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/floor.py --json $(RESULTS)/floor.json
+
+bench-report: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/report.py $(RESULTS)/workloads.json $(RESULTS)/more_workloads.json \
+		--first-calls $(RESULTS)/first_calls.json --scaling $(RESULTS)/scaling.json --floor $(RESULTS)/floor.json \
+		--chart $(CHART) > $(RESULTS)/report.md
+	@cat $(RESULTS)/report.md
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "stagejit needs Python 3.11 or later, but $(PYTHON) is $$($(PYTHON) --version 2>&1)." >&2; \
+		echo "Name a newer one, as in: make PYTHON=python3.11 $(MAKECMDGOALS)" >&2; \
+		exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra in pyproject.toml.
+$(VENV)/%.stamp: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable ".[$*]"
+	@touch $@
+
+# Only the benchmarks need PyTorch.
+$(VENV)/bench.stamp: pyproject.toml | $(BIN)/pip
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable ".[bench]"
+	@touch $@
