@@ -1,30 +1,24 @@
-"""`sj.compile`, and the cache of traces behind a compiled function."""
+"""`sj.compile`."""
 
 from __future__ import annotations
 
 import os
-import threading
-from collections import Counter, OrderedDict, deque
+from collections import Counter
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any, overload
 
 from stagejit.backends import check_backend
-from stagejit.backends.counters import TOTALS
+from stagejit.closure.cache import TraceCache
 from stagejit.closure.eager_call import call_eagerly
-from stagejit.closure.guards import MISS
+from stagejit.closure.guards import Miss
 from stagejit.closure.listing import Listing, ran_stages, stage_listing
 from stagejit.closure.profile import Profile, profile_stages
-from stagejit.closure.replay import GRADIENT_LEAVES_TRACE, Fallback, Replay
+from stagejit.closure.replay import Fallback, Replay
 from stagejit.closure.signature import Signature
 from stagejit.eager.context import TRACER
 from stagejit.errors import TracingError
 from stagejit.stages.stage import Options
-from stagejit.trace import NeedsEagerError, trace_function
-
-_MOST_SIGNATURES = 64
-_MOST_TRACES_PER_SIGNATURE = 8
-_RECENT_TRACES = 4  # tried by their own guards, before a call's signature is worked out
 
 
 def checked_options(nderivs: int | None, optimize: bool = True, backend: str | None = None) -> Options:
@@ -42,21 +36,21 @@ class CompiledFunction:
 
     def __init__(self, fn: Callable[..., Any], options: Options, enabled: bool) -> None:
         update_wrapper(self, fn, updated=())
-        self.hits = self.misses = 0
+        self.hits = 0
         self._options, self._enabled = options, enabled
-        self._cache: OrderedDict[Signature, list[Replay]] = OrderedDict()
-        self._eager_only: deque[Signature] = deque(maxlen=_MOST_SIGNATURES)
-        self._recent: tuple[Replay, ...] = ()
-        self._retraces: deque[str] = deque(maxlen=_MOST_SIGNATURES)
+        self._cache = TraceCache(fn, options)
         self._fallbacks: Counter[str] = Counter()
-        self._lock = threading.RLock()
+
+    @property
+    def misses(self) -> int:
+        return self._cache.traces
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if TRACER.get() is not None:
             return call_eagerly(self.__wrapped__, args, kwargs)  # which inlines it into that trace
-        for replay in self._recent:
+        for replay in self._cache.recent:
             result = replay.run(args, kwargs, False)
-            if result is not MISS:
+            if type(result) is not Miss:
                 is_hit = True
                 break
         else:
@@ -72,41 +66,12 @@ class CompiledFunction:
             return Fallback("disabled by " + ("STAGEJIT_DISABLE" if self._enabled else "enabled=False")), False
         replay, is_hit = self._replay_for(args, kwargs)
         result = replay if isinstance(replay, Fallback) else replay.run(args, kwargs, False)
-        if result is MISS:
-            result = Fallback("the arguments or the captured state changed while the function was being traced")
+        if isinstance(result, Miss):
+            result = Fallback(f"{result.reason} while the function was being traced")
         return result, is_hit
 
-    def _find(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay | None:
-        return next((x for x in self._cache.get(signature, ()) if x.run(args, kwargs, True) is not MISS), None)
-
     def _replay_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Replay | Fallback, bool]:
-        signature = Signature.of(args, kwargs)
-        with self._lock:
-            found = self._find(signature, args, kwargs)
-            if found is None and signature in self._eager_only:
-                return GRADIENT_LEAVES_TRACE, False
-            try:
-                replay = found or self._trace(signature, args, kwargs)
-            except NeedsEagerError:
-                self._eager_only.append(signature)
-                return GRADIENT_LEAVES_TRACE, False
-            self._cache.move_to_end(signature)
-            self._recent = (replay, *(x for x in self._recent if x is not replay))[:_RECENT_TRACES]
-            return replay, found is not None
-
-    def _trace(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay:
-        self.misses += 1
-        TOTALS.traces += 1
-        replay = Replay(trace_function(self.__wrapped__, args, kwargs), args, kwargs, self._options)
-        if siblings := self._cache.get(signature):
-            self._retraces.append(siblings[0].why_not(args, kwargs))
-        elif self._recent:
-            self._retraces.append(str(signature.difference_from(self._recent[0].signature)))
-        self._cache[signature] = [replay, *(siblings or ())][:_MOST_TRACES_PER_SIGNATURE]
-        if len(self._cache) > _MOST_SIGNATURES:
-            evicted = self._cache.popitem(last=False)[1]
-            self._recent = tuple(x for x in self._recent if x not in evicted)
-        return replay
+        return self._cache.find_or_trace(args, kwargs, self.hits)
 
     def _traced_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay:
         replay, _ = self._replay_for(args, kwargs)
@@ -116,7 +81,7 @@ class CompiledFunction:
 
     def has_trace_for(self, /, *args: Any, **kwargs: Any) -> bool:
         """Whether a call with these arguments would find a trace in the cache."""
-        return self._find(Signature.of(args, kwargs), args, kwargs) is not None
+        return self._cache.find(Signature.of(args, kwargs), args, kwargs) is not None
 
     def graph_for(self, /, *args: Any, **kwargs: Any) -> str:
         """The listing of the full stages up to `nderivs`, or to stage 1 where that is None."""
@@ -125,14 +90,14 @@ class CompiledFunction:
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time, FLOPs and bytes for each kernel of the stages that `graph_for` lists. It updates nothing."""
         replay = self._traced_for(args, kwargs)
-        return profile_stages(replay.compiled.stage, replay.run(args, kwargs, True))
+        return profile_stages(replay.compiled.stage, replay.run(args, kwargs, True).inputs)
 
     def jit_debug_info(self) -> str:
         """The counters, the stage variants that have run, the reason for each retrace, and every fallback."""
         lines = [f"hits: {self.hits}", f"misses: {self.misses}", f"backend: {self._options.backend}"]
-        for replay in [x for replays in list(self._cache.values()) for x in replays]:
+        for replay in self._cache.replays():
             lines += [f"signature {replay.signature}", *(f"  {line}" for line in ran_stages(replay))]
-        lines += [f"retrace: {reason}" for reason in self._retraces]
+        lines += [f"retrace: {reason}" for reason in self._cache.retraces]
         lines += [f"fallback to eager, {count} call(s): {reason}" for reason, count in self._fallbacks.items()]
         return Listing("\n".join(lines))
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.closure.guards import Operand, guard_arguments, guard_array, miss_if, sameness, written_and_shared
 from stagejit.closure.node import Closure
@@ -27,6 +28,7 @@ class Fallback(NamedTuple):
 
 GRADIENT_LEAVES_TRACE = Fallback("an inner sj.grad is taken by an input that another input was computed from")
 _SHARED_UPDATE = Fallback("an input that the function changes shares its data with another input")
+_SAMENESS_DIFFERS = "the inputs that are the same tensor changed, which an inner sj.grad can see"
 
 
 def _commit(target: Any, new: Var, recorded: bool) -> None:
@@ -43,15 +45,36 @@ def _share(view: Tensor, source: Any, shared: SharedView) -> None:
         share(view, source, shared.steps, shared.detached)
 
 
-class Replay:
-    """`run(args, kwargs, probe)` gives the result, `MISS` or a `Fallback`. With `probe`, the stage's inputs."""
+class Match(NamedTuple):
+    """What a call that passes the guards would run on."""
 
-    def __init__(self, traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any], options: Options) -> None:
+    inputs: tuple[np.ndarray, ...]
+    captured: tuple[Tensor, ...]
+
+
+class Replay:
+    """`run(args, kwargs, probe)` gives the result, a `Miss` or a `Fallback`; with `probe`, a `Match` or a `Miss`.
+
+    A captured tensor is fetched from where `state` found it. Any other is the one that was traced.
+    """
+
+    def __init__(
+        self,
+        traced: Traced,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: Options,
+        state: CapturedState | None = None,
+    ) -> None:
         self.traced, self.signature = traced, Signature.of(args, kwargs)
         self.source = source = Source("replay", "args, kwargs, probe")
         operands = guard_arguments(source, self.signature)
         self.argument_count = len(operands)
-        operands += [guard_array(source, source.constant(x), ArrayKind.of(x)) for x in traced.captured]
+        found = state.guard(source) if state else {}
+        for tensor in traced.captured:
+            name, path = found.get(tensor) or (source.constant(tensor), "a captured tensor")
+            kind = ArrayKind.of(tensor)
+            operands.append(guard_array(source, name, kind, f"{path} is no longer {kind}"))
         self._operands = operands
         arrays = [x for x in flatten((args, kwargs))[0] if isinstance(x, Tensor | np.ndarray)]
         self._guard_relations([*arrays, *traced.captured])
@@ -62,20 +85,15 @@ class Replay:
         self._finish(self._run_stage(starts))
         self.run = source.build()
 
-    def why_not(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """The reason that a call with this signature missed."""
-        for tensor, operand in zip(self.traced.captured, self._operands[self.argument_count :]):
-            if ArrayKind.of(tensor) != operand.kind:
-                return f"a captured tensor changed: {operand.kind} became {ArrayKind.of(tensor)}"
-        return "the inputs that are the same tensor changed, which an inner sj.grad can see"
-
     def _guard_relations(self, handles: list[Any]) -> None:
         source, traced = self.source, self.traced
         if traced.gradients:
             edges = source.assign(listed([x.edge for x in self._operands]))
             expected = sameness([read(x).edge if isinstance(x, Tensor) else None for x in handles])
-            miss_if(source, f"{source.call(sameness, edges)} != {source.constant(expected)}")
-        source.line(f"if probe: return {listed([self._operands[x.operand].data for x in traced.inputs])}")
+            miss_if(source, f"{source.call(sameness, edges)} != {source.constant(expected)}", _SAMENESS_DIFFERS)
+        inputs = listed([self._operands[x.operand].data for x in traced.inputs])
+        captured = listed([x.handle for x in self._operands[self.argument_count :]])
+        source.line(f"if probe: return {source.call(Match, inputs, captured)}")
         for gradient in traced.gradients:
             source.line(
                 f"if {source.call(gradient.leaves_trace, edges)}: return {source.constant(GRADIENT_LEAVES_TRACE)}"

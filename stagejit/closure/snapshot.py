@@ -8,7 +8,7 @@ import numpy as np
 
 from stagejit.backends.counters import TOTALS
 from stagejit.closure.compile import checked_options
-from stagejit.closure.guards import MISS
+from stagejit.closure.guards import Miss
 from stagejit.closure.listing import stage_listing
 from stagejit.closure.replay import GRADIENT_LEAVES_TRACE, Fallback, Replay
 from stagejit.closure.signature import ArrayKind, Signature
@@ -50,7 +50,7 @@ class Trace:
         if TRACER.get() is not None:
             raise TracingError("a trace can't be called inside a compiled function; call its function instead")
         for replay in self._replays:
-            if (result := replay.run(args, {}, False)) is not MISS:
+            if not isinstance(result := replay.run(args, {}, False), Miss):
                 break
         else:
             self._replays.append(self._adapted(args))
@@ -67,7 +67,7 @@ class Trace:
         has_callback = any(node.family is Family.OPAQUE for node in traced.graph.nodes)
         rigid = traced.runs_backward or traced.started or traced.updates or has_callback
         if rigid or (GRAD_ENABLED.get() and not original.grad_enabled):
-            reason = signature.difference_from(original) or self._replays[0].why_not(args, {})
+            reason = signature.difference_from(original) or self._replays[0].run(args, {}, True).reason
             raise ValueError(f"this trace holds only for the gradients that it was traced with: {reason}")
         return Replay(traced if GRAD_ENABLED.get() else _without_gradients(traced), args, {}, self._options)
 

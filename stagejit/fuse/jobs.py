@@ -18,6 +18,7 @@ from stagejit.ir.layout import Layout, Span, Window, whole, window_shape
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Shape
 from stagejit.ops.arithmetic import add
+from stagejit.ops.movement import transpose
 
 
 @dataclass(eq=False)
@@ -51,22 +52,27 @@ class Job:
         return self.node.output if self.node and self.node.family in (Family.ELEMENTWISE, Family.GATHER) else None
 
 
-def _summed_products(graph: Graph) -> dict[Value, Value]:
-    """Maps each product or sum of products that is only added to another such to the final sum."""
+def _summed_products(graph: Graph) -> dict[Value, tuple[Value, bool]]:
+    """Finds the trees of sums and transposes whose leaves are products that nothing else uses.
+
+    Maps each value in one to its root, and whether it lies transposed there. The products can then
+    accumulate in the root's buffer.
+    """
     uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.operands)])
-    products, sums = set(), []
+    products, inner = set(), []
     for node in graph.nodes:
         if node.family is Family.CONTRACTION:
             products.add(node.output)
-        elif node.primitive is add and all(
-            x in products and uses[x] == 1 and x.shape == node.output.shape for x in node.operands
-        ):
-            products.add(node.output)
-            sums.append(node)
-    totals: dict[Value, Value] = {}
-    for node in reversed(sums):
-        totals.update(dict.fromkeys(node.operands, totals.setdefault(node.output, node.output)))
-    return totals
+        elif all(x in products and uses[x] == 1 for x in node.operands):
+            flips = node.primitive is transpose and node.attrs["axes"] in ((1, 0), (0, 2, 1))
+            if flips or (node.primitive is add and node.operands[0].shape == node.operands[1].shape):
+                products.add(node.output)
+                inner.append((node, flips))
+    roots: dict[Value, tuple[Value, bool]] = {}
+    for node, flips in reversed(inner):
+        root, flipped = roots.setdefault(node.output, (node.output, False))
+        roots.update(dict.fromkeys(node.operands, (root, flipped != flips)))
+    return roots
 
 
 def _around(window: Window, shape: Shape) -> Iterator[Window]:
@@ -80,7 +86,7 @@ class Jobs:
     def __init__(self, graph: Graph) -> None:
         self.jobs: list[Job] = []
         self._views: dict[Value, View] = {}
-        self._totals = _summed_products(graph)
+        self._roots = _summed_products(graph)
         for position, value in enumerate(graph.inputs):
             self._new_view(value).buffer.argument = position
         for node in graph.nodes:
@@ -117,6 +123,8 @@ class Jobs:
 
     def _add(self, node: Node) -> None:
         output, first = node.output, node.operands[0]
+        if output in self._roots and node.family is not Family.CONTRACTION:
+            return
         if node.family is Family.VIEW:
             buffer, layout = self.view(first)
             moved = node.primitive.body(layout, **node.attrs)
@@ -126,9 +134,10 @@ class Jobs:
         elif node.family is Family.ASSEMBLY:
             self._assemble(node)
         elif node.family is Family.CONTRACTION:
-            total = self._totals.get(output, output)
-            follows = total in self._views
-            target = self._views[total] if follows else self._new_view(total)
+            root, flipped = self._roots.get(output, (output, False))
+            follows = root in self._views
+            target = self._views[root] if follows else self._new_view(root)
+            target = target.flipped() if flipped else target
             if first.shape[-1]:
                 self._append(Job(node, output.shape, node.operands, target, follows))
             elif not follows:
@@ -138,7 +147,7 @@ class Jobs:
             if scatters or first.type.size == 0:
                 self._copy(Constant(identity("add" if scatters else node.primitive.body, output.dtype)), target)
             self._append(Job(node, first.shape, node.operands, target, follows=scatters))
-        elif output not in self._totals:
+        else:
             targets = [self._new_view(each) for each in node.outputs]
             self._append(Job(node, output.shape, node.operands, targets[0]))
 

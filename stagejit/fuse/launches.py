@@ -25,10 +25,11 @@ def _product(jobs: Jobs, job: Job) -> Product:
         strides.insert(absent, 0)
         return Access(view.buffer, tuple(strides), view.layout.offset)
 
-    left, right = map(jobs.view, job.operands)
-    right = View(right.buffer, right.layout.transposed((1, 0) if len(job.shape) == 2 else (0, 2, 1)))
-    shape = (1, *job.shape, left.layout.shape[-1])[-4:]
-    operands = access(job.target, 3), access(left, 2), access(right, 1)
+    out, left, right = job.target, *map(jobs.view, job.operands)
+    if out.layout.strides[-1] != 1:  # the result's rows must be dense, so compute the transposed product
+        out, left, right = out.flipped(), right.flipped(), left.flipped()
+    shape = (1, *out.layout.shape, left.layout.shape[-1])[-4:]
+    operands = access(out, 3), access(left, 2), access(right.flipped(), 1)
     return Product(shape, operands, (Store(0, 0, "add", job.follows),), reduced=(3,))
 
 

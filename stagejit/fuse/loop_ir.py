@@ -40,6 +40,10 @@ class View(NamedTuple):
     buffer: Buffer
     layout: Layout
 
+    def flipped(self) -> View:
+        """The transpose of a matrix, or of each one in a stack."""
+        return View(self.buffer, self.layout.transposed((1, 0) if len(self.layout.shape) == 2 else (0, 2, 1)))
+
 
 class Indirection(NamedTuple):
     """Adds `stride` times the element of operand `source`, which must lie in `range(-rows, rows)`."""

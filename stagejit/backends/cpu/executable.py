@@ -11,7 +11,6 @@ import numpy as np
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu import driver
-from stagejit.backends.cpu.memory import SMALL_BYTES, take
 from stagejit.backends.cpu.program import Program
 from stagejit.backends.cpu.threads import POOL
 from stagejit.backends.cpu.timing import Stopwatches
@@ -22,6 +21,7 @@ from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph, GraphBuilder
 from stagejit.ir.interpreter import interpret
 from stagejit.ir.types import Shape, Type
+from stagejit.memory import SMALL_BYTES, empty, take
 from stagejit.ops.shaping import broadcast
 
 _TINY_ARENA_BYTES = 2048  # for which alignment doesn't matter
@@ -120,8 +120,6 @@ def _without_repeats(array: np.ndarray) -> np.ndarray:
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:
-    if array.nbytes < SMALL_BYTES:
-        return array.copy()
-    copy = np.ndarray(array.shape, array.dtype, take(array.nbytes))
+    copy = empty(array.shape, array.dtype)
     copy[...] = array
     return copy

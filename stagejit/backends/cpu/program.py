@@ -10,13 +10,13 @@ import numpy as np
 from stagejit.backends.cpu import driver, jit, threads
 from stagejit.backends.cpu.calls import Call, Extent, Spec
 from stagejit.backends.cpu.loop_schedule import schedule_loop
-from stagejit.backends.cpu.memory import aligned_bytes
 from stagejit.backends.cpu.product_schedule import Pack, schedule_pack, schedule_product
 from stagejit.backends.cpu.regions import Member, find_regions
 from stagejit.backends.cpu.target import Target, host
 from stagejit.backends.cpu.tiling import Task, make_tasks
 from stagejit.fuse.buffers import padded, plan_arena
 from stagejit.fuse.loop_ir import Access, Buffer, Launch, Loop, Product
+from stagejit.memory import aligned_bytes
 
 _ARENA, _CONSTANTS, _ARGUMENTS = range(3)  # the arrays that the driver is given
 

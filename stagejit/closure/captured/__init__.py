@@ -1,0 +1,1 @@
+"""What a function reads besides its arguments: finding it, and guarding it."""

@@ -1,0 +1,91 @@
+"""Large blocks of memory, kept for reuse so that a steady loop takes no page faults.
+
+A block is free again when no array refers to it, which its reference count tells.
+"""
+
+import itertools
+import math
+import mmap
+import os
+import sys
+import threading
+
+import numpy as np
+
+SMALL_BYTES = 32 << 10  # below this, malloc keeps its pages
+MOST_POOLED_BYTES = 512 << 20  # in use or not; what doesn't fit is allocated and freed as usual
+_STALE_AFTER_TAKES = 4096
+
+_PRIVATE = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+
+
+def aligned_bytes(nbytes: int) -> np.ndarray:
+    """Memory outside the pool that starts on a cache line."""
+    raw = np.empty(nbytes + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:nbytes]
+
+
+def _size_class(nbytes: int) -> int:
+    """At most an eighth larger, so that arrays of nearly the same size share blocks."""
+    unit = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 4))
+    return -(-nbytes // unit) * unit
+
+
+def _references(blocks: list[np.ndarray]) -> list[int]:
+    return list(map(sys.getrefcount, blocks))
+
+
+(_UNREFERENCED,) = _references([np.empty(0)])
+
+
+class _Blocks:
+    def __init__(self) -> None:
+        self._blocks: dict[int, list[np.ndarray]] = {}  # by size; the one taken last, and so warmest, is first
+        self._last_taken: dict[int, int] = {}
+        self._takes = itertools.count()
+        self._shifts = itertools.cycle(range(0, 4096, 320))  # so that blocks don't all share cache sets
+        self._bytes = 0
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def take(self, nbytes: int) -> np.ndarray:
+        """At least `nbytes` bytes that start on a cache line."""
+        size = _size_class(nbytes)
+        with self._lock:
+            now = self._last_taken[size] = next(self._takes)
+            blocks = self._blocks.setdefault(size, [])
+            if _UNREFERENCED in (counts := _references(blocks)):
+                block = blocks.pop(counts.index(_UNREFERENCED))
+            elif self._make_room(size, now):
+                block = np.ndarray(size, np.uint8, mmap.mmap(-1, size + 4096, **_PRIVATE), next(self._shifts))
+                self._bytes += size
+            else:
+                return aligned_bytes(nbytes)
+            blocks.insert(0, block)
+            return block
+
+    def _make_room(self, wanted: int, now: int) -> bool:
+        """Releases the free blocks of sizes that are out of use, and of others while the pool is full."""
+        for size in sorted(self._blocks, key=self._last_taken.__getitem__):
+            if self._bytes + wanted <= MOST_POOLED_BYTES and now - self._last_taken[size] < _STALE_AFTER_TAKES:
+                break
+            blocks = self._blocks[size]
+            in_use = [count != _UNREFERENCED for count in _references(blocks)]
+            self._bytes -= size * in_use.count(False)
+            blocks[:] = itertools.compress(blocks, in_use)
+        return self._bytes + wanted <= MOST_POOLED_BYTES
+
+
+_BLOCKS = _Blocks()
+take = _BLOCKS.take
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_BLOCKS.renew_lock)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`, but from the pool if it is large."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    return np.empty(shape, dtype) if nbytes < SMALL_BYTES else np.ndarray(shape, dtype, take(nbytes))
