@@ -1,0 +1,1 @@
+"""Properties of generated programs. `STAGEJIT_FUZZ=20` runs twenty times as many, drawn afresh."""

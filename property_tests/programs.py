@@ -1,0 +1,200 @@
+"""Programs as data, which run on ndarrays, on tensors and on JAX's arrays alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.special
+
+import stagejit as sj
+
+
+class Library(NamedTuple):
+    xp: Any
+    special: Any
+    detach: Callable[[Any], Any]
+
+
+NUMPY = Library(np, scipy.special, lambda x: x.detach() if isinstance(x, sj.Tensor) else x)
+
+# Each is finite everywhere and keeps values near 1, so that one tolerance serves every program.
+UNARY = {
+    "tanh": lambda lib, x: lib.xp.tanh(x),
+    "sin": lambda lib, x: lib.xp.sin(x),
+    "cos": lambda lib, x: lib.xp.cos(x),
+    "expit": lambda lib, x: lib.special.expit(x),
+    "erf": lambda lib, x: lib.special.erf(x),
+    "gaussian": lambda lib, x: lib.xp.exp(-0.5 * x * x),
+    "log": lambda lib, x: lib.xp.log(x * x + 1.5),
+    "sqrt": lambda lib, x: lib.xp.sqrt(x**2 + 1),
+    "cube": lambda lib, x: (x / 2) ** 3,
+    "negate": lambda lib, x: -x,
+    "times_one": lambda lib, x: x * 1,
+    "affine": lambda lib, x: 0.75 * x - 0.125,
+    "copy": lambda lib, x: x.copy(),
+    "detach": lambda lib, x: lib.detach(x),
+}
+BINARY = {
+    "add": lambda lib, x, y: x + y,
+    "subtract": lambda lib, x, y: x - y,
+    "multiply": lambda lib, x, y: x * y,
+    "divide": lambda lib, x, y: x / (y * y + 1),
+    "arctan2": lambda lib, x, y: lib.xp.arctan2(x, y * y + 1),
+}
+# Kinks lie away from 0, which programs reach exactly and where conventions differ.
+KINKED_UNARY = {
+    "relu": lambda lib, x: lib.xp.maximum(x, 0.1),
+    "abs": lambda lib, x: abs(x - 0.3),
+}
+KINKED_BINARY = {
+    "maximum": lambda lib, x, y: lib.xp.maximum(x, y + 0.01),
+    "where": lambda lib, x, y: lib.xp.where(x > 0.2, x, y),
+}
+
+
+def _assign(lib: Library, x: Any, y: Any, key: Any) -> Any:
+    if lib.xp is not np:
+        return x.at[key].set(y.astype(x.dtype))
+    result = x.copy()
+    result[key] = y
+    return result
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **UNARY,
+    **BINARY,
+    **KINKED_UNARY,
+    **KINKED_BINARY,
+    "cast": lambda lib, x, dtype: x.astype(dtype),
+    "scale": lambda lib, x, factor: x * factor,
+    "reduce": lambda lib, x, name, axis, keepdims: getattr(lib.xp, name)(x, axis=axis, keepdims=keepdims),
+    "matmul": lambda lib, x, y: x @ y,
+    "transpose": lambda lib, x, axes: lib.xp.transpose(x, axes),
+    "reshape": lambda lib, x, shape: x.reshape(shape),
+    "broadcast": lambda lib, x, shape: lib.xp.broadcast_to(x, shape),
+    "slice": lambda lib, x, key: x[key],
+    "assign": _assign,
+    "split": lambda lib, x, at, axis, piece: lib.xp.split(x, [at], axis)[piece],
+    "concatenate": lambda lib, *parts, axis: lib.xp.concatenate(parts, axis),
+    "gather": lambda lib, x, axis, shape, seed: x[
+        (slice(None),) * axis + (np.random.default_rng(seed).integers(-x.shape[axis], x.shape[axis], shape),)
+    ],
+}
+
+
+class Leaf(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    requires_grad: bool
+    scale: float = 1.0
+
+
+class Step(NamedTuple):
+    operation: str
+    operands: tuple[int, ...]
+    options: dict[str, Any]
+
+
+class Backward(NamedTuple):
+    """One more order. `terms` index the outputs and gradients so far, modulo their number."""
+
+    terms: tuple[int, ...]
+    form: str  # only a "curved" loss has cotangents that require grad; those of a "sum" are broadcasts
+    by: tuple[int, ...]  # leaves
+
+
+@dataclass(frozen=True)
+class Program:
+    """Values are numbered in order: the leaves, then each step of `prelude`, then each step of `body`.
+
+    The prelude runs outside the compiled function, and so gives it aliased, strided and non-leaf arguments.
+    """
+
+    leaves: tuple[Leaf, ...]
+    prelude: tuple[Step, ...]
+    body: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    backwards: tuple[Backward, ...]
+    seed: int
+
+    @property
+    def is_single(self) -> bool:
+        """Whether anything in it is rounded to float32."""
+        dtypes = [x.dtype for x in self.leaves] + [x.options.get("dtype") for x in (*self.prelude, *self.body)]
+        return "float32" in dtypes
+
+    def arrays(self, draw: int = 0) -> list[np.ndarray]:
+        rng = np.random.default_rng([self.seed, draw])
+        return [np.asarray(rng.uniform(-1.5, 1.5, x.shape) * x.scale, x.dtype) for x in self.leaves]
+
+    def tensors(self, draw: int = 0) -> list[sj.Tensor]:
+        return [sj.tensor(array, requires_grad=x.requires_grad) for array, x in zip(self.arrays(draw), self.leaves)]
+
+    def arguments(self, leaves: Sequence[Any], lib: Library = NUMPY) -> list[Any]:
+        return _run(self.prelude, leaves, lib)
+
+    def function(self, *arguments: Any, lib: Library = NUMPY) -> list[Any]:
+        values = _run(self.body, arguments, lib)
+        return [values[index] for index in self.outputs]
+
+
+def apply(step: Step, values: Sequence[Any], lib: Library) -> Any:
+    operands = [values[index] for index in step.operands]
+    return operands[0] if step.operation == "alias" else OPERATIONS[step.operation](lib, *operands, **step.options)
+
+
+def _run(steps: Sequence[Step], given: Sequence[Any], lib: Library) -> list[Any]:
+    values = list(given)
+    for step in steps:
+        values.append(apply(step, values, lib))
+    return values
+
+
+def loss(backward: Backward, found: Sequence[Any], lib: Library = NUMPY) -> Any:
+    """Weighs every element differently, so that a misplaced one shows."""
+    total = 0
+    for position, index in enumerate(backward.terms):
+        term = found[index % len(found)]
+        weights = np.cos(1 + position + 2.4 * np.arange(term.size)).reshape(term.shape).astype(term.dtype)
+        if backward.form == "curved":
+            term = lib.xp.sqrt(term * term + 1) + term
+        total = total + (term if backward.form == "sum" else weights * term).sum()
+    return total
+
+
+def derivatives(
+    program: Program,
+    function: Callable[..., Any],
+    leaves: Sequence[sj.Tensor],
+    by_outputs: bool = False,
+    create_graph: bool = False,
+) -> list[sj.Tensor]:
+    """The outputs, and then the gradients of each order, by the tape."""
+    found = list(function(*program.arguments(leaves)))
+    taps = list(found) if by_outputs else []
+    for order, backward in enumerate(program.backwards, 1):
+        targets = [*(leaves[index] for index in backward.by), *taps]
+        live = [x for x in targets if x.requires_grad]
+        total = loss(backward, found)
+        gradients = [None] * len(live)
+        if total.requires_grad and live:
+            recorded = create_graph or order < len(program.backwards)
+            gradients = sj.grad(total, live, create_graph=recorded, allow_unused=True)
+        given = iter(gradients)
+        for target in targets:
+            gradient = next(given) if target.requires_grad else None
+            found.append(sj.tensor(np.zeros(target.shape, target.dtype)) if gradient is None else gradient)
+    return found
+
+
+def assert_agree(program: Program, actual: Sequence[Any], expected: Sequence[Any]) -> None:
+    """Rounding errors scale with the terms that were summed, for which the largest value so far stands."""
+    assert len(actual) == len(expected)
+    tolerance, scale = 2e-4 if program.is_single else 1e-10, 1.0
+    for position, pair in enumerate(zip(actual, expected)):
+        got, wanted = (np.asarray(NUMPY.detach(x)) for x in pair)
+        scale = max(scale, float(np.abs(wanted).max(initial=0)))
+        np.testing.assert_allclose(
+            got, wanted, rtol=0, atol=tolerance * scale, equal_nan=False, strict=True, err_msg=f"value {position}"
+        )

@@ -1,0 +1,331 @@
+"""Strategies for programs: small ones of any form, and large ones whose rows are mostly independent."""
+
+import math
+from random import Random
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from property_tests import programs
+from property_tests.programs import NUMPY, Backward, Leaf, Program, Step
+
+Shape = tuple[int, ...]
+
+
+class _Writer:
+    """Writes a program one move at a time. A move may add leaves, so values get their numbers at the end."""
+
+    sizes: tuple[int, ...] = (1, 2, 2, 3, 3, 4, 5, 6, 9, 17)
+    most_elements = 700
+    moves = (
+        *["unary", "binary"] * 4,
+        *["reduce", "product", "slice"] * 2,
+        *["transpose", "reshape", "broadcast", "split", "concatenate", "gather", "assign", "repeat", "products"],
+    )
+
+    def __init__(self, rng: Random) -> None:
+        self.rng = rng
+        self.dtypes = rng.choice([["float64"]] * 4 + [["float32"], ["float32"], ["float32", "float64"]])
+        self.has_kinks = True
+        self.values: list[np.ndarray] = []
+        self.made: list[Leaf | Step] = []
+        self.outside: set[int] = set()
+
+    def chance(self, one_in: int) -> bool:
+        return self.rng.randrange(one_in) == one_in - 1
+
+    def shape(self, value: int) -> Shape:
+        return self.values[value].shape
+
+    def size(self) -> int:
+        return self.rng.choice(self.sizes)
+
+    def step(self, operation: str, *operands: int, **options: Any) -> int:
+        self.made.append(Step(operation, operands, options))
+        self.values.append(np.asarray(programs.apply(self.made[-1], self.values, NUMPY)))
+        return len(self.values) - 1
+
+    def leaf(self, shape: Shape, scale: float = 1.0) -> int:
+        """A new argument of this shape, which may be a strided view of a leaf."""
+        layout = (
+            self.rng.choice(["dense"] * 7 + ["transposed", "stepped", "repeated", "computed"]) if shape else "dense"
+        )
+        stored = {"transposed": shape[::-1], "stepped": (*shape[:-1], 2 * math.prod(shape[-1:]))}.get(layout, shape)
+        if layout == "repeated":
+            stored = tuple(1 if self.chance(2) else size for size in shape)
+        self.made.append(Leaf(stored, self.rng.choice(self.dtypes), not self.values or not self.chance(4), scale))
+        self.values.append(np.zeros(stored, self.made[-1].dtype))
+        value = len(self.values) - 1
+        if layout == "transposed":
+            value = self.step("transpose", value, axes=None)
+        elif layout == "stepped":
+            value = self.step("slice", value, key=(..., slice(None, None, self.rng.choice([2, -2]))))
+        elif layout == "repeated":
+            value = self.step("broadcast", value, shape=shape)
+        elif layout == "computed":
+            value = self.step("sin", value)
+        self.outside.add(value)
+        return value
+
+    def pick(self) -> int:
+        back = self.rng.randrange(len(self.values)) if self.chance(3) else 0
+        return len(self.values) - 1 - back
+
+    def shaped(self, shape: Shape, scale: float = 1.0) -> int:
+        """An earlier value of this shape, or else a new argument."""
+        fitting = [index for index, x in enumerate(self.values) if x.shape == shape]
+        if not fitting or self.chance(3):
+            return self.leaf(shape, scale)
+        value = self.rng.choice(fitting)
+        if isinstance(self.made[value], Leaf) and self.chance(3):
+            value = self.step("alias", value)
+            self.outside.add(value)
+        return value
+
+    def fits(self, *shapes: Shape) -> bool:
+        return all(math.prod(shape) <= self.most_elements for shape in shapes)
+
+    def unary(self, x: int) -> None:
+        if len(self.dtypes) > 1 and self.chance(4):
+            self.step("cast", x, dtype=self.rng.choice(self.dtypes))
+        else:
+            self.step(self.rng.choice([*programs.UNARY, *(programs.KINKED_UNARY if self.has_kinks else ())]), x)
+
+    def binary(self, x: int) -> None:
+        shape = self.shape(x)
+        if self.chance(2):
+            shape = tuple(1 if self.chance(3) else size for size in shape)[self.rng.randint(0, len(shape)) :]
+        operands = [x, self.shaped(shape)]
+        names = ["add", "multiply", *programs.BINARY, *(programs.KINKED_BINARY if self.has_kinks else ())]
+        self.step(self.rng.choice(names), *operands[:: self.rng.choice([1, -1])])
+
+    def reduce(self, x: int) -> None:
+        shape = self.shape(x)
+        axes = tuple(axis for axis in range(len(shape)) if self.chance(2)) or tuple(range(len(shape)))[-1:]
+        terms = math.prod(shape[axis] for axis in axes)
+        names = ["sum", "sum", "mean"] * (terms > 0) + ["max", "min"] * (self.has_kinks and terms > 0)
+        name = self.rng.choice(names + ["prod"] * (terms <= 5))
+        result = self.step("reduce", x, name=name, axis=axes, keepdims=self.chance(2))
+        if name == "sum" and terms > 4:
+            result = self.step("scale", result, factor=1 / terms)
+        if self.chance(3) and len(self.shape(result)) == len(shape):
+            self.step(self.rng.choice(["subtract", "multiply"]), x, result)
+
+    def factor(self, shape: Shape, inner: int) -> int:
+        if len(shape) > 1 and self.chance(3):
+            axes = (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2)
+            return self.step("transpose", self.shaped(tuple(shape[a] for a in axes), inner**-0.5), axes=axes)
+        return self.shaped(shape, inner**-0.5)
+
+    def _product(self, x: int, other: int) -> int | None:
+        shape = self.shape(x)
+        if not shape or 0 in shape:
+            return None
+        batch = shape[:-2] if self.chance(2) else ()
+        if len(shape) > 1 and self.chance(4):
+            if self.fits((*shape[:-2], other, max(shape[-2:]))):
+                return self.bounded(self.step("matmul", self.factor((*batch, other, shape[-2]), shape[-2]), x))
+        elif self.fits((*shape[:-1], other), (*batch, shape[-1], other)):
+            right = shape[-1:] if self.chance(10) else (*batch, shape[-1], other)
+            return self.bounded(self.step("matmul", x, self.factor(right, shape[-1])))
+        return None
+
+    def bounded(self, product: int) -> int:
+        """Scales a long product down, unless one of its factors is a weight that was made small for it."""
+        sources = [self.made[x] for x in self.made[product].operands]
+        inner = self.shape(self.made[product].operands[0])[-1]
+        if inner <= 4 or any(isinstance(x, Leaf) and x.scale <= inner**-0.5 for x in sources):
+            return product
+        return self.step("scale", product, factor=inner**-0.75)
+
+    def product(self, x: int) -> None:
+        self._product(x, self.size())
+
+    def products(self, x: int) -> None:
+        """A sum of products accumulates in place."""
+        total = self._product(x, self.size())
+        if total is None or len(self.shape(total)) != 2:
+            return
+        rows, columns = self.shape(total)
+        for inner in [self.size() for _ in range(self.rng.randint(1, 2))]:
+            if self.fits((rows, inner), (inner, columns)):
+                term = self.step("matmul", self.factor((rows, inner), 1), self.factor((inner, columns), inner))
+                total = self.step("add", total, self.bounded(term))
+
+    def transpose(self, x: int) -> None:
+        rank = len(self.shape(x))
+        self.step("transpose", x, axes=tuple(self.rng.sample(range(rank), rank)))
+
+    def reshape(self, x: int) -> None:
+        shape = self.shape(x) or (1,)
+        axis = self.rng.randrange(len(shape))
+        if axis + 1 < len(shape) and (len(shape) > 2 or self.chance(2)):
+            shape = (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+        elif len(shape) < 4:
+            divisor = self.rng.choice([each for each in range(12, 0, -1) if shape[axis] % each == 0])
+            pair = (shape[axis] // divisor, divisor)[:: self.rng.choice([1, -1])]
+            shape = (*shape[:axis], *pair, *shape[axis + 1 :])
+        self.step("reshape", x, shape=shape)
+
+    def broadcast(self, x: int) -> None:
+        shape = tuple(self.size() if size == 1 else size for size in self.shape(x))
+        shape = (self.size(), *shape) if len(shape) < 3 and self.chance(2) else shape
+        if self.fits(shape):
+            self.step("broadcast", x, shape=shape)
+
+    def key(self, shape: Shape) -> tuple[Any, ...]:
+        def along(size: int) -> Any:
+            if size == 0 or self.chance(2):
+                return slice(None)
+            if self.chance(6):
+                return self.rng.randrange(size)
+            if self.chance(40):
+                return slice(0, 0)
+            low = self.rng.randrange((size + 1) // 2)
+            high, step = size - self.rng.randrange(size - low), self.rng.choice([1, 1, 1, 2, 3, -1, -2])
+            return slice(low, high, step) if step > 0 else slice(high - 1, low - 1 if low else None, step)
+
+        return (*map(along, shape), ...)
+
+    def slice(self, x: int) -> None:
+        self.step("slice", x, key=self.key(self.shape(x)))
+
+    def assign(self, x: int) -> None:
+        if self.shape(x):
+            key = self.key(self.shape(x))
+            self.step("assign", x, self.shaped(self.values[x][key].shape), key=key)
+
+    def axis(self, x: int) -> int | None:
+        axes = [axis for axis, size in enumerate(self.shape(x)) if size]
+        return self.rng.choice(axes[::-1]) if axes else None
+
+    def split(self, x: int) -> None:
+        if (axis := self.axis(x)) is None or (size := self.shape(x)[axis]) < 2:
+            return
+        at = self.rng.randrange(1, size) if self.chance(2) else size // 2
+        pieces = [self.step("split", x, at=at, axis=axis, piece=piece) for piece in range(2)]
+        pieces[0] = self.step(self.rng.choice(list(programs.UNARY)), pieces[0])
+        if 2 * at == size:
+            self.step("multiply", *pieces)
+        else:
+            self.step("concatenate", *pieces[:: self.rng.choice([1, -1])], axis=axis)
+
+    def concatenate(self, x: int) -> None:
+        if (axis := self.axis(x)) is None:
+            return
+        shape = self.shape(x)
+        sizes = [self.size() if self.chance(2) else shape[axis] for _ in range(self.rng.randint(1, 2))]
+        if self.fits((*shape[:axis], shape[axis] + sum(sizes), *shape[axis + 1 :])):
+            parts = [self.shaped((*shape[:axis], size, *shape[axis + 1 :])) for size in sizes]
+            parts.insert(self.rng.randint(0, len(parts)), x)
+            self.step("concatenate", *parts, axis=axis)
+
+    def gather(self, x: int) -> None:
+        if (axis := self.axis(x)) is not None:
+            shape, taken = self.shape(x), (self.size(), 2)[: 1 + self.chance(4)]
+            if len(shape) < 4 and self.fits((*shape[:axis], *taken, *shape[axis + 1 :])):
+                self.step("gather", x, axis=axis, shape=taken, seed=self.rng.randrange(4))
+
+    def repeat(self, x: int) -> None:
+        """A common subexpression."""
+        if isinstance(step := self.made[x], Step) and step.operation != "alias":
+            self.step("multiply", x, self.step(step.operation, *step.operands, **step.options))
+
+    def write(self, first: Shape, moves: int, orders: int) -> Program:
+        self.leaf(first)
+        for _ in range(moves):
+            getattr(self, self.rng.choice(self.moves))(self.pick())
+        last = self.step("tanh", len(self.values) - 1) if self.chance(2) else len(self.values) - 1
+        outputs = [last, *(self.rng.randrange(len(self.values)) for _ in range(self.rng.randint(0, 3)))]
+        used = {x for step in self.made if isinstance(step, Step) for x in step.operands}
+        outputs += [x for x in range(last) if x not in used and not self.chance(4)]
+
+        leaves = [index for index, x in enumerate(self.made) if isinstance(x, Leaf)]
+        prelude = sorted(self.outside.difference(leaves))
+        body = [index for index in range(len(self.made)) if index not in {*leaves, *prelude}]
+        number = {old: new for new, old in enumerate([*leaves, *prelude, *body])}
+
+        def steps(indices: list[int]) -> tuple[Step, ...]:
+            return tuple(self.made[i]._replace(operands=tuple(map(number.get, self.made[i].operands))) for i in indices)
+
+        wanted = [number[index] for index in leaves if self.made[index].requires_grad]
+        backwards, newest = [], len(outputs)
+        for _ in range(orders):
+            terms = [-1 - index for index in range(newest) if not self.chance(4)] or [-newest]
+            terms += [self.rng.randrange(8)] * self.chance(2)
+            by = [index for index in wanted if not self.chance(5)] or wanted
+            form = self.rng.choice(["curved", "curved", "curved", "linear", "sum"])
+            backwards.append(Backward(tuple(terms), form, tuple(by)))
+            newest = len(by)
+        return Program(
+            tuple(self.made[index] for index in leaves),
+            steps(prelude),
+            steps(body),
+            tuple(number[index] for index in outputs),
+            tuple(backwards),
+            self.rng.randrange(100),
+        )
+
+
+class _RowWriter(_Writer):
+    sizes = (1, 2, 3, 4, 5, 7, 9, 20, 25, 33, 64, 300)
+    most_elements = 120_000
+    moves = (
+        *["unary", "binary", "layer"] * 3,
+        *["product", "products", "lookup", "reduce", "reshape", "reshape"],
+        *["transpose", "slice", "split", "concatenate", "gather", "broadcast", "assign", "gram"],
+    )
+
+    def __init__(self, rng: Random) -> None:
+        super().__init__(rng)
+        self.has_kinks = self.dtypes == ["float64"]  # among so many float32 values, one would round across a kink
+        self.rows = rng.choice([37, 50, 96, 101, 150, 258, 300, 385, 601, 1000, 2310])
+
+    def pick(self) -> int:
+        tall = [index for index, x in enumerate(self.values) if x.size >= self.rows]
+        return self.rng.choice(tall) if self.chance(4) else tall[-1]
+
+    def layer(self, x: int) -> None:
+        if (product := self._product(x, self.size())) is not None:
+            self.step("tanh", self.step("add", product, self.shaped(self.shape(product)[-1:])))
+
+    def lookup(self, x: int) -> None:
+        """Its derivative is a scatter-add, to which every thread contributes."""
+        if shape := self.shape(x):
+            rows = shape[0] if self.chance(3) else self.size()
+            if 0 not in shape and self.fits((rows, *shape[1:])):
+                table = self.shaped((rows, *shape[1:]))
+                self.step("multiply", x, self.step("gather", table, axis=0, shape=shape[:1], seed=0))
+
+    def gram(self, x: int) -> None:
+        """A product whose inner axis is the rows."""
+        shape = self.shape(x)
+        if len(shape) == 2 and 0 not in shape and self.fits((shape[1], shape[1])):
+            gram = self.step("matmul", self.step("transpose", x, axes=(1, 0)), self.shaped(shape))
+            self.bounded(self.step("matmul", x, self.step("scale", gram, factor=1 / shape[0])))
+
+
+def small_program(rng: Random) -> Program:
+    writer = _Writer(rng)
+    first = tuple(writer.size() for _ in range(rng.choice([2, 2, 2, 1, 3, 3, 0])))
+    return writer.write(first if writer.fits(first) else first[1:], rng.randint(2, 10), orders=3)
+
+
+def row_program(rng: Random) -> Program:
+    writer = _RowWriter(rng)
+    first = (writer.rows, *(writer.size() for _ in range(rng.choice([1, 1, 1, 2]))))
+    while not writer.fits(first):
+        first = first[:-1]
+    return writer.write(first, rng.randint(2, 7), orders=rng.choice([1, 2]))
+
+
+@st.composite
+def small_programs(draw: st.DrawFn) -> Program:
+    return small_program(draw(st.randoms(use_true_random=False)))
+
+
+@st.composite
+def row_programs(draw: st.DrawFn, salt: str) -> Program:
+    """Uniform draws: Hypothesis's own lean so far towards the first choices that few programs would tile."""
+    return row_program(Random(f"{salt}{draw(st.integers(0, 2**32))}"))

@@ -1,0 +1,86 @@
+"""Each pass keeps a graph well formed and preserves its results; those before lowering, its derivatives too."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from property_tests.harness import examples
+from property_tests.programs import assert_agree, derivatives
+from property_tests.strategies import small_programs
+from stagejit.eager.handle import read
+from stagejit.eager.tape import Var, record
+from stagejit.eager.tensor import wrap
+from stagejit.fuse import lowering
+from stagejit.ir.graph import Constant
+from stagejit.ir.interpreter import interpret
+from stagejit.ir.lint import lint
+from stagejit.stages import passes
+from stagejit.trace import trace_function
+
+PASSES = [
+    passes.remove_dead_code,
+    passes.renumber,
+    passes.merge_common_subexpressions,
+    passes.fold_constants,
+    passes.simplify,
+]
+LOWERINGS = {
+    "remove_identities": lowering.remove_identities,
+    "push_slices": lambda graph: lowering.push_slices(passes.remove_dead_code(graph)),
+    "lower": partial(lowering.lower, optimize=True),
+    "lower_unoptimised": partial(lowering.lower, optimize=False),
+}
+
+
+def traced(program, orders):
+    """The graph of a program and its first derivatives, which have the pads and broadcasts that rewrites look for."""
+    inner = replace(program, backwards=program.backwards[:orders])
+
+    def function(*leaves):
+        # A leaf that is returned as it came would be no output of the graph.
+        return [-leaves[0], *derivatives(inner, program.function, leaves, create_graph=True)]
+
+    trace = trace_function(function, tuple(program.tensors()), {})
+    lint(trace.graph)
+    return trace.graph, [each.operand for each in trace.inputs]
+
+
+def on_the_tape(graph, operands, *leaves):
+    known = {value: read(leaves[operand]) for value, operand in zip(graph.inputs, operands, strict=True)}
+
+    def var(value):
+        return Var(value.array, None) if isinstance(value, Constant) else known[value]
+
+    for node in graph.nodes:
+        known[node.output] = record(node.primitive, *map(var, node.operands), **node.attrs)
+    return [wrap(var(value)) for value in graph.outputs]
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@examples(40)
+@given(small_programs(), st.integers(0, 1), st.booleans())
+def test_a_pass_preserves_results_and_derivatives(pass_, program, orders, by_outputs):
+    before, operands = traced(program, orders)
+    after = pass_(before)
+    lint(after)
+    outer = replace(program, prelude=(), backwards=program.backwards[orders:])
+    actual, expected = (
+        derivatives(outer, partial(on_the_tape, graph, operands), program.tensors(), by_outputs)
+        for graph in (after, before)
+    )
+    assert_agree(program, actual, expected)
+
+
+@examples(80)
+@given(small_programs(), st.integers(0, 2))
+def test_each_lowering_preserves_results(program, orders):
+    before, operands = traced(program, orders)
+    arrays = [program.arrays()[operand] for operand in operands]
+    expected = interpret(before, arrays)
+    for lower in LOWERINGS.values():
+        after = lower(before)
+        lint(after)
+        assert_agree(program, interpret(after, arrays), expected)

@@ -1,0 +1,68 @@
+"""Row tiles and threads give what the reference interpreter gives, and give it bit for bit every time."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from property_tests.harness import eager, examples, staged, whole
+from property_tests.machine import Machine, running_on
+from property_tests.programs import assert_agree
+from property_tests.strategies import row_programs, small_programs
+from stagejit.backends.cpu import target
+from stagejit.backends.cpu.regions import CYCLES_PER_THREAD
+from stagejit.fuse.loop_ir import Product
+
+MACHINES = {
+    "1 thread": Machine(1),
+    "2 threads, as shipped": Machine(2, CYCLES_PER_THREAD, target.core_cache_bytes()),
+    "3 threads, AVX-512": Machine(3, vectors_like=target.AVX512),
+    "5 threads, NEON": Machine(5, vectors_like=target.NEON),
+    "5 threads": Machine(5, cycles_per_thread=2000),
+}
+
+
+def paths_of(task):
+    if task.rows == 1:
+        return set()
+    launches = [member.launch for member in task.members]
+    reached = {
+        "several tiles": task.rows > task.parts * (task.tile.usual + task.tile.least),
+        "threads": task.parts > 1,
+        "a ragged tile": task.rows % task.tile.least > 0,
+        "a chain with a product": len(launches) > 1 and any(isinstance(x, Product) for x in launches),
+        "a buffer private to a tile": bool(task.local),
+        "a sum over rows": bool(task.setup),
+    }
+    return {name for name, happened in reached.items() if happened}
+
+
+def bits(tensors):
+    return [x.detach().numpy().tobytes() for x in tensors]
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_tiles_equal_the_reference_and_repeat(name):
+    machine, reached = MACHINES[name], set()
+
+    @examples(24)
+    @given(row_programs(salt=name), st.sampled_from([staged, whole]))
+    def check(program, compile_):
+        with running_on(machine) as tasks:
+            run = compile_(program)
+            first, second = run(), run()
+        assert_agree(program, first, compile_(program, backend="numpy")())
+        assert bits(first) == bits(second)
+        reached.update(*map(paths_of, tasks))
+
+    check()
+    assert reached >= {"a ragged tile", "a chain with a product", "a buffer private to a tile", "a sum over rows"}
+    assert ("threads" in reached) == (machine.threads > 1)
+    assert "several tiles" in reached
+
+
+@examples(20)
+@given(small_programs(), st.sampled_from([2, 3, 5]))
+def test_any_program_survives_being_cut_into_single_rows(program, threads):
+    with running_on(Machine(threads, cycles_per_thread=1, cache_bytes=256)):
+        actual = staged(program)()
+    assert_agree(program, actual, eager(program))
