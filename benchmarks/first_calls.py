@@ -5,7 +5,7 @@ stagejit runs with an empty disk cache, then again with the cache that this left
 
 import tempfile
 
-from harness import Trial, in_new_process, load_workload, parse_arguments, save, set_environment, workload_parser
+from measuring import Trial, in_new_process, load_workload, parse_arguments, save, set_environment, workload_parser
 
 
 def first_call(source: str, name: str, contestant: str) -> dict[str, float]:

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from harness import Trial, in_new_process, load_workload, parse_arguments, save, workload_parser
+from measuring import Trial, in_new_process, load_workload, parse_arguments, save, workload_parser
 
 import stagejit as sj
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from contestants import CONTESTANTS, takes_part
-from harness import SPAWN, Trial, load_workload, parse_arguments, peak_mb, save, set_environment, workload_parser
+from measuring import SPAWN, Trial, load_workload, parse_arguments, peak_mb, save, set_environment, workload_parser
 
 TOLERANCE = {"float32": 1e-3, "float64": 1e-9}
 

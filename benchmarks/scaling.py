@@ -1,14 +1,14 @@
 """How step time, compile time and memory grow at ten times the rows, and ten times the graph's length.
 
-Each size runs in a new process with an empty disk cache. Memory is what the calls add to the
-process's peak, so that the interpreter's own size doesn't flatter the ratio.
+Each size runs in a new process with an empty disk cache. Compile time is the first call less one
+step. Added memory is how far the calls raise the process's peak, the compiler's own needs included.
 """
 
 import importlib
 import tempfile
 
 from contestants import CONTESTANTS
-from harness import Trial, in_new_process, parse_arguments, peak_mb, save, set_environment, workload_parser
+from measuring import Trial, in_new_process, parse_arguments, peak_mb, save, set_environment, workload_parser
 
 SCALES = (1, 10)
 

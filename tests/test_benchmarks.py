@@ -13,7 +13,7 @@ BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 sys.path.insert(0, str(BENCHMARKS))
-harness = importlib.import_module("harness")
+measuring = importlib.import_module("measuring")
 WORKLOADS = importlib.import_module("workloads").WORKLOADS | importlib.import_module("more_workloads").WORKLOADS
 SCALED_WORKLOADS = importlib.import_module("scaled_workloads").WORKLOADS
 sys.path.remove(str(BENCHMARKS))
@@ -43,9 +43,9 @@ def report_on(race, folder, *args):
 def test_compiled_steps_agree_with_eager(name):
     workload = WORKLOADS[name]
     tolerance = {"float32": 1e-4, "float64": 1e-11}[workload.dtype]
-    expected = harness.Trial(workload, "sj-eager").values()
+    expected = measuring.Trial(workload, "sj-eager").values()
     for contestant in ("sj-staged", "sj-whole"):
-        for got, want in zip(harness.Trial(workload, contestant).values(), expected):
+        for got, want in zip(measuring.Trial(workload, contestant).values(), expected):
             assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want), contestant
 
 
