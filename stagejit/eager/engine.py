@@ -8,39 +8,44 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.context import TRACER
-from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, plain_apply, record, stopped
+from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
+from stagejit.ir.interpreter import evaluate
 from stagejit.ir.primitive import Apply
 from stagejit.ops.arithmetic import add
 
-_order = attrgetter("order")
+_order, _data = attrgetter("order"), attrgetter("data")
 
 
 def history(roots: Iterable[Edge], oldest: int = -1) -> set[TapeNode]:
     """The nodes that `roots` were computed from, back to the given `order`."""
-    seen = {node for node, _ in roots if node.order >= oldest}
-    unvisited = list(seen)
+    unvisited = list({node for node, _ in roots if node.order >= oldest})
+    seen = set(unvisited)
     for node in unvisited:
         for edge in node.edges:
-            if edge is not None and edge[0] not in seen and edge[0].order >= oldest:
-                seen.add(edge[0])
-                unvisited.append(edge[0])
+            if edge is not None and (source := edge[0]) not in seen and source.order >= oldest:
+                seen.add(source)
+                unvisited.append(source)
     return seen
 
 
-def _needed_edges(nodes: Sequence[TapeNode], targets: Collection[Edge]) -> dict[TapeNode, tuple[bool, ...]]:
-    """For each node that leads to a target, which of its edges do."""
+def _needed_edges(nodes: Sequence[TapeNode], wanted: dict[TapeNode, list[int]]) -> dict[TapeNode, tuple[bool, ...]]:
+    """For each node that leads to a wanted output, which of its edges do."""
     leading: dict[TapeNode, tuple[bool, ...]] = {}
-    tapped = {node for node, index in targets if index in node.feeding}
     for node in nodes:
-        needed = tuple([edge is not None and (edge[0] in leading or edge in targets) for edge in node.edges])
-        if True in needed or node in tapped:
-            leading[node] = needed
+        needed = []
+        for edge in node.edges:
+            needed += [
+                edge is not None
+                and ((source := edge[0]) in leading or (source in wanted and edge[1] in wanted[source]))
+            ]
+        if True in needed or (node.feeding and not node.feeding.isdisjoint(wanted.get(node, ()))):
+            leading[node] = tuple(needed)
     return leading
 
 
-def _accumulate(ap: Apply, pending: dict[TapeNode, Terms], sent: Iterable[tuple[Edge | None, Any]]) -> None:
-    for edge, gradient in sent:
-        if gradient is None or edge is None:
+def _accumulate(ap: Apply, pending: dict[TapeNode, Terms], edges: Iterable[Any], gradients: Iterable[Any]) -> None:
+    for edge, gradient in zip(edges, gradients):
+        if gradient is None:
             continue
         node, index = edge
         if node not in pending:
@@ -53,45 +58,50 @@ def _accumulate(ap: Apply, pending: dict[TapeNode, Terms], sent: Iterable[tuple[
             terms[index][-1] = ap(add, terms[index][-1], gradient)
 
 
+def _take_wanted(ap: Apply, node: TapeNode, terms: Terms, wanted: list[int], found: dict[Edge, Any]) -> tuple[int, ...]:
+    """Notes the gradients by these outputs, and gives the ones that only the node itself can complete."""
+    taps: tuple[int, ...] = ()
+    for index in wanted:
+        if index in node.feeding:
+            taps += (index,)
+        elif index in terms:
+            if len(terms[index]) > 1:
+                terms[index] = [reduce(partial(ap, add), terms[index])]
+            found[node, index] = terms[index][0]
+    return taps
+
+
+@np.errstate(all="ignore")
 def backpropagate(
     seeds: Sequence[tuple[Edge, Var]], targets: Collection[Edge] | None, create_graph: bool, retain_graph: bool
 ) -> dict[Edge, Var]:
     """The gradient by each of `targets` that has one, or by every leaf."""
-    reached = history([edge for edge, _ in seeds], min([node.order for node, _ in targets or ()], default=-1))
+    wanted: dict[TapeNode, list[int]] = {}
+    for node, index in targets or ():
+        wanted[node] = sorted([*wanted[node], index]) if node in wanted else [index]
+    roots, cotangents = zip(*seeds) if seeds else ((), ())
+    reached = history(roots, min(map(_order, wanted), default=-1))
     if tracer := TRACER.get():
         tracer.note_gradient(reached, targets)
     if targets is None:
-        targets = {(node, 0) for node in reached if isinstance(node, Leaf)}
+        wanted = {node: [0] for node in reached if type(node) is Leaf}
     nodes = sorted(reached, key=_order)
-    leading = _needed_edges(nodes, targets)
-    wanted: dict[TapeNode, list[int]] = {}
-    for node, index in targets:
-        wanted.setdefault(node, []).append(index)
+    leading = _needed_edges(nodes, wanted)
 
-    ap: Apply = record if create_graph else plain_apply()
+    ap: Apply = record if create_graph else tracer or evaluate
     pending: dict[TapeNode, Terms] = {}
     found: dict[Edge, Any] = {}
-    with np.errstate(all="ignore"):
-        _accumulate(ap, pending, [(edge, seed if create_graph else seed.data) for edge, seed in seeds])
-        for node in reversed(nodes):
-            terms = pending.pop(node, None)
-            if terms is None:
-                continue
-            taps: tuple[int, ...] = ()
-            if node in wanted:
-                taps = tuple(sorted(node.feeding.intersection(wanted[node])))
-                for index in wanted[node]:
-                    if index in terms and index not in taps:
-                        terms[index] = [reduce(partial(ap, add), terms[index])]
-                        found[node, index] = terms[index][0]
-            if node in leading:
-                needed = leading[node]
-                gradients = node.backward(ap, terms, needed, taps)
-                if not retain_graph:
-                    node.release(terms)
-                _accumulate(ap, pending, zip(node.edges, gradients))
-                for index, gradient in zip(taps, gradients[len(needed) :]):
-                    if gradient is not None:
-                        found[node, index] = gradient
-    finish = owned if create_graph else stopped
-    return {edge: finish(gradient) for edge, gradient in found.items()}
+    _accumulate(ap, pending, roots, cotangents if create_graph else map(_data, cotangents))
+    for node in reversed(nodes):
+        if node not in pending:
+            continue
+        terms = pending.pop(node)
+        taps = _take_wanted(ap, node, terms, wanted[node], found) if node in wanted else ()
+        if node in leading:
+            gradients = node.backward(ap, terms, leading[node], taps)
+            if not retain_graph:
+                node.release(terms)
+            _accumulate(ap, pending, node.edges, gradients)
+            if taps:
+                found |= {(node, i): x for i, x in zip(taps, gradients[len(node.edges) :]) if x is not None}
+    return dict(zip(found, map(owned if create_graph else stopped, found.values())))

@@ -38,7 +38,7 @@ class Var(NamedTuple):
 
 # Constructors that run no Python code, for the paths that every operation takes.
 new_var: Callable[[tuple[Any, Edge | None]], Var] = partial(tuple.__new__, Var)
-_new_type: Callable[[tuple[np.dtype, Shape]], Type] = partial(tuple.__new__, Type)
+new_type: Callable[[tuple[np.dtype, Shape]], Type] = partial(tuple.__new__, Type)
 
 next_order = itertools.count().__next__
 
@@ -99,7 +99,7 @@ class PrimitiveNode(TapeNode):
         self.saves = keeps_outputs or True in kept
         self.outputs = outputs if keeps_outputs else (None,)
         self.operands: list[Any] | None = [
-            (data.copy() if type(operand) is np.ndarray else data) if keep else _new_type((data.dtype, data.shape))
+            (data.copy() if type(operand) is np.ndarray else data) if keep else new_type((data.dtype, data.shape))
             for operand, data, keep in zip(given, datas, kept)
         ]
 

@@ -217,6 +217,8 @@ class Tensor(Handle):
             name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
             what = f"the argument {', '.join(kwargs)} of {name}" if implementation else f"the ufunc {name}"
             raise UnsupportedError(f"{what} is not supported on stagejit tensors")
+        if out is not None and len(out) > 1:
+            raise UnsupportedError(f"the argument out of {ufunc.__name__} is not supported on stagejit tensors")
         result = implementation(*inputs, **kwargs)
         return result if out is None else _store(out[0], result, ufunc)
 
@@ -261,6 +263,9 @@ class Tensor(Handle):
 
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Tensor:
         return IMPLEMENTATIONS[np.reshape](self, shape[0] if len(shape) == 1 else shape, **kwargs)

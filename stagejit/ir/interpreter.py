@@ -6,13 +6,21 @@ from typing import Any
 import numpy as np
 
 from stagejit.ir.graph import Constant, Graph, Node, Value
-from stagejit.ir.primitive import Attrs, Family, Primitive
+from stagejit.ir.primitive import Attrs, Family, Primitive, with_typed_numbers
+from stagejit.memory import empty
+
+POOLED_ELEMENTS = 16_384  # from here on, fresh pages from malloc would cost more than the arithmetic
 
 
 def evaluate(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     """The `Apply` over plain arrays."""
+    if primitive.takes_out:
+        for operand in operands:
+            if type(operand) is np.ndarray and operand.size >= POOLED_ELEMENTS:
+                dtype, shape = primitive.infer(*with_typed_numbers(operands), **attrs)
+                return primitive.evaluate(*operands, **attrs, out=empty(shape, dtype))
     result = primitive.evaluate(*operands, **attrs)
-    return result if type(result) in (np.ndarray, tuple) else np.asarray(result)
+    return result if type(result) is np.ndarray or type(result) is tuple else np.asarray(result)
 
 
 def evaluate_quietly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:

@@ -107,7 +107,7 @@ class Primitive:
     """Everything that is known about one operation.
 
     infer: the result's `Type` from the operands and attributes; raises where they don't fit.
-    evaluate: the result, by NumPy.
+    evaluate: the result, by NumPy; with `takes_out`, into the array `out` if one is given.
     derivative: None where no gradient flows.
     body: by family, the scalar body `(builder, *scalars, **attrs)`, the instruction that combines
         two elements, a view's `(layout, **attrs) -> layout`, or an assembly's `(*operands, **attrs) -> windows`.
@@ -124,6 +124,7 @@ class Primitive:
     cost: int = 1
     rewrite: Callable[..., Any] | None = None
     commutative: bool = False
+    takes_out: bool = False
     examples: tuple[Example, ...] = ()
 
     def __post_init__(self) -> None:

@@ -21,11 +21,11 @@ def _matmul_type(x: Value, y: Value) -> Type:
     return Type(x.dtype, (*x.shape[:-1], y.shape[-1]))
 
 
-def _evaluate_matmul(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _evaluate_matmul(x: np.ndarray, y: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     # NumPy leaves BLAS, for a far slower loop, on outer products and on repeated elements.
     if x.shape[-1] == 1:
-        return x * y
-    return np.matmul(x.copy() if 0 in x.strides else x, y.copy() if 0 in y.strides else y)
+        return np.multiply(x, y, out=out)
+    return np.matmul(x.copy() if 0 in x.strides else x, y.copy() if 0 in y.strides else y, out=out)
 
 
 def _rewrite_matmul(rw: Rewriter, x: Value, y: Value) -> Value | None:
@@ -49,5 +49,6 @@ matmul: Primitive = Primitive(
         lambda ap, g, _out, x, _y: ap(matmul, _flipped(ap, x), g),
     ),
     rewrite=_rewrite_matmul,
+    takes_out=True,
     examples=(Example(((5, 3), (3, 9)), {}), Example(((2, 3, 4), (2, 4, 2)), {}), Example(((3, 1), (1, 4)), {})),
 )

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from stagejit.ir.graph import Constant, Value
 from stagejit.ir.primitive import Example, Family, Primitive, Rules
 from stagejit.ir.types import BOOL, Type, broadcast_shapes
@@ -40,7 +42,7 @@ def elementwise(
         Rules(*rules, fit=sum_to) if rules else None,
         body=body or (lambda b, *operands: b(name, *operands)),
         examples=examples or (Example(_EXAMPLE_SHAPES[: len(rules) or getattr(evaluate, "nin", 1)], {}, *domain),),
-        **fields,
+        **{"takes_out": isinstance(evaluate, np.ufunc), **fields},
     )
 
 

@@ -31,6 +31,15 @@ def _one_minus_square_near_one(ap: Apply, x: Any) -> Any:
     return ap(mul, ap(sub, 1, x), ap(add, x, 1))
 
 
+def _evaluate_sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """SciPy's own formula, which on all but small arrays NumPy's vector code runs several times as fast."""
+    if x.size < 1024 or x.dtype.kind != "f":
+        return scipy.special.expit(x, out=out)
+    with np.errstate(over="ignore", under="ignore"):
+        out = np.negative(x, out=out)
+        return np.divide(1, np.add(np.exp(out, out=out), 1, out=out), out=out)
+
+
 sqrt: Primitive = elementwise(
     "sqrt", np.sqrt, lambda ap, g, out, _x: ap(div, g, ap(mul, out, 2)), domain=_POSITIVE, cost=6
 )
@@ -51,7 +60,9 @@ log10 = _costly("log10", np.log10, lambda ap, g, _out, x: ap(div, g, ap(mul, x, 
 log1p = _costly("log1p", np.log1p, lambda ap, g, _out, x: ap(div, g, ap(add, x, 1)), domain=_POSITIVE)
 
 tanh = _costly("tanh", np.tanh, lambda ap, g, out, _x: ap(mul, g, _one_minus_square(ap, out)))
-sigmoid = _costly("sigmoid", scipy.special.expit, lambda ap, g, out, _x: ap(mul, g, ap(mul, out, ap(sub, 1, out))))
+sigmoid = _costly(
+    "sigmoid", _evaluate_sigmoid, lambda ap, g, out, _x: ap(mul, g, ap(mul, out, ap(sub, 1, out))), takes_out=True
+)
 erf = _costly(
     "erf",
     scipy.special.erf,

@@ -1,0 +1,66 @@
+"""Shortcuts for the commonest eager calls: arithmetic on plain float tensors and Python numbers.
+
+On small arrays the general path's promotion and bookkeeping take several times as long as NumPy does.
+Anything unusual (a trace, a stale view, mixed dtypes, a large array) takes that path instead.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stagejit.eager.context import GRAD_ENABLED, TRACER
+from stagejit.eager.numpy_api import ufuncs  # noqa: F401 - it registers the general paths
+from stagejit.eager.tape import PrimitiveNode, new_type, new_var, next_order
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor
+from stagejit.ir.interpreter import POOLED_ELEMENTS
+from stagejit.ir.primitive import Primitive
+from stagejit.ops import arithmetic
+
+_allocate = object.__new__
+_NO_ATTRS: dict[str, Any] = {}
+
+
+def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
+    ufunc, derivative = primitive.evaluate, primitive.derivative
+    assert derivative is not None
+    reads = [[derivative.reads((first, second)) for second in (True, False)] for first in (True, False)]
+
+    def binary(x: Any, y: Any) -> Tensor:
+        if type(x) is Tensor:
+            if x._tracer or ((view := x._sharing) and view.version != view.storage.version):
+                return general(x, y)
+            a, a_edge = x._var
+        if type(y) is Tensor:
+            if y._tracer or ((view := y._sharing) and view.version != view.storage.version):
+                return general(x, y)
+            b, b_edge = y._var
+            if type(x) is not Tensor:
+                if type(x) not in (float, int) or b.dtype.kind != "f":
+                    return general(x, y)
+                a, a_edge = np.array(x, b.dtype), None
+        elif type(y) in (float, int) and type(x) is Tensor and a.dtype.kind == "f":
+            b, b_edge = np.array(y, a.dtype), None
+        else:
+            return general(x, y)
+        dtype = a.dtype
+        if dtype is not b.dtype or dtype.kind != "f" or a.size + b.size >= POOLED_ELEMENTS or TRACER.get():
+            return general(x, y)
+        data, edge = np.asarray(ufunc(a, b)), None
+        if (a_edge or b_edge) and GRAD_ENABLED.get():
+            keeps_output, (keeps_a, keeps_b) = reads[a_edge is None][b_edge is None]
+            node = _allocate(PrimitiveNode)
+            node.edges, node.order, node.primitive, node.attrs = (a_edge, b_edge), next_order(), primitive, _NO_ATTRS
+            node.saves, node.outputs = keeps_output or keeps_a or keeps_b, (data if keeps_output else None,)
+            node.operands = [a if keeps_a else new_type((dtype, a.shape)), b if keeps_b else new_type((dtype, b.shape))]
+            edge = (node, 0)
+        result = _allocate(Tensor)
+        result._var = new_var((data, edge))
+        result._grad = result._sharing = result._tracer = None
+        return result
+
+    return binary
+
+
+for _primitive in (arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div):
+    IMPLEMENTATIONS[_primitive.evaluate] = _binary(_primitive, IMPLEMENTATIONS[_primitive.evaluate])
