@@ -46,6 +46,9 @@ BINARY = {
 KINKED_UNARY = {
     "relu": lambda lib, x: lib.xp.maximum(x, 0.1),
     "abs": lambda lib, x: abs(x - 0.3),
+    "mask": lambda lib, x: x * (x > 0.2),
+    "count": lambda lib, x: x * lib.xp.sin((x > 0.2).sum().astype(x.dtype)),
+    "choose": lambda lib, x: x.reshape(-1)[lib.xp.floor(x * 7.3 + 0.1234).astype("int64") % max(1, x.size)],
 }
 KINKED_BINARY = {
     "maximum": lambda lib, x, y: lib.xp.maximum(x, y + 0.01),
@@ -67,6 +70,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **KINKED_UNARY,
     **KINKED_BINARY,
     "cast": lambda lib, x, dtype: x.astype(dtype),
+    "constant": lambda lib, x, seed: x * np.random.default_rng(seed).uniform(-1, 1, x.shape[-1:]).astype(x.dtype),
+    "ones": lambda lib, x: lib.xp.ones_like(x),
     "scale": lambda lib, x, factor: x * factor,
     "reduce": lambda lib, x, name, axis, keepdims: getattr(lib.xp, name)(x, axis=axis, keepdims=keepdims),
     "matmul": lambda lib, x, y: x @ y,

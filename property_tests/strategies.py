@@ -89,6 +89,8 @@ class _Writer:
     def unary(self, x: int) -> None:
         if len(self.dtypes) > 1 and self.chance(4):
             self.step("cast", x, dtype=self.rng.choice(self.dtypes))
+        elif self.chance(8):
+            self.step("constant", self.step("ones", x) if self.chance(2) else x, seed=self.rng.randrange(2))
         else:
             self.step(self.rng.choice([*programs.UNARY, *(programs.KINKED_UNARY if self.has_kinks else ())]), x)
 
@@ -180,7 +182,7 @@ class _Writer:
                 return slice(None)
             if self.chance(6):
                 return self.rng.randrange(size)
-            if self.chance(40):
+            if self.chance(20):
                 return slice(0, 0)
             low = self.rng.randrange((size + 1) // 2)
             high, step = size - self.rng.randrange(size - low), self.rng.choice([1, 1, 1, 2, 3, -1, -2])

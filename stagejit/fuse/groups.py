@@ -12,12 +12,13 @@ from typing import Any
 
 from stagejit.fuse.jobs import Job, Jobs
 from stagejit.fuse.loop_ir import Buffer
-from stagejit.ir.graph import Graph, Node, Value
+from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.primitive import Family
 
 # Larger kernels spill registers, outrun the prefetchers, and take LLVM more than linear time.
 _MOST_COST = 256
 _MOST_STREAMS = 24
+_MOST_SCALARS = 64  # these cost no stream, but each is one more argument of the kernel
 
 
 @dataclass(eq=False)
@@ -27,6 +28,7 @@ class Group:
     stored: set[Job] = field(default_factory=set)  # the jobs whose result is needed in memory
     reduced: tuple[int, ...] = ()
     loaded: set[Value] = field(default_factory=set)
+    scalars: set[Value] = field(default_factory=set)  # the loaded values that have no axes
     cost: int = 0
 
     def accepts(self, job: Job) -> bool:
@@ -35,6 +37,7 @@ class Group:
             and (not job.reduced or self.reduced in ((), job.reduced))
             and self.cost + _cost(job) <= _MOST_COST
             and len(self.loaded) + len(self.stored) < _MOST_STREAMS
+            and len(self.scalars) < _MOST_SCALARS
         )
 
     def add(self, job: Job, stored: bool) -> None:
@@ -43,6 +46,8 @@ class Group:
         self.cost += _cost(job)
         self.loaded.difference_update([job.register])
         self.loaded.update(x for x in job.operands if x.shape)
+        self.scalars.difference_update([job.register])
+        self.scalars.update(x for x in job.operands if not x.shape and not isinstance(x, Constant))
         if stored:
             self.stored.add(job)
 

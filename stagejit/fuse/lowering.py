@@ -38,7 +38,8 @@ def _only_sliced(graph: Graph) -> dict[Value, list[Window]]:
     found = {}
     for node in reversed(graph.nodes):
         output = node.output
-        if node.primitive is slice_:
+        # An empty window can't be pushed: a repeated operand would give its one element to it.
+        if node.primitive is slice_ and output.type.size:
             windows[node.operands[0]][node.attrs["window"]] = None
         elif (
             node.family is Family.ELEMENTWISE
