@@ -9,6 +9,7 @@ from stagejit.eager.function import Function
 from stagejit.eager.grad import grad
 from stagejit.eager.tensor import Tensor, tensor
 from stagejit.errors import VerificationError
+from stagejit.verify import verify
 
 __all__ = [
     "Function",
@@ -23,4 +24,5 @@ __all__ = [
     "set_num_threads",
     "tensor",
     "trace",
+    "verify",
 ]

@@ -1,0 +1,174 @@
+"""Compares each order's gradients with float64 central differences of the order before."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import norm
+
+from stagejit.verification.report import DIFFERENCES, element, quantity
+from stagejit.verification.sandbox import Decisions, Hook, Jitter, StoppedValues, widened
+from stagejit.verification.subject import Orders, Point, Subject, Sweep
+
+_TOLERANCE = 1e-5
+_STEPS = (1e-6, 1e-8, 1e-9, 1e-4)  # the short ones pass between kinks, and the long one rises above rounding
+_TRUST = 1e3  # how many times its own uncertainty a difference must be off by, to convict a gradient
+_ROUNDING_MARGIN = 10
+_EPSILON = float(np.finfo(float).eps)
+
+
+class _Slope(NamedTuple):
+    """The slope along one direction, by the gradient and by a difference."""
+
+    direction: np.ndarray
+    step: float
+    claimed: float
+    measured: float
+    size: float  # of the terms of `claimed`, which may cancel
+    bend: float  # between the two one-sided differences
+
+    @property
+    def error(self) -> float:
+        return abs(self.claimed - self.measured)
+
+    @property
+    def agrees(self) -> bool:
+        return bool(np.isfinite(self.error)) and self.error <= _TOLERANCE * max(self.size, abs(self.measured))
+
+
+class Differences:
+    """The check at one point. Each shifted run serves every order."""
+
+    def __init__(self, subject: Subject, point: Point, depth: int) -> None:
+        self._subject, self._depth = subject, depth
+        self._point = {name: widened(x) for name, x in point.items()}
+        self._stops = StoppedValues()
+        self._centre = subject.eager(self._point, Sweep(depth), wide=True, stops=self._stops.remember)
+
+    def require(self) -> None:
+        suspects: list[tuple[int, str, list[_Slope]]] = []
+        for name in self._subject.variables(self._point):
+            if self._point[name].size:
+                # Nothing depends on a cotangent until the first backward pass has used it.
+                first = 1 if name in self._subject.differentiable else 2
+                suspects += [(order, name, slopes) for order, slopes in self._disagreements(name, first).items()]
+        for order, name, slopes in sorted(suspects, key=lambda suspect: suspect[0]):
+            self._subject.report.count(order, DIFFERENCES, self._judge(order, name, slopes))
+
+    def _disagreements(self, name: str, first: int) -> dict[int, list[_Slope]]:
+        """Tries steps until each order has agreed once, and gives all the slopes of those that never did."""
+        pending: dict[int, list[_Slope]] = {order: [] for order in range(first, self._depth + 1)}
+        for attempt, (direction, step) in enumerate(itertools.product(self._directions(name), _STEPS)):
+            if not pending:
+                break
+            for order, slope in self._slopes(name, direction, step, list(pending)).items():
+                # A step that is too short to change anything would confirm any gradient of zero.
+                if slope.agrees and (slope.size or not attempt):
+                    self._subject.report.count(order, DIFFERENCES, True)
+                    del pending[order]
+                else:
+                    pending[order].append(slope)
+        return pending
+
+    def _directions(self, name: str) -> Iterator[np.ndarray]:
+        """One for inputs of ordinary size, and one in proportion to each element, which stays inside a domain."""
+        size = abs(self._point[name])
+        size = np.where(np.isfinite(size), size, 0)
+        weights = self._subject.weights(f"direction {name}", size.shape)
+        yield np.asarray(weights * np.maximum(size, 1))
+        yield np.asarray(weights * np.where(size > 0, size, size.mean() or 1))
+
+    def _shifted(self, name: str, shift: np.ndarray, depth: int, *hooks: Hook) -> Orders:
+        point = self._point | {name: np.asarray(self._point[name] + shift)}
+        return self._subject.eager(point, Sweep(depth), *hooks, wide=True, stops=self._stops.held())
+
+    def _slopes(self, name: str, direction: np.ndarray, step: float, orders: list[int]) -> dict[int, _Slope]:
+        ahead, behind = (self._shifted(name, sign * step * direction, max(orders) - 1) for sign in (1, -1))
+        slopes = {}
+        for order in orders:
+            rise, fall = self._change(order, ahead), self._change(order, behind)
+            terms = self._centre[order].get(name, 0) * direction
+            measured, bend = float((rise - fall).sum()) / (2 * step), _length(rise + fall) / step
+            slopes[order] = _Slope(direction, step, float(terms.sum()), measured, _length(terms), bend)
+        return slopes
+
+    def _weighted(self, order: int, arrays: Iterable[tuple[str, Any]]) -> np.ndarray:
+        """The terms of the sum that this order differentiates."""
+        terms = [np.ravel(x * self._subject.cotangent(order, name, x.shape)) for name, x in arrays]
+        return np.concatenate([np.zeros(0), *terms])
+
+    def _differentiated(self, order: int) -> list[tuple[str, np.ndarray]]:
+        return [(name, x) for name, x in self._centre[order - 1].items() if is_float_array(x)]
+
+    def _change(self, order: int, run: Orders) -> np.ndarray:
+        """Subtracts before weighting, so that an element that stays put adds no error, even an infinite one."""
+        pairs = [(name, x, run[order - 1][name]) for name, x in self._differentiated(order)]
+        return self._weighted(order, [(name, np.where(x == y, 0, widened(y) - widened(x))) for name, x, y in pairs])
+
+    @cached_property
+    def _jittered(self) -> list[Orders]:
+        jitter = Jitter(2 * _EPSILON, self._subject.rng("jitter"))
+        return [self._subject.eager(self._point, Sweep(self._depth), jitter, wide=True) for _ in range(3)]
+
+    def _rounding(self, order: int, name: str, slope: _Slope) -> float:
+        """How far rounding alone could set the two sides apart."""
+        gradient = self._centre[order].get(name, 0)
+        in_values = max(_length(self._change(order, run)) for run in self._jittered)
+        in_values += _EPSILON * _length(self._weighted(order, self._differentiated(order)))
+        in_gradient = max(_length((run[order].get(name, 0) - gradient) * slope.direction) for run in self._jittered)
+        return _ROUNDING_MARGIN * (in_values / slope.step + in_gradient)
+
+    def _crosses_kink(self, order: int, name: str, slope: _Slope) -> bool:
+        sides = {sign: Decisions() for sign in (-1, 0, 1)}
+        for sign, decisions in sides.items():
+            self._shifted(name, sign * slope.step * slope.direction, order, decisions)
+        return len({decisions.digest for decisions in sides.values()}) > 1
+
+    def _judge(self, order: int, name: str, slopes: list[_Slope]) -> bool:
+        """Whether slopes that never agreed are as close as rounding allows. Raises if the gradient is to blame."""
+        slopes = [slope for slope in slopes if np.isfinite(slope.error)]
+        for short, long in itertools.combinations(sorted(slopes, key=lambda slope: slope.step), 2):
+            if short.direction is not long.direction or long.error <= self._rounding(order, name, long):
+                continue
+            # The bend shows a kink inside a `Function`, where decisions can't be seen.
+            uncertainty = max(abs(short.measured - long.measured), min(short.bend, long.bend))
+            if long.error > _TRUST * uncertainty and not self._crosses_kink(order, name, short):
+                raise self._subject.report.failure(order, self._explain(order, name, long))
+        if not slopes:
+            return False
+        sharpest = max(slopes, key=lambda slope: slope.step)
+        return sharpest.error <= self._rounding(order, name, sharpest)
+
+    def _explain(self, order: int, name: str, slope: _Slope) -> str:
+        """Halves the direction, keeping the worse half, until one element is left."""
+        shape, positions = slope.direction.shape, np.arange(slope.direction.size)
+
+        def along(part: np.ndarray) -> _Slope:
+            direction = np.zeros(shape)
+            direction.flat[part] = slope.direction.flat[part]
+            return self._slopes(name, direction, slope.step, [order])[order]
+
+        while len(positions) > 1:
+            # Whole halves may cancel, so the last few elements are tried one by one.
+            parts = np.array_split(positions, len(positions) if len(positions) <= 16 else 2)
+            positions = max(parts, key=lambda part: along(part).error / _length(slope.direction.flat[part]))
+        worst, unit = along(positions), slope.direction.flat[positions[0]]
+        return (
+            f"{quantity(order, name)} differs from finite differences. The worst found is "
+            f"{element(positions[0], shape)}: the derivative rules give {worst.claimed / unit + 0:.8g}, finite "
+            f"differences {worst.measured / unit + 0:.8g}. Eager code has the same mistake, so look at any "
+            "sj.Function's backward: it must use differentiable operations on saved inputs or outputs"
+        )
+
+
+def is_float_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"
+
+
+def _length(x: Any) -> float:
+    """Unlike NumPy's norm, this neither overflows nor underflows."""
+    return float(norm(np.ravel(x), check_finite=False))

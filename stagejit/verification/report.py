@@ -1,0 +1,46 @@
+"""What `verify` counts, and how it words a failure."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from stagejit.errors import VerificationError
+
+EAGER, DIFFERENCES, PERTURBED = CHECKS = ("eager", "finite differences", "perturbed inputs")
+
+
+@dataclass(repr=False)
+class Report:
+    """`made` and `skipped` count comparisons by `(order, check)`. One comparison covers one array."""
+
+    function: str
+    nderivs: int
+    seed: int
+    made: Counter[tuple[int, str]] = field(default_factory=Counter)
+    skipped: Counter[tuple[int, str]] = field(default_factory=Counter)
+
+    def count(self, order: int, check: str, is_made: bool) -> None:
+        (self.made if is_made else self.skipped)[order, check] += 1
+
+    def failure(self, order: int, problem: str) -> VerificationError:
+        return VerificationError(f"{self.function}, stage {order}: {problem} (seed {self.seed})")
+
+    def _cell(self, order: int, check: str) -> str:
+        made, skipped = self.made[order, check], self.skipped[order, check]
+        return f"{made} made, {skipped} skipped" if made or skipped else "-"
+
+    def __repr__(self) -> str:
+        rows = [("order", *CHECKS)]
+        rows += [(str(order), *(self._cell(order, check) for check in CHECKS)) for order in range(self.nderivs + 1)]
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([f"verified {self.function} to order {self.nderivs} (seed {self.seed})", *table])
+
+
+def quantity(order: int, name: str) -> str:
+    return f"the order-{order} gradient by {name}" if order else name
+
+
+def element(position: int | np.integer, shape: tuple[int, ...]) -> str:
+    return f"element {[int(index) for index in np.unravel_index(position, shape)]}"

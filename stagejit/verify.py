@@ -1,0 +1,110 @@
+"""`sj.verify`: checks a compiled function's values and gradients, order by order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from stagejit.closure.compile import CompiledFunction, compile
+from stagejit.eager.context import TRACER, enable_grad
+from stagejit.errors import TracingError
+from stagejit.verification.agreement import Agreement
+from stagejit.verification.differences import Differences, is_float_array
+from stagejit.verification.operands import random_state_kept, reachable
+from stagejit.verification.perturbation import perturbed
+from stagejit.verification.report import DIFFERENCES, EAGER, PERTURBED, Report
+from stagejit.verification.subject import LOSS, Subject, Sweep, cotangent_name
+
+_DEFAULT_NDERIVS = 2
+
+
+def verify(
+    fn: Callable[..., Any],
+    args: Any,
+    loss_fn: Callable[..., Any] | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Report:
+    """Checks `fn(*args, **kwargs)` and its gradients, to its `nderivs` or else to order 2.
+
+    Compiled code is compared with eager code, with float64 finite differences, and again on perturbed
+    inputs, for every argument and captured tensor that requires grad. Returns a printable report, or raises
+    `VerificationError`. Either way, tensors, their `.grad` and random generators are left as they were.
+
+    fn: a compiled function or method. Any other callable is compiled first.
+    args: a tuple or list of arguments, or the only argument.
+    loss_fn: takes the outputs as positional arguments. Its result, of any shape, is checked with them.
+    seed: chooses the cotangents, directions and perturbations.
+    """
+    if TRACER.get() is not None:
+        raise TracingError("verify can't run inside a compiled function; call it on that function instead")
+    if loss_fn is not None and not callable(loss_fn):
+        raise TypeError(f"loss_fn must be callable or None, not {loss_fn!r}")
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise ValueError(f"seed must be an integer that is not negative, not {seed!r}")
+    args, kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
+    if isinstance(method := getattr(fn, "__func__", None), CompiledFunction):
+        fn, args = method, (fn.__self__, *args)  # type: ignore[attr-defined]
+    function = fn if isinstance(fn, CompiledFunction) else compile(fn)
+    nderivs = function._options.nderivs
+    name = getattr(function, "__name__", type(function.__wrapped__).__name__)
+    report = Report(name, _DEFAULT_NDERIVS if nderivs is None else nderivs, int(seed))
+    generators = [value for _, value in reachable(function.__wrapped__, args, kwargs)]
+    with enable_grad(), np.errstate(all="ignore"), random_state_kept(generators):
+        _check(Subject(function, args, kwargs, loss_fn, report))
+    _require_every_order(report)
+    return report
+
+
+def _check(subject: Subject) -> None:
+    report, depth = subject.report, subject.report.nderivs
+    full = Sweep(depth)
+    outputs = {name: x for name, x in subject.compiled(subject.given, Sweep(0))[0].items() if is_float_array(x)}
+    # Cotangents that require grad bring in the edges by which a later stage reaches an earlier one's seed.
+    cotangents = {
+        cotangent_name(name): subject.cotangent(1, name, x.shape).astype(x.dtype)
+        for name, x in outputs.items()
+        if depth > 1 and subject.differentiable
+    }
+    Agreement(subject, subject.given | cotangents, full, EAGER).require()
+    for sweep in _other_sweeps(list(outputs), depth):
+        Agreement(subject, subject.given, sweep, EAGER).require()
+
+    points = [subject.given]
+    if (point := perturbed(subject, full)) is None:
+        for order in range(depth + 1):
+            report.count(order, PERTURBED, False)
+    else:
+        Agreement(subject, point | cotangents, full, PERTURBED).require()
+        points.append(point)  # the given point may sit on a kink, or on a zero that hides a wrong factor
+    for point in points if depth else ():
+        Differences(subject, point | cotangents, depth).require()
+
+
+def _other_sweeps(outputs: list[str], depth: int) -> Iterator[Sweep]:
+    """Each runs other variants of the stages: the last pass isn't recorded, and a cotangent may be absent."""
+    if depth > 1:
+        yield from map(Sweep, range(1, depth + 1))
+    losses = frozenset(name for name in outputs if name.startswith(LOSS))
+    results = [name for name in outputs if name not in losses]
+    if depth and losses:
+        yield Sweep(depth, frozenset(results), "with only the loss differentiated, ")
+    for name in results if depth and len(results) > 1 else ():
+        yield Sweep(depth, losses | {name}, f"with {name} unused, ")
+
+
+def _require_every_order(report: Report) -> None:
+    for order in range(report.nderivs + 1):
+        check = DIFFERENCES if order else EAGER
+        if report.made[order, check]:
+            continue
+        if skipped := report.skipped[order, check]:
+            reason = f"all {skipped} were skipped, at a kink or where results aren't finite or stable. Try other inputs"
+        elif order:
+            reason = "no argument or captured tensor requires grad. Pass one that does, or compile with nderivs=0"
+        else:
+            reason = "the function returns and updates nothing"
+        raise report.failure(order, f"no comparison with {check} was made at order {order}: {reason}")
