@@ -23,7 +23,7 @@ from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg, Variabl
 
 FAILED, NOT_CONTIGUOUS = 1, 2
 PROGRAM_HEADER, TASK_HEADER, STEP_HEADER = 5, 6, 4
-_MOST_DYNAMIC_ARGUMENTS = 256
+MOST_DYNAMIC_ARGUMENTS = 256
 
 _TUPLE_ITEMS = tuple.__basicsize__
 _ARRAY_DATA = object.__basicsize__
@@ -72,7 +72,7 @@ def part_function() -> Function:
     fn = Function(PTR, PTR, I64)
     task, arrays, part = fn.parameters
     rows, tile, least, parts = (task.word(index) for index in range(2, 6))
-    dynamic = fn.allocate(f"[{_MOST_DYNAMIC_ARGUMENTS} x i64]")
+    dynamic = fn.allocate(f"[{MOST_DYNAMIC_ARGUMENTS} x i64]")
     units = rows / least
     stop = (part + 1).eq(parts).select(rows, units * (part + 1) / parts * least)
     status, first_step = Variable(fn.integer(0)), Variable(task.offset(TASK_HEADER, 8))

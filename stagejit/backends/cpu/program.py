@@ -83,6 +83,8 @@ class Program:
         call = schedule(task, member, host())
         kernel, prefix = self._link(task, member, call.spec)
         pointers = [self._pointer(task, member, access) for access in member.launch.operands]
+        if len(pointers) + len(call.extents) > driver.MOST_DYNAMIC_ARGUMENTS:
+            raise RuntimeError("a kernel has more operands than the driver has room for")
         return _record([kernel, len(pointers), len(call.extents)], [*pointers, *call.extents, prefix, call.static])
 
     def _pointer(self, task: Task, member: Member, access: Access) -> list[int]:
