@@ -73,15 +73,15 @@ def _check(subject: Subject) -> None:
     for sweep in _other_sweeps(list(outputs), depth):
         Agreement(subject, subject.given, sweep, EAGER).require()
 
-    points = [subject.given]
+    points = {"given": subject.given}
     if (point := perturbed(subject, full)) is None:
         for order in range(depth + 1):
             report.count(order, PERTURBED, False)
     else:
         Agreement(subject, point | cotangents, full, PERTURBED).require()
-        points.append(point)  # the given point may sit on a kink, or on a zero that hides a wrong factor
-    for point in points if depth else ():
-        Differences(subject, point | cotangents, depth).require()
+        points["perturbed"] = point  # the given point may sit on a kink, or on a zero that hides a wrong factor
+    for label, point in points.items() if depth else ():
+        Differences(subject, point | cotangents, depth, label).require()
 
 
 def _other_sweeps(outputs: list[str], depth: int) -> Iterator[Sweep]:

@@ -78,7 +78,8 @@ class Agreement:
         rounding = _largest(_distance(expected, exact))
         for attempt in range(len(_JITTERS) + 1):
             if excess.max() <= _ROUNDING_MARGIN * rounding:
-                return bool(excess.max() <= _MOST_ROUNDING * _largest(exact))
+                is_zero = _largest(exact) <= _ROUNDING_MARGIN * rounding  # as when its terms cancel
+                return bool(is_zero or excess.max() <= _MOST_ROUNDING * _largest(exact))
             if attempt < len(_JITTERS):
                 rounding = max(rounding, _largest(_distance(self._jitter(attempt)[order].get(name, exact), exact)))
         worst = excess.argmax()

@@ -14,7 +14,7 @@ from stagejit.verification.report import DIFFERENCES, element, quantity
 from stagejit.verification.sandbox import Decisions, Hook, Jitter, StoppedValues, widened
 from stagejit.verification.subject import Orders, Point, Subject, Sweep
 
-_TOLERANCE = 1e-5
+_TOLERANCE = 1e-6
 _STEPS = (1e-6, 1e-8, 1e-9, 1e-4)  # the short ones pass between kinks, and the long one rises above rounding
 _TRUST = 1e3  # how many times its own uncertainty a difference must be off by, to convict a gradient
 _ROUNDING_MARGIN = 10
@@ -41,10 +41,10 @@ class _Slope(NamedTuple):
 
 
 class Differences:
-    """The check at one point. Each shifted run serves every order."""
+    """The check at one point. Each `label` has its own directions, and each shifted run serves every order."""
 
-    def __init__(self, subject: Subject, point: Point, depth: int) -> None:
-        self._subject, self._depth = subject, depth
+    def __init__(self, subject: Subject, point: Point, depth: int, label: str) -> None:
+        self._subject, self._depth, self._label = subject, depth, label
         self._point = {name: widened(x) for name, x in point.items()}
         self._stops = StoppedValues()
         self._centre = subject.eager(self._point, Sweep(depth), wide=True, stops=self._stops.remember)
@@ -78,7 +78,7 @@ class Differences:
         """One for inputs of ordinary size, and one in proportion to each element, which stays inside a domain."""
         size = abs(self._point[name])
         size = np.where(np.isfinite(size), size, 0)
-        weights = self._subject.weights(f"direction {name}", size.shape)
+        weights = self._subject.weights(f"direction {self._label} {name}", size.shape)
         yield np.asarray(weights * np.maximum(size, 1))
         yield np.asarray(weights * np.where(size > 0, size, size.mean() or 1))
 

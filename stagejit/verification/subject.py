@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -51,6 +52,8 @@ class Subject:
     ) -> None:
         self.report, self._function, self._loss_fn = report, function, loss_fn
         self._leaves, self._tree = flatten((args, kwargs))
+        if not function._enabled or os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):
+            raise self._never_hit("it is disabled by enabled=False or STAGEJIT_DISABLE")
         replay, _ = function._replay_for(args, kwargs)
         if isinstance(replay, Fallback):
             raise self._never_hit(replay.reason)
