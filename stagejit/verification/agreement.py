@@ -34,7 +34,7 @@ class Agreement:
             # An absent gradient is compared too, since its absence may be the mistake.
             for name in self._subject.variables(self._point) if order else expected:
                 if order:
-                    absent = np.zeros_like(got.get(name, expected.get(name, self._point[name])))
+                    absent = np.zeros_like(self._point[name])
                     pair = got.get(name, absent), expected.get(name, absent)
                     self._refuse_nan(order, name, *pair)
                 else:
@@ -73,7 +73,7 @@ class Agreement:
         if (excess <= 0).all():
             return True
 
-        exact = self._exact[order].get(name, np.zeros(got.shape))
+        exact: np.ndarray = self._exact[order].get(name, np.zeros(got.shape))
         excess = np.minimum(excess, _distance(got, exact) - self._tolerance(exact.astype(got.dtype)))
         rounding = _largest(_distance(expected, exact))
         for attempt in range(len(_JITTERS) + 1):

@@ -18,10 +18,10 @@ def reachable(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any
     """The leaves of the arguments, then of the function's outer variables, then of the attributes of both."""
     leaves, tree = flatten((tuple(args), kwargs))
     named = list(zip(argument_paths(tree), leaves))
-    code = getattr(fn, "__code__", None)
-    if code is not None and (inspect.isfunction(fn) or inspect.ismethod(fn)):
-        outer = {name: fn.__globals__[name] for name in code.co_names if name in fn.__globals__}
-        for name, cell in zip(code.co_freevars, fn.__closure__ or ()):
+    if inspect.isfunction(function := getattr(fn, "__func__", fn)):
+        code, namespace = function.__code__, function.__globals__
+        outer = {name: namespace[name] for name in code.co_names if name in namespace}
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             if cell != type(cell)():  # an empty cell has no contents to ask for
                 outer[name] = cell.cell_contents
         named += _leaves(outer.items())
@@ -60,8 +60,8 @@ def isolated(tensors: Iterable[Tensor]) -> Iterator[None]:
             tensor._sharing = tensor._grad = None
         yield
     finally:
-        for tensor, *state in before:
-            tensor._var, tensor._sharing, tensor._grad = state
+        for tensor, var, sharing, grad in before:
+            tensor._var, tensor._sharing, tensor._grad = var, sharing, grad
 
 
 @contextmanager

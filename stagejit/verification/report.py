@@ -31,7 +31,7 @@ class Report:
         return f"{made} made, {skipped} skipped" if made or skipped else "-"
 
     def __repr__(self) -> str:
-        rows = [("order", *CHECKS)]
+        rows: list[tuple[str, ...]] = [("order", *CHECKS)]
         rows += [(str(order), *(self._cell(order, check) for check in CHECKS)) for order in range(self.nderivs + 1)]
         widths = [max(map(len, column)) for column in zip(*rows)]
         table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
