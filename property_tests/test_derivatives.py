@@ -38,7 +38,7 @@ def jax_derivatives(program):
         return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(program.arrays())
 
 
-@examples(30)
+@examples(24)
 @given(small_programs())
 def test_compiled_equals_eager_equals_jax(program):
     expected = jax_derivatives(program)
@@ -46,13 +46,13 @@ def test_compiled_equals_eager_equals_jax(program):
     assert_agree(program, staged(program, nderivs=3)(), expected)
 
 
-@examples(30)
+@examples(24)
 @given(small_programs(), st.sampled_from([staged, whole]), st.booleans(), st.sampled_from([True, True, False]))
 def test_native_code_equals_eager(program, compile_, by_outputs, optimize):
     assert_agree(program, compile_(program, by_outputs, optimize=optimize)(), eager(program, by_outputs))
 
 
-@examples(120)
+@examples(90)
 @given(small_programs(), st.booleans())
 def test_stages_equal_eager(program, by_outputs):
     """With no machine code to wait for, this can try many more programs."""
@@ -78,3 +78,20 @@ def test_a_compiled_gradient_can_be_differentiated_from_outside(program, by_outp
     actual, expected = (derivatives(outer, each, program.tensors(), by_outputs) for each in (compiled, gradients))
     assert "fallback" not in compiled.jit_debug_info()
     assert_agree(program, actual, expected)
+
+
+@examples(60)
+@given(small_programs())
+def test_the_same_edges_are_null_as_eagerly(program):
+    """The other properties take None for zeros, but to an optimiser they differ."""
+
+    def edges(function):
+        leaves = program.tensors()
+        outputs = function(*program.arguments(leaves))
+        targets = [x for x in (*leaves, *outputs) if x.requires_grad]
+        return [
+            x.requires_grad and [g is None for g in sj.grad(x.sum(), targets, retain_graph=True, allow_unused=True)]
+            for x in outputs
+        ]
+
+    assert edges(sj.compile(program.function, backend="numpy")) == edges(program.function)

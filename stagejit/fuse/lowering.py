@@ -15,7 +15,7 @@ def lower(graph: Graph, optimize: bool) -> Graph:
     graph = remove_identities(graph)
     if not optimize:
         return remove_dead_code(graph)
-    return push_slices(simplify(graph, pinned=()))
+    return push_slices(simplify(graph, pinned=(), sources=()))
 
 
 def remove_identities(graph: Graph) -> Graph:

@@ -1,11 +1,13 @@
 """Passes from a graph to a simpler one with the same values and the same derivatives.
 
 That includes derivatives *by* an output, which depend on which nodes use it. So a node that makes a
-`pinned` output is never merged, replaced or looked through.
+`pinned` output is never merged, replaced or looked through. Nor is an edge cut because its gradient is
+zero: that would give None, or an error, where the eager tape gives zeros.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -41,13 +43,18 @@ def _by_content(value: Any) -> Any:
 class Simplifier(GraphBuilder):
     """A builder that simplifies each node as it is added, so one sweep reaches a fixed point."""
 
-    def __init__(self, graph: Graph, merge: bool = True, fold: bool = True, rewrite: bool = True) -> None:
+    def __init__(
+        self, graph: Graph, merge: bool = True, fold: bool = True, rewrite: bool = True, sources: Iterable[Value] = ()
+    ) -> None:
         super().__init__(graph.stage, graph.inputs)
         self._merges, self._folds, self._rewrites = merge, fold, rewrite
         self._made: dict[Any, Value] = {}
         self._producers: dict[Value, Node] = {}
         self._constants: dict[Any, Value] = {}
         self._canonical: dict[Value, Value] = {}
+        # For each value, one bit for each source or pinned output that its gradient flows back to.
+        self._bits = (1 << position for position in count())
+        self._reaches: dict[Value, int] = dict(zip(sources, self._bits))
 
     def producer(self, value: Value, primitive: Primitive) -> Node | None:
         node = self._producers.get(value)
@@ -55,7 +62,7 @@ class Simplifier(GraphBuilder):
 
     def emit(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
         if primitive.family is Family.OPAQUE:
-            return super().emit(primitive, operands, attrs)
+            return self._append(primitive, operands, attrs)
         operands = tuple([self._constant(x) if isinstance(x, Constant) else x for x in operands])
         key = (
             primitive,
@@ -65,15 +72,32 @@ class Simplifier(GraphBuilder):
         if self._merges and key in self._made:
             return self._made[key]
         result = self._folded(primitive, operands, attrs) or self._rewritten(primitive, operands, attrs)
-        if result is None:
-            result = super().emit(primitive, operands, attrs)
+        if result is None or self._reaches.get(result, 0) != self._reach(primitive, operands, result):
+            result = self._append(primitive, operands, attrs)
             self._producers[result] = self.nodes[-1]
         self._made[key] = result
         return result
 
     def copy_pinned(self, node: Node, renamed: dict[Value, Value]) -> None:
-        super().emit(node.primitive, tuple(renamed.get(x, x) for x in node.operands), node.attrs)
+        self._append(node.primitive, tuple(renamed.get(x, x) for x in node.operands), node.attrs)
         renamed.update(zip(node.outputs, self.nodes[-1].outputs))
+        for output in self.nodes[-1].outputs:
+            if output in self._reaches:
+                self._reaches[output] |= next(self._bits)
+
+    def _append(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
+        result = super().emit(primitive, operands, attrs)
+        for output in self.nodes[-1].outputs:
+            if reach := self._reach(primitive, operands, output):
+                self._reaches[output] = reach
+        return result
+
+    def _reach(self, primitive: Primitive, operands: tuple[Value, ...], output: Value) -> int:
+        reach = 0
+        if self._reaches and primitive.derivative is not None and output.dtype.kind == "f":
+            for operand in operands:
+                reach |= self._reaches.get(operand, 0)
+        return reach
 
     def _constant(self, value: Constant) -> Value:
         if value not in self._canonical:
@@ -116,7 +140,11 @@ def fold_constants(graph: Graph) -> Graph:
     return _sweep(graph, Simplifier(graph, merge=False, rewrite=False), None)
 
 
-def simplify(graph: Graph, pinned: Collection[Value] | None = None) -> Graph:
-    """All of the above and each primitive's own rewrites. By default, every output is pinned."""
+def simplify(graph: Graph, pinned: Collection[Value] | None = None, sources: Iterable[Value] | None = None) -> Graph:
+    """All of the above and each primitive's own rewrites.
+
+    `sources` are the inputs that require grad. By default they all do, and every output is pinned.
+    """
     graph = remove_dead_code(graph)
-    return remove_dead_code(_sweep(graph, Simplifier(graph), pinned))
+    builder = Simplifier(graph, sources=graph.inputs if sources is None else sources)
+    return remove_dead_code(_sweep(graph, builder, pinned))

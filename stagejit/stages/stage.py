@@ -52,7 +52,7 @@ class Stage:
         sources = [value for value, flag in zip(graph.inputs, requires_grad) if flag]
         pinned = downstream(graph, sources).intersection(graph.outputs) if sources else set()
         # Lowering simplifies too, which is enough for a stage that nothing will be derived from.
-        graph = simplify(graph, pinned) if options.optimize and pinned else remove_dead_code(graph)
+        graph = simplify(graph, pinned, sources) if options.optimize and pinned else remove_dead_code(graph)
         active = downstream(graph, sources) if pinned else set(sources)
         inputs = set(graph.inputs)
         results = [value for value in dict.fromkeys(graph.outputs) if value not in inputs]
