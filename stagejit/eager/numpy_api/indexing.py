@@ -13,7 +13,7 @@ from stagejit.eager.numpy_api.shapes import span_of, view
 from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
 from stagejit.eager.tape import Var, owned, record
 from stagejit.eager.tensor import Tensor, converted, operand, wrap
-from stagejit.errors import TracingError, UnsupportedError
+from stagejit.errors import TracingError
 from stagejit.ir.layout import Span, whole, window_shape
 from stagejit.ir.types import INT64, Shape, broadcast_shapes
 from stagejit.ops.arithmetic import add, copy, less, mul, sub, where
@@ -35,14 +35,21 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, Var | np.ndarray)
 
 
+def _index_array(sequence: Any) -> np.ndarray:
+    array = np.asarray(sequence)
+    return array if array.size else array.astype(INT64)
+
+
 def _item(item: Any) -> Any:
     if item is None or item is ... or type(item) in (slice, int):
         return item
     if isinstance(item, np.integer):
         return operator.index(item)
-    array = operand(item if isinstance(item, Tensor | np.ndarray) or np.size(item) else np.array(item, INT64))
-    if array.dtype.kind == "f":
+    if not isinstance(item, Tensor | np.ndarray):
+        item = _index_array(item)
+    if item.dtype.kind not in "biu":
         raise IndexError("only integers, slices, ellipsis, None and integer or boolean arrays are valid indices")
+    array = operand(item)
     return array if array.dtype.kind == "b" else converted(array, INT64)
 
 
@@ -50,11 +57,9 @@ def _mask_positions(mask: Any, sizes: Shape) -> list[np.ndarray]:
     data = mask.data if isinstance(mask, Var) else mask
     if not isinstance(data, np.ndarray):
         raise TracingError("a traced boolean index gives a size that depends on the data; use np.where instead")
-    if not data.shape:
-        raise UnsupportedError("a 0-d boolean index is not supported")
     if data.shape != sizes:
         raise IndexError(f"boolean index of shape {data.shape} did not match indexed axes of shape {sizes}")
-    return list(data.nonzero())
+    return list(np.atleast_1d(data).nonzero())
 
 
 def _axes_taken(item: Any) -> int:
@@ -93,6 +98,8 @@ def _select(shape: Shape, index: Any) -> _Selection:
             else:
                 picks[place] = len(sizes)
                 arrays.update(enumerate(_mask_positions(item, taken) if item.dtype.kind == "b" else [item], len(sizes)))
+                if item.dtype.kind == "b" and not taken:  # a 0-d mask selects from a new axis
+                    sizes.append(1)
             window += whole(taken)
             sizes += taken
     steps = [] if tuple(window) == whole(shape) else [Step(slice_, {"window": tuple(window)}, shape)]
@@ -180,7 +187,9 @@ def _setitem(x: Tensor, index: Any, value: Any) -> None:
 @implements(np.take)
 def _take(a: Tensor, indices: Any, axis: int | None = None) -> Tensor:
     if not isinstance(indices, Tensor):
-        indices = np.asarray(indices)
+        indices = _index_array(indices)
+    if indices.dtype.kind not in "biu":
+        raise TypeError(f"the indices of take must be integers, not {indices.dtype}")
     if indices.dtype.kind == "b":
         indices = indices.astype(INT64)
     source = a.ravel() if axis is None else a

@@ -54,7 +54,8 @@ def _matmul(x: Any, y: Any) -> Tensor:
 @implements(np.dot)
 def _dot(a: Any, b: Any) -> Any:
     if np.ndim(a) == 0 or np.ndim(b) == 0:
-        return np.multiply(*(x if isinstance(x, Tensor) else np.asarray(x) for x in (a, b)))
+        a, b = (x if isinstance(x, Tensor) else np.asarray(x) for x in (a, b))
+        return a * b
     if np.ndim(a) > 1 and np.ndim(b) > 2:
         raise UnsupportedError("numpy.dot with a stack of matrices on the right is not supported; use @")
     return _matmul(a, b)

@@ -21,6 +21,8 @@ _TOTAL_DTYPES = {"b": INT64, "i": INT64, "u": np.dtype(np.uint64)}
 
 
 def _axes(a: Tensor, axis: Any) -> tuple[int, ...]:
+    if not a.shape and axis in (0, -1):  # NumPy's reductions let these name the absent axis of a scalar
+        return ()
     return tuple(range(a.ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
 
 

@@ -10,13 +10,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from stagejit.eager.context import GRAD_ENABLED
-from stagejit.eager.handle import Step, follow, local, read_in_mode, reshape_copies, share
+from stagejit.eager.handle import Step, follow, local, read_in_mode, reshape_copies, share, steps_of
 from stagejit.eager.numpy_api.registry import implements, require_default
 from stagejit.eager.numpy_api.ufuncs import promoted
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, wrap
+from stagejit.ir.interpreter import evaluate
 from stagejit.ir.layout import Span, along
-from stagejit.ir.types import Shape
+from stagejit.ir.types import BOOL, Shape
 from stagejit.ops import movement, shaping
 
 
@@ -33,6 +34,14 @@ def span_of(selection: slice, size: int) -> Span:
 
 def as_shape(shape: Any) -> Shape:
     return tuple(map(operator.index, shape)) if isinstance(shape, Iterable) else (operator.index(shape),)
+
+
+def as_sizes(shape: Any) -> Shape:
+    """A shape given in full, with no -1 to be inferred."""
+    sizes = as_shape(shape)
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"negative dimensions are not allowed, but the shape is {sizes}")
+    return sizes
 
 
 @implements(np.shape)
@@ -63,9 +72,17 @@ def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
     return view(a, [Step(shaping.reshape, {"shape": shape}, a.shape)])
 
 
+def _is_contiguous(a: Tensor) -> bool:
+    """Whether a NumPy view that was taken as `a` was would be."""
+    sharing = local(a)._sharing
+    steps = steps_of(sharing.route) if sharing else []
+    return not steps or follow(evaluate, np.empty(steps[0].shape, BOOL), steps).flags.c_contiguous
+
+
 @implements(np.ravel)
 def _ravel(a: Tensor, order: str = "C") -> Tensor:
-    return reshape(a, a.size, order)
+    flat = reshape(a, a.size, order)
+    return flat if _is_contiguous(a) else flat.copy()
 
 
 @implements(np.expand_dims)
@@ -113,7 +130,7 @@ def _moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
 
 @implements(np.broadcast_to)
 def _broadcast_to(array: Tensor, shape: Any) -> Tensor:
-    return view(array, [Step(shaping.broadcast, {"shape": as_shape(shape)}, array.shape)])
+    return view(array, [Step(shaping.broadcast, {"shape": as_sizes(shape)}, array.shape)])
 
 
 @implements(np.flip)
@@ -140,7 +157,7 @@ def _array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[T
 @implements(np.split)
 def _split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     parts = _array_split(ary, indices_or_sections, axis)
-    if isinstance(indices_or_sections, int | np.integer) and parts[0].shape != parts[-1].shape:
+    if np.ndim(indices_or_sections) == 0 and parts[0].shape != parts[-1].shape:
         raise ValueError("array split does not result in an equal division")
     return parts
 

@@ -13,11 +13,13 @@ from stagejit.eager.tape import new_var, record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, wrap
 from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import PRIMITIVES, Family, Primitive
-from stagejit.ir.types import BOOL, DTYPES, INT64, supported
+from stagejit.ir.types import BOOL, DTYPES, Type, supported
 from stagejit.ops import arithmetic as ops
 from stagejit.ops import transcendental
+from stagejit.ops.shaping import filled
 
 _LARGEST_UNROLLED_POWER = 6  # repeated multiplication stays within 4 ulp
+_UINT64 = np.dtype(np.uint64)
 
 
 def weak_operand(value: Any) -> Any:
@@ -48,7 +50,9 @@ def _loop_dtype(ufunc: np.ufunc, *given: Any) -> np.dtype:
 
 
 def _common(ufunc: np.ufunc, x: Any, y: Any) -> np.dtype:
-    return _loop_dtype(ufunc, getattr(x, "dtype", type(x)), getattr(y, "dtype", type(y)))
+    first: Any = getattr(x, "dtype", type(x))
+    second: Any = getattr(y, "dtype", type(y))
+    return _loop_dtype(ufunc, first, second)
 
 
 def _define(ufunc: np.ufunc, compute: Callable[..., Any]) -> None:
@@ -73,8 +77,10 @@ _define(np.fabs, partial(record, ops.abs_))
 _define(np.square, partial(record, ops.integer_power, exponent=2))
 _define(np.deg2rad, lambda x: record(ops.mul, x, np.pi / 180))
 _define(np.rad2deg, lambda x: record(ops.mul, x, 180 / np.pi))
+_define(np.radians, lambda x: record(ops.mul, x, np.pi / 180))
+_define(np.degrees, lambda x: record(ops.mul, x, 180 / np.pi))
 _define(np.isnan, lambda x: record(ops.not_equal, x, x))
-IMPLEMENTATIONS[np.radians], IMPLEMENTATIONS[np.degrees] = IMPLEMENTATIONS[np.deg2rad], IMPLEMENTATIONS[np.rad2deg]
+IMPLEMENTATIONS[np.divmod] = lambda x, y: (np.floor_divide(x, y), np.remainder(x, y))
 IMPLEMENTATIONS[np.isinf] = lambda x: abs(x) == np.inf
 IMPLEMENTATIONS[np.isfinite] = lambda x: abs(x) < np.inf
 IMPLEMENTATIONS[np.logical_not] = lambda x: wrap(record(ops.not_, converted(operand(x), BOOL)))
@@ -100,16 +106,33 @@ IMPLEMENTATIONS[scipy.special.expit] = partial(_special, transcendental.sigmoid)
 IMPLEMENTATIONS[scipy.special.erf] = partial(_special, transcendental.erf)
 
 
+def _is_beyond(number: Any, other: Any) -> bool:
+    """Whether `number` is a Python int that the integer dtype of `other` can't hold."""
+    if type(number) is not int or type(other) in (int, float) or other.dtype.kind not in "iu":
+        return False
+    limits = np.iinfo(other.dtype)
+    return not limits.min <= number <= limits.max
+
+
+def _compare_mixed_signs(primitive: Primitive, x: Any, y: Any) -> Any:
+    """No dtype holds both uint64 and a signed integer, but a negative side is the lesser whatever the other is."""
+    signed, if_negative = (x, primitive.evaluate(-1, 0)) if x.dtype.kind == "i" else (y, primitive.evaluate(0, -1))
+    unsigned = record(primitive, converted(x, _UINT64), converted(y, _UINT64))
+    return record(ops.where, record(ops.less, signed, 0), np.array(if_negative), unsigned)
+
+
 def _compare(primitive: Primitive, swap: bool, x: Any, y: Any) -> Tensor:
-    x, y = weak_operand(x), weak_operand(y)
+    """NumPy compares integers exactly, even where their common dtype would round or overflow."""
+    x, y = (weak_operand(y), weak_operand(x)) if swap else (weak_operand(x), weak_operand(y))
+    if _is_beyond(x, y):
+        return wrap(filled(record, primitive.evaluate(x, 0), Type(BOOL, y.shape)))
+    if _is_beyond(y, x):
+        return wrap(filled(record, primitive.evaluate(0, y), Type(BOOL, x.shape)))
+    dtypes = getattr(x, "dtype", None), getattr(y, "dtype", None)
+    if any(each is not None and each.kind == "i" for each in dtypes) and _UINT64 in dtypes:
+        return wrap(_compare_mixed_signs(primitive, x, y))
     dtype = _common(np.equal, x, y)
-    # NumPy compares with a Python int exactly, even one that the array's dtype can't hold.
-    if dtype.kind in "iu" and any(
-        type(n) is int and not np.iinfo(dtype).min <= n <= np.iinfo(dtype).max for n in (x, y)
-    ):
-        dtype = INT64 if dtype.itemsize < 8 else np.dtype(float)
-    x, y = as_dtype(x, dtype), as_dtype(y, dtype)
-    return wrap(record(primitive, y, x) if swap else record(primitive, x, y))
+    return wrap(record(primitive, as_dtype(x, dtype), as_dtype(y, dtype)))
 
 
 for _comparison in (ops.equal, ops.not_equal, ops.less, ops.less_equal):
@@ -156,6 +179,6 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
     result = a if isinstance(a, Tensor) else Tensor(a)
     for bound, beyond in ((low, np.less), (high, np.greater)):
-        if bound is not None:
+        if bound is not None and not (_is_beyond(bound, result) and beyond(bound, 0)):
             result = where(beyond(result, bound) | np.not_equal(bound, bound), bound, result)
     return result.copy() if result is a else result
