@@ -105,12 +105,20 @@ atan2 = _costly(
     lambda ap, g, _out, y, x: ap(neg, ap(mul, g, _over_radius_squared(ap, y, y, x))),
 )
 
+# The sigmoid, with a derivative that stays accurate where it rounds to 1, at the price of a second evaluation.
+_softplus_slope: Primitive = _costly(
+    "softplus_slope",
+    lambda x: scipy.special.expit(x),
+    lambda ap, g, out, x: ap(mul, g, ap(mul, out, ap(_softplus_slope, ap(neg, x)))),
+    body=lambda b, x: b("sigmoid", x),
+)
+
 # A primitive of its own, since the stable formula's kinks would spoil the derivatives where x equals y.
 logaddexp = elementwise(
     "logaddexp",
     np.logaddexp,
-    lambda ap, g, _out, x, y: ap(mul, g, ap(sigmoid, ap(sub, x, y))),
-    lambda ap, g, _out, x, y: ap(mul, g, ap(sigmoid, ap(sub, y, x))),
+    lambda ap, g, _out, x, y: ap(mul, g, ap(_softplus_slope, ap(sub, x, y))),
+    lambda ap, g, _out, x, y: ap(mul, g, ap(_softplus_slope, ap(sub, y, x))),
     body=lambda b, x, y: b(
         "add",
         b("maximum", x, y),
