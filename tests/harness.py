@@ -1,0 +1,157 @@
+"""Helpers that the example-based tests share."""
+
+import re
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import stagejit as sj
+
+BACKENDS = ("numpy", "cpu")
+
+
+@contextmanager
+def hit(compiled, calls=1):
+    """The block must be served from the cache by a back end, or a fallback to eager would pass for compiled."""
+    hits, misses, before = compiled.hits, compiled.misses, sj.counters().native_calls
+    yield
+    assert (compiled.hits - hits, compiled.misses - misses) == (calls, 0)
+    assert sj.counters().native_calls >= before + calls
+
+
+def on_hits(fn, backend, **options):
+    """`fn` compiled, with every call checked to be a hit. The compiled function is its `.compiled`."""
+    compiled = sj.compile(fn, backend=backend, **options)
+
+    def call(*args):
+        if not compiled.has_trace_for(*args):
+            compiled.graph_for(*args)  # traces without running, so an update in place happens once
+        with hit(compiled):
+            return compiled(*args)
+
+    call.compiled = compiled
+    return call
+
+
+def eagerly(fn, **_options):
+    return fn
+
+
+# Each gives the test a `jit(fn, **options)`, or the name of a back end.
+_JITS = [pytest.param(lambda fn, name=name, **options: on_hits(fn, name, **options), id=name) for name in BACKENDS]
+compiled_modes = pytest.mark.parametrize("jit", _JITS)
+all_modes = pytest.mark.parametrize("jit", [pytest.param(eagerly, id="eager"), *_JITS])
+backends = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def leaf(data, dtype=float):
+    return sj.tensor(data, dtype, requires_grad=True)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape)
+
+
+def array(value):
+    return value.numpy() if isinstance(value, sj.Tensor) else np.asarray(value)
+
+
+def assert_close(actual, expected, tolerance=1e-12):
+    actual, expected = array(actual), array(expected)
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def assert_same(actual, expected):
+    """Equal in nesting, dtype and shape, and in value to within rounding."""
+    if isinstance(expected, tuple | list):
+        assert len(actual) == len(expected)
+        for pair in zip(actual, expected):
+            assert_same(*pair)
+        return
+    actual, expected = array(actual), array(expected)
+    assert actual.dtype == expected.dtype
+    if expected.dtype.kind == "f":
+        assert_close(actual, expected, 50 * float(np.finfo(expected.dtype).eps))
+    else:
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def derivatives(y, x, order):
+    """The first `order` derivatives of a scalar `y` by a scalar `x`."""
+    found = []
+    for _ in range(order):
+        (y,) = sj.grad(y, [x], create_graph=True, allow_unused=True) if y.requires_grad else (None,)
+        y = sj.tensor(0.0) if y is None else y
+        found.append(y.item())
+    return found
+
+
+def weighted_sum(outputs, seed=0):
+    """A scalar that depends differently on every element."""
+    outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
+    return sum((x * normal(*x.shape, seed=seed + i).astype(x.dtype)).sum() for i, x in enumerate(outputs))
+
+
+def gradient_tower(fn, tensors, order):
+    """A scalar of `fn(*tensors)`, its gradients, those of a scalar of these, and so on.
+
+    Gives the scalar and the gradients at each order. The sine keeps a linear function's from vanishing.
+    """
+    inputs = [x for x in tensors if x.requires_grad]
+    outputs, tower = fn(*tensors), []
+    outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
+    for level in range(order):
+        loss = weighted_sum([np.sin(x) for x in outputs] if level == 0 else outputs, seed=100 * level)
+        found = [None] * len(inputs)
+        if loss.requires_grad:
+            found = sj.grad(loss, inputs, create_graph=True, allow_unused=True)
+        outputs = [np.zeros_like(x) if g is None else g for x, g in zip(inputs, found)]
+        tower.append((loss.item(), [x.numpy() for x in outputs]))
+    return tower
+
+
+def as_tensors(arrays):
+    return [sj.tensor(x, requires_grad=x.dtype.kind == "f") for x in arrays]
+
+
+def assert_gradients_match_differences(fn, arrays, order=3):
+    """Checks each order against central differences of the one below, for each float64 input in turn."""
+    tower = gradient_tower(fn, as_tensors(arrays), order)
+    floats = [position for position, x in enumerate(arrays) if x.dtype.kind == "f"]
+    for index, position in enumerate(floats):
+        direction, step = normal(*arrays[position].shape, seed=7 + position), 1e-6
+
+        def moved(distance, position=position, direction=direction):
+            shifted = [x + distance * direction if i == position else x for i, x in enumerate(arrays)]
+            return gradient_tower(fn, as_tensors(shifted), order)
+
+        for level, ((_, gradients), (above, _), (below, _)) in enumerate(zip(tower, moved(step), moved(-step))):
+            terms = gradients[index] * direction
+            slack = 1e-6 * (1 + np.abs(terms).sum() + abs(above))
+            assert terms.sum() == pytest.approx((above - below) / (2 * step), abs=slack), (level + 1, position)
+
+
+def assert_towers_close(actual, expected, tolerance=1e-10):
+    for order, ((loss, gradients), (expected_loss, wanted)) in enumerate(zip(actual, expected, strict=True)):
+        scale = 1 + max(np.abs(x).max(initial=0) for x in wanted)
+        assert loss == pytest.approx(expected_loss, rel=tolerance, abs=10 * tolerance * scale), order
+        for gradient, other in zip(gradients, wanted, strict=True):
+            assert gradient.shape == other.shape
+            np.testing.assert_allclose(gradient, other, rtol=0, atol=tolerance * scale, err_msg=f"order {order + 1}")
+
+
+def stages(listing):
+    """The text of each stage of a listing."""
+    return re.split(r"^stage \d+\n", str(listing), flags=re.MULTILINE)[1:]
+
+
+def operations(text):
+    return re.findall(r" = (\w+)\(", str(text))
+
+
+def field(stage, name):
+    """The values on a stage's line `inputs`, `captured`, `saved` or `outputs`."""
+    line = re.search(rf"^ *{name}: (.*)$", stage, re.MULTILINE)[1]
+    return re.findall(r"(?<!from )%\d+", line)

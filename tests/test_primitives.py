@@ -1,0 +1,145 @@
+"""Tests generated from each primitive's record, so that declaring an operation is enough to test it."""
+
+import numpy as np
+import pytest
+from harness import (
+    all_modes,
+    as_tensors,
+    assert_gradients_match_differences,
+    assert_same,
+    assert_towers_close,
+    backends,
+    gradient_tower,
+    on_hits,
+)
+
+import stagejit as sj
+from stagejit.eager.tape import record
+from stagejit.eager.tensor import operand, wrap
+from stagejit.ir.graph import Value
+from stagejit.ir.primitive import PRIMITIVES, Family
+from stagejit.ir.types import DTYPES, Type
+
+DECLARED = [x for x in PRIMITIVES.values() if x.family is not Family.OPAQUE]
+CASES = {f"{x.name}-{i}": (x, example) for x in DECLARED for i, example in enumerate(x.examples)}
+SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, -1e30, np.inf, -np.inf, np.nan])
+
+
+def cases(keep=lambda primitive, example: True):
+    kept = [pytest.param(*case, id=name) for name, case in CASES.items() if keep(*case)]
+    return pytest.mark.parametrize(("primitive", "example"), kept)
+
+
+def has_floats(example):
+    return any(isinstance(x, tuple) for x in example.operands)
+
+
+def differentiable(primitive, example):
+    return primitive.derivative is not None and has_floats(example)
+
+
+def operands_of(example, dtype):
+    rng = np.random.default_rng(0)
+    return [
+        rng.uniform(example.low, example.high, x).astype(dtype) if isinstance(x, tuple) else x for x in example.operands
+    ]
+
+
+def applying(primitive, example):
+    return lambda *tensors: wrap(record(primitive, *map(operand, tensors), **example.attrs))
+
+
+def evaluated(primitive, example, arrays):
+    with np.errstate(all="ignore"):
+        return np.asarray(primitive.evaluate(*arrays, **example.attrs))
+
+
+def check_values(primitive, example, backend, operand_lists):
+    """All the lists go through one compiled call, which shares the cost of loading its code."""
+    fn = applying(primitive, example)
+    results = on_hits(lambda lists: [fn(*each) for each in lists], backend)(operand_lists)
+    expected = [evaluated(primitive, example, each) for each in operand_lists]
+    assert_same(results, expected)
+    return results, expected
+
+
+def integer_operands(primitive, example, dtype):
+    """Extreme and small integers in place of the example's data, or None if the primitive can't take them."""
+    rng = np.random.default_rng(1)
+    limits = [0, 1] if dtype.kind == "b" else [np.iinfo(dtype).min, np.iinfo(dtype).max]
+    pool = np.concatenate([np.array(limits, dtype), np.arange(-3, 4).astype(dtype)])
+    arrays = []
+    for x in example.operands:
+        is_data = isinstance(x, tuple) or (primitive.family is Family.ELEMENTWISE and x.dtype.kind != "b")
+        arrays.append(rng.choice(pool, x if isinstance(x, tuple) else x.shape) if is_data else x)
+    for attempt in (arrays, [*arrays[:-1], np.maximum(arrays[-1], dtype.type(0))]):  # exponents can't be negative
+        try:
+            inferred = primitive.infer(*[Value(Type(x.dtype, x.shape)) for x in attempt], **example.attrs)
+            return attempt if evaluated(primitive, example, attempt).dtype == inferred.dtype else None
+        except (TypeError, ValueError):
+            continue
+    return None
+
+
+def integer_lists(primitive, example):
+    dtypes = sorted((x for x in DTYPES if x.kind != "f"), key=str)
+    return [arrays for dtype in dtypes if (arrays := integer_operands(primitive, example, dtype))]
+
+
+def test_every_primitive_has_an_example():
+    assert len(DECLARED) > 40
+    assert [x.name for x in DECLARED if not x.examples] == []
+
+
+@cases()
+def test_inferred_type_is_that_of_the_value(primitive, example):
+    for dtype in (np.float32, np.float64):
+        arrays = operands_of(example, dtype)
+        result = evaluated(primitive, example, arrays)
+        inferred = primitive.infer(*[Value(Type(x.dtype, x.shape)) for x in arrays], **example.attrs)
+        assert inferred == (result.dtype, result.shape)
+
+
+@backends
+@cases()
+def test_float_values_match_numpy(primitive, example, backend):
+    check_values(primitive, example, backend, [operands_of(example, dtype) for dtype in (np.float32, np.float64)])
+
+
+@backends
+@cases(integer_lists)
+def test_integer_and_boolean_values_match_numpy(primitive, example, backend):
+    check_values(primitive, example, backend, integer_lists(primitive, example))
+
+
+@cases(lambda primitive, x: primitive.family is Family.ELEMENTWISE and all(type(each) is tuple for each in x.operands))
+def test_native_code_matches_numpy_on_special_values(primitive, example):
+    grids = [x.ravel() for x in np.meshgrid(*[SPECIAL] * len(example.operands))]
+    lists = [[x.astype(dtype) for x in grids] for dtype in (np.float32, np.float64)]
+    for result, expected in zip(*check_values(primitive, example, "cpu", lists)):
+        if primitive.evaluate not in (np.maximum, np.minimum):  # NumPy leaves their zeros' sign open
+            zeros = expected == 0
+            assert_same(np.signbit(result.numpy()[zeros]), np.signbit(expected[zeros]))
+
+
+@cases(differentiable)
+def test_rule_matches_finite_differences_to_third_order(primitive, example):
+    assert_gradients_match_differences(applying(primitive, example), operands_of(example, np.float64))
+
+
+@all_modes
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-11), (np.float32, 2e-4)])
+@cases(differentiable)
+def test_gradients_match_the_float64_tape_to_third_order(primitive, example, dtype, tolerance, jit):
+    fn, arrays = applying(primitive, example), operands_of(example, dtype)
+    exact = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in arrays]
+    tower = gradient_tower(jit(fn), as_tensors(arrays), 3)
+    assert_towers_close(tower, gradient_tower(fn, as_tensors(exact), 3), tolerance)
+    assert {x.dtype for _, gradients in tower for x in gradients} == {np.dtype(dtype)}
+
+
+@all_modes
+@cases(lambda primitive, example: primitive.derivative is None and has_floats(example))
+def test_a_primitive_without_a_rule_makes_no_edge(primitive, example, jit):
+    result = jit(applying(primitive, example))(*as_tensors(operands_of(example, np.float64)))
+    assert isinstance(result, sj.Tensor) and not result.requires_grad
