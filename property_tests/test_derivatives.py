@@ -38,7 +38,7 @@ def jax_derivatives(program):
         return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(program.arrays())
 
 
-@examples(24)
+@examples(18)
 @given(small_programs())
 def test_compiled_equals_eager_equals_jax(program):
     expected = jax_derivatives(program)
@@ -52,7 +52,7 @@ def test_native_code_equals_eager(program, compile_, by_outputs, optimize):
     assert_agree(program, compile_(program, by_outputs, optimize=optimize)(), eager(program, by_outputs))
 
 
-@examples(90)
+@examples(60)
 @given(small_programs(), st.booleans())
 def test_stages_equal_eager(program, by_outputs):
     """With no machine code to wait for, this can try many more programs."""

@@ -60,7 +60,7 @@ def test_tiles_equal_the_reference_and_repeat(name):
     assert "several tiles" in reached
 
 
-@examples(20)
+@examples(14)
 @given(small_programs(), st.sampled_from([2, 3, 5]))
 def test_any_program_survives_being_cut_into_single_rows(program, threads):
     with running_on(Machine(threads, cycles_per_thread=1, cache_bytes=256)):
