@@ -7,6 +7,7 @@ The loss holds u_xx, so its gradient by the weights is a third derivative of the
 
 import argparse
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -36,7 +37,7 @@ class Budget:
 
 
 FULL = Budget(points=3000, adam_steps=500, lbfgs_steps=3000)
-QUICK = Budget(points=400, adam_steps=100, lbfgs_steps=100)
+QUICK = Budget(points=600, adam_steps=100, lbfgs_steps=400)
 
 
 @sj.compile(nderivs=3)
@@ -117,12 +118,12 @@ def exact_solution(x: np.ndarray, t: np.ndarray) -> np.ndarray:
 
 
 def step_seconds(net: Network, points: np.ndarray, weights: np.ndarray) -> float:
+    """The best step, with and without BLAS's threads: on a busy machine they slow eager code badly."""
     times = []
-    for _ in range(20):
-        start = time.perf_counter()
-        loss_and_gradient(net, points, weights)
-        times.append(time.perf_counter() - start)
-    return float(np.median(times))
+    for blas_threads in (None, 1):
+        with threadpool_limits(blas_threads, user_api="blas"):
+            times += timeit.repeat(lambda: loss_and_gradient(net, points, weights), number=1, repeat=15)
+    return min(times)
 
 
 def plot(x: np.ndarray, t: np.ndarray, learned: np.ndarray, exact: np.ndarray, path: Path) -> None:
