@@ -4,7 +4,7 @@ from stagejit.backends.counters import counters
 from stagejit.backends.cpu.threads import get_num_threads, set_num_threads
 from stagejit.closure.compile import compile
 from stagejit.closure.snapshot import trace
-from stagejit.eager.context import enable_grad, no_grad
+from stagejit.eager.context import enable_grad, no_grad, scope
 from stagejit.eager.function import Function
 from stagejit.eager.grad import grad
 from stagejit.eager.tensor import Tensor, tensor
@@ -21,6 +21,7 @@ __all__ = [
     "get_num_threads",
     "grad",
     "no_grad",
+    "scope",
     "set_num_threads",
     "tensor",
     "trace",

@@ -35,7 +35,7 @@ def test_row_10_what_tells_signatures_apart(backend):
         *((sj.tensor(x), sj.tensor(one), 1) for x in (two, two.astype(np.float32), two[None], two[:1])),
         *((x, sj.tensor(one), 1) for x in ([sj.tensor(two)], (sj.tensor(two),), leaf(two))),
         (sj.tensor(two), leaf(one), 1),
-        *((sj.tensor(two), sj.tensor(one), k) for k in (2, 1.0, True, 0.0, -0.0, np.float32(1), float("nan"))),
+        *((sj.tensor(two), sj.tensor(one), k) for k in (2, True, 0.0, -0.0, np.float32(1), float("nan"))),
     ]
     for count, args in enumerate(calls, 1):
         f(*args)
@@ -116,7 +116,7 @@ def test_row_14_debug_info(backend):
     info = f.jit_debug_info()
     assert {"hits: 2", "misses: 2"} <= set(info.splitlines())
     assert info.count("stage 1") == 2
-    assert re.findall(r"stage 0: fusion groups: (\d+), saved bytes: (\d+)", info) == [("1", "32"), ("1", "40")]
+    assert re.findall(r"stage 0: fusion groups: (\d+), saved bytes: (\S+)", info) == [("1", "8*n0"), ("1", "32")]
     assert re.search(r"retrace: .*shape.*float64\[4\].*float64\[5\]", info)
 
 

@@ -60,22 +60,15 @@ def test_a_second_backward_through_a_freed_graph(jit):
 
 
 @backends
-@pytest.mark.parametrize("needs_value", [bool, float, int, np.asarray, sj.Tensor.item, lambda x: x if x > 0 else -x])
-def test_asking_for_a_traced_value_raises_and_leaves_no_state(needs_value, backend):
-    f, x = sj.compile(lambda x: needs_value(x * 2), backend=backend), leaf(2.0)
-    with pytest.raises(RuntimeError, match=r"test_errors\.py:\d+: .*traced"):
-        f(x)
-    assert derivatives(x**3, x, 1) == [12]
-
-
-def test_a_branch_on_a_traced_value_raises_at_the_users_line():
+@pytest.mark.parametrize("needs_array", [np.asarray, sj.Tensor.numpy])
+def test_row_40_asking_for_a_traced_array_raises_and_leaves_no_state(needs_array, backend):
     def fn(x):
-        if x > 0:
-            return x
-        return -x
+        return needs_array(x * 2)
 
-    with pytest.raises(RuntimeError, match=rf"test_errors\.py:{fn.__code__.co_firstlineno + 1}: .*np\.where"):
-        sj.compile(fn)(leaf(1.0))
+    x = leaf(2.0)
+    with pytest.raises(RuntimeError, match=rf"test_errors\.py:{fn.__code__.co_firstlineno + 1}: .*traced"):
+        sj.compile(fn, backend=backend)(x)
+    assert derivatives(x**3, x, 1) == [12]
 
 
 def test_a_traced_tensor_that_escapes_raises_when_used():

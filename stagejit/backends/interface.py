@@ -19,11 +19,12 @@ class Executable(Protocol):
     def run(self) -> Callable[..., Sequence[Any]]:
         """Maps the graph's inputs, of any strides, to outputs that share no memory with them.
 
+        Where the graph has symbols, the keyword `sizes` gives their values; otherwise it is ignored.
         Any number of threads may call it at once. Each call adds one to the count of native calls.
         """
 
     def profile(self, *arrays: Any) -> list[KernelCost]:
-        """Runs the graph, and measures each of its kernels."""
+        """Runs a graph without symbols, and measures each of its kernels."""
 
 
 class Backend(Protocol):

@@ -16,9 +16,9 @@ class ReferenceExecutable:
     def __init__(self, graph: Graph, results: int, fuse: bool) -> None:
         self._graph = graph
 
-    def run(self, *arrays: Any) -> list[Any]:
+    def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> list[Any]:
         TOTALS.native_calls += 1
-        return [x.copy() if _is_borrowed(x, arrays) else x for x in interpret(self._graph, arrays)]
+        return [x.copy() if _is_borrowed(x, arrays) else x for x in interpret(self._graph, arrays, sizes)]
 
     def profile(self, *arrays: Any) -> list[KernelCost]:
         known = dict(zip(self._graph.inputs, arrays))

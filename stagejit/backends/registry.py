@@ -1,6 +1,6 @@
 """The back ends by name."""
 
-from stagejit.backends.cpu.executable import CpuExecutable
+from stagejit.backends.cpu.sized import cpu_backend
 from stagejit.backends.interface import Backend, Executable
 from stagejit.backends.reference import ReferenceExecutable
 from stagejit.backends.segments import SegmentedExecutable
@@ -8,7 +8,7 @@ from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph
 from stagejit.ir.primitive import Family
 
-_BACKENDS: dict[str, Backend] = {"cpu": CpuExecutable, "numpy": ReferenceExecutable}
+_BACKENDS: dict[str, Backend] = {"cpu": cpu_backend, "numpy": ReferenceExecutable}
 
 
 def check_backend(name: str | None) -> str:

@@ -30,14 +30,14 @@ class SegmentedExecutable:
             make = ReferenceExecutable if opaque else backend
             self._segments.append((segment, make(segment, len(segment.outputs), fuse)))
 
-    def _run_segments(self, arrays: Sequence[Any]) -> dict[Value, Any]:
+    def _run_segments(self, arrays: Sequence[Any], sizes: tuple[int, ...] = ()) -> dict[Value, Any]:
         known: dict[Value, Any] = dict(zip(self._graph.inputs, arrays))
         for segment, executable in self._segments:
-            known.update(zip(segment.outputs, executable.run(*[known[x] for x in segment.inputs])))
+            known.update(zip(segment.outputs, executable.run(*[known[x] for x in segment.inputs], sizes=sizes)))
         return known
 
-    def run(self, *arrays: Any) -> list[Any]:
-        known = self._run_segments(arrays)
+    def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> list[Any]:
+        known = self._run_segments(arrays, sizes)
         return [known[x].copy() if x in self._graph.inputs else array_of(x, known) for x in self._graph.outputs]
 
     def profile(self, *arrays: Any) -> list[KernelCost]:

@@ -1,8 +1,8 @@
-"""A compiled function's traces, by signature. It is bounded, and never retraces without end."""
+"""A compiled function's traces. It generalises what keeps changing, is bounded, and never retraces without end."""
 
 import threading
 import warnings
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,89 +10,150 @@ from typing import Any
 from stagejit.backends.counters import TOTALS
 from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.guards import Miss
-from stagejit.closure.replay import GRADIENT_LEAVES_TRACE, Fallback, Replay
+from stagejit.closure.replay import Fallback, Replay
 from stagejit.closure.signature import Signature
 from stagejit.errors import user_line
 from stagejit.stages.stage import Options
-from stagejit.trace import NeedsEagerError, trace_function
+from stagejit.trace import MustNotVaryError, trace_function
+from stagejit.tracing.records import NeedsEagerError, Place, Traced
 
-_MOST_SIGNATURES = 64
-_MOST_TRACES_PER_SIGNATURE = 8
-_CALLS_THAT_EARN_A_RETRACE = 100
+_MOST_KEPT = 64  # families, and traces in one family
 _RECENT_TRACES = 4
+_VALUES_BEFORE_A_NUMBER_VARIES = 3  # two are as likely to be a flag or an exponent
+# How many traces are free, for one signature and in all. More are earned by hits, and slowly by eager calls.
+_TRACES_PER_SIGNATURE, _TRACES_IN_ALL = 8, 100
+_HITS_PER_TRACE, _EAGER_CALLS_BEFORE_A_TRACE = 100, 1000
 
 
 @dataclass
-class _Entry:
-    """The traces of one signature, which differ in captured state or in which inputs are the same."""
+class _Family:
+    """The traces of calls that differ only in sizes, numbers, captured state or the paths that they take."""
 
     replays: list[Replay] = field(default_factory=list)
-    traces: int = 0
+    seen: dict[Place, set[Any]] = field(default_factory=dict)
+    fixed: set[Place] = field(default_factory=set)  # the function needs these as plain numbers
+    traces: Counter[Any] = field(default_factory=Counter)
     unreplayable: str | None = None  # why the last trace could not be kept
-    gave_up: Fallback | None = None
+    eager_only: Fallback | None = None
+
+    def varying(self, signature: Signature) -> set[Place]:
+        varying = set()
+        for place, value in signature.places():
+            seen = self.seen.setdefault(place, set())
+            enough = _VALUES_BEFORE_A_NUMBER_VARIES if place.axis is None else 2
+            if len(seen) < enough:
+                seen.add(value)
+            if len(seen) == enough and place not in self.fixed:
+                varying.add(place)
+        # A failed attempt would repeat the changes that such a function makes to its state.
+        return set() if self.unreplayable else varying
+
+
+def _specific_first(replay: Replay) -> bool:
+    return replay.is_general
 
 
 class TraceCache:
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         self._fn, self._options = fn, options
-        self._entries: OrderedDict[Signature, _Entry] = OrderedDict()
+        self._families: OrderedDict[Any, _Family] = OrderedDict()
         self._lock = threading.RLock()
+        self._latest: Signature | None = None
+        self._eager_calls = 0
+        self._used: tuple[Replay, ...] = ()
         self.recent: tuple[Replay, ...] = ()  # worth trying before a call's signature is worked out
-        self.retraces: deque[str] = deque(maxlen=_MOST_SIGNATURES)
+        self.retraces: deque[str] = deque(maxlen=_MOST_KEPT)
         self.traces = 0
 
     def replays(self) -> Iterator[Replay]:
-        for entry in list(self._entries.values()):
-            yield from entry.replays
+        for family in list(self._families.values()):
+            yield from family.replays
 
     def find(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay | None:
-        replays = self._entries.get(signature, _Entry()).replays
+        replays = sorted(self._families.get(signature.family(), _Family()).replays, key=_specific_first)
         return next((x for x in replays if not isinstance(x.run(args, kwargs, True), Miss)), None)
 
     def find_or_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], hits: int) -> tuple[Replay | Fallback, bool]:
-        """Also says whether it was found. The more `hits` the function has had, the more it may retrace."""
+        """Also says whether it was found."""
         signature = Signature.of(args, kwargs)
         with self._lock:
             found = self.find(signature, args, kwargs)
-            entry = self._entries.setdefault(signature, _Entry())
-            self._entries.move_to_end(signature)
-            if len(self._entries) > _MOST_SIGNATURES:
-                self._entries.popitem(last=False)
-            replay = found or entry.gave_up or self._trace(entry, signature, args, kwargs, hits)
-            if replay in entry.replays:
-                assert isinstance(replay, Replay)
-                self.recent = (replay, *(x for x in self.recent if x is not replay))[:_RECENT_TRACES]
+            family = self._families.setdefault(signature.family(), _Family())
+            self._families.move_to_end(signature.family())
+            if len(self._families) > _MOST_KEPT:
+                self._families.popitem(last=False)
+            replay = found or family.eager_only or self._trace_or_give_up(family, signature, args, kwargs, hits)
+            self._latest = signature
+            if isinstance(replay, Replay) and replay in family.replays:
+                self._set_recent([replay, *(x for x in self._used if x is not replay)])
             return replay, found is not None
 
-    def _trace(
-        self, entry: _Entry, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], hits: int
+    def _set_recent(self, used: list[Replay]) -> None:
+        self._used = tuple(used[:_RECENT_TRACES])
+        self.recent = tuple(sorted(self._used, key=_specific_first))
+
+    def _why(self, family: _Family, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if family.unreplayable:
+            return family.unreplayable
+        for replay in family.replays:
+            miss = replay.run(args, kwargs, True)
+            if isinstance(miss, Miss) and miss.reason:
+                return miss.reason
+        return self._latest and signature.difference_from(self._latest)
+
+    def _trace_or_give_up(
+        self, family: _Family, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], hits: int
     ) -> Replay | Fallback:
-        reason = entry.unreplayable
-        if entry.replays and reason is None:
-            reason = entry.replays[0].run(args, kwargs, True).reason
-        elif self.recent and reason is None:
-            reason = signature.difference_from(self.recent[0].signature)
-        if entry.traces >= _MOST_TRACES_PER_SIGNATURE + hits // _CALLS_THAT_EARN_A_RETRACE:
-            entry.gave_up = Fallback(f"it was traced {entry.traces} times, and then {reason}")
-            name = getattr(self._fn, "__name__", "the function")
-            warnings.warn(f"{user_line()}: {name} now runs eagerly: {entry.gave_up.reason}", RuntimeWarning, 1)
-            return entry.gave_up
-        self.traces += 1
-        TOTALS.traces += 1
+        reason, varying = self._why(family, signature, args, kwargs), family.varying(signature)
+        key = tuple(value for place, value in signature.places() if place not in varying)
+        earned = hits // _HITS_PER_TRACE + (self._eager_calls // _EAGER_CALLS_BEFORE_A_TRACE).bit_length()
+        if family.traces[key] >= _TRACES_PER_SIGNATURE + earned or self.traces >= _TRACES_IN_ALL + earned:
+            return self._give_up(family, reason)
         if reason:
             self.retraces.append(reason)
-        state = CapturedState(self._fn, args, kwargs)
         try:
-            traced = trace_function(self._fn, args, kwargs)
-        except NeedsEagerError:
-            entry.gave_up = GRADIENT_LEAVES_TRACE
-            return entry.gave_up
-        entry.traces += 1
+            traced, state = self._trace(family, args, kwargs, varying)
+        except NeedsEagerError as error:
+            family.eager_only = Fallback(str(error))
+            return family.eager_only
+        family.traces[key] += 1
         if changed := state.changed_by_trace():
-            entry.unreplayable = f"the function itself changed {changed}, which a replay would not"
+            family.unreplayable = f"the function itself changes {changed}, which a replay would not"
             return Replay(traced, args, kwargs, self._options)
-        entry.unreplayable = None
-        entry.replays = [Replay(traced, args, kwargs, self._options, state), *entry.replays][
-            :_MOST_TRACES_PER_SIGNATURE
-        ]
-        return entry.replays[0]
+        family.unreplayable = None
+        family.replays = [Replay(traced, args, kwargs, self._options, state), *family.replays][:_MOST_KEPT]
+        return family.replays[0]
+
+    def _give_up(self, family: _Family, reason: str | None) -> Fallback:
+        # A trace that checks values would run in vain before each eager call.
+        family.replays = [x for x in family.replays if not x.traced.checks]
+        self._set_recent([x for x in self._used if not x.traced.checks])
+        if self._eager_calls == 0:
+            name = getattr(self._fn, "__name__", "the function")
+            warnings.warn(
+                f"{user_line()}: {name} keeps being retraced, and now runs eagerly: {reason}", RuntimeWarning, 1
+            )
+        self._eager_calls += 1
+        return Fallback("it kept being retraced")
+
+    def _trace(
+        self, family: _Family, args: tuple[Any, ...], kwargs: dict[str, Any], varying: set[Place]
+    ) -> tuple[Traced, CapturedState]:
+        """Where a trace with `varying` places fails, they are fixed: the plain trace has the last word."""
+        self.traces += 1
+        unsure: set[Place] = set()
+        while True:
+            TOTALS.traces += 1
+            state = CapturedState(self._fn, args, kwargs)
+            try:
+                traced = trace_function(self._fn, args, kwargs, varying)
+            except MustNotVaryError as error:
+                family.fixed.update(error.places)
+                varying = varying - family.fixed
+            except Exception:
+                if not varying:
+                    raise
+                unsure, varying = varying, set()
+            else:
+                family.fixed |= unsure
+                return traced, state

@@ -62,15 +62,15 @@ class CompiledFunction:
         return result
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
-        if not self._enabled or os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):
-            return Fallback("disabled by " + ("STAGEJIT_DISABLE" if self._enabled else "enabled=False")), False
         replay, is_hit = self._replay_for(args, kwargs)
         result = replay if isinstance(replay, Fallback) else replay.run(args, kwargs, False)
         if isinstance(result, Miss):
-            result = Fallback(f"{result.reason} while the function was being traced")
+            result = Fallback(f"a fresh trace turned its own call away: {result.reason or 'the arguments changed'}")
         return result, is_hit
 
     def _replay_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Replay | Fallback, bool]:
+        if not self._enabled or os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):
+            return Fallback("disabled by " + ("STAGEJIT_DISABLE" if self._enabled else "enabled=False")), False
         return self._cache.find_or_trace(args, kwargs, self.hits)
 
     def _traced_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay:
@@ -90,7 +90,8 @@ class CompiledFunction:
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time, FLOPs and bytes for each kernel of the stages that `graph_for` lists. It updates nothing."""
         replay = self._traced_for(args, kwargs)
-        return profile_stages(replay.compiled.stage, replay.run(args, kwargs, True).inputs)
+        match = replay.run(args, kwargs, True)
+        return profile_stages(replay.compiled.stage, match.inputs, match.sizes)
 
     def jit_debug_info(self) -> str:
         """The counters, the stage variants that have run, the reason for each retrace, and every fallback."""

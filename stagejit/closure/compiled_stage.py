@@ -31,11 +31,11 @@ class CompiledStage:
         self.executable: Executable | None = None
         self.run: Callable[..., Sequence[Any]] = self._build_and_run
 
-    def _build_and_run(self, *arrays: Any) -> Sequence[Any]:
+    def _build_and_run(self, *arrays: Any, **sizes: Any) -> Sequence[Any]:
         stage = self.stage
         self.executable = build(stage.options.backend, stage.graph, stage.result_count, stage.options.optimize)
         self.run = self.executable.run
-        return self.run(*arrays)
+        return self.run(*arrays, **sizes)
 
     def variant(self, request: tuple[Any, ...]) -> CompiledVariant | None:
         """The next stage for the fields of a `Request`, derived on first use."""

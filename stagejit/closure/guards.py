@@ -5,15 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagejit.closure.formulas import Formulas
 from stagejit.closure.signature import ArrayKind, Signature, Static, static_key
 from stagejit.closure.source import Source
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.handle import read
 from stagejit.eager.tape import Edge
 from stagejit.eager.tensor import Tensor, as_supported_array
+from stagejit.ir.sizes import Size, symbol
+from stagejit.ir.types import Shape
+from stagejit.tracing.records import Traced
 from stagejit.trees import Tree
 
-_ARGUMENTS_DIFFER = "the arguments changed"
+_ARGUMENTS_DIFFER = ""  # comparing signatures explains it better
 
 
 class Miss(NamedTuple):
@@ -33,22 +37,6 @@ class Operand(NamedTuple):
 
 def miss_if(source: Source, condition: str, reason: str) -> None:
     source.line(f"if {condition}: return {source.constant(Miss(reason))}")
-
-
-def guard_array(source: Source, handle: str, kind: ArrayKind, reason: str = _ARGUMENTS_DIFFER) -> Operand:
-    data, edge = source.variable("data"), source.variable("edge")
-    if kind.is_tensor:
-        miss_if(source, f"type({handle}) is not {source.constant(Tensor)}", reason)
-        source.line(f"sharing = {handle}._sharing")
-        current = f"{handle}._tracer is None and (sharing is None or sharing.version == sharing.storage.version)"
-        source.line(f"{data}, {edge} = {handle}._var if {current} else {source.call(read, handle)}")
-        miss_if(source, f"{edge} is {'' if kind.requires_grad else 'not '}None", reason)
-    else:
-        miss_if(source, f"not isinstance({handle}, {source.constant(np.ndarray)})", reason)
-        source.line(f"{data}, {edge} = {source.call(as_supported_array, handle)}, None")
-    dtype, shape = map(source.constant, kind.type)
-    miss_if(source, f"{data}.shape != {shape} or ({data}.dtype is not {dtype} and {data}.dtype != {dtype})", reason)
-    return Operand(kind, handle, data, edge)
 
 
 def guard_static(source: Source, name: str, expected: Static, reason: str = _ARGUMENTS_DIFFER) -> None:
@@ -80,18 +68,79 @@ def _unpack(source: Source, name: str, tree: Tree | None) -> Iterator[str]:
         yield from _unpack(source, item, child)
 
 
-def guard_arguments(source: Source, signature: Signature) -> list[Operand]:
-    """Guards the variables `args` and `kwargs`."""
-    assert signature.tree is not None
-    miss_if(source, f"{source.call(GRAD_ENABLED.get)} is not {signature.grad_enabled}", _ARGUMENTS_DIFFER)
-    positional, named = signature.tree.children
-    operands = []
-    for name, leaf in zip([*_unpack(source, "args", positional), *_unpack(source, "kwargs", named)], signature.leaves):
-        if isinstance(leaf, ArrayKind):
-            operands.append(guard_array(source, name, leaf))
+class Guards:
+    """Guards the variables `args` and `kwargs`, and then all else that a trace took for granted."""
+
+    def __init__(self, source: Source, traced: Traced) -> None:
+        self._source, self._traced = source, traced
+        self._symbols: set[str] = set()
+        self.operands: list[Operand] = []
+        self.formulas = Formulas(source)
+
+    def arguments(self, signature: Signature) -> None:
+        source = self._source
+        assert signature.tree is not None
+        miss_if(source, f"{source.call(GRAD_ENABLED.get)} is not {signature.grad_enabled}", _ARGUMENTS_DIFFER)
+        positional, named = signature.tree.children
+        names = [*_unpack(source, "args", positional), *_unpack(source, "kwargs", named)]
+        for position, (name, leaf) in enumerate(zip(names, signature.leaves)):
+            if isinstance(leaf, ArrayKind):
+                self._array(name, leaf, _ARGUMENTS_DIFFER)
+            elif position in self._traced.numbers:
+                miss_if(source, f"type({name}) is not {source.constant(type(leaf.value))}", _ARGUMENTS_DIFFER)
+                self.formulas.numbers[position] = name
+            else:
+                guard_static(source, name, leaf)
+
+    def captured(self, kinds: Sequence[ArrayKind], found: dict[Tensor, tuple[str, str]]) -> None:
+        """`found` has the variable and the path of each tensor whose source is known."""
+        source, traced = self._source, self._traced
+        owners = {grad: owner for owner, grad in reversed(traced.grads_read)}
+        for tensor, kind in zip(traced.captured, kinds):
+            if tensor in found:
+                name, path = found[tensor]
+            elif len(self.operands) in owners:
+                name, path = source.assign(f"{self.operands[owners[len(self.operands)]].handle}._grad"), "a .grad"
+            else:
+                name, path = source.constant(tensor), "a captured tensor"
+            self._array(name, kind, f"{path} is no longer {kind}")
+        for owner, grad in traced.grads_read:
+            expected = "None" if grad is None else self.operands[grad].handle
+            miss_if(source, f"{self.operands[owner].handle}._grad is not {expected}", "a .grad was set or cleared")
+
+    def assumptions(self) -> None:
+        for formula, holds, line in self._traced.assumptions:
+            reason = f"the comparison of a size or a number at {line} came out the other way"
+            miss_if(self._source, f"{'not ' * holds}{self.formulas.name(formula)}", reason)
+
+    def sizes(self) -> list[str]:
+        return [repr(symbol(number)) for number in range(len(self._symbols))]
+
+    def _array(self, handle: str, kind: ArrayKind, reason: str) -> None:
+        source = self._source
+        data, edge = source.variable("data"), source.variable("edge")
+        if kind.is_tensor:
+            miss_if(source, f"type({handle}) is not {source.constant(Tensor)}", reason)
+            source.line(f"sharing = {handle}._sharing")
+            current = f"{handle}._tracer is None and (sharing is None or sharing.version == sharing.storage.version)"
+            source.line(f"{data}, {edge} = {handle}._var if {current} else {source.call(read, handle)}")
+            miss_if(source, f"{edge} is {'' if kind.requires_grad else 'not '}None", reason)
         else:
-            guard_static(source, name, leaf)
-    return operands
+            miss_if(source, f"not isinstance({handle}, {source.constant(np.ndarray)})", reason)
+            source.line(f"{data}, {edge} = {source.call(as_supported_array, handle)}, None")
+        dtype = source.constant(kind.type.dtype)
+        miss_if(source, f"{data}.dtype is not {dtype} and {data}.dtype != {dtype}", reason)
+        self._shape(data, self._traced.shapes[len(self.operands)], reason)
+        self.operands.append(Operand(kind, handle, data, edge))
+
+    def _shape(self, data: str, shape: Shape, reason: str) -> None:
+        """A symbol takes its value from the first axis that has it."""
+        source = self._source
+        for axis, size in enumerate(shape):
+            if isinstance(size, Size) and repr(size) not in self._symbols:
+                self._symbols.add(repr(size))
+                miss_if(source, f"{data}.ndim != {len(shape)} or ({size!r} := {data}.shape[{axis}]) < 2", reason)
+        miss_if(source, f"{data}.shape != {tuple(shape)!r}", reason)
 
 
 def sameness(edges: Sequence[Edge | None]) -> list[int]:

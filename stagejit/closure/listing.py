@@ -52,7 +52,11 @@ def _stage_lines(
 def stage_listing(replay: Replay, lowered: bool) -> Listing:
     """The full stages. A later stage's inputs are cotangents, and it captures what was saved."""
     printer, lines = Printer(), []
-    captured = {i: "" for i, each in enumerate(replay.traced.inputs) if each.operand >= replay.argument_count}
+    captured = {
+        i: ""
+        for i, each in enumerate(replay.traced.inputs)
+        if each.operand is None or each.operand >= replay.argument_count
+    }
     for stage, variant in replay.compiled.stage.full_stages():
         own, slots = _stage_lines(printer, stage, captured, lowered)
         lines += own

@@ -8,6 +8,8 @@ import numpy as np
 
 from stagejit.backends import build
 from stagejit.backends.interface import KernelCost
+from stagejit.ir.graph import with_sizes
+from stagejit.ir.sizes import substitute
 from stagejit.stages.stage import Stage
 
 
@@ -65,15 +67,19 @@ def _rows(stage: int, costs: Sequence[KernelCost]) -> Iterator[KernelRow]:
     yield from sorted((_total(stage, name, group) for name, group in by_name.items()), key=lambda row: -row.seconds)
 
 
-def profile_stages(stage: Stage, arrays: Sequence[Any]) -> Profile:
+def profile_stages(stage: Stage, arrays: Sequence[Any], sizes: tuple[int, ...]) -> Profile:
     """Runs the full stages, with cotangents of one."""
     rows: list[KernelRow] = []
     for each, variant in stage.full_stages():
-        executable = build(each.options.backend, each.graph, each.result_count, each.options.optimize)
+        executable = build(
+            each.options.backend, with_sizes(each.graph, sizes), each.result_count, each.options.optimize
+        )
         slots = [*arrays, *executable.run(*arrays)]
         rows += _rows(each.number, executable.profile(*arrays))
         if variant is not None:
             saved = [slots[slot] for slot in each.saved]
             inputs = zip(variant.takes, variant.stage.graph.inputs)
-            arrays = [saved[at] if at < len(saved) else np.ones(x.shape, x.dtype) for at, x in inputs]
+            arrays = [
+                saved[at] if at < len(saved) else np.ones(substitute(x.shape, sizes), x.dtype) for at, x in inputs
+            ]
     return Profile(tuple(rows))

@@ -1,22 +1,24 @@
 """One trace of a function, and the generated code that replays it on a hit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.compiled_stage import CompiledStage
-from stagejit.closure.guards import Operand, guard_arguments, guard_array, miss_if, sameness, written_and_shared
+from stagejit.closure.guards import Guards, Miss, miss_if, sameness, written_and_shared
 from stagejit.closure.node import Closure
 from stagejit.closure.signature import ArrayKind, Signature
 from stagejit.closure.source import Source, listed
-from stagejit.eager.context import GradMode
+from stagejit.eager.context import GradMode, Rewindable
 from stagejit.eager.handle import read, share, write
 from stagejit.eager.tape import Var, new_var
 from stagejit.eager.tensor import Tensor, wrap
+from stagejit.ir.sizes import substitute
 from stagejit.stages.stage import Options, Stage
-from stagejit.trace import Result, SharedView, Traced
+from stagejit.trace import GRADIENT_LEAVES_TRACE
+from stagejit.tracing.records import Computed, Result, SharedView, Traced
 from stagejit.trees import Tree, container, flatten
 
 
@@ -26,8 +28,16 @@ class Fallback(NamedTuple):
     reason: str
 
 
-GRADIENT_LEAVES_TRACE = Fallback("an inner sj.grad is taken by an input that another input was computed from")
+class Match(NamedTuple):
+    """What a call that passes the guards would run on."""
+
+    inputs: tuple[np.ndarray, ...]
+    captured: tuple[Tensor, ...]
+    sizes: tuple[int, ...]
+
+
 _SHARED_UPDATE = Fallback("an input that the function changes shares its data with another input")
+_LEAF_UPDATE = Fallback("the function writes to a leaf that requires grad")
 _SAMENESS_DIFFERS = "the inputs that are the same tensor changed, which an inner sj.grad can see"
 
 
@@ -39,23 +49,29 @@ def _commit(target: Any, new: Var, recorded: bool) -> None:
             target[...] = wrap(new)
 
 
-def _share(view: Tensor, source: Any, shared: SharedView) -> None:
+def _writes_to_leaf(target: Tensor) -> bool:
+    base = (target._sharing and target._sharing.base) or target
+    assert isinstance(base, Tensor)
+    return base.requires_grad and base.is_leaf
+
+
+def _share(view: Tensor, source: Any, shared: SharedView, sizes: tuple[int, ...]) -> None:
     if isinstance(source, Tensor):
         read(source)
-        share(view, source, shared.steps, shared.detached)
+        share(view, source, substitute(shared.steps, sizes) if sizes else shared.steps, shared.detached)
 
 
-class Match(NamedTuple):
-    """What a call that passes the guards would run on."""
-
-    inputs: tuple[np.ndarray, ...]
-    captured: tuple[Tensor, ...]
+def _rewind(generators: Sequence[Rewindable], states: Sequence[Any], outcome: Any) -> Any:
+    for generator, state in zip(generators, states):
+        generator.set_state(state)
+    return outcome
 
 
 class Replay:
     """`run(args, kwargs, probe)` gives the result, a `Miss` or a `Fallback`; with `probe`, a `Match` or a `Miss`.
 
-    A captured tensor is fetched from where `state` found it. Any other is the one that was traced.
+    Only a call that gives a result changes anything. A captured tensor is fetched from where `state`
+    found it; any other is the one that was traced.
     """
 
     def __init__(
@@ -68,64 +84,101 @@ class Replay:
     ) -> None:
         self.traced, self.signature = traced, Signature.of(args, kwargs)
         self.source = source = Source("replay", "args, kwargs, probe")
-        operands = guard_arguments(source, self.signature)
-        self.argument_count = len(operands)
-        found = state.guard(source) if state else {}
-        for tensor in traced.captured:
-            name, path = found.get(tensor) or (source.constant(tensor), "a captured tensor")
-            kind = ArrayKind.of(tensor)
-            operands.append(guard_array(source, name, kind, f"{path} is no longer {kind}"))
-        self._operands = operands
+        guards = Guards(source, traced)
+        guards.arguments(self.signature)
+        self.argument_count = len(guards.operands)
+        guards.captured([ArrayKind.of(x) for x in traced.captured], state.guard(source) if state else {})
+        guards.assumptions()
+        self._operands, self._formulas, self._sizes = guards.operands, guards.formulas, guards.sizes()
+        self.is_general = bool(self._sizes or traced.numbers)
         arrays = [x for x in flatten((args, kwargs))[0] if isinstance(x, Tensor | np.ndarray)]
         self._guard_relations([*arrays, *traced.captured])
 
-        starts = [x.requires_grad and x.operand in traced.started for x in traced.inputs]
-        flags = [start or operands[x.operand].kind.requires_grad for x, start in zip(traced.inputs, starts)]
+        flags = [
+            x.operand is not None
+            and ((x.requires_grad and x.operand in traced.started) or self._operands[x.operand].kind.requires_grad)
+            for x in traced.inputs
+        ]
         self.compiled = CompiledStage(Stage(traced.graph, flags, options))
-        self._finish(self._run_stage(starts))
+        self._finish(self._record(self._run_stage()))
         self.run = source.build()
 
     def _guard_relations(self, handles: list[Any]) -> None:
         source, traced = self.source, self.traced
+
+        def fall_back_if(condition: str, fallback: Fallback) -> None:
+            source.line(f"if not probe and {condition}: return {source.constant(fallback)}")
+
         if traced.gradients:
             edges = source.assign(listed([x.edge for x in self._operands]))
             expected = sameness([read(x).edge if isinstance(x, Tensor) else None for x in handles])
             miss_if(source, f"{source.call(sameness, edges)} != {source.constant(expected)}", _SAMENESS_DIFFERS)
-        inputs = listed([self._operands[x.operand].data for x in traced.inputs])
-        captured = listed([x.handle for x in self._operands[self.argument_count :]])
-        source.line(f"if probe: return {source.call(Match, inputs, captured)}")
-        for gradient in traced.gradients:
-            source.line(
-                f"if {source.call(gradient.leaves_trace, edges)}: return {source.constant(GRADIENT_LEAVES_TRACE)}"
-            )
-        if written := [*traced.started, *(update.operand for update in traced.updates)]:
-            shared = source.call(
-                written_and_shared, listed([x.handle for x in self._operands]), source.constant(written)
-            )
-            source.line(f"if {shared}: return {source.constant(_SHARED_UPDATE)}")
+            for gradient in traced.gradients:
+                fall_back_if(source.call(gradient.leaves_trace, edges), Fallback(GRADIENT_LEAVES_TRACE))
+        written = [*traced.started, *(x.operand for x in traced.updates), *(at for at, _ in traced.grads_written)]
+        if written:
+            everything = listed([x.handle for x in self._operands])
+            fall_back_if(source.call(written_and_shared, everything, source.constant(written)), _SHARED_UPDATE)
+        for update in traced.updates:
+            if update.recorded and (target := self._operands[update.operand]).kind.requires_grad:
+                fall_back_if(source.call(_writes_to_leaf, target.handle), _LEAF_UPDATE)
 
-    def _run_stage(self, starts: list[bool]) -> list[str]:
-        """Gives an expression for the `Var` of each output of the traced graph."""
-        source, stage = self.source, self.compiled.stage
-        kept = {*stage.saved, *stage.results}
-        datas, edges = [], []
-        for slot, (each, start) in enumerate(zip(self.traced.inputs, starts)):
-            operand: Operand = self._operands[each.operand]
-            is_borrowed = not operand.kind.is_tensor and slot in kept
-            datas.append(source.assign(f"{operand.data}.copy()") if is_borrowed else operand.data)
-            edges.append(
-                source.assign(f"{source.call(read, f'{operand.handle}.requires_grad_()')}[1]")
-                if start
-                else operand.edge
-            )
-        compiled = source.constant(self.compiled)
-        source.line(f"outputs = {compiled}.run{listed(datas)}")
+    def _run_stage(self) -> list[str]:
+        """Gives an expression for the data in each of the stage's slots."""
+        source, traced, stage = self.source, self.traced, self.compiled.stage
+        generators = source.constant(traced.generators)
+        if traced.generators:
+            states = f"[generator.get_state() for generator in {generators}]"
+            source.line(f"states = {states}" if traced.checks else f"states = {states} if probe else ()")
+
+        def leave_if(condition: str, outcome: str) -> None:
+            rewound = source.call(_rewind, generators, "states", outcome) if traced.generators else outcome
+            source.line(f"if {condition}: return {rewound}")
+
+        kept, datas = {*stage.saved, *stage.results}, []
+        for slot, each in enumerate(traced.inputs):
+            if each.operand is None:
+                datas.append(self._formulas.name(each.formula))
+            elif not (operand := self._operands[each.operand]).kind.is_tensor and slot in kept:
+                datas.append(source.assign(f"{operand.data}.copy()"))
+            else:
+                datas.append(operand.data)
+        captured = listed([x.handle for x in self._operands[self.argument_count :]])
+        match = source.call(Match, listed(datas), captured, listed(self._sizes))
+        sizes = [f"sizes={listed(self._sizes)}"] if self._sizes else []
+        run = f"{source.constant(self.compiled)}.run({', '.join([*datas, *sizes])})"
+        slots = [*datas, *(f"outputs[{index}]" for index in range(stage.result_count))]
+        if not traced.checks:
+            leave_if("probe", match)
+            source.line(f"outputs = {run}")
+            return slots
+        # The path that was traced may fail, by an index out of range, on data that doesn't take it.
+        source.line(f"try: outputs = {run}")
+        source.line("except (IndexError, ValueError): outputs = None")
+        leave_if("outputs is None", source.constant(Miss("the traced path failed on these values")))
+        for output, expected, line in traced.checks:
+            differs = f"{slots[stage.results[output]]}.tobytes() != {source.constant(expected.tobytes())}"
+            leave_if(differs, source.constant(Miss(f"the value that Python asked for at {line} changed")))
+        leave_if("probe", match)
+        return slots
+
+    def _record(self, slots: list[str]) -> list[str]:
+        """Puts the closure on the tape, and gives an expression for the `Var` of each output of the graph."""
+        source, traced, stage = self.source, self.traced, self.compiled.stage
+        edges = []
+        for each in traced.inputs:
+            if each.operand is not None and each.requires_grad and each.operand in traced.started:
+                edges.append(
+                    source.assign(source.call(read, f"{self._operands[each.operand].handle}.requires_grad_()") + "[1]")
+                )
+            else:
+                edges.append("None" if each.operand is None else self._operands[each.operand].edge)
+        inputs = len(edges)
         if stage.is_recorded:
-            source.line(f"node = {source.call(Closure, compiled, listed(edges), listed([*datas, '*outputs']))}")
-        for index in range(stage.result_count):
-            edges.append(f"(node, {index})" if stage.requires_grad[len(datas)] else "None")
-            datas.append(f"outputs[{index}]")
-        return [source.call(new_var, listed([datas[slot], edges[slot]])) for slot in stage.results]
+            parts = listed(edges), listed([*slots[:inputs], "*outputs"]), listed(self._sizes)
+            source.line(f"node = {source.call(Closure, source.constant(self.compiled), *parts)}")
+        edges += [f"(node, {i})" if stage.requires_grad[inputs + i] else "None" for i in range(stage.result_count)]
+        return [source.call(new_var, listed([slots[slot], edges[slot]])) for slot in stage.results]
 
     def _finish(self, outputs: list[str]) -> None:
         source, traced = self.source, self.traced
@@ -134,7 +187,9 @@ class Replay:
             source.line(source.call(_commit, target, outputs[update.output], str(update.recorded)))
         names: dict[Result, str] = {}
 
-        def name(result: Result) -> str:
+        def name(result: Any) -> str:
+            if not isinstance(result, Result):
+                return self._formulas.name(result.formula) if isinstance(result, Computed) else source.constant(result)
             if result not in names:
                 if not result.is_operand:
                     names[result] = source.assign(source.call(wrap, outputs[result.position]))
@@ -145,9 +200,12 @@ class Replay:
             return names[result]
 
         for view in traced.views:
-            source.line(source.call(_share, name(view.view), name(view.source), source.constant(view)))
-        leaves = [name(x) if isinstance(x, Result) else source.constant(x) for x in traced.leaves]
-        source.line(f"return {self._packed(traced.tree, iter(leaves))}")
+            source.line(
+                source.call(_share, name(view.view), name(view.source), source.constant(view), listed(self._sizes))
+            )
+        for position, grad in traced.grads_written:
+            source.line(f"{self._operands[position].handle}._grad = {name(grad)}")
+        source.line(f"return {self._packed(traced.tree, iter(list(map(name, traced.leaves))))}")
 
     def _packed(self, tree: Tree | None, leaves: Iterator[str]) -> str:
         if tree is None:

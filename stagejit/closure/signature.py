@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import struct
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,10 @@ from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor, as_supported_array
 from stagejit.ir.types import Type
+from stagejit.tracing.records import Place
 from stagejit.trees import Tree, argument_paths, flatten
+
+_NUMBERS = (int, float, np.float32, np.float64, np.int64)
 
 
 class ArrayKind(NamedTuple):
@@ -91,6 +94,26 @@ class Signature(NamedTuple):
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.leaves))}){'' if self.grad_enabled else ' under no_grad'}"
+
+    def places(self) -> Iterator[tuple[Place, Any]]:
+        """The sizes and the numbers, which a trace may come to take at run time."""
+        for position, leaf in enumerate(self.leaves):
+            if isinstance(leaf, ArrayKind):
+                yield from ((Place(position, axis), size) for axis, size in enumerate(leaf.type.shape))
+            elif type(leaf.value) in _NUMBERS:
+                yield Place(position, None), leaf.key
+
+    def family(self) -> Any:
+        """All but the `places`."""
+        leaves = [
+            (x.is_tensor, x.type.dtype, len(x.type.shape), x.requires_grad)
+            if isinstance(x, ArrayKind)
+            else type(x.value)
+            if type(x.value) in _NUMBERS
+            else x
+            for x in self.leaves
+        ]
+        return self.tree, self.keys, tuple(leaves), self.grad_enabled
 
     def difference_from(self, earlier: Signature) -> str | None:
         if (self.tree, self.keys) != (earlier.tree, earlier.keys):

@@ -10,7 +10,7 @@ from stagejit.backends.counters import TOTALS
 from stagejit.closure.compile import checked_options
 from stagejit.closure.guards import Miss
 from stagejit.closure.listing import stage_listing
-from stagejit.closure.replay import GRADIENT_LEAVES_TRACE, Fallback, Replay
+from stagejit.closure.replay import Fallback, Replay
 from stagejit.closure.signature import ArrayKind, Signature
 from stagejit.eager.context import GRAD_ENABLED, TRACER
 from stagejit.eager.tensor import Tensor
@@ -19,7 +19,8 @@ from stagejit.ir.graph import Graph, GraphBuilder
 from stagejit.ir.primitive import Family
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.stages.stage import Options
-from stagejit.trace import NeedsEagerError, Traced, trace_function
+from stagejit.trace import trace_function
+from stagejit.tracing.records import NeedsEagerError, Traced
 
 
 def _types_only(signature: Signature) -> Signature:
@@ -53,9 +54,9 @@ class Trace:
             if not isinstance(result := replay.run(args, {}, False), Miss):
                 break
         else:
-            self._replays.append(self._adapted(args))
-            result = self._replays[-1].run(args, {}, False)
-        if isinstance(result, Fallback):
+            if not isinstance(result := (adapted := self._adapted(args)).run(args, {}, False), Miss):
+                self._replays.append(adapted)
+        if isinstance(result, Fallback | Miss):
             raise TracingError(f"a trace can't serve this call: {result.reason}")
         return result
 
@@ -65,7 +66,7 @@ class Trace:
         if difference := _types_only(signature).difference_from(_types_only(original)):
             raise ValueError(f"the arguments differ from those that were traced: {difference}")
         has_callback = any(node.family is Family.OPAQUE for node in traced.graph.nodes)
-        rigid = traced.runs_backward or traced.started or traced.updates or has_callback
+        rigid = traced.runs_backward or traced.started or traced.updates or traced.grads_read or has_callback
         if rigid or (GRAD_ENABLED.get() and not original.grad_enabled):
             reason = signature.difference_from(original) or self._replays[0].run(args, {}, True).reason
             raise ValueError(f"this trace holds only for the gradients that it was traced with: {reason}")
@@ -82,6 +83,6 @@ def trace(fn: Callable[..., Any], args: Sequence[Any], nderivs: int | None = 0) 
     TOTALS.traces += 1
     try:
         made = Trace(trace_function(fn, args, {}), args, options)
-    except NeedsEagerError:
-        raise TracingError(f"this call can't be traced: {GRADIENT_LEAVES_TRACE.reason}") from None
+    except NeedsEagerError as error:
+        raise TracingError(f"this call can't be traced: {error}") from None
     return made, made(*args)

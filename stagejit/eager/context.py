@@ -12,9 +12,21 @@ import numpy as np
 
 from stagejit.ir.graph import Value
 from stagejit.ir.primitive import Apply
+from stagejit.ir.sizes import JUDGE, Judge
+from stagejit.ir.types import Shape
 
 
-class Tracing(Apply, Protocol):
+class Rewindable(Protocol):
+    """A random generator. A call that bails out puts its state back."""
+
+    def __hash__(self) -> int: ...
+
+    def get_state(self) -> Any: ...
+
+    def set_state(self, state: Any) -> None: ...
+
+
+class Tracing(Apply, Judge, Protocol):
     """What the tape asks of a trace. Calling it applies a primitive to traced values or arrays."""
 
     def proxy(self, tensor: Any) -> Any:
@@ -28,12 +40,34 @@ class Tracing(Apply, Protocol):
     def concrete(self, data: Value | np.ndarray) -> np.ndarray:
         """What a traced value holds in the call that is being traced."""
 
+    def observe(self, value: Value) -> np.ndarray:
+        """Like `concrete`, but each replay checks that the value is the same."""
+
+    def current(self, value: Any) -> Any:
+        """`value` with each symbolic size replaced by what it is in the call that is being traced."""
+
+    def assume(self, formula: Any, holds: bool) -> None:
+        """Guards the truth of a formula of sizes and numbers."""
+
+    def host_input(
+        self,
+        function: Callable[..., np.ndarray],
+        arguments: tuple[Any, ...],
+        shape: Shape,
+        generator: Rewindable | None = None,
+    ) -> Value:
+        """An input that `function(*arguments)` gives on each call, as a fresh array. It may draw from `generator`."""
+
+    def read_grad(self, proxy: Any) -> Any:
+        """The `.grad` that a proxy starts with, which from now on is guarded."""
+
     def note_gradient(self, reached: Collection[Any], targets: Collection[Any] | None) -> None:
         """A backward pass is about to visit the `reached` nodes, for these edges or for every leaf."""
 
 
 GRAD_ENABLED: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 TRACER: ContextVar[Tracing | None] = ContextVar("tracer", default=None)
+SCOPE: ContextVar[str] = ContextVar("scope", default="")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _EARLIER_MODES: ContextVar[tuple[bool, ...]] = ContextVar("earlier_modes", default=())
@@ -76,8 +110,21 @@ def enable_grad() -> GradMode:
 
 @contextmanager
 def tracing(tracer: Tracing | None) -> Iterator[None]:
-    token = TRACER.set(tracer)
+    tokens = TRACER.set(tracer), JUDGE.set(tracer)
     try:
         yield
     finally:
-        TRACER.reset(token)
+        TRACER.reset(tokens[0])
+        JUDGE.reset(tokens[1])
+
+
+@contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Labels the nodes that are traced inside it, and their derivatives, in listings. Scopes nest."""
+    if not isinstance(name, str) or not name.isprintable() or not name:
+        raise ValueError(f"a scope's name must be one line of text, not {name!r}")
+    token = SCOPE.set(f"{SCOPE.get()}/{name}" if SCOPE.get() else name)
+    try:
+        yield
+    finally:
+        SCOPE.reset(token)

@@ -84,7 +84,7 @@ def backpropagate(
     if tracer := TRACER.get():
         tracer.note_gradient(reached, targets)
     if targets is None:
-        wanted = {node: [0] for node in reached if type(node) is Leaf}
+        wanted = {node: [0] for node in reached if isinstance(node, Leaf)}
     nodes = sorted(reached, key=_order)
     leading = _needed_edges(nodes, wanted)
 

@@ -160,6 +160,8 @@ def reshape_copies(handle: Handle, shape: Shape) -> bool:
     if handle._sharing is None or handle._sharing.route is None:
         return False
     steps = steps_of(handle._sharing.route)
+    if tracer := TRACER.get():
+        steps, shape = tracer.current((tuple(steps), shape))
     stand_in = np.empty(steps[0].shape, BOOL)
     for step in steps:
         stand_in = step.primitive.evaluate(stand_in, **step.attrs)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.eager.context import GradMode, Tracing, tracing
+from stagejit.eager.dynamic import Dynamic
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import read, read_in_mode
 from stagejit.eager.tape import Var, new_var, record
@@ -20,6 +21,7 @@ from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import TracingError
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
 from stagejit.ir.types import TAPE, Type
+from stagejit.trees import flatten
 
 
 class _PrivateTape(NamedTuple):
@@ -95,17 +97,16 @@ opaque: Primitive = Primitive(
 )
 
 
-def _holds_tensor(value: Any) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return any(isinstance(item, Tensor) or _holds_tensor(item) for item in items)
-
-
 def trace_opaque(tracer: Tracing, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
     """Adds `function(*args)` to the trace. It runs once now, since nothing else can tell its results' types."""
-    if any(map(_holds_tensor, args)):
+    if any(isinstance(leaf, Tensor) for arg in args if not isinstance(arg, Tensor) for leaf in flatten(arg)[0]):
         raise TracingError(f"pass each tensor to {name} as an argument of its own, not inside a container")
     places = [index for index, arg in enumerate(args) if isinstance(arg, Tensor)]
     operands = [read_in_mode(args[index]) for index in places]
+    for leaf in flatten(list(args))[0]:  # a callback's types and arguments are fixed
+        for number in leaf.shape if isinstance(leaf, Tensor) else [leaf]:
+            if type(number) is Dynamic:
+                number.fixed()
     requires_grad = [x.edge is not None for x in operands]
     others = [None if isinstance(arg, Tensor) else arg for arg in args]
 

@@ -151,7 +151,7 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     if not any(edges) or primitive.derivative is None:
         if type(result) is tuple:
             return tuple(new_var((data, None)) for data in result)
-        return result if bare == len(operands) else new_var((result, None))
+        return result if bare == len(operands) and type(result) is np.ndarray else new_var((result, None))
     if type(result) is tuple:
         node = PrimitiveNode(primitive, attrs, operands, datas, edges, result)
         return tuple(node.output(data, index) for index, data in enumerate(result))

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from stagejit.eager.context import GRAD_ENABLED, TRACER
+from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
-from stagejit.eager.tape import Edge, Leaf, Var, new_var, owned, record, stopped
+from stagejit.eager.tape import Edge, Leaf, Var, new_var, owned, plain_apply, record, stopped
 from stagejit.errors import ConversionError, GradientError, TracingError, UnsupportedError
-from stagejit.ir.types import Shape, supported
+from stagejit.ir.types import Shape, broadcast_shapes, supported
 from stagejit.ops.arithmetic import add, cast
 from stagejit.ops.shaping import filled
 
 # By NumPy function or ufunc, by (ufunc, method), or by the name of an operator that NumPy has no function for.
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+UNREAD: Any = object()  # the `.grad` of a proxy, until the traced function asks for it
 
 
 def _method(key: Any) -> Callable[..., Any]:
@@ -52,9 +56,9 @@ def _equality(ufunc: np.ufunc) -> Callable[[Tensor, Any], Any]:
 def _store(out: Any, result: Tensor, ufunc: np.ufunc) -> Any:
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot cast ufunc '{ufunc.__name__}' output from {result.dtype} to {out.dtype}")
-    if isinstance(out, Tensor) and result.shape == out.shape:
+    if isinstance(out, Tensor) and shape_of(result) == shape_of(out):
         write(out, converted(read(result), out.dtype))
-    elif np.broadcast_shapes(result.shape, out.shape) == out.shape:
+    elif broadcast_shapes(shape_of(result), shape_of(out)) == shape_of(out):
         out[...] = result
     else:
         raise ValueError(f"an output of shape {out.shape} doesn't match the broadcast shape {result.shape}")
@@ -70,6 +74,8 @@ class Tensor(Handle):
         if isinstance(data, Tensor):
             var = stopped(read(data).data)
             var = var if dtype is None else converted(var, supported(np.dtype(dtype)))
+        elif type(data) is Dynamic:
+            var = number_as(data, supported(np.array(data.value, dtype).dtype))
         else:
             var = new_var((as_supported_array(np.array(data, dtype, order="C", subok=True)), None))
         self._var, self._grad, self._sharing, self._tracer = var, None, None, TRACER.get()
@@ -112,24 +118,20 @@ class Tensor(Handle):
         edge = read(self).edge
         return edge is None or isinstance(edge[0], Leaf)
 
-    def _grad_owner(self) -> Tensor:
-        own, tracer = local(self), TRACER.get()
-        if tracer is not None and tracer.is_proxy(own):
-            raise TracingError(
-                "a compiled function can't use the .grad of a tensor from outside it; "
-                "take gradients with sj.grad, or pass them as arguments"
-            )
-        return own
-
     @property
     def grad(self) -> Tensor | None:
-        return self._grad_owner()._grad
+        own = local(self)
+        if own._grad is UNREAD and own._tracer is not None:
+            own._grad = own._tracer.read_grad(own)
+        return own._grad
 
     @grad.setter
     def grad(self, grad: Tensor | None) -> None:
-        if grad is not None and (not isinstance(grad, Tensor) or (grad.dtype, grad.shape) != (self.dtype, self.shape)):
+        if grad is not None and (
+            not isinstance(grad, Tensor) or (grad.dtype, shape_of(grad)) != (self.dtype, shape_of(self))
+        ):
             raise GradientError(f".grad must be None or a {self.dtype} tensor of shape {self.shape}")
-        self._grad_owner()._grad = grad
+        local(self)._grad = grad
 
     def backward(self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False) -> None:
         """Adds the gradient of this tensor to the `.grad` of every leaf that it was computed from."""
@@ -139,7 +141,7 @@ class Tensor(Handle):
             leaf = node.tensor()
             if leaf is None or read(leaf).edge != (node, 0):
                 continue
-            if leaf._grad is None:
+            if leaf.grad is None:
                 leaf._grad = wrap(found)
             elif create_graph or leaf._grad.requires_grad:
                 leaf._grad = wrap(record(add, read(leaf._grad), found))
@@ -154,18 +156,28 @@ class Tensor(Handle):
 
     # Leaving the tape
 
-    def _concrete(self, use: str) -> np.ndarray:
-        data = read(self).data
-        if not isinstance(data, np.ndarray):
-            raise TracingError(
-                f"{use} needs the value of a traced tensor, which would be frozen into the compiled function. "
-                "Use np.where to choose between values, or move this step outside."
-            )
-        return data
+    def _observed(self, as_dtype: Any = None) -> np.ndarray:
+        """The data. In a trace, a guard checks it on each call, or checks just its conversion `as_dtype`."""
+        data, tracer = read(self).data, TRACER.get()
+        if isinstance(data, np.ndarray) or tracer is None:
+            return data
+        if (
+            as_dtype is not None
+            and np.isfinite(tracer.concrete(data)).all()
+            and abs(tracer.concrete(data)).max(initial=0) < 2**62
+        ):
+            data = tracer(cast, data, dtype=np.dtype(as_dtype))
+        return tracer.observe(data)
 
     def numpy(self) -> np.ndarray:
         """The data, read-only and without a copy."""
-        array = self._concrete("conversion to an ndarray").view()
+        data = read(self).data
+        if not isinstance(data, np.ndarray):
+            raise TracingError(
+                "converting a traced tensor to an ndarray would freeze its value into the compiled function. "
+                "Call NumPy's functions on the tensor itself, or move this step outside."
+            )
+        array = data.view()
         array.flags.writeable = False
         return array
 
@@ -179,22 +191,22 @@ class Tensor(Handle):
         return np.array(array, dtype, copy=copy)
 
     def item(self) -> Any:
-        return self._concrete(".item()").item()
+        return self._observed().item()
 
     def tolist(self) -> Any:
-        return self._concrete(".tolist()").tolist()
+        return self._observed().tolist()
 
     def __bool__(self) -> bool:
-        return bool(self._concrete("a Python branch or bool()"))
+        return bool(self._observed(bool))
 
     def __float__(self) -> float:
-        return float(self._concrete("float()").item())
+        return float(self._observed().item())
 
     def __int__(self) -> int:
-        return int(self._concrete("int()").item())
+        return int(self._observed(np.int64).item())
 
     def __index__(self) -> int:
-        return self._concrete("an index or a size").__index__()
+        return self._observed().__index__()
 
     def __repr__(self) -> str:
         data, edge = self._var if self._tracer else read(self)
@@ -202,7 +214,7 @@ class Tensor(Handle):
         return f"tensor({shown}, dtype={data.dtype}{', requires_grad=True' if edge else ''})"
 
     def __format__(self, spec: str) -> str:
-        return format(self._concrete("formatting"), spec) if spec else repr(self)
+        return format(self._observed(), spec) if spec else repr(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.is_leaf:
@@ -231,7 +243,8 @@ class Tensor(Handle):
 
     @property
     def shape(self) -> Shape:
-        return local(self)._var.data.shape
+        own = local(self)
+        return own._var.data.shape if own._tracer is None else tuple(map(for_user, own._var.data.shape))
 
     @property
     def dtype(self) -> np.dtype:
@@ -239,7 +252,7 @@ class Tensor(Handle):
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(shape_of(self))
 
     @property
     def size(self) -> int:
@@ -254,9 +267,9 @@ class Tensor(Handle):
         return self.size * self.itemsize
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not self.ndim:
             raise TypeError("len() of a 0-d tensor")
-        return self.shape[0]
+        return operator.index(shape_of(self)[0])
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
@@ -334,9 +347,23 @@ def as_supported_array(value: Any) -> np.ndarray:
     return array
 
 
+def shape_of(value: Any) -> Shape:
+    """The shape as the IR has it, where `.shape` gives the user's view of a symbolic size."""
+    return local(value)._var.data.shape if isinstance(value, Tensor) else np.shape(value)
+
+
+def number_as(number: Any, dtype: np.dtype) -> Var:
+    """A Python number as a 0-d value. One that changes from call to call becomes an input of the trace."""
+    if type(number) is Dynamic and number.is_live and (tracer := TRACER.get()):
+        return new_var((tracer.host_input(np.array, (number, dtype), ()), None))
+    return new_var((np.array(number, dtype), None))
+
+
 def operand(value: Any) -> Any:
-    """A `Var` for a tensor, and a bare ndarray for anything else."""
-    return read_in_mode(value) if isinstance(value, Tensor) else as_supported_array(value)
+    """A `Var` for a tensor or a changing number, and a bare ndarray for anything else."""
+    if isinstance(value, Tensor):
+        return read_in_mode(value)
+    return number_as(value, np.array(value.value).dtype) if type(value) is Dynamic else as_supported_array(value)
 
 
 def converted(value: Any, dtype: np.dtype) -> Any:
@@ -351,7 +378,7 @@ def seed(output: Tensor, gradient: Any) -> tuple[Edge, Var]:
     if gradient is None:
         if any(size != 1 for size in var.shape):
             raise GradientError("grad can be implicitly created only for scalar outputs; pass a cotangent")
-        return var.edge, new_var((filled(record, 1, var), None))
+        return var.edge, new_var((filled(plain_apply(), 1, var), None))
     given = read(gradient) if isinstance(gradient, Tensor) else owned(as_supported_array(gradient))
     if given.shape != var.shape:
         raise GradientError(f"the cotangent has shape {given.shape}, but its output has shape {var.shape}")

@@ -107,7 +107,9 @@ class Jobs:
         """A buffer that holds just this value, in order, and that has no other role."""
         buffer, layout = self.view(value)
         flat = layout.reshaped((value.type.size,))
-        is_dense = flat is not None and buffer.size == value.type.size and (buffer.size < 2 or flat.strides == (1,))
+        is_dense = (
+            flat is not None and buffer.size == value.type.size and (buffer.size in (0, 1) or flat.strides == (1,))
+        )
         if buffer.is_scratch and is_dense:
             return buffer
         target = View(Buffer(value.dtype, value.type.size), Layout.dense(value.shape))
@@ -138,7 +140,7 @@ class Jobs:
             follows = root in self._views
             target = self._views[root] if follows else self._new_view(root)
             target = target.flipped() if flipped else target
-            if first.shape[-1]:
+            if first.shape[-1] != 0:
                 self._append(Job(node, output.shape, node.operands, target, follows))
             elif not follows:
                 self._copy(Constant(identity("add", output.dtype)), target)
@@ -155,7 +157,7 @@ class Jobs:
         buffer, layout = self._new_view(node.output)
         windows = node.primitive.body(*node.operands, **node.attrs)
         has_gaps = any(span.step != 1 for window in windows for span in window)
-        if sum(part.type.size for part in node.operands) < buffer.size:
+        if sum(part.type.size for part in node.operands) != buffer.size:
             zero = Constant(np.zeros((), buffer.dtype))
             for window in [whole(layout.shape)] if has_gaps else _around(windows[0], layout.shape):
                 if 0 not in window_shape(window):

@@ -15,6 +15,7 @@ import numpy as np
 
 from stagejit.ir.layout import Layout
 from stagejit.ir.scalar import Instruction
+from stagejit.ir.sizes import estimate
 from stagejit.ir.types import Shape
 
 
@@ -83,9 +84,9 @@ class Launch:
         return math.prod(self.shape)
 
     def footprint(self, access: Access) -> int:
-        """The bytes of one operand that the launch touches."""
-        sizes = [size for size, stride in zip(self.shape, access.strides) if stride or access.indirect]
-        return min(access.buffer.nbytes, math.prod(sizes) * access.buffer.dtype.itemsize)
+        """Roughly, the bytes of one operand that the launch touches."""
+        sizes = [size for size, stride in zip(self.shape, access.strides) if stride != 0 or access.indirect]
+        return min(estimate(access.buffer.size), estimate(math.prod(sizes))) * access.buffer.dtype.itemsize
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,9 +4,10 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
-from stagejit.ir.graph import Graph, Node, Value
+from stagejit.ir.graph import Graph, Value
 from stagejit.ir.layout import Window, window_shape
 from stagejit.ir.primitive import Family
+from stagejit.ir.sizes import estimate
 from stagejit.ops.movement import slice_, window_of_repeats
 from stagejit.stages.passes import Simplifier, remove_dead_code, simplify
 
@@ -27,7 +28,7 @@ def remove_identities(graph: Graph) -> Graph:
         if node.primitive.cost == 0:
             renamed[node.output] = node.primitive.body(None, *operands)
         else:
-            nodes.append(Node(node.primitive, operands, node.attrs, node.outputs))
+            nodes.append(node._replace(operands=operands))
     return replace(graph, nodes=tuple(nodes), outputs=tuple(renamed.get(x, x) for x in graph.outputs))
 
 
@@ -44,7 +45,7 @@ def _only_sliced(graph: Graph) -> dict[Value, list[Window]]:
         elif (
             node.family is Family.ELEMENTWISE
             and output not in used_whole
-            and sum(math.prod(window_shape(window)) for window in windows[output]) <= output.type.size
+            and estimate(sum(math.prod(window_shape(each)) for each in windows[output])) <= estimate(output.type.size)
         ):
             found[output] = list(windows[output])
             for operand in node.operands:
@@ -74,6 +75,7 @@ def push_slices(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         if node.output in pushed:
+            builder.origin = node.origin
             for window in pushed[node.output]:
                 operands = tuple(part(x, window, node.output) for x in node.operands)
                 parts[node.output, window] = builder.emit(node.primitive, operands, node.attrs)

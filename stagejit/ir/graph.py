@@ -10,6 +10,7 @@ import numpy as np
 
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, with_typed_numbers
 from stagejit.ir.printer import listing
+from stagejit.ir.sizes import Size, substitute
 from stagejit.ir.types import Type
 
 
@@ -43,11 +44,19 @@ class Constant(Value):
         return f"constant({self.type})" if self.shape else str(self.array[()])
 
 
+class Origin(NamedTuple):
+    """Where a node, or the node that it is a derivative of, was traced."""
+
+    scope: str = ""
+    line: str = ""
+
+
 class Node(NamedTuple):
     primitive: Primitive
     operands: tuple[Value, ...]
     attrs: Attrs
     outputs: tuple[Value, ...]
+    origin: Origin = Origin()
 
     @property
     def output(self) -> Value:
@@ -85,6 +94,7 @@ class GraphBuilder:
         self.stage = stage
         self.inputs = list(inputs)
         self.nodes: list[Node] = []
+        self.origin = Origin()  # of the nodes that are added next
 
     def input(self, type: Type) -> Value:
         self.inputs.append(Value(type, self.stage))
@@ -100,13 +110,30 @@ class GraphBuilder:
         inferred = primitive.infer(*operands, **attrs)
         several = primitive.family is Family.OPAQUE
         outputs = tuple([Value(type, self.stage) for type in (inferred if several else (inferred,))])
-        self.nodes.append(Node(primitive, operands, attrs, outputs))
+        self.nodes.append(Node(primitive, operands, attrs, outputs, self.origin))
         return outputs if several else outputs[0]
 
     def copy(self, node: Node, renamed: dict[Value, Value]) -> None:
         """Applies `node` to the new names of its operands, and notes those of its outputs."""
+        self.origin = node.origin
         made = self.emit(node.primitive, tuple([renamed.get(x, x) for x in node.operands]), node.attrs)
         renamed.update(zip(node.outputs, made if node.family is Family.OPAQUE else (made,)))
 
     def finish(self, outputs: Sequence[Value]) -> Graph:
         return Graph(tuple(self.inputs), tuple(self.nodes), tuple(outputs), self.stage)
+
+
+def with_sizes(graph: Graph, sizes: Sequence[Any]) -> Graph:
+    """`graph` with each symbol replaced by its item of `sizes`."""
+    builder = GraphBuilder(graph.stage)
+    renamed = {
+        value: builder.input(substitute(value.type, sizes) if value.shape else value.type) for value in graph.inputs
+    }
+    for node in graph.nodes:
+        builder.copy(node._replace(attrs=substitute(node.attrs, sizes)), renamed)
+    return builder.finish([renamed.get(value, value) for value in graph.outputs])
+
+
+def is_symbolic(graph: Graph) -> bool:
+    values = [*graph.inputs, *(node.output for node in graph.nodes)]
+    return any(isinstance(size, Size) for value in values for size in value.shape)

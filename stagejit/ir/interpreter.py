@@ -7,6 +7,7 @@ import numpy as np
 
 from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.primitive import Attrs, Family, Primitive, with_typed_numbers
+from stagejit.ir.sizes import substitute
 from stagejit.memory import empty
 
 POOLED_ELEMENTS = 16_384  # from here on, fresh pages from malloc would cost more than the arithmetic
@@ -33,18 +34,19 @@ def array_of(value: Value, known: dict[Value, Any]) -> Any:
     return value.array if isinstance(value, Constant) else known[value]
 
 
-def evaluate_node(node: Node, known: dict[Value, Any]) -> None:
+def evaluate_node(node: Node, known: dict[Value, Any], sizes: Sequence[int] = ()) -> None:
     """Adds the node's outputs to `known`."""
-    result = evaluate_quietly(node.primitive, [array_of(x, known) for x in node.operands], node.attrs)
+    attrs = substitute(node.attrs, sizes) if sizes else node.attrs
+    result = evaluate_quietly(node.primitive, [array_of(x, known) for x in node.operands], attrs)
     known.update(zip(node.outputs, result if node.family is Family.OPAQUE else (result,)))
 
 
-def interpret(graph: Graph, arrays: Sequence[Any]) -> list[Any]:
+def interpret(graph: Graph, arrays: Sequence[Any], sizes: Sequence[int] = ()) -> list[Any]:
     known: dict[Value, Any] = dict(zip(graph.inputs, arrays))
     last_use = {x: node for node in graph.nodes for x in node.operands}
     outputs = set(graph.outputs)
     for node in graph.nodes:
-        evaluate_node(node, known)
+        evaluate_node(node, known, sizes)
         for x in node.operands:
             if last_use[x] is node and x not in outputs:
                 known.pop(x, None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stagejit.ir.sizes import exact_quotient
 from stagejit.ir.types import Shape
 
 
@@ -19,8 +20,10 @@ class Span(NamedTuple):
         return slice(self.start, stop if stop >= 0 else None, self.step)
 
     def __repr__(self) -> str:
-        stop = self.as_slice().stop
-        return f"{self.start}:{'' if stop is None else stop}" + (f":{self.step}" if self.step != 1 else "")
+        stop = self.start + self.length * self.step
+        return f"{self.start}:{'' if isinstance(stop, int) and stop < 0 else stop}" + (
+            f":{self.step}" if self.step != 1 else ""
+        )
 
 
 Window = tuple[Span, ...]
@@ -74,7 +77,9 @@ class Layout(NamedTuple):
         strides: list[int] = []
         run, stride = 1, 1  # what is left of the evenly spaced run of elements being divided up
         for size in reversed(shape):
-            while run % size:
+            while (left := exact_quotient(run, size)) is None:
+                if not remaining:
+                    return None
                 outer_size, outer_stride = remaining.pop()
                 if run == 1:
                     stride = outer_stride
@@ -82,5 +87,5 @@ class Layout(NamedTuple):
                     return None
                 run *= outer_size
             strides.append(stride)
-            run, stride = run // size, stride * size
+            run, stride = left, stride * size
         return Layout(shape, tuple(reversed(strides)), self.offset)

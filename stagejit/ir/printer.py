@@ -28,7 +28,8 @@ class Printer:
 
     def node(self, node: Node) -> str:
         arguments = [*map(self.name, node.operands), *(f"{k}={_attribute(v)}" for k, v in node.attrs.items())]
-        return f"{self.typed(node.outputs)} = {node.primitive.name}({', '.join(arguments)})"
+        scope = f"  # {node.origin.scope}" if node.origin.scope else ""
+        return f"{self.typed(node.outputs)} = {node.primitive.name}({', '.join(arguments)}){scope}"
 
 
 def _attribute(value: Any) -> str:

@@ -16,7 +16,7 @@ _INDEX = np.array([[3, 0, -1], [0, 0, 2]])
 def _check_index(index: Value, rows: int) -> None:
     if index.dtype != INT64:
         raise TypeError("indices must be int64")
-    if rows == 0 and index.type.size:
+    if rows == 0 and index.type.size != 0:
         raise IndexError("index is out of bounds for an axis of size 0")
 
 

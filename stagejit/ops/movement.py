@@ -1,6 +1,7 @@
 """Primitives that move elements without computing on them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from stagejit.ir.graph import Rewriter, Value
 from stagejit.ir.layout import Layout, Span, Window, along, whole, window_shape
 from stagejit.ir.primitive import Apply, Attrs, Example, Family, Primitive, Rules
+from stagejit.ir.sizes import UndecidedError
 from stagejit.ir.types import Shape, Type
 from stagejit.ops.shaping import broadcast, filled, unbroadcast
 
@@ -53,8 +55,9 @@ def _check_window(shape: Shape, window: Window) -> None:
         last = span.start + (span.length - 1) * span.step
         return span == Span(0, 0) or (span.length > 0 and span.step != 0 and 0 <= span.start < size > last >= 0)
 
-    if len(window) != len(shape) or not all(map(fits, window, shape)):
-        raise IndexError(f"the window {window} does not lie within shape {shape}")
+    with suppress(UndecidedError):  # the trace's guards settle it
+        if len(window) != len(shape) or not all(map(fits, window, shape)):
+            raise IndexError(f"the window {window} does not lie within shape {shape}")
 
 
 def _slice_type(x: Value, window: Window) -> Type:
@@ -160,7 +163,7 @@ def _concatenate_type(*parts: Any, axis: int) -> Type:
 
 def _concatenate_windows(*parts: Any, axis: int) -> list[Window]:
     lengths = [part.shape[axis] for part in parts]
-    spans = [Span(start if length else 0, length) for start, length in zip(accumulate([0, *lengths]), lengths)]
+    spans = [Span(start if length != 0 else 0, length) for start, length in zip(accumulate([0, *lengths]), lengths)]
     return [along(parts[0].shape, axis, span) for span in spans]
 
 

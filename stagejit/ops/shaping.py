@@ -40,8 +40,12 @@ def unbroadcast(rw: Rewriter, x: Value) -> Value:
     return reshaped(rw, node.operands[0], with_rank(node.operands[0].shape, len(x.shape))) if node else x
 
 
+def _has_negative(shape: Shape) -> bool:
+    return any(isinstance(size, int) and size < 0 for size in shape)
+
+
 def _reshape_type(x: Value, shape: Shape) -> Type:
-    if math.prod(shape) != math.prod(x.shape) or any(size < 0 for size in shape):
+    if math.prod(shape) != math.prod(x.shape) or _has_negative(shape):
         raise ValueError(f"cannot reshape array of size {math.prod(x.shape)} into shape {shape}")
     return Type(x.dtype, shape)
 
@@ -69,7 +73,7 @@ reshape: Primitive = Primitive(
 
 
 def _broadcast_type(x: Any, shape: Shape) -> Type:
-    if broadcast_shapes(x.shape, shape) != shape or any(size < 0 for size in shape):
+    if broadcast_shapes(x.shape, shape) != shape or _has_negative(shape):
         raise ValueError(f"cannot broadcast shape {x.shape} to {shape}")
     return Type(x.dtype, shape)
 
@@ -137,6 +141,8 @@ def _sum_of_broadcast(rw: Rewriter, x: Value, axes: tuple[int, ...], shape: Shap
         return None
     source = unbroadcast(rw, x)
     copies = math.prod(x.shape[axis] for axis in axes if source.shape[axis] == 1)
+    if not isinstance(copies, int):
+        return None
     return rw(broadcast, rw(PRIMITIVES["mul"], rw(sum_, source, axes=axes), copies), shape=shape)
 
 

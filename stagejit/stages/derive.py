@@ -42,6 +42,7 @@ def derive(
         reads_outputs, reads = derivative.reads(needed)
         operands: list[Any] = [recall(x) if kept else x.type for x, kept in zip(node.operands, reads)]
         outputs = [recall(x) if reads_outputs else None for x in node.outputs]
+        builder.origin = node.origin
         for operand, gradient in zip(node.operands, derivative(builder, given, outputs, operands, needed, node.attrs)):
             if gradient is not None:
                 accumulate(operand, gradient)

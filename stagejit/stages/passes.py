@@ -15,6 +15,7 @@ import numpy as np
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
 from stagejit.ir.interpreter import evaluate_quietly
 from stagejit.ir.primitive import Attrs, Family, Primitive
+from stagejit.ir.sizes import UndecidedError, symbols_in
 from stagejit.ops.shaping import broadcast
 
 
@@ -79,6 +80,7 @@ class Simplifier(GraphBuilder):
         return result
 
     def copy_pinned(self, node: Node, renamed: dict[Value, Value]) -> None:
+        self.origin = node.origin
         self._append(node.primitive, tuple(renamed.get(x, x) for x in node.operands), node.attrs)
         renamed.update(zip(node.outputs, self.nodes[-1].outputs))
         for output in self.nodes[-1].outputs:
@@ -108,7 +110,7 @@ class Simplifier(GraphBuilder):
         arrays = [x.array for x in operands if isinstance(x, Constant)]
         if not self._folds or len(arrays) < len(operands):
             return None
-        if primitive.infer(*operands, **attrs).size > sum(array.size for array in arrays):
+        if symbols_in(attrs) or primitive.infer(*operands, **attrs).size > sum(array.size for array in arrays):
             return None  # a broadcast is cheaper to compute than to read
         return self._constant(Constant(np.array(evaluate_quietly(primitive, arrays, attrs), order="C")))
 
@@ -121,7 +123,10 @@ class Simplifier(GraphBuilder):
             if sources != operands:
                 shape = primitive.infer(*operands, **attrs).shape
                 return self(broadcast, self.emit(primitive, sources, attrs), shape=shape)
-        return primitive.rewrite(self, *operands, **attrs) if primitive.rewrite else None
+        try:
+            return primitive.rewrite(self, *operands, **attrs) if primitive.rewrite else None
+        except UndecidedError:  # it might not hold for every size
+            return None
 
 
 def _sweep(graph: Graph, builder: Simplifier, pinned: Collection[Value] | None) -> Graph:

@@ -8,6 +8,7 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.primitive import Family
+from stagejit.ir.sizes import estimate
 
 _CHEAP_FAMILIES = (Family.ELEMENTWISE, Family.VIEW, Family.ASSEMBLY, Family.GATHER)
 _CHEAP_COST = 4
@@ -55,7 +56,7 @@ def choose_saved(graph: Graph, read: Collection[Value]) -> list[Value]:
 
     # What is in memory anyway is only read again; anything else is written first.
     stored = {*graph.inputs, *graph.outputs}
-    costs = [(value.type.nbytes + _BYTES_PER_ARRAY) * (1 if value in stored else 2) for value in values]
+    costs = [(estimate(value.type.nbytes) + _BYTES_PER_ARRAY) * (1 if value in stored else 2) for value in values]
     scale = max(1, 4 * sum(costs) // _UNCUTTABLE)
     # Value i is the edge from vertex 2i to vertex 2i + 1. Flow runs from the reads back to the sources.
     start, end = 2 * len(values), 2 * len(values) + 1

@@ -51,6 +51,11 @@ class Stage:
         self.number, self.options = graph.stage, options
         sources = [value for value, flag in zip(graph.inputs, requires_grad) if flag]
         pinned = downstream(graph, sources).intersection(graph.outputs) if sources else set()
+        # Taken before merging can join results that share nothing on the eager tape.
+        parts = (
+            independent_parts(backward_path(graph, pinned, downstream(graph, sources))[0]) if len(pinned) > 1 else {}
+        )
+        part_of_result = [parts.get(value) for value in graph.outputs]
         # Lowering simplifies too, which is enough for a stage that nothing will be derived from.
         graph = simplify(graph, pinned, sources) if options.optimize and pinned else remove_dead_code(graph)
         active = downstream(graph, sources) if pinned else set(sources)
@@ -72,10 +77,9 @@ class Stage:
         self.is_recorded = bool(path)
         used = {operand for node in path for operand in node.operands if operand in active}
         self.feeding = frozenset(index for index, value in enumerate(results) if value in used)
-        parts = independent_parts(path)
         # A backward pass frees only the part that it runs through, as it would eagerly.
-        self.parts: tuple[Value | None, ...] = tuple(parts.get(value) for value in outputs)
         self.part_count = len(set(parts.values()))
+        self.parts = {slot - len(inputs): part for slot, part in zip(self.results, part_of_result) if part is not None}
 
     def full_request(self) -> Request:
         """A recorded backward pass from every result to every input."""

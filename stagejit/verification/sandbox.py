@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from stagejit.eager.context import tracing
+from stagejit.eager.context import Rewindable, Tracing, tracing
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import user_line
 from stagejit.ir.interpreter import evaluate
 from stagejit.ir.primitive import Family, Primitive, Rules
-from stagejit.ir.types import FLOAT64
+from stagejit.ir.types import FLOAT64, Shape
 from stagejit.ops.arithmetic import overwrite, stop_gradient
 from stagejit.ops.elementwise import flat
 
@@ -28,7 +28,7 @@ def widened(value: Any) -> Any:
     return value.astype(FLOAT64) if isinstance(value, np.ndarray) and value.dtype == FLOAT32 else value
 
 
-class Sandbox:
+class Sandbox(Tracing):
     """Takes a tracer's place, but computes each operation at once with NumPy, on the ordinary tape.
 
     As in a trace, a nested compiled function runs its Python, and an outside tensor has a stand-in.
@@ -64,6 +64,28 @@ class Sandbox:
 
     def concrete(self, data: Any) -> np.ndarray:
         return data
+
+    def observe(self, value: Any) -> np.ndarray:
+        return value
+
+    def current(self, value: Any) -> Any:
+        return value
+
+    def host_input(
+        self,
+        function: Callable[..., np.ndarray],
+        arguments: tuple[Any, ...],
+        shape: Shape,
+        generator: Rewindable | None = None,
+    ) -> Any:
+        with tracing(None):
+            array = function(*arguments)
+        return widened(array) if self.wide else array
+
+    def assume(self, formula: Any, holds: bool) -> NoReturn:
+        raise AssertionError("nothing is symbolic in an eager run")
+
+    is_positive = refuse = read_grad = assume  # type: ignore[assignment]
 
     def note_gradient(self, reached: Collection[Any], targets: Collection[Any] | None) -> None:
         pass

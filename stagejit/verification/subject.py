@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,12 +11,13 @@ import numpy as np
 from stagejit.closure.compile import CompiledFunction
 from stagejit.closure.eager_call import call_eagerly
 from stagejit.closure.guards import written_and_shared
-from stagejit.closure.replay import GRADIENT_LEAVES_TRACE, Fallback, Match
+from stagejit.closure.replay import Fallback, Match
 from stagejit.eager.context import tracing
 from stagejit.eager.grad import grad
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor, as_supported_array, wrap
 from stagejit.errors import VerificationError
+from stagejit.trace import GRADIENT_LEAVES_TRACE
 from stagejit.trees import flatten, paths, unflatten
 from stagejit.verification.operands import isolated, named_operands, reachable
 from stagejit.verification.report import Report
@@ -52,8 +52,6 @@ class Subject:
     ) -> None:
         self.report, self._function, self._loss_fn = report, function, loss_fn
         self._leaves, self._tree = flatten((args, kwargs))
-        if not function._enabled or os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):
-            raise self._never_hit("it is disabled by enabled=False or STAGEJIT_DISABLE")
         replay, _ = function._replay_for(args, kwargs)
         if isinstance(replay, Fallback):
             raise self._never_hit(replay.reason)
@@ -64,7 +62,7 @@ class Subject:
         if any(
             x.leaves_trace([read(x).edge if isinstance(x, Tensor) else None for x in arrays]) for x in traced.gradients
         ):
-            raise self._never_hit(GRADIENT_LEAVES_TRACE.reason)
+            raise self._never_hit(GRADIENT_LEAVES_TRACE)
         updated = [update.operand for update in traced.updates]
         if (written := [*traced.started, *updated]) and written_and_shared(arrays, written):
             raise self._never_hit("an input that the function changes shares its data with another input")

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Protocol
 
 from stagejit.backends.cpu.assembly import Function
+from stagejit.ir.sizes import estimate, least
 
 
 class Spec(Protocol):
@@ -21,8 +22,11 @@ class Extent(NamedTuple):
     per_row: int = 0
     per_start: int = 0
 
-    def at(self, rows: int) -> int:
-        return self.fixed + self.per_row * rows
+    def least(self, tile: "TileSizes") -> int:
+        return least(self.fixed + self.per_row * tile.least)
+
+    def usual(self, tile: "TileSizes") -> int:
+        return estimate(self.fixed + self.per_row * tile.usual)
 
     def times(self, factor: int) -> "Extent":
         return Extent(self.fixed * factor, self.per_row * factor)

@@ -65,9 +65,12 @@ def write(key: str, code: bytes) -> None:
             _trim(folder)
         _writes += 1
         descriptor, partial = tempfile.mkstemp(".partial", f"{key}.", folder)
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(_checksum(key, code) + code)
-        os.replace(partial, folder / f"{key}.kernel")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(_checksum(key, code) + code)
+            os.replace(partial, folder / f"{key}.kernel")
+        except OSError:
+            os.unlink(partial)
 
 
 def _trim(folder: Path) -> None:

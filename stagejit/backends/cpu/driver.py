@@ -89,10 +89,11 @@ def part_function() -> Function:
 
 
 def program_function() -> Function:
-    """The tuple holds the scratch arena, the constants, the inputs and the outputs."""
-    fn = Function(PTR, PTR)
-    program, holder = fn.parameters
-    arrays, run_part = holder.offset(_TUPLE_ITEMS), program.word(2, PTR)
+    """The tuple holds the table, the scratch arena, the constants, the inputs and the outputs."""
+    fn = Function(PTR)
+    (holder,) = fn.parameters
+    program = holder.offset(_TUPLE_ITEMS).load(PTR).offset(_ARRAY_DATA).load(PTR)
+    arrays, run_part = holder.offset(_TUPLE_ITEMS + 8), program.word(2, PTR)
     flags = Variable(fn.const(I32, _C_CONTIGUOUS))
     with fn.loop(0, program.word(1) + 2) as index:
         flags.set(flags.get() & arrays.word(index, PTR).offset(_ARRAY_FLAGS).load(I32))
@@ -111,8 +112,8 @@ def program_function() -> Function:
 
 
 @cache
-def entry_points() -> tuple[Callable[[int, tuple[Any, ...]], int], int]:
+def entry_points() -> tuple[Callable[[tuple[Any, ...]], int], int]:
     """The program's interpreter, which releases the GIL, and the address of the part's."""
     _check_object_layout()
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.py_object)
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)
     return prototype(jit.load(program_function())), jit.load(part_function())

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, repeat
-from operator import itemgetter
+from itertools import accumulate, repeat, zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,8 @@ from stagejit.fuse.launches import launches
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph, GraphBuilder
 from stagejit.ir.interpreter import interpret
-from stagejit.ir.types import Shape, Type
+from stagejit.ir.sizes import evaluator, least, most
+from stagejit.ir.types import Type
 from stagejit.memory import SMALL_BYTES, empty, take
 from stagejit.ops.shaping import broadcast
 
@@ -31,75 +31,86 @@ _PROFILED_RUNS = 7
 _array_in: Callable[..., np.ndarray] = np.ndarray
 
 
-def _allocator(types: Sequence[Type], results: int) -> Callable[[], Sequence[np.ndarray]]:
+def _allocator(types: Sequence[Type], results: int) -> Callable[[tuple[int, ...]], Sequence[np.ndarray]]:
     """Runs no Python code for each small array or saved value: large saved values share one block."""
-    small = [index for index, type in enumerate(types) if type.nbytes < SMALL_BYTES]
-    shapes, dtypes = [types[index].shape for index in small], [types[index].dtype for index in small]
-    if len(small) == len(types):
-        return lambda: tuple(map(np.empty, shapes, dtypes))
-    large = [index for index, type in enumerate(types) if type.nbytes >= SMALL_BYTES]
-    own = [types[index].nbytes for index in large if index < results]
-    *offsets, shared = [0] * len(own) + list(
-        accumulate([padded(types[i].nbytes) for i in large[len(own) :]], initial=0)
-    )
-    large_shapes, large_dtypes = [types[index].shape for index in large], [types[index].dtype for index in large]
-    in_order = itemgetter(*np.argsort([*small, *large]).tolist(), 0)
+    room = [most(type.nbytes) for type in types]
+    small = [index for index, nbytes in enumerate(room) if nbytes < SMALL_BYTES]
+    large = [index for index, nbytes in enumerate(room) if nbytes >= SMALL_BYTES]
+    shapes, large_shapes = (evaluator(tuple(types[index].shape for index in each)) for each in (small, large))
+    dtypes, large_dtypes = ([types[index].dtype for index in each] for each in (small, large))
+    if not large:
+        return lambda sizes: tuple(map(np.empty, shapes(sizes), dtypes))
+    own = [room[index] for index in large if index < results]
+    *offsets, shared = [0] * len(own) + list(accumulate([padded(room[i]) for i in large[len(own) :]], initial=0))
+    order = np.argsort([*small, *large]).tolist()
 
-    def allocate() -> Sequence[np.ndarray]:
+    def allocate(sizes: tuple[int, ...]) -> Sequence[np.ndarray]:
         blocks = [*map(take, own), *(repeat(take(shared), len(large) - len(own)) if shared else ())]
-        return in_order([*map(np.empty, shapes, dtypes), *map(_array_in, large_shapes, large_dtypes, blocks, offsets)])[
-            :-1
+        arrays = [
+            *map(np.empty, shapes(sizes), dtypes),
+            *map(_array_in, large_shapes(sizes), large_dtypes, blocks, offsets),
         ]
+        return list(map(arrays.__getitem__, order))
 
     return allocate
 
 
 class CpuExecutable:
+    """The symbols of its graph, if it has any, are bounded."""
+
     def __init__(self, graph: Graph, results: int, fuse: bool) -> None:
         self.graph, self._results, self._fuse = graph, results, fuse
         self.launches = launches(graph, fuse)
         self._allocate = _allocator([value.type for value in graph.outputs], results)
-        self._large = [index for index, value in enumerate(graph.inputs) if value.type.nbytes >= _WORTH_A_VARIANT_BYTES]
-        self._for_repeats: dict[tuple[Shape, ...], CpuExecutable] = {}
+        self._large = [
+            at for at, value in enumerate(graph.inputs) if least(value.type.nbytes) >= _WORTH_A_VARIANT_BYTES
+        ]
+        self._for_repeats: dict[tuple[tuple[bool, ...], ...], CpuExecutable] = {}
         self.program: Program | None = None
 
-    def run(self, *arrays: Any) -> Sequence[np.ndarray]:
-        if self._large and [index for index in self._large if 0 in arrays[index].strides]:
-            sources = list(map(_without_repeats, arrays))
-            if (variant := self._variant(tuple([x.shape for x in sources]))) is not self:
-                return variant.run(*sources)
+    def plan(self) -> Program:
+        self.program = Program(self.launches, len(self.graph.inputs), POOL.size)
+        return self.program
+
+    def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> Sequence[np.ndarray]:
+        if self._large and (repeating := [at for at in self._large if _repeats(arrays[at])]):
+            axes = tuple([_repeats(x) if at in repeating else () for at, x in enumerate(arrays)])
+            sources = [
+                x[tuple([slice(1 if flag else None) for flag in each])] if each else x for x, each in zip(arrays, axes)
+            ]
+            return self._variant(axes).run(*sources, sizes=sizes)
         program = self.program
         if program is None or program.thread_count != POOL.size:
-            program = self.program = Program(self.launches, len(arrays), POOL.size)
+            program = self.plan()
         TOTALS.native_calls += 1
-        return self._execute(program, arrays)
+        return self._execute(program, arrays, sizes)
 
-    def _variant(self, shapes: tuple[Shape, ...]) -> CpuExecutable:
-        """For inputs that are broadcast from these shapes, as the cotangent of a sum is."""
-        if shapes == tuple([value.shape for value in self.graph.inputs]):
-            return self
-        if shapes not in self._for_repeats:
-            builder = GraphBuilder(self.graph.stage)
-            inputs = zip(self.graph.inputs, shapes)
-            renamed = {x: builder(broadcast, builder.input(Type(x.dtype, shape)), shape=x.shape) for x, shape in inputs}
+    def _variant(self, repeated: tuple[tuple[bool, ...], ...]) -> CpuExecutable:
+        """For inputs that are broadcast along these axes, as the cotangent of a sum is."""
+        if repeated not in self._for_repeats:
+            builder, renamed = GraphBuilder(self.graph.stage), {}
+            for value, axes in zip(self.graph.inputs, repeated):
+                shape = tuple(1 if flag else size for size, flag in zip_longest(value.shape, axes))
+                renamed[value] = builder(broadcast, builder.input(Type(value.dtype, shape)), shape=value.shape)
             for node in self.graph.nodes:
                 builder.copy(node, renamed)
             graph = lower(builder.finish([renamed.get(x, x) for x in self.graph.outputs]), self._fuse)
-            self._for_repeats[shapes] = CpuExecutable(graph, self._results, self._fuse)
-        return self._for_repeats[shapes]
+            self._for_repeats[repeated] = CpuExecutable(graph, self._results, self._fuse)
+        return self._for_repeats[repeated]
 
-    def _execute(self, program: Program, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    def _execute(self, program: Program, arrays: Sequence[np.ndarray], sizes: tuple[int, ...]) -> Sequence[np.ndarray]:
         if program.workers > POOL.workers:
             POOL.start_workers(program.workers)
         size = program.arena_bytes
         arena = take(size) if size > _TINY_ARENA_BYTES else np.empty(size, np.uint8)
-        outputs = self._allocate()
-        status = program.interpreter(program.address, (arena, program.constants, *arrays, *outputs))
+        outputs = self._allocate(sizes)
+        table = program.table_for(sizes) if sizes else program.table
+        status = program.interpreter((table, arena, program.constants, *arrays, *outputs))
         if status == driver.NOT_CONTIGUOUS:
             arrays = [x if x.flags.c_contiguous else _contiguous(x) for x in arrays]
-            status = program.interpreter(program.address, (arena, program.constants, *arrays, *outputs))
+            status = program.interpreter((table, arena, program.constants, *arrays, *outputs))
         if status:
-            interpret(self.graph, arrays)  # which raises NumPy's own error, naming the value at fault
+            interpret(self.graph, arrays, sizes)  # which raises NumPy's own error, naming the value at fault
             raise IndexError("an index is out of bounds")
         return outputs
 
@@ -108,15 +119,17 @@ class CpuExecutable:
         program = Program(self.launches, len(arrays), POOL.size, stopwatches)
         runs = []
         for _ in range(_PROFILED_RUNS):
-            self._execute(program, arrays)
+            self._execute(program, arrays, ())
             runs.append(stopwatches.read_and_reset())
         return min(runs, key=lambda costs: sum(cost.seconds for cost in costs))
 
 
-def _without_repeats(array: np.ndarray) -> np.ndarray:
-    if array.nbytes < _WORTH_A_VARIANT_BYTES:
-        return array
-    return array[tuple([slice(1 if stride == 0 else None) for stride in array.strides])]
+def _repeats(array: np.ndarray) -> tuple[bool, ...]:
+    """Along which axes, or nothing if along none."""
+    if 0 not in array.strides:
+        return ()
+    axes = tuple([stride == 0 and size > 1 for size, stride in zip(array.shape, array.strides)])
+    return axes if True in axes else ()
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:

@@ -33,7 +33,8 @@ _machine = cache(_new_machine)
 
 @cache
 def _engine() -> llvm.ExecutionEngine:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host()))
+    # LLVM's own memory manager may put a kernel's constants beyond the 2 GiB that its code can reach.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host()), use_lmm=True)
     # Never freed: a worker may still be spinning in its code at exit.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine

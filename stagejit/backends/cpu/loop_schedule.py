@@ -10,6 +10,7 @@ from stagejit.backends.cpu.calls import Call, Extent, TileSizes
 from stagejit.backends.cpu.loop_kernel import TERMS_PER_BLOCK, LoopSpec, OperandSpec, Spacing
 from stagejit.backends.cpu.target import Target
 from stagejit.fuse.loop_ir import Loop
+from stagejit.ir.sizes import estimate
 
 _LONG_CHAIN_COST = 20  # from here on, two vectors at a time hide the instructions' latency
 _WORTH_WIDENING = 100_000  # instructions; below it, the longer compilation never pays
@@ -30,7 +31,7 @@ def _merged_axes(loop: Loop, extents: Sequence[Extent]) -> list[_Axis]:
         axis = _Axis(extent, tuple(x.strides[position] for x in loop.operands), position in loop.reduced)
         if (
             axes
-            and not extent.per_row
+            and extent.per_row == 0
             and axes[-1][1:] == (tuple(s * extent.fixed for s in axis.strides), axis.is_reduced)
         ):
             axis = axis._replace(extent=axes.pop().extent.times(extent.fixed))
@@ -41,16 +42,16 @@ def _merged_axes(loop: Loop, extents: Sequence[Extent]) -> list[_Axis]:
 
 
 def _lanes(most: int, axis: _Axis, tile: TileSizes) -> int:
-    return min(most, 1 << (axis.extent.at(tile.least).bit_length() - 1))
+    return min(most, 1 << (axis.extent.least(tile).bit_length() - 1))
 
 
 def _cost_of_vectorising(loop: Loop, axis: _Axis, most: int, tile: TileSizes) -> float:
     """Instructions for each element."""
-    lanes, extent = _lanes(most, axis, tile), axis.extent.at(tile.usual)
+    lanes, extent = _lanes(most, axis, tile), axis.extent.usual(tile)
     reductions = {store.operand for store in loop.stores if store.combine and not loop.operands[store.operand].indirect}
     per_vector = loop.cost + 2
     for position, (operand, stride) in enumerate(zip(loop.operands, axis.strides)):
-        if operand.indirect and axis.strides[operand.indirect.source]:
+        if operand.indirect and axis.strides[operand.indirect.source] != 0:
             per_vector += 6 * lanes
         elif position not in reductions:
             per_vector += 1 if stride in (0, 1) else 2 * lanes
@@ -67,10 +68,10 @@ def schedule_loop(loop: Loop, extents: Sequence[Extent], tile: TileSizes, target
     dtypes = [each.dtype for each in loop.body]
     most = target.lanes(max(4, *(x.itemsize for x in [x for x in dtypes if x.kind == "f"] or dtypes)))
     vector = min(reversed(axes), key=lambda axis: _cost_of_vectorising(loop, axis, most, tile))
-    lanes, length = _lanes(most, vector, tile), vector.extent.at(tile.usual)
+    lanes, length = _lanes(most, vector, tile), vector.extent.usual(tile)
     if (
         (loop.cost >= _LONG_CHAIN_COST or loop.reduced)
-        and loop.cost * loop.points >= _WORTH_WIDENING
+        and loop.cost * estimate(loop.points) >= _WORTH_WIDENING
         and (length % (2 * most) == 0 or length >= 16 * most)
         and set(vector.strides) <= {0, 1}
         and not any(x.indirect for x in loop.operands)
@@ -89,7 +90,7 @@ def schedule_loop(loop: Loop, extents: Sequence[Extent], tile: TileSizes, target
         operands.append(
             OperandSpec(access.buffer.dtype, walk, spacing, is_invariant, access.indirect and access.indirect.source)
         )
-    terms = math.prod(axis.extent.at(tile.usual) for axis in axes if axis.is_reduced) // (
+    terms = math.prod(axis.extent.usual(tile) for axis in axes if axis.is_reduced) // (
         lanes if vector.is_reduced else 1
     )
     spec = LoopSpec(

@@ -29,6 +29,7 @@ from stagejit.fuse.loop_ir import (
 )
 from stagejit.ir.layout import Layout
 from stagejit.ir.scalar import Instruction
+from stagejit.ir.sizes import least
 
 _MOST_ROWS = 6  # each takes a general register
 _FMA_LATENCY = 5
@@ -56,7 +57,7 @@ class ThinProduct(Loop):
 def is_thin(product: Product) -> bool:
     """Too few columns to fill a vector: such a product is better as a loop along another axis."""
     dtype = product.operands[0].buffer.dtype
-    return dtype.kind != "f" or product.shape[COLUMNS] * dtype.itemsize < 16 or product.shape[COLUMNS] == 2
+    return dtype.kind != "f" or least(product.shape[COLUMNS]) < (4 if dtype.itemsize == 4 else 3)
 
 
 def as_loop(product: Product) -> Loop:
@@ -117,12 +118,11 @@ def choose_panel(dtype: np.dtype, rows: int, columns: int, target: Target) -> Pa
 
 def schedule_product(product: Product, extents: Sequence[Extent], tile: TileSizes, target: Target) -> Call:
     out, left, right = product.operands
-    rows, columns, dtype = extents[ROWS].at(tile.usual), product.shape[COLUMNS], out.buffer.dtype
+    rows, columns, dtype = extents[ROWS].usual(tile), least(product.shape[COLUMNS]), out.buffer.dtype
     packed = isinstance(product, PackedProduct)
     panel = product.panel if isinstance(product, PackedProduct) else choose_panel(dtype, rows, columns, target)
-    spec = ProductSpec(
-        panel, _block_rows(rows, columns, panel, target), packed, 0 < columns % panel.width < panel.lanes
-    )
+    overlaps = columns != product.shape[COLUMNS] or 0 < columns % panel.width < panel.lanes
+    spec = ProductSpec(panel, _block_rows(rows, columns, panel, target), packed, overlaps)
     strides = [*(x.strides[BATCH] for x in product.operands), out.strides[ROWS], left.strides[ROWS]]
     strides += [left.strides[INNER], right.strides[INNER]]
     return Call(spec, tuple(extents), (product.stores[0].accumulates, *(x * dtype.itemsize for x in strides)))
@@ -130,7 +130,7 @@ def schedule_product(product: Product, extents: Sequence[Extent], tile: TileSize
 
 def schedule_pack(pack: Pack, extents: Sequence[Extent]) -> Call:
     inner, inner_stride, itemsize = pack.shape[1], pack.operands[1].strides[1], pack.panel.dtype.itemsize
-    transposes = inner_stride == 1 and inner >= pack.panel.lanes
+    transposes = inner_stride == 1 and least(inner) >= pack.panel.lanes
     spec = PackSpec(pack.panel, "columns" if pack.column_stride == 1 else "inner" if transposes else "neither")
     static = (inner, pack.columns, inner_stride * itemsize, pack.column_stride * itemsize)
     return Call(spec, (Extent(0, per_start=extents[0].per_row), extents[0]), static)

@@ -16,6 +16,7 @@ from stagejit.backends.cpu.target import Target, host
 from stagejit.backends.cpu.tiling import Task, make_tasks
 from stagejit.fuse.buffers import padded, plan_arena
 from stagejit.fuse.loop_ir import Access, Buffer, Launch, Loop, Product
+from stagejit.ir.sizes import Size, UndecidedError, evaluator, least, most
 from stagejit.memory import aligned_bytes
 
 _ARENA, _CONSTANTS, _ARGUMENTS = range(3)  # the arrays that the driver is given
@@ -51,20 +52,32 @@ def _moments(tasks: list[Task]) -> Iterator[list[Buffer]]:
 
 class Program:
     def __init__(self, launches: list[Launch], inputs: int, thread_count: int, link: Linker | None = None) -> None:
+        if any(least(size) < 1 for launch in launches for size in launch.shape):
+            raise UndecidedError("a kernel's loops always run at least once")
         self.thread_count = thread_count
         self.tasks = make_tasks(find_regions(launches, host()), thread_count, host())
         self.workers = max([task.parts for task in self.tasks], default=1) - 1
         moments = list(_moments(self.tasks))
         buffers = dict.fromkeys(buffer for moment in moments for buffer in moment)
-        self._offsets, self.arena_bytes = plan_arena(moments, {x: padded(x.nbytes) for x in buffers if x.is_scratch})
+        self._offsets, self.arena_bytes = plan_arena(
+            moments, {x: padded(most(x.nbytes)) for x in buffers if x.is_scratch}
+        )
         self.constants = self._gather_constants([x for x in buffers if x.constant is not None])
         self._link: Linker = link or (lambda task, member, spec: (kernel_address(spec), ()))
 
         self.interpreter, run_part = driver.entry_points()
         pool = [threads.POOL.table.ctypes.data, threads.caller_address()] if self.workers else [0, 0]
         words = _record([inputs, run_part, *pool], [self._task(task) for task in self.tasks])
-        self._table = np.array(words, np.int64)
-        self.address: int = self._table.ctypes.data
+        self.table = np.array([0 if isinstance(word, Size) else word for word in words], np.int64)
+        self._blanks = np.array([at for at, word in enumerate(words) if isinstance(word, Size)], np.intp)
+        distinct = {size: index for index, size in enumerate(dict.fromkeys(words[at] for at in self._blanks))}
+        self._fillers = np.array([distinct[words[at]] for at in self._blanks], np.intp)
+        self._evaluate = evaluator(tuple(distinct))
+
+    def table_for(self, sizes: tuple[int, ...]) -> np.ndarray:
+        table = self.table.copy()
+        table[self._blanks] = np.array(self._evaluate(sizes), np.int64)[self._fillers]
+        return table
 
     def _gather_constants(self, buffers: list[Buffer]) -> np.ndarray:
         offsets, size = plan_arena([buffers], {x: padded(x.nbytes) for x in buffers})

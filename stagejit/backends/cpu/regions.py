@@ -18,6 +18,7 @@ from stagejit.backends.cpu import product_schedule as products
 from stagejit.backends.cpu.product_schedule import Pack, PackedProduct
 from stagejit.backends.cpu.target import Target
 from stagejit.fuse.loop_ir import BATCH, COLUMNS, INNER, LEFT, RIGHT, ROWS, Access, Buffer, Launch, Loop, Product, Store
+from stagejit.ir.sizes import UndecidedError, estimate, exact_quotient, least
 
 CYCLES_PER_THREAD = 12_000  # less work than this is not worth handing to a thread
 _CHEAP_ACCUMULATOR_BYTES = 128 << 10
@@ -51,7 +52,7 @@ def cycles(launch: Launch, target: Target) -> float:
     per_vector = (
         launch.cost / 2 + len(launch.operands) if isinstance(launch, Loop) else 4 if isinstance(launch, Pack) else 0.6
     )
-    return launch.points * per_vector / lanes
+    return estimate(launch.points) * per_vector / lanes
 
 
 def stays_in_rows(launch: Launch, access: Access, axis: int) -> bool:
@@ -60,9 +61,13 @@ def stays_in_rows(launch: Launch, access: Access, axis: int) -> bool:
     if access.indirect or stride * launch.shape[axis] != access.buffer.size:
         return False
     spans = [(size - 1) * step for other, (size, step) in enumerate(zip(launch.shape, access.strides)) if other != axis]
-    return (
-        access.offset + sum(x for x in spans if x < 0) >= 0 and access.offset + sum(x for x in spans if x > 0) < stride
-    )
+    try:
+        return (
+            access.offset + sum(x for x in spans if x < 0) >= 0
+            and access.offset + sum(x for x in spans if x > 0) < stride
+        )
+    except UndecidedError:
+        return False
 
 
 def write_kind(launch: Launch, store: Store, axis: int) -> Write:
@@ -74,28 +79,26 @@ def write_kind(launch: Launch, store: Store, axis: int) -> Write:
 
 def _tileable_axes(launch: Launch) -> list[int]:
     """In order of preference."""
+    shape = list(map(estimate, launch.shape))
     if isinstance(launch, Pack):
         axes = [0]
+    elif isinstance(launch, PackedProduct):
+        axes = [BATCH, ROWS]
     elif isinstance(launch, Product):
-        inner_first = launch.shape[INNER] >= 8 * max(launch.shape[ROWS], launch.shape[COLUMNS])
-        axes = (
-            [BATCH, ROWS]
-            if isinstance(launch, PackedProduct)
-            else [BATCH, INNER, ROWS]
-            if inner_first
-            else [BATCH, ROWS, INNER]
-        )
+        axes = [BATCH, INNER, ROWS] if shape[INNER] >= 8 * max(shape[ROWS], shape[COLUMNS]) else [BATCH, ROWS, INNER]
     else:
-        longest = max(launch.shape, default=0)
-        axes = sorted(range(len(launch.shape)), key=lambda axis: launch.shape[axis] * 64 < min(longest, 1024))
-    return [axis for axis in axes if launch.shape[axis] > 1 and _affords_accumulators(launch, axis)]
+        longest = max(shape, default=0)
+        axes = sorted(range(len(shape)), key=lambda axis: shape[axis] * 64 < min(longest, 1024))
+    return [axis for axis in axes if least(launch.shape[axis]) > 1 and _affords_accumulators(launch, axis)]
 
 
 def _affords_accumulators(launch: Launch, axis: int) -> bool:
     """Each thread gets a copy of what is accumulated, which must be small beside the operands."""
     written = {store.operand for store in launch.stores}
     copied = sum(
-        launch.operands[x.operand].buffer.nbytes for x in launch.stores if write_kind(launch, x, axis) is Write.PARTIAL
+        estimate(launch.operands[x.operand].buffer.nbytes)
+        for x in launch.stores
+        if write_kind(launch, x, axis) is Write.PARTIAL
     )
     if copied <= _CHEAP_ACCUMULATOR_BYTES:
         return True
@@ -116,7 +119,7 @@ class _Sorter:
             for axis in _tileable_axes(launch)[:1]:
                 self._cycles[launch.shape[axis]] += int(cycles(launch, target))
             if isinstance(launch, Product):
-                self._rows_against[launch.operands[RIGHT]] += launch.shape[ROWS]
+                self._rows_against[launch.operands[RIGHT]] += estimate(launch.shape[ROWS])
         for launch in launches:
             self._place(self._prepared(launch) if isinstance(launch, Product) else launch)
 
@@ -131,15 +134,15 @@ class _Sorter:
         right, (batch, rows, columns, inner) = product.operands[RIGHT], product.shape
         key = (right, batch, columns, inner)
         if products.is_thin(product):
-            if product.operands[LEFT].strides[INNER] == 1 and right.strides[INNER] not in (0, 1) and rows > 8:
+            if product.operands[LEFT].strides[INNER] == 1 and right.strides[INNER] not in (0, 1) and estimate(rows) > 8:
                 relaid = self._copied((key, INNER), partial(products.relaid_right, product, (COLUMNS, INNER)))
                 product = products.with_right(product, relaid)
             return products.as_loop(product)
         in_order = right.strides[COLUMNS] == 1
-        if batch == 1 and self._choose(product)[2] != INNER:
+        if batch == 1 and isinstance(columns, int) and self._choose(product)[2] != INNER:
             dtype = right.buffer.dtype
-            panel = products.choose_panel(dtype, min(rows, 48), columns, self._target)
-            large = inner * columns * dtype.itemsize > _WORTH_PACKING_BYTES and columns > panel.width
+            panel = products.choose_panel(dtype, min(estimate(rows), 48), columns, self._target)
+            large = estimate(inner) * columns * dtype.itemsize > _WORTH_PACKING_BYTES and columns > panel.width
             if not in_order or (large and self._rows_against[right] >= 32):
                 packed = self._copied((key, panel), partial(products.packed_right, product, panel))
                 return products.with_right(product, packed, panel)
@@ -160,7 +163,9 @@ class _Sorter:
             region = latest[0][1]
             if all(other is region for _, other, _ in latest) and not isinstance(launch, Pack):
                 for axis in axes:
-                    if launch.shape[axis] % region.rows == 0 and _can_follow(launch, axis, latest):
+                    if exact_quotient(launch.shape[axis], region.rows) is not None and _can_follow(
+                        launch, axis, latest
+                    ):
                         return phase, region.rows, axis
             phase += 1
         if axes:

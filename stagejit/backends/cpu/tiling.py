@@ -14,6 +14,7 @@ from stagejit.backends.cpu.target import Target, core_cache_bytes
 from stagejit.fuse.buffers import padded, plan_arena
 from stagejit.fuse.loop_ir import LEFT, Access, Buffer, Launch, Loop, Product, Store, fill_loop, identity
 from stagejit.ir.scalar import Instruction
+from stagejit.ir.sizes import estimate, exact_quotient, least, most
 from stagejit.ir.types import FLOAT64
 
 _TILE_UNIT = 48  # a multiple of the product kernel's block heights and of the vector widths
@@ -62,20 +63,20 @@ def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target
         return
     uses = [(launch, access, axis or 0) for launch, axis in region.members for access in launch.operands]
     crossing = {access.buffer for launch, access, axis in uses if not stays_in_rows(launch, access, axis)}
-    local = {access.buffer: access.buffer.nbytes // rows for _, access, _ in uses if access.buffer in private}
-    local = {buffer: row_bytes for buffer, row_bytes in local.items() if buffer not in crossing}
+    kept_within = dict.fromkeys(x.buffer for _, x, _ in uses if x.buffer in private and x.buffer not in crossing)
+    local = {buffer: most(buffer.nbytes // rows) for buffer in kept_within}
     steps = [[access.buffer for access in launch.operands] for launch in launches]
 
     work = sum(cycles(launch, target) for launch in launches)
-    parts = int(max(1, min(threads, rows, work // CYCLES_PER_THREAD)))
-    streamed = max(sum(x.footprint(a) for a in x.operands if a.strides[axis or 0]) for x, axis in region.members)
-    row_bytes = plan_arena(steps, local)[1] + streamed // rows + 1
+    parts = int(max(1, min(threads, least(rows), work // CYCLES_PER_THREAD)))
+    streamed = max(sum(x.footprint(a) for a in x.operands if a.strides[axis or 0] != 0) for x, axis in region.members)
+    row_bytes = plan_arena(steps, local)[1] + streamed // estimate(rows) + 1
     tile = _tile_sizes(rows, parts, row_bytes, any(isinstance(launch, Product) for launch in launches))
-    if parts == 1 and tile.usual >= rows:
+    if parts == 1 and tile.usual >= most(rows):
         yield _serial(launches)
         return
 
-    capacity = min(tile.usual + tile.least, rows)
+    capacity = min(tile.usual + tile.least, most(rows))
     offsets, size = plan_arena(steps, {buffer: padded(each * capacity) for buffer, each in local.items()})
     space = Buffer(np.dtype(np.uint8), parts * padded(size))
     task = Task(list(region.members), rows, parts, tile, local=offsets, tile_space=space, per_part={space})
@@ -91,16 +92,16 @@ def _tile_sizes(rows: int, parts: int, row_bytes: int, has_products: bool) -> Ti
         usual = max(1, usual // _TILE_UNIT) * _TILE_UNIT
     else:
         usual = 1 << max(0, usual.bit_length() - 1)
-    share = -(-rows // parts)
-    # Threads and tiles divide the rows at multiples of `least`, so it must be fine enough to share fairly.
-    least = min(usual & -usual, 32)
-    while least > 1 and rows % (least * parts) and 8 * least > share:
-        least //= 2
-    return TileSizes(least, min(usual, -(-share // least) * least))
+    fewest, largest = least(rows) // parts, -(-most(rows) // parts)
+    # Threads and tiles divide the rows at multiples of `unit`, so it must be fine enough to share fairly.
+    unit = min(usual & -usual, 32)
+    while unit > 1 and exact_quotient(rows, unit * parts) is None and 8 * unit > fewest:
+        unit //= 2
+    return TileSizes(unit, min(usual, -(-largest // unit) * unit))
 
 
 def _store_narrow_by_columns(task: Task, capacity: int) -> None:
-    narrow = {buffer for buffer in task.local if 1 < buffer.size // task.rows <= _NARROW}
+    narrow = {buffer for buffer in task.local if buffer.size // task.rows in range(2, _NARROW + 1)}
     for launch, axis in task.members:
         for position, access in enumerate(launch.operands):
             if launch.shape[axis or 0] != task.rows or not (isinstance(launch, Loop) or position == LEFT):
@@ -132,7 +133,7 @@ def _add_accumulators(task: Task) -> list[Launch]:
             widens = isinstance(launch, Loop) and not access.indirect and whole.dtype.kind == "f" and combine == "add"
             dtype = FLOAT64 if widens else whole.dtype
             if (whole, dtype) not in accumulators:
-                piece = padded(whole.size * dtype.itemsize) // dtype.itemsize
+                piece = padded(most(whole.size) * dtype.itemsize) // dtype.itemsize
                 copies = accumulators[whole, dtype] = Buffer(dtype, task.parts * piece)
                 task.per_part.add(copies)
                 task.setup.append(

@@ -7,9 +7,8 @@ mentions. So it may find more than a call reads, which can cost a retrace but ne
 from __future__ import annotations
 
 import random
-import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -21,10 +20,12 @@ from typing import Any
 import numpy as np
 
 from stagejit.closure.captured.bytecode import Chain, reads_of
+from stagejit.closure.captured.ownership import Ownership
 from stagejit.closure.signature import static_key
 from stagejit.eager.tensor import Tensor
+from stagejit.tracing.records import NeedsEagerError
 
-_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"numpy", "scipy", "stagejit", "jax", "torch"}
+_MOST_FACTS = 20_000
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, slice, set, frozenset)
 _SEQUENCES = (list, tuple, deque)
 _LONG_SEQUENCE = 32
@@ -100,16 +101,9 @@ class Fact:
             setattr(self.holder, self.key, self.value)
 
 
-def _is_library(module: Any) -> bool:
-    return not isinstance(module, str) or module.partition(".")[0] in _LIBRARIES
-
-
-def _is_library_module(value: Any) -> bool:
-    return isinstance(value, ModuleType) and _is_library(value.__name__)
-
-
 class _Search:
-    def __init__(self) -> None:
+    def __init__(self, own: Ownership) -> None:
+        self._own = own
         self.facts: dict[tuple[Any, Link, Any], Fact] = {}
         self.guarded: set[Fact] = set()
         self._names: set[tuple[str, bool]] = set()  # of attributes, and whether the use is incidental
@@ -142,6 +136,8 @@ class _Search:
             if fact.value is ABSENT and link is not Link.OWN_ATTRIBUTE:
                 return None
             self.facts[identity] = fact
+            if len(self.facts) > _MOST_FACTS:
+                raise NeedsEagerError(f"it can reach more than {_MOST_FACTS} values, too many to guard, such as {path}")
             if link in (Link.CONTENT, Link.OWN_ATTRIBUTE):
                 self.guarded.add(fact)
         return self.facts[identity]
@@ -170,12 +166,17 @@ class _Search:
 
     def _meet(self, value: Any, path: str) -> None:
         """`value` is guarded by its identity, and so can be the fixed holder of further facts."""
-        if id(value) in self._objects or is_plain(value) or isinstance(value, np.ufunc) or _is_library_module(value):
+        if (
+            id(value) in self._objects
+            or is_plain(value)
+            or isinstance(value, np.ufunc)
+            or self._is_library_module(value)
+        ):
             return
         self._objects[id(value)] = value, path, set()
         if isinstance(value, _RANDOM):
             self._fact(value, Link.CONTENT, None, f"the random generator {path}")
-        elif isinstance(value, FunctionType) and not _is_library(value.__globals__.get("__name__", "")):
+        elif isinstance(value, FunctionType) and self._own.is_users(value.__globals__.get("__name__", "")):
             self._read_code(value)
         for name in (*_WRAPPERS.get(type(value), ()), "__wrapped__"):
             if name != "__wrapped__" or name in getattr(value, "__dict__", ()):
@@ -189,15 +190,17 @@ class _Search:
                 ):
                     self._meet(member, f"{path}.{name}")
 
-    @staticmethod
-    def _user_classes(value: Any) -> list[type]:
+    def _is_library_module(self, value: Any) -> bool:
+        return isinstance(value, ModuleType) and not self._own.is_users(value.__name__)
+
+    def _user_classes(self, value: Any) -> list[type]:
         classes = (value if isinstance(value, type) else type(value)).__mro__
-        return [owner for owner in classes if not _is_library(owner.__module__)]
+        return [owner for owner in classes if self._own.is_users(owner.__module__)]
 
     def _attribute(self, value: Any, name: str, path: str) -> Fact | None:
         """Runs none of the user's code: a property or a method is read, not called."""
         found, path = getattr_static(value, name, ABSENT), f"{path}.{name}"
-        if found is ABSENT or name.startswith("__") or _is_library_module(value):
+        if found is ABSENT or name.startswith("__") or self._is_library_module(value):
             return None
         owners = [owner for owner in self._user_classes(value) if name in vars(owner)]
         is_own = not isinstance(value, type) and name in getattr(value, "__dict__", ())
@@ -249,8 +252,8 @@ def _ancestors(fact: Fact) -> Iterator[Fact]:
         yield fact
 
 
-def find_facts(roots: Iterable[tuple[Any, str]]) -> list[Fact]:
+def find_facts(roots: Sequence[tuple[Any, str]]) -> list[Fact]:
     """Each fact comes after its parent. A root is an object and its name."""
-    search = _Search()
+    search = _Search(Ownership(value for value, _ in roots))
     search.run(roots)
     return [fact for fact in search.facts.values() if fact in search.guarded]

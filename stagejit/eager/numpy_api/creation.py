@@ -8,7 +8,7 @@ from stagejit.eager.numpy_api.registry import implements, require_default
 from stagejit.eager.numpy_api.shapes import as_sizes
 from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
 from stagejit.eager.tape import owned, record
-from stagejit.eager.tensor import Tensor, operand, wrap
+from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.ir.types import supported
 from stagejit.ops.arithmetic import cast, copy
 from stagejit.ops.shaping import broadcast
@@ -30,7 +30,7 @@ def _astype(x: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
 @implements(np.full_like)
 def _full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
     value = owned(as_dtype(weak_operand(fill_value), a.dtype if dtype is None else supported(np.dtype(dtype))))
-    return wrap(record(broadcast, value, shape=a.shape if shape is None else as_sizes(shape)))
+    return wrap(record(broadcast, value, shape=shape_of(a) if shape is None else as_sizes(shape)))
 
 
 @implements(np.zeros_like, np.empty_like)

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from stagejit.eager.context import TRACER
+from stagejit.eager.dynamic import Dynamic, as_size
 from stagejit.eager.handle import Step, follow, put, write
 from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.numpy_api.shapes import span_of, view
 from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
 from stagejit.eager.tape import Var, owned, record
-from stagejit.eager.tensor import Tensor, converted, operand, wrap
-from stagejit.errors import TracingError
+from stagejit.eager.tensor import Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.layout import Span, whole, window_shape
+from stagejit.ir.sizes import Size
 from stagejit.ir.types import INT64, Shape, broadcast_shapes
 from stagejit.ops.arithmetic import add, copy, less, mul, sub, where
 from stagejit.ops.indexing import gather, scatter_max
@@ -43,8 +45,8 @@ def _index_array(sequence: Any) -> np.ndarray:
 def _item(item: Any) -> Any:
     if item is None or item is ... or type(item) in (slice, int):
         return item
-    if isinstance(item, np.integer):
-        return operator.index(item)
+    if isinstance(item, np.integer) or (type(item) is Dynamic and isinstance(item, int)):
+        return as_size(item)
     if not isinstance(item, Tensor | np.ndarray):
         item = _index_array(item)
     if item.dtype.kind not in "biu":
@@ -55,8 +57,8 @@ def _item(item: Any) -> Any:
 
 def _mask_positions(mask: Any, sizes: Shape) -> list[np.ndarray]:
     data = mask.data if isinstance(mask, Var) else mask
-    if not isinstance(data, np.ndarray):
-        raise TracingError("a traced boolean index gives a size that depends on the data; use np.where instead")
+    if not isinstance(data, np.ndarray) and (tracer := TRACER.get()):
+        data = tracer.observe(data)  # the result's size depends on it
     if data.shape != sizes:
         raise IndexError(f"boolean index of shape {data.shape} did not match indexed axes of shape {sizes}")
     return list(np.atleast_1d(data).nonzero())
@@ -86,11 +88,11 @@ def _select(shape: Shape, index: Any) -> _Selection:
         elif isinstance(item, slice):
             window.append(span_of(item, shape[axis]))
             sizes.append(window[-1].length)
-        elif isinstance(item, int):
+        elif isinstance(item, int | Size):
             if not -shape[axis] <= item < shape[axis]:
                 raise IndexError(f"index {item} is out of bounds for axis {axis} with size {shape[axis]}")
             picks[place] = len(sizes)
-            window.append(Span(item % shape[axis], 1))
+            window.append(Span(item + (shape[axis] if item < 0 else 0), 1))
         else:
             taken = shape[axis : axis + (spare if item is ... else _axes_taken(item))]
             if item is ...:
@@ -123,7 +125,9 @@ def _flat_index(arrays: list[Any], sizes: Shape) -> Any:
     flat = np.zeros((), INT64)
     for array, size in zip(arrays, sizes):
         # Looking an index up in a range checks its bounds and wraps it if it is negative.
-        flat = record(add, record(mul, flat, size), record(gather, np.arange(size), array))
+        flat = record(
+            add, record(mul, flat, operator.index(size)), record(gather, np.arange(operator.index(size)), array)
+        )
     return flat
 
 
@@ -140,7 +144,7 @@ def _gathered(x: Any, selection: _Selection) -> Any:
 
 @implements("getitem")
 def _getitem(x: Tensor, index: Any) -> Tensor:
-    selection = _select(x.shape, index)
+    selection = _select(shape_of(x), index)
     if selection.arrays:
         return wrap(_gathered(operand(x), selection))
     if selection.shape or index is ... or (isinstance(index, tuple) and ... in index):
@@ -159,9 +163,9 @@ def _stretched(value: Any, shape: Shape) -> Any:
 
 def _scattered(old: Var, selection: _Selection, value: Any) -> Any:
     """Where an element is indexed more than once, the last value stays, and only it has a gradient."""
-    size = math.prod(old.shape)
+    size = operator.index(math.prod(old.shape))
     places = _gathered(np.arange(size).reshape(old.shape), selection)
-    count = math.prod(places.shape)
+    count = operator.index(math.prod(places.shape))
     values = reshaped(record, _stretched(value, places.shape), (count,))
     if count == 0:
         return record(copy, old)
@@ -174,10 +178,10 @@ def _scattered(old: Var, selection: _Selection, value: Any) -> Any:
 def _setitem(x: Tensor, index: Any, value: Any) -> None:
     old, value = operand(x), as_dtype(weak_operand(value), x.dtype)
     is_mask = isinstance(index, Tensor | np.ndarray) and index.dtype.kind == "b"
-    if is_mask and not value.shape and index.shape == x.shape[: index.ndim]:
-        mask = reshaped(record, operand(index), index.shape + (1,) * (x.ndim - index.ndim))
+    if is_mask and not value.shape and shape_of(index) == shape_of(x)[: index.ndim]:
+        mask = reshaped(record, operand(index), shape_of(index) + (1,) * (x.ndim - index.ndim))
         new = record(where, mask, value, old)
-    elif (selection := _select(x.shape, index)).arrays:
+    elif (selection := _select(shape_of(x), index)).arrays:
         new = _scattered(old, selection, value)
     else:
         new = put(record, old, selection.steps, _stretched(value, selection.shape))

@@ -1,6 +1,7 @@
 """Sums, products, extrema and statistics."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,8 @@ def _reduce(primitive: Primitive, a: Tensor, axis: Any, dtype: Any, out: Any, ke
     if out is not None:
         require_default(primitive.name, out=(out, None))
     x, axes = converted(operand(a), supported(np.dtype(dtype))), _axes(a, axis)
+    if primitive is prod and x.dtype.kind == "f":
+        operator.index(math.prod(x.shape[i] for i in axes))  # its derivative halves these axes, so they are fixed
     result = record(primitive, x, axes=axes) if axes else record(copy, x)
     if keepdims:
         result = reshaped(record, result, tuple(1 if i in axes else size for i, size in enumerate(x.shape)))
@@ -83,7 +86,7 @@ def _var(
     a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: bool = False
 ) -> Tensor:
     deviation = a - _mean(a, axis, dtype, keepdims=True)
-    return _sum(deviation**2, axis, dtype, out, keepdims) / float(max(_count(a, axis) - ddof, 0))
+    return _sum(deviation**2, axis, dtype, out, keepdims) / (1.0 * max(_count(a, axis) - ddof, 0))
 
 
 @implements(np.std)
@@ -96,6 +99,7 @@ def _std(
 def _first_position_of(extremum: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def position(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
         x = a.detach()
+        operator.index(_count(x, axis))  # the positions are a constant
         if axis is None:
             places = np.arange(x.size).reshape(x.shape)
         else:

@@ -9,14 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from stagejit.eager.context import GRAD_ENABLED
+from stagejit.eager.context import GRAD_ENABLED, TRACER
+from stagejit.eager.dynamic import as_size
 from stagejit.eager.handle import Step, follow, local, read_in_mode, reshape_copies, share, steps_of
 from stagejit.eager.numpy_api.registry import implements, require_default
 from stagejit.eager.numpy_api.ufuncs import promoted
 from stagejit.eager.tape import record
-from stagejit.eager.tensor import Tensor, operand, wrap
+from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.ir.interpreter import evaluate
 from stagejit.ir.layout import Span, along
+from stagejit.ir.sizes import Size
 from stagejit.ir.types import BOOL, Shape
 from stagejit.ops import movement, shaping
 
@@ -28,12 +30,26 @@ def view(x: Tensor, steps: Sequence[Step]) -> Tensor:
 
 
 def span_of(selection: slice, size: int) -> Span:
-    taken = range(*selection.indices(size))
-    return Span(taken.start, len(taken), taken.step if len(taken) > 1 else 1) if taken else Span(0, 0)
+    start, stop = (None if x is None else as_size(x) for x in (selection.start, selection.stop))
+    if not any(isinstance(x, Size) for x in (start, stop, size)):
+        taken = range(*selection.indices(size))
+        return Span(taken.start, len(taken), taken.step if len(taken) > 1 else 1) if taken else Span(0, 0)
+    # The same rules, in comparisons that a trace can guard.
+    step = 1 if selection.step is None else operator.index(selection.step)
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: Any, default: Any) -> Any:
+        return default if bound is None else min(max(bound + size if bound < 0 else bound, low), high)
+
+    start, stop = (clamped(start, low), clamped(stop, high)) if step > 0 else (clamped(start, high), clamped(stop, low))
+    length = ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
+    if length > 1:
+        return Span(start, length, step)
+    return Span(start, 1) if length > 0 else Span(0, 0)
 
 
 def as_shape(shape: Any) -> Shape:
-    return tuple(map(operator.index, shape)) if isinstance(shape, Iterable) else (operator.index(shape),)
+    return tuple(map(as_size, shape)) if isinstance(shape, Iterable) else (as_size(shape),)
 
 
 def as_sizes(shape: Any) -> Shape:
@@ -62,20 +78,22 @@ def _size(a: Tensor, axis: int | None = None) -> int:
 @implements(np.reshape)
 def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
     require_default("reshape", order=(order, "C"))
-    asked, size = as_shape(shape), math.prod(a.shape)
+    asked, size = as_shape(shape), math.prod(shape_of(a))
     known = math.prod(n for n in asked if n != -1)
-    shape = tuple(size // known if n == -1 and known else n for n in asked)
+    shape = tuple(size // known if n == -1 and known != 0 else n for n in asked)
     if asked.count(-1) > 1 or math.prod(shape) != size or any(n < 0 for n in shape):
         raise ValueError(f"cannot reshape array of size {size} into shape {asked}")
     if reshape_copies(local(a), shape):
         return wrap(record(shaping.reshape, operand(a), shape=shape))
-    return view(a, [Step(shaping.reshape, {"shape": shape}, a.shape)])
+    return view(a, [Step(shaping.reshape, {"shape": shape}, shape_of(a))])
 
 
 def _is_contiguous(a: Tensor) -> bool:
     """Whether a NumPy view that was taken as `a` was would be."""
     sharing = local(a)._sharing
     steps = steps_of(sharing.route) if sharing else []
+    if tracer := TRACER.get():
+        steps = tracer.current(tuple(steps))
     return not steps or follow(evaluate, np.empty(steps[0].shape, BOOL), steps).flags.c_contiguous
 
 
@@ -88,23 +106,23 @@ def _ravel(a: Tensor, order: str = "C") -> Tensor:
 @implements(np.expand_dims)
 def _expand_dims(a: Tensor, axis: Any) -> Tensor:
     rank = a.ndim + len(as_shape(axis))
-    added, sizes = normalize_axis_tuple(axis, rank), iter(a.shape)
+    added, sizes = normalize_axis_tuple(axis, rank), iter(shape_of(a))
     return reshape(a, [1 if position in added else next(sizes) for position in range(rank)])
 
 
 @implements(np.squeeze)
 def _squeeze(a: Tensor, axis: Any = None) -> Tensor:
-    ones = [position for position, size in enumerate(a.shape) if size == 1]
+    ones = [position for position, size in enumerate(shape_of(a)) if size == 1]
     dropped = ones if axis is None else normalize_axis_tuple(axis, a.ndim)
     if not set(dropped) <= set(ones):
         raise ValueError("cannot select an axis to squeeze out which has size not equal to one")
-    return reshape(a, [size for position, size in enumerate(a.shape) if position not in dropped])
+    return reshape(a, [size for position, size in enumerate(shape_of(a)) if position not in dropped])
 
 
 @implements(np.transpose)
 def transpose(a: Tensor, axes: Any = None) -> Tensor:
     order = tuple(reversed(range(a.ndim))) if axes is None else normalize_axis_tuple(axes, a.ndim)
-    return view(a, [Step(movement.transpose, {"axes": order}, a.shape)])
+    return view(a, [Step(movement.transpose, {"axes": order}, shape_of(a))])
 
 
 @implements(np.swapaxes)
@@ -130,7 +148,7 @@ def _moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
 
 @implements(np.broadcast_to)
 def _broadcast_to(array: Tensor, shape: Any) -> Tensor:
-    return view(array, [Step(shaping.broadcast, {"shape": as_sizes(shape)}, array.shape)])
+    return view(array, [Step(shaping.broadcast, {"shape": as_sizes(shape)}, shape_of(array))])
 
 
 @implements(np.flip)
@@ -141,12 +159,12 @@ def _flip(m: Tensor, axis: Any = None) -> Tensor:
 
 @implements(np.array_split)
 def _array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    shape = ary.shape
+    shape = shape_of(ary)
     axis = normalize_axis_index(axis, len(shape))
     if np.ndim(indices_or_sections):
         cuts = [0, *indices_or_sections, shape[axis]]
     elif (sections := int(indices_or_sections)) > 0:
-        length, longer = divmod(shape[axis], sections)
+        length, longer = shape[axis] // sections, operator.index(shape[axis] % sections)
         cuts = [part * length + min(part, longer) for part in range(sections + 1)]
     else:
         raise ValueError("number sections must be larger than 0.")
@@ -157,7 +175,7 @@ def _array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[T
 @implements(np.split)
 def _split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     parts = _array_split(ary, indices_or_sections, axis)
-    if np.ndim(indices_or_sections) == 0 and parts[0].shape != parts[-1].shape:
+    if np.ndim(indices_or_sections) == 0 and shape_of(parts[0]) != shape_of(parts[-1]):
         raise ValueError("array split does not result in an equal division")
     return parts
 
@@ -180,7 +198,7 @@ def _concatenate(arrays: Any, axis: int | None = 0) -> Tensor:
 
 @implements(np.stack)
 def _stack(arrays: Any, axis: int = 0) -> Tensor:
-    if len({np.shape(x) for x in arrays}) > 1:
+    if len(set(map(shape_of, arrays))) > 1:
         raise ValueError("all input arrays must have the same shape")
     axis = normalize_axis_index(axis, np.ndim(arrays[0]) + 1)
     return _join(_reshaped_operands(arrays, lambda shape: (*shape[:axis], 1, *shape[axis:])), axis)

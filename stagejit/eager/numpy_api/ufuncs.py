@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import scipy.special
 
+from stagejit.eager.dynamic import Dynamic, current
 from stagejit.eager.handle import read_in_mode
 from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.tape import new_var, record
-from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, wrap
+from stagejit.eager.tape import record
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, number_as, operand, wrap
 from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import PRIMITIVES, Family, Primitive
 from stagejit.ir.types import BOOL, DTYPES, Type, supported
@@ -22,21 +23,26 @@ _LARGEST_UNROLLED_POWER = 6  # repeated multiplication stays within 4 ulp
 _UINT64 = np.dtype(np.uint64)
 
 
+def _weak_kind(value: Any) -> type | None:
+    kind = type(value.value) if type(value) is Dynamic else type(value)
+    return kind if kind is float or kind is int else None
+
+
 def weak_operand(value: Any) -> Any:
     """Like `operand`, but a Python number stays one, and so takes the other side's precision."""
     kind = type(value)
-    return read_in_mode(value) if kind is Tensor else value if kind is float or kind is int else operand(value)
+    if kind is Tensor:
+        return read_in_mode(value)
+    return value if _weak_kind(value) else operand(value)
 
 
 def as_dtype(value: Any, dtype: np.dtype) -> Any:
-    if type(value) is float or type(value) is int:
-        return new_var((np.array(value, dtype), None))
-    return converted(value, dtype)
+    return number_as(value, dtype) if _weak_kind(value) else converted(value, dtype)
 
 
 def promoted(values: Sequence[Any]) -> list[Any]:
     """Weak operands, converted to their common dtype."""
-    dtype = supported(np.result_type(*[x if type(x) in (int, float) else x.dtype for x in values]))
+    dtype = supported(np.result_type(*[current(x) if _weak_kind(x) else x.dtype for x in values]))
     return [as_dtype(x, dtype) for x in values]
 
 
@@ -50,9 +56,8 @@ def _loop_dtype(ufunc: np.ufunc, *given: Any) -> np.dtype:
 
 
 def _common(ufunc: np.ufunc, x: Any, y: Any) -> np.dtype:
-    first: Any = getattr(x, "dtype", type(x))
-    second: Any = getattr(y, "dtype", type(y))
-    return _loop_dtype(ufunc, first, second)
+    given: list[Any] = [_weak_kind(x) or x.dtype, _weak_kind(y) or y.dtype]
+    return _loop_dtype(ufunc, *given)
 
 
 def _define(ufunc: np.ufunc, compute: Callable[..., Any]) -> None:
@@ -108,7 +113,7 @@ IMPLEMENTATIONS[scipy.special.erf] = partial(_special, transcendental.erf)
 
 def _is_beyond(number: Any, other: Any) -> bool:
     """Whether `number` is a Python int that the integer dtype of `other` can't hold."""
-    if type(number) is not int or type(other) in (int, float) or other.dtype.kind not in "iu":
+    if type(number) is not int or _weak_kind(other) or other.dtype.kind not in "iu":
         return False
     limits = np.iinfo(other.dtype)
     return not limits.min <= number <= limits.max
@@ -143,11 +148,13 @@ IMPLEMENTATIONS[np.greater_equal] = partial(_compare, ops.less_equal, True)
 
 @implements(np.power)
 def _power(x: Any, y: Any) -> Tensor:
+    if type(y) is Dynamic and isinstance(y, int):  # a whole exponent changes the graph
+        y = y.fixed()
     x, y = weak_operand(x), weak_operand(y)
     dtype = _common(np.power, x, y)
     x = as_dtype(x, dtype)
     number = y.item() if isinstance(y, np.ndarray) and not y.shape else y
-    if isinstance(number, int | float):
+    if type(number) in (int, float, bool):
         if number == 0.5:
             return wrap(record(transcendental.sqrt, x))
         if abs(number) <= _LARGEST_UNROLLED_POWER and number == int(number):

@@ -1,0 +1,45 @@
+"""Runs a stage whose sizes are symbols.
+
+Each symbol's values are divided into ranges that double. One plan serves a range: its choices hold over
+all of it, its buffers have room for the largest size, and its table gets the actual sizes on each call.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from stagejit.backends.cpu.executable import CpuExecutable
+from stagejit.backends.interface import Executable, KernelCost
+from stagejit.ir.graph import Graph, is_symbolic, with_sizes
+from stagejit.ir.sizes import UndecidedError, symbol
+
+_PLANS_KEPT = 64
+
+
+class SizedExecutable:
+    def __init__(self, graph: Graph, results: int, fuse: bool) -> None:
+        def exact(sizes: tuple[Any, ...]) -> CpuExecutable:
+            return CpuExecutable(with_sizes(graph, sizes), results, fuse)
+
+        def ranged(bits: tuple[int, ...]) -> CpuExecutable | None:
+            try:
+                executable = exact(tuple(symbol(at, 1 << (n - 1), (1 << n) - 1) for at, n in enumerate(bits)))
+                executable.plan()
+            except UndecidedError:  # such as a loop that is empty for some sizes of the range
+                return None
+            return executable
+
+        self._exact, self._ranged = lru_cache(_PLANS_KEPT)(exact), lru_cache(_PLANS_KEPT)(ranged)
+
+    def run(self, *arrays: Any, sizes: tuple[int, ...]) -> Sequence[np.ndarray]:
+        executable = self._ranged(tuple(map(int.bit_length, sizes))) or self._exact(sizes)
+        return executable.run(*arrays, sizes=sizes)
+
+    def profile(self, *arrays: Any) -> list[KernelCost]:
+        raise UndecidedError("only a graph without symbols can be profiled")
+
+
+def cpu_backend(graph: Graph, results: int, fuse: bool) -> Executable:
+    return (SizedExecutable if is_symbolic(graph) else CpuExecutable)(graph, results, fuse)

@@ -1,0 +1,243 @@
+"""Symbolic sizes: polynomials in sizes that are given at run time.
+
+A `Size` stands wherever a shape has an int. Equality is structural, so sizes that differ as polynomials
+are different even in a call where they agree. An ordering must follow from the symbols' ranges; during a
+trace the `JUDGE` may settle it with a guard, and anywhere else it raises `UndecidedError`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+_TYPICAL_SIZE = 256
+
+
+class UndecidedError(TypeError):
+    """The answer depends on the values of the symbols."""
+
+
+class Judge(Protocol):
+    def is_positive(self, size: Size) -> bool:
+        """The answer in the call being traced, which from now on is guarded."""
+
+    def refuse(self, size: Size) -> NoReturn:
+        """Something needs this size as a plain int."""
+
+
+JUDGE: ContextVar[Judge | None] = ContextVar("judge", default=None)
+
+
+class Symbol(NamedTuple):
+    number: int
+    low: int = 2  # 0 and 1 are never symbols, since they change what broadcasting does
+    high: float = math.inf
+
+    def __repr__(self) -> str:
+        return f"n{self.number}"
+
+
+class _Quotient(NamedTuple):
+    """Rounded down."""
+
+    dividend: Size
+    divisor: int
+
+    def __repr__(self) -> str:
+        return f"(({self.dividend!r}) // {self.divisor})"
+
+    @property
+    def low(self) -> float:
+        return _floor_divide(self.dividend.low, self.divisor)
+
+    @property
+    def high(self) -> float:
+        return _floor_divide(self.dividend.high, self.divisor)
+
+
+def _floor_divide(bound: float, divisor: int) -> float:
+    return bound if math.isinf(bound) else bound // divisor
+
+
+_Monomial = tuple[Symbol | _Quotient, ...]
+
+
+def _terms(value: Any) -> Mapping[_Monomial, int]:
+    return value.terms if isinstance(value, Size) else {(): value} if value else {}
+
+
+def _polynomial(terms: Iterable[tuple[_Monomial, int]]) -> Any:
+    totals: dict[_Monomial, int] = {}
+    for monomial, factor in terms:
+        totals[monomial] = totals.get(monomial, 0) + factor
+    totals = {monomial: factor for monomial, factor in totals.items() if factor}
+    return Size(totals) if any(totals) else totals.get((), 0)
+
+
+def _leading(terms: Mapping[_Monomial, int]) -> _Monomial:
+    return max(terms, key=lambda monomial: (len(monomial), repr(monomial)))
+
+
+class Size:
+    """Its `repr` is a Python expression in the symbols' names."""
+
+    __slots__ = ("_hash", "high", "low", "terms")
+
+    def __init__(self, terms: Mapping[_Monomial, int]) -> None:
+        self.terms, self._hash = terms, hash(frozenset(terms.items()))
+        self.low: float = 0
+        self.high: float = 0
+        for monomial, factor in terms.items():
+            low = high = float(factor)
+            for atom in monomial:
+                corners = [x * y if x and y else 0 for x in (low, high) for y in (atom.low, atom.high)]
+                low, high = min(corners), max(corners)
+            self.low, self.high = self.low + low, self.high + high
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        ordered = sorted(self.terms.items(), key=lambda term: (-len(term[0]), repr(term[0])))
+        products = [[str(factor)] * (factor != 1 or not atoms) + list(map(repr, atoms)) for atoms, factor in ordered]
+        return " + ".join("*".join(product) for product in products).replace("+ -", "- ")
+
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, Size | int):
+            return NotImplemented
+        return _polynomial([*self.terms.items(), *_terms(other).items()]) if other != 0 else self
+
+    def __mul__(self, other: Any) -> Any:
+        if not isinstance(other, Size | int):
+            return NotImplemented
+        if other == 1:
+            return self
+        pairs = [(a + b, x * y) for a, x in self.terms.items() for b, y in _terms(other).items()]
+        return _polynomial((tuple(sorted(atoms, key=repr)), factor) for atoms, factor in pairs)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __floordiv__(self, other: Any) -> Any:
+        if (exact := exact_quotient(self, other)) is not None:
+            return exact
+        if not isinstance(other, int) or other <= 0:
+            raise UndecidedError(f"({self}) // ({other}) is not a size")
+        whole = _polynomial((atoms, factor // other) for atoms, factor in self.terms.items() if factor % other == 0)
+        rest = self - whole * other
+        return whole + (Size({(_Quotient(rest, other),): 1}) if isinstance(rest, Size) else rest // other)
+
+    def __rfloordiv__(self, other: int) -> int:
+        if other != 0:
+            raise UndecidedError(f"{other} // ({self}) is not a size")
+        return 0
+
+    def __mod__(self, other: Any) -> Any:
+        return self - self // other * other
+
+    def __gt__(self, other: Any) -> bool:
+        return _is_positive(self - other)
+
+    def __ge__(self, other: Any) -> bool:
+        return _is_positive(self - other + 1)
+
+    def __lt__(self, other: Any) -> bool:
+        return not self >= other
+
+    def __le__(self, other: Any) -> bool:
+        return not self > other
+
+    def __index__(self) -> int:
+        if judge := JUDGE.get():
+            judge.refuse(self)
+        raise UndecidedError(f"the size {self} is not known until run time")
+
+
+def _is_positive(value: Any) -> bool:
+    if not isinstance(value, Size):
+        return value > 0
+    if value.low > 0 or value.high <= 0:
+        return value.low > 0
+    if judge := JUDGE.get():
+        return judge.is_positive(value)
+    raise UndecidedError(f"the sign of {value} is not known until run time")
+
+
+def symbol(number: int, low: int = 2, high: float = math.inf) -> Any:
+    return Size({(Symbol(number, low, high),): 1})
+
+
+def exact_quotient(dividend: Any, divisor: Any) -> Any:
+    """None unless the division leaves no remainder, whatever the symbols are."""
+    if not isinstance(dividend, Size) and not isinstance(divisor, Size):
+        return None if dividend % divisor else dividend // divisor
+    by, quotient = _terms(divisor), 0
+    while dividend != 0:
+        terms = _terms(dividend)
+        top, bottom = _leading(terms), _leading(by)
+        if Counter(bottom) - Counter(top) or terms[top] % by[bottom]:
+            return None
+        part = _polynomial([(tuple((Counter(top) - Counter(bottom)).elements()), terms[top] // by[bottom])])
+        dividend, quotient = dividend - part * divisor, quotient + part
+    return quotient
+
+
+def substitute(value: Any, sizes: Sequence[Any]) -> Any:
+    """`value`, which may nest in tuples and dicts, with each symbol replaced by its item of `sizes`."""
+    if isinstance(value, Size):
+        return sum(factor * math.prod(substitute(x, sizes) for x in atoms) for atoms, factor in value.terms.items())
+    if isinstance(value, Symbol):
+        return sizes[value.number]
+    if isinstance(value, _Quotient):
+        return substitute(value.dividend, sizes) // value.divisor
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), [substitute(item, sizes) for item in value])
+    return {key: substitute(item, sizes) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def symbols_in(value: Any) -> set[int]:
+    if isinstance(value, Symbol):
+        return {value.number}
+    items = value.terms if isinstance(value, Size) else value.values() if isinstance(value, dict) else value
+    return set().union(*map(symbols_in, items)) if isinstance(value, Size | tuple | dict) else set()
+
+
+def least(size: Any) -> int:
+    return int(size.low) if isinstance(size, Size) else size
+
+
+def most(size: Any) -> int:
+    """Only for symbols with an upper bound."""
+    return int(size.high) if isinstance(size, Size) else size
+
+
+def estimate(size: Any) -> int:
+    """A number to base a choice on, where any choice would be right."""
+    if not isinstance(size, Size):
+        return size
+    if math.isinf(size.high):
+        return max(1, substitute(size, [_TYPICAL_SIZE] * (max(symbols_in(size)) + 1)))
+    return max(1, int(size.low + size.high) // 2)
+
+
+def evaluator(values: tuple[Any, ...]) -> Callable[[Sequence[int]], tuple[Any, ...]]:
+    """A quick `substitute` for sizes and ints that nest in plain tuples."""
+    if not (symbols := symbols_in(values)):
+        return lambda sizes: values
+    names = ", ".join(repr(Symbol(number)) for number in range(max(symbols) + 1))
+    function = eval(f"lambda {names}, *_: {values!r}", {})
+    return lambda sizes: function(*sizes)

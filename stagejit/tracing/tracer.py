@@ -1,0 +1,221 @@
+"""The running trace, which the tape calls in place of NumPy."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from stagejit.eager.context import SCOPE, Rewindable, tracing
+from stagejit.eager.dynamic import Formula, NeedsFixedError, current, formula_of
+from stagejit.eager.handle import read
+from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var
+from stagejit.eager.tensor import UNREAD, Tensor, as_supported_array, wrap
+from stagejit.errors import TracingError, user_line
+from stagejit.ir.graph import Constant, GraphBuilder, Origin, Value
+from stagejit.ir.interpreter import array_of, evaluate, evaluate_node
+from stagejit.ir.primitive import Family, Primitive, with_typed_numbers
+from stagejit.ir.sizes import Size, substitute, symbol, symbols_in
+from stagejit.ir.types import Shape, Type
+from stagejit.ops.arithmetic import stop_gradient
+from stagejit.ops.shaping import broadcast
+from stagejit.tracing.records import Assumption, InnerGradient, Input
+
+
+class _Boundary(Leaf):
+    """Stands for all that happened to an operand before the call, so it may be written to."""
+
+    __slots__ = ()
+
+    def __init__(self, proxy: Tensor) -> None:
+        super().__init__(proxy)
+        self.order = -1
+
+
+@dataclass
+class Operand:
+    outer: Any
+    edge: Edge | None
+    proxy: Tensor
+    initial: Var
+    initial_grad: Any = UNREAD
+
+
+def _require_fixed(shape: Shape) -> None:
+    if symbols_in(shape):
+        raise NeedsFixedError(Formula(tuple, shape))
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.builder = GraphBuilder()
+        self.operands: list[Operand] = []
+        self.inputs: list[Input] = []
+        self.started: list[int] = []
+        self.gradients: list[InnerGradient] = []
+        self.runs_backward = self.leaves_trace = False
+        self.positions: dict[Tensor, int] = {}  # of the proxies
+        self.sizes: list[int] = []  # of the symbols, in this call
+        self.assumptions: list[Assumption] = []
+        self.observed: dict[Value, tuple[np.ndarray, str]] = {}
+        self.generators: dict[Rewindable, Any] = {}  # with the state that each had at first
+        self._captured: dict[Tensor, Tensor] = {}
+        self._boundaries: dict[Any, Edge] = {}
+        self._stops: dict[Value, Value] = {}
+        self._inert: set[Value] = set()  # no gradient can reach an input from these
+        self._known: dict[Value, np.ndarray] = {}
+        self._evaluated = 0
+
+    # The graph
+
+    def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
+        is_concrete = not any(isinstance(x, Value) for x in operands)
+        if is_concrete and primitive.family is not Family.OPAQUE and not symbols_in(attrs):
+            return evaluate(primitive, *operands, **attrs)
+        self.builder.origin = Origin(SCOPE.get(), user_line())
+        if primitive is stop_gradient:
+            return self._stopped(operands[0])
+        if not all(isinstance(x, Value) for x in operands):
+            operands = tuple(map(self.value, with_typed_numbers(operands)))
+        result = self.builder.emit(primitive, operands, attrs)
+        if primitive.derivative is None or all(x in self._inert for x in operands):
+            self._inert.update(self.builder.nodes[-1].outputs)
+        return result
+
+    def _stopped(self, value: Value) -> Value:
+        if value not in self._inert and value not in self._stops:
+            self._stops[value] = self.builder(stop_gradient, value)
+            self._inert.add(self._stops[value])
+        return self._stops.get(value, value)
+
+    def value(self, data: Value | np.ndarray) -> Value:
+        """An array becomes a snapshot, of one element if they are all the same."""
+        if isinstance(data, Value):
+            return data
+        bits = data.view(f"u{data.itemsize}") if data.size > 1 and data.dtype.kind != "O" else None
+        if bits is not None and bits.min() == bits.max():
+            value = self.builder(broadcast, np.array(data.flat[0]), shape=data.shape)
+        else:
+            value = Constant(np.array(data, order="C"))
+        self._inert.add(value)
+        return value
+
+    # Values that Python asks for
+
+    def concrete(self, data: Value | np.ndarray) -> np.ndarray:
+        for node in self.builder.nodes[self._evaluated :]:
+            evaluate_node(node, self._known, self.sizes)
+            self._evaluated += 1
+        return array_of(data, self._known) if isinstance(data, Value) else data
+
+    def observe(self, value: Value) -> np.ndarray:
+        _require_fixed(value.shape)
+        array = self.concrete(value).copy()
+        self.observed.setdefault(self._stopped(value), (array, user_line()))
+        return array
+
+    # Sizes, numbers and draws
+
+    def symbolic(self, size: int) -> Any:
+        """Equal sizes share a symbol, and each replay checks that they are still equal."""
+        if size not in self.sizes:
+            self.sizes.append(size)
+        return symbol(self.sizes.index(size))
+
+    def current(self, value: Any) -> Any:
+        return substitute(value, self.sizes) if self.sizes else value
+
+    def assume(self, formula: Formula, holds: bool) -> None:
+        if not any(each.formula == formula for each in self.assumptions):
+            self.assumptions.append(Assumption(formula, holds, user_line()))
+
+    def is_positive(self, size: Size) -> bool:
+        self.assume(Formula(operator.gt, (size, 0)), holds := self.current(size) > 0)
+        return holds
+
+    def refuse(self, size: Size) -> NoReturn:
+        raise NeedsFixedError(size)
+
+    def host_input(
+        self,
+        function: Callable[..., np.ndarray],
+        arguments: tuple[Any, ...],
+        shape: Shape,
+        generator: Rewindable | None = None,
+    ) -> Value:
+        if generator is not None and generator not in self.generators:
+            self.generators[generator] = generator.get_state()
+        plain = current(arguments)
+        with tracing(None):
+            array = function(*plain)
+        value = self.builder.input(Type(array.dtype, shape))
+        self.inputs.append(Input(None, formula=Formula(function, tuple(map(formula_of, arguments)))))
+        self._known[value] = array
+        self._inert.add(value)
+        return value
+
+    # Operands
+
+    def _input(self, position: int, array: np.ndarray, shape: Shape, key: Any, proxy: Tensor) -> Var:
+        """Operands with one `key` are one tensor to an inner backward pass."""
+        value = self.builder.input(Type(array.dtype, shape))
+        self.inputs.append(Input(position, key is not None))
+        self._known[value] = array
+        if key is not None and key not in self._boundaries:
+            self._boundaries[key] = (_Boundary(proxy), 0)
+        return new_var((value, self._boundaries.get(key)))
+
+    def add_operand(self, outer: Any, varying_axes: Collection[int | None] = ()) -> Tensor:
+        with tracing(None):
+            array, edge = read(outer) if isinstance(outer, Tensor) else (as_supported_array(outer), None)
+        shape = tuple(self.symbolic(n) if axis in varying_axes and n > 1 else n for axis, n in enumerate(array.shape))
+        proxy, position = wrap(new_var((array, None))), len(self.operands)
+        proxy._var = self._input(position, array, shape, edge, proxy)
+        proxy._grad = UNREAD if isinstance(outer, Tensor) else None
+        self.positions[proxy] = position
+        self.operands.append(Operand(outer, edge, proxy, proxy._var))
+        return proxy
+
+    def proxy(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._captured:
+            self._captured[tensor] = self.add_operand(tensor)
+        return self._captured[tensor]
+
+    def is_proxy(self, tensor: Tensor) -> bool:
+        return tensor in self.positions
+
+    def read_grad(self, proxy: Tensor) -> Tensor | None:
+        operand = self.operands[self.positions[proxy]]
+        outer = operand.outer._grad
+        if outer is not None:
+            _require_fixed(operand.initial.shape)
+        operand.initial_grad = None if outer is None else self.proxy(outer)
+        return operand.initial_grad
+
+    def start_gradient(self, proxy: Tensor) -> None:
+        position = self.positions[proxy]
+        operand = self.operands[position]
+        if proxy._var is not operand.initial:
+            raise TracingError("a compiled function can't make an input require grad after writing to it")
+        if isinstance(operand.outer, Tensor):
+            # An input of its own, since what was computed from the first one has no gradient.
+            first = operand.initial.data
+            proxy._var = self._input(position, self._known[first], first.shape, position, proxy)
+            self.started.append(position)
+        else:
+            proxy._var = new_var((proxy._var.data, (Leaf(proxy), 0)))
+        operand.initial = proxy._var
+
+    def note_gradient(self, reached: Collection[TapeNode], targets: Collection[Edge] | None) -> None:
+        self.runs_backward = True
+        edges = {index: edge for index, x in enumerate(self.operands) if x.edge and (edge := x.initial.edge)}
+        gradient = InnerGradient(
+            frozenset(index for index, edge in edges.items() if edge[0] in reached),
+            None if targets is None else frozenset(index for index, edge in edges.items() if edge in targets),
+        )
+        if (gradient.reached if targets is None else gradient.targets) and gradient not in self.gradients:
+            self.gradients.append(gradient)
+            self.leaves_trace |= gradient.leaves_trace([x.edge for x in self.operands])
