@@ -4,18 +4,27 @@ import subprocess
 import sys
 
 _FAR_APART = """
+import ctypes
 import mmap
 import numpy as np
-import stagejit as sj
+from stagejit.backends.cpu import jit
+from stagejit.backends.cpu.assembly import F64, PTR, Function
+from stagejit.backends.cpu.vecmath import FUNCTIONS
 
 gaps = []
-for repeats in range(1, 25):
-    def fn(x):
-        for _ in range(repeats):
-            x = np.tanh(x) if repeats % 3 else x * x
-        return x
-    np.testing.assert_allclose(sj.compile(fn)(np.full(8, 0.9)).numpy(), fn(np.full(8, 0.9)), rtol=1e-6)
-    gaps += [mmap.mmap(-1, size, mmap.MAP_PRIVATE, prot=0) for size in [4096] * 200 + [3 << 30]]
+for count in range(150):
+    fn = Function(PTR)
+    (address,) = fn.parameters
+    x = address.load(F64.times(4))
+    for name in ["tanh", "sin", "log1p"][: 1 + count % 3]:
+        x = FUNCTIONS[name](x)
+    address.store(x + count)
+    values = np.ones(4)
+    ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(jit.load(fn.finish()))(values.ctypes.data)
+    assert count < values[0] < count + 1
+    gaps += [mmap.mmap(-1, size, mmap.MAP_PRIVATE, prot=0) for size in [4096] * 50 + [3 << 30]]
+    if count % 7 == 0:
+        gaps = gaps[1::2]
 print("loaded")
 """
 

@@ -5,6 +5,7 @@ import hashlib
 import os
 import threading
 from functools import cache
+from typing import TypeVar
 
 import llvmlite.binding as llvm
 
@@ -12,6 +13,8 @@ from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu import disk_cache
 from stagejit.backends.cpu.assembly import ENTRY, Function
 from stagejit.backends.cpu.target import Target, host
+
+_T = TypeVar("_T")
 
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}
@@ -31,13 +34,17 @@ def _new_machine(target: Target) -> llvm.TargetMachine:
 _machine = cache(_new_machine)
 
 
+def _forever(value: _T) -> _T:
+    """Never freed, since a worker may still be spinning in generated code at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
 @cache
-def _engine() -> llvm.ExecutionEngine:
-    # LLVM's own memory manager may put a kernel's constants beyond the 2 GiB that its code can reach.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host()), use_lmm=True)
-    # Never freed: a worker may still be spinning in its code at exit.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-    return engine
+def _linker() -> llvm.LLJIT:
+    # JITLink allocates an object in one piece. LLVM's older linker may put a kernel's constants beyond
+    # the 2 GiB that its code can reach, and then aborts the process.
+    return _forever(llvm.create_lljit_compiler(_new_machine(host()), use_jit_link=True))
 
 
 def _prepare(source: str, target: Target) -> llvm.ModuleRef:
@@ -69,9 +76,8 @@ def load(function: Function) -> int:
                 code = _machine(host()).emit_object(_prepare(source.replace(ENTRY, name), host()))
                 TOTALS.kernels_compiled += 1
                 disk_cache.write(key, code)
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-            _engine().finalize_object()
-            _addresses[key] = _engine().get_function_address(name)
+            library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
+            _addresses[key] = _forever(library.link(_linker(), name))[name]
         return _addresses[key]
 
 
