@@ -192,7 +192,9 @@ class Replay:
                 return self._formulas.name(result.formula) if isinstance(result, Computed) else source.constant(result)
             if result not in names:
                 if not result.is_operand:
-                    names[result] = source.assign(source.call(wrap, outputs[result.position]))
+                    made = names[result] = source.assign(source.call(object.__new__, source.constant(Tensor)))
+                    source.line(f"{made}._var = {outputs[result.position]}")  # `wrap`, without its call
+                    source.line(f"{made}._grad = {made}._sharing = {made}._tracer = None")
                 elif (operand := self._operands[result.position]).kind.is_tensor:
                     names[result] = operand.handle
                 else:

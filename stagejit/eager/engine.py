@@ -9,11 +9,15 @@ import numpy as np
 
 from stagejit.eager.context import TRACER
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
-from stagejit.ir.interpreter import evaluate
+from stagejit.ir.interpreter import POOLED_ELEMENTS, evaluate
 from stagejit.ir.primitive import Apply
 from stagejit.ops.arithmetic import add
 
 _order, _data = attrgetter("order"), attrgetter("data")
+
+
+class _OwnSum(list[Any]):
+    """Terms whose last is a sum that this pass made, and so may add to in place."""
 
 
 def history(roots: Iterable[Edge], oldest: int = -1) -> set[TapeNode]:
@@ -54,8 +58,12 @@ def _accumulate(ap: Apply, pending: dict[TapeNode, Terms], edges: Iterable[Any],
             terms[index] = [gradient]
         elif len(terms[index]) < node.most_terms:
             terms[index].append(gradient)
-        else:
+        elif ap is not evaluate or gradient.size < POOLED_ELEMENTS // 8:
             terms[index][-1] = ap(add, terms[index][-1], gradient)
+        elif type(terms[index]) is _OwnSum:
+            np.add(terms[index][-1], gradient, out=terms[index][-1])
+        else:
+            terms[index] = _OwnSum([*terms[index][:-1], ap(add, terms[index][-1], gradient)])
 
 
 def _take_wanted(ap: Apply, node: TapeNode, terms: Terms, wanted: list[int], found: dict[Edge, Any]) -> tuple[int, ...]:

@@ -56,6 +56,10 @@ def _cost(job: Job) -> int:
     return job.node.primitive.cost if job.node else 1
 
 
+def _sums_rows(job: Job) -> bool:
+    return bool(job.reduced) and len(job.shape) - 1 not in job.reduced
+
+
 def _fuses(job: Job) -> bool:
     return job.family not in (Family.CONTRACTION, Family.OPAQUE)
 
@@ -85,7 +89,9 @@ def group_jobs(jobs: Jobs, fuse: bool = True) -> list[Group]:
             beside.update(dict.fromkeys(related, group))
         in_memory = [target] if job.follows else []
         for index, operand in enumerate(job.operands):
-            if index < len(job.streamed) and operand in registers and operand.shape == job.shape:
+            direct = index < len(job.streamed) and operand in registers and operand.shape == job.shape
+            # Fusing a sum over rows makes the whole loop walk down columns, which only pays if it saves a store.
+            if direct and not (_sums_rows(job) and jobs.view(operand).buffer in deadlines):
                 from_register[jobs.view(operand).buffer].append(group)
             else:
                 in_memory.append(jobs.view(operand).buffer)

@@ -1,6 +1,6 @@
 """The native interpreter that runs a whole stage from a table of 64-bit words.
 
-    program   end, inputs, run_part, pool, run_in_pool, tasks...
+    program   end, inputs, run_part, pool, run_in_pool, three functions of CPython, tasks...
     task      end, end of the setup steps, rows, tile rows, least rows, parts, steps...
     step      end, kernel, pointers, extents, pointer entries..., extent entries..., static arguments...
     pointer   array, offset, bytes for each row before the tile, bytes for each part before this one
@@ -14,21 +14,22 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from stagejit.backends.cpu import jit
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg, Variable
 
+PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromLongLong")
 FAILED, NOT_CONTIGUOUS = 1, 2
-PROGRAM_HEADER, TASK_HEADER, STEP_HEADER = 5, 6, 4
+PROGRAM_HEADER, TASK_HEADER, STEP_HEADER = 8, 6, 4
 MOST_DYNAMIC_ARGUMENTS = 256
 
 _TUPLE_ITEMS = tuple.__basicsize__
 _ARRAY_DATA = object.__basicsize__
 _ARRAY_FLAGS = _ARRAY_DATA + 48
 _C_CONTIGUOUS = 1
+_TAKES_A_TUPLE = 1  # METH_VARARGS
 
 
 def _check_object_layout() -> None:
@@ -89,15 +90,17 @@ def part_function() -> Function:
 
 
 def program_function() -> Function:
-    """The tuple holds the table, the scratch arena, the constants, the inputs and the outputs."""
-    fn = Function(PTR)
-    (holder,) = fn.parameters
+    """A built-in function of the table, the scratch arena, the constants, the inputs and the outputs."""
+    fn = Function(PTR, PTR)
+    _, holder = fn.parameters
     program = holder.offset(_TUPLE_ITEMS).load(PTR).offset(_ARRAY_DATA).load(PTR)
     arrays, run_part = holder.offset(_TUPLE_ITEMS + 8), program.word(2, PTR)
     flags = Variable(fn.const(I32, _C_CONTIGUOUS))
     with fn.loop(0, program.word(1) + 2) as index:
         flags.set(flags.get() & arrays.word(index, PTR).offset(_ARRAY_FLAGS).load(I32))
     status = Variable(flags.get().eq(0).select(fn.integer(NOT_CONTIGUOUS), 0))
+    release_gil, take_gil, to_python = (program.word(index, PTR) for index in range(5, PROGRAM_HEADER))
+    thread_state = fn.call(release_gil, PTR)
     with (
         fn.when(status.get().eq(0) & (program.word(0) > PROGRAM_HEADER)),
         _records(program.offset(PROGRAM_HEADER, 8), program.offset(program.word(0), 8)) as task,
@@ -108,12 +111,18 @@ def program_function() -> Function:
         with fn.when(parts > 1):
             pool, run_in_pool = program.word(3, PTR), program.word(4, PTR)
             status.set(status.get() | fn.call(run_in_pool, I64, pool, run_part, task, arrays, parts))
-    return fn.finish(status.get())
+    fn.call(take_gil, None, thread_state)
+    return fn.finish(fn.call(to_python, I64, status.get()))
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
 
 @cache
-def entry_points() -> tuple[Callable[[tuple[Any, ...]], int], int]:
-    """The program's interpreter, which releases the GIL, and the address of the part's."""
+def entry_points() -> tuple[Callable[..., int], int]:
+    """The program's interpreter, and the address of the part's. A call through ctypes takes ten times as long."""
     _check_object_layout()
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)
-    return prototype(jit.load(program_function())), jit.load(part_function())
+    definition = jit.forever(_MethodDefinition(b"run_stage", jit.load(program_function()), _TAKES_A_TUPLE, None))
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(jit.python_api("PyCFunction_NewEx"))
+    return make(ctypes.addressof(definition), None, None), jit.load(part_function())

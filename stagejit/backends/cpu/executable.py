@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from itertools import accumulate, repeat, zip_longest
 from typing import Any
@@ -21,14 +22,24 @@ from stagejit.ir.graph import Graph, GraphBuilder
 from stagejit.ir.interpreter import interpret
 from stagejit.ir.sizes import evaluator, least, most
 from stagejit.ir.types import Type
-from stagejit.memory import SMALL_BYTES, empty, take
+from stagejit.memory import SMALL_BYTES, aligned_bytes, empty, take
 from stagejit.ops.shaping import broadcast
 
-_TINY_ARENA_BYTES = 2048  # for which alignment doesn't matter
+_OWN_ARENA_BYTES = 1 << 20
 _WORTH_A_VARIANT_BYTES = 256 << 10
 _PROFILED_RUNS = 7
 
 _array_in: Callable[..., np.ndarray] = np.ndarray
+
+
+class _ThreadArena(threading.local):
+    """Scratch for small stages. A thread runs one at a time, since no Python code runs inside a stage."""
+
+    def __init__(self) -> None:
+        self.block = aligned_bytes(_OWN_ARENA_BYTES)
+
+
+_ARENA = _ThreadArena()
 
 
 def _allocator(types: Sequence[Type], results: int) -> Callable[[tuple[int, ...]], Sequence[np.ndarray]]:
@@ -39,7 +50,8 @@ def _allocator(types: Sequence[Type], results: int) -> Callable[[tuple[int, ...]
     shapes, large_shapes = (evaluator(tuple(types[index].shape for index in each)) for each in (small, large))
     dtypes, large_dtypes = ([types[index].dtype for index in each] for each in (small, large))
     if not large:
-        return lambda sizes: tuple(map(np.empty, shapes(sizes), dtypes))
+        fixed = [type.shape for type in types]
+        return lambda sizes: (*map(np.empty, shapes(sizes) if sizes else fixed, dtypes),)
     own = [room[index] for index in large if index < results]
     *offsets, shared = [0] * len(own) + list(accumulate([padded(room[i]) for i in large[len(own) :]], initial=0))
     order = np.argsort([*small, *large]).tolist()
@@ -72,18 +84,34 @@ class CpuExecutable:
         self.program = Program(self.launches, len(self.graph.inputs), POOL.size)
         return self.program
 
-    def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> Sequence[np.ndarray]:
-        if self._large and (repeating := [at for at in self._large if _repeats(arrays[at])]):
-            axes = tuple([_repeats(x) if at in repeating else () for at, x in enumerate(arrays)])
-            sources = [
-                x[tuple([slice(1 if flag else None) for flag in each])] if each else x for x, each in zip(arrays, axes)
-            ]
-            return self._variant(axes).run(*sources, sizes=sizes)
-        program = self.program
-        if program is None or program.thread_count != POOL.size:
-            program = self.plan()
-        TOTALS.native_calls += 1
-        return self._execute(program, arrays, sizes)
+    def run(self, *arrays: Any, sizes: tuple[int, ...] = (), program: Program | None = None) -> Sequence[np.ndarray]:
+        """`program` stands in for the usual one, to profile it."""
+        if program is None:
+            for position in self._large:
+                if _repeats(arrays[position]):
+                    return self._run_variant(arrays, sizes)
+            program = self.program
+            if program is None or program.thread_count != POOL.size:
+                program = self.plan()
+            TOTALS.native_calls += 1
+        if program.workers > POOL.workers:
+            POOL.start_workers(program.workers)
+        arena = take(program.arena_bytes) if program.arena_bytes > _OWN_ARENA_BYTES else _ARENA.block
+        outputs = self._allocate(sizes)
+        table = program.table_for(sizes) if sizes else program.table
+        if status := program.interpreter(table, arena, program.constants, *arrays, *outputs):
+            if status == driver.NOT_CONTIGUOUS:
+                dense = [x if x.flags.c_contiguous else _contiguous(x) for x in arrays]
+                status = program.interpreter(table, arena, program.constants, *dense, *outputs)
+            if status:
+                interpret(self.graph, arrays, sizes)  # which raises NumPy's own error, naming the value at fault
+                raise IndexError("an index is out of bounds")
+        return outputs
+
+    def _run_variant(self, arrays: Sequence[np.ndarray], sizes: tuple[int, ...]) -> Sequence[np.ndarray]:
+        axes = tuple([_repeats(x) if at in self._large else () for at, x in enumerate(arrays)])
+        sources = [x[tuple([slice(1 if flag else None) for flag in each])] if each else x for x, each in zip(arrays, axes)]
+        return self._variant(axes).run(*sources, sizes=sizes)
 
     def _variant(self, repeated: tuple[tuple[bool, ...], ...]) -> CpuExecutable:
         """For inputs that are broadcast along these axes, as the cotangent of a sum is."""
@@ -98,28 +126,12 @@ class CpuExecutable:
             self._for_repeats[repeated] = CpuExecutable(graph, self._results, self._fuse)
         return self._for_repeats[repeated]
 
-    def _execute(self, program: Program, arrays: Sequence[np.ndarray], sizes: tuple[int, ...]) -> Sequence[np.ndarray]:
-        if program.workers > POOL.workers:
-            POOL.start_workers(program.workers)
-        size = program.arena_bytes
-        arena = take(size) if size > _TINY_ARENA_BYTES else np.empty(size, np.uint8)
-        outputs = self._allocate(sizes)
-        table = program.table_for(sizes) if sizes else program.table
-        status = program.interpreter((table, arena, program.constants, *arrays, *outputs))
-        if status == driver.NOT_CONTIGUOUS:
-            arrays = [x if x.flags.c_contiguous else _contiguous(x) for x in arrays]
-            status = program.interpreter((table, arena, program.constants, *arrays, *outputs))
-        if status:
-            interpret(self.graph, arrays, sizes)  # which raises NumPy's own error, naming the value at fault
-            raise IndexError("an index is out of bounds")
-        return outputs
-
     def profile(self, *arrays: Any) -> list[KernelCost]:
         stopwatches = Stopwatches()
         program = Program(self.launches, len(arrays), POOL.size, stopwatches)
         runs = []
         for _ in range(_PROFILED_RUNS):
-            self._execute(program, arrays, ())
+            self.run(*arrays, program=program)
             runs.append(stopwatches.read_and_reset())
         return min(runs, key=lambda costs: sum(cost.seconds for cost in costs))
 
@@ -133,6 +145,8 @@ def _repeats(array: np.ndarray) -> tuple[bool, ...]:
 
 
 def _contiguous(array: np.ndarray) -> np.ndarray:
+    if array.nbytes < SMALL_BYTES:
+        return array.copy()
     copy = empty(array.shape, array.dtype)
     copy[...] = array
     return copy

@@ -34,7 +34,7 @@ def _new_machine(target: Target) -> llvm.TargetMachine:
 _machine = cache(_new_machine)
 
 
-def _forever(value: _T) -> _T:
+def forever(value: _T) -> _T:
     """Never freed, since a worker may still be spinning in generated code at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
@@ -44,7 +44,7 @@ def _forever(value: _T) -> _T:
 def _linker() -> llvm.LLJIT:
     # JITLink allocates an object in one piece. LLVM's older linker may put a kernel's constants beyond
     # the 2 GiB that its code can reach, and then aborts the process.
-    return _forever(llvm.create_lljit_compiler(_new_machine(host()), use_jit_link=True))
+    return forever(llvm.create_lljit_compiler(_new_machine(host()), use_jit_link=True))
 
 
 def _prepare(source: str, target: Target) -> llvm.ModuleRef:
@@ -77,10 +77,11 @@ def load(function: Function) -> int:
                 TOTALS.kernels_compiled += 1
                 disk_cache.write(key, code)
             library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
-            _addresses[key] = _forever(library.link(_linker(), name))[name]
+            _addresses[key] = forever(library.link(_linker(), name))[name]
         return _addresses[key]
 
 
+@cache
 def python_api(name: str) -> int:
     """The address of a function of CPython's C API."""
     return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0

@@ -14,6 +14,7 @@ import numpy as np
 from stagejit.backends.cpu.assembly import I32, PTR, Function, Reg, Ty, Variable
 
 INNER_BLOCK = 256  # keeps a panel of the right operand in the first-level cache, and sums short
+_PACKED_BAND = 8
 
 
 class Panel(NamedTuple):
@@ -115,12 +116,14 @@ class PackSpec(NamedTuple):
         inner, count, inner_stride, column_stride = (static.word(x) for x in range(4))
         packed, matrix = dynamic.word(0, PTR), dynamic.word(1, PTR)
         step = panel.lanes if self.adjacent == "inner" else 1
-        with fn.loop(0, dynamic.word(3)) as index:
+        # A few rows at a time across all the panels, unless it is the inner axis that runs along memory.
+        band = fn.integer(_PACKED_BAND) if self.adjacent == "columns" else inner
+        with fn.loop(0, inner, band) as top, fn.loop(0, dynamic.word(3)) as index:
             first = (dynamic.word(2) + index) * panel.width
-            with fn.loop(0, inner, step) as unclamped:
+            with fn.loop(top, (top + band).min(inner), step) as unclamped:
                 term = unclamped.min(inner - step)
                 row = packed.offset((index * inner + term) * panel.width, ty.itemsize)
-                with fn.loop(0, panel.width, panel.lanes) as within:
+                for within in range(0, panel.width, panel.lanes):
                     column = (first + within).min(count - panel.lanes)
                     source = matrix.offset(term * inner_stride + column * column_stride)
                     for below, vector in enumerate(self._vectors(source, column_stride)):

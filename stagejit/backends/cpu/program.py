@@ -67,7 +67,7 @@ class Program:
 
         self.interpreter, run_part = driver.entry_points()
         pool = [threads.POOL.table.ctypes.data, threads.caller_address()] if self.workers else [0, 0]
-        words = _record([inputs, run_part, *pool], [self._task(task) for task in self.tasks])
+        words = _record([inputs, run_part, *pool, *map(jit.python_api, driver.PYTHON_FUNCTIONS)], [self._task(task) for task in self.tasks])
         self.table = np.array([0 if isinstance(word, Size) else word for word in words], np.int64)
         self._blanks = np.array([at for at, word in enumerate(words) if isinstance(word, Size)], np.intp)
         distinct = {size: index for index, size in enumerate(dict.fromkeys(words[at] for at in self._blanks))}

@@ -17,11 +17,13 @@ from typing import Any, NamedTuple
 from stagejit.backends.cpu import product_schedule as products
 from stagejit.backends.cpu.product_schedule import Pack, PackedProduct
 from stagejit.backends.cpu.target import Target
-from stagejit.fuse.loop_ir import BATCH, COLUMNS, INNER, LEFT, RIGHT, ROWS, Access, Buffer, Launch, Loop, Product, Store
+from stagejit.fuse.loop_ir import BATCH, COLUMNS, INNER, LEFT, OUT, RIGHT, ROWS, Access, Buffer, Launch, Loop, Product, Store
 from stagejit.ir.sizes import UndecidedError, estimate, exact_quotient, least
 
 CYCLES_PER_THREAD = 12_000  # less work than this is not worth handing to a thread
 _CHEAP_ACCUMULATOR_BYTES = 128 << 10
+_TERMS_WORTH_ACCUMULATORS = 256  # for fewer, clearing and adding up the copies takes longer than the product
+_TINY_BYTES = 8 << 10
 _WORTH_PACKING_BYTES = 16 << 10
 _FIRST_ROW_PHASE = 3  # phase 1 is left to packing, so that waiting for it doesn't split a region
 
@@ -115,10 +117,12 @@ class _Sorter:
         self._copies: dict[Any, Access] = {}
         self._cycles: Counter[int] = Counter()  # of all the work over each number of rows
         self._rows_against: Counter[Access] = Counter()  # each right operand
+        self._terms: Counter[Buffer] = Counter()  # that products add to each element of a result
         for launch in launches:
             for axis in _tileable_axes(launch)[:1]:
                 self._cycles[launch.shape[axis]] += int(cycles(launch, target))
             if isinstance(launch, Product):
+                self._terms[launch.operands[OUT].buffer] += estimate(launch.shape[INNER])
                 self._rows_against[launch.operands[RIGHT]] += estimate(launch.shape[ROWS])
         for launch in launches:
             self._place(self._prepared(launch) if isinstance(launch, Product) else launch)
@@ -159,6 +163,8 @@ class _Sorter:
         phase = max([region.phase for _, region, _ in earlier], default=0)
         latest = [each for each in earlier if each[1].phase == phase]
         axes = _tileable_axes(launch)
+        if isinstance(launch, Product) and self._terms[launch.operands[OUT].buffer] < _TERMS_WORTH_ACCUMULATORS:
+            axes = [axis for axis in axes if axis != INNER or launch.footprint(launch.operands[OUT]) <= _TINY_BYTES]
         if phase % 2:
             region = latest[0][1]
             if all(other is region for _, other, _ in latest) and not isinstance(launch, Pack):

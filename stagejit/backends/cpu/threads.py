@@ -10,6 +10,7 @@ import numpy as np
 
 from stagejit.backends.cpu import jit
 from stagejit.backends.cpu import pool_kernels as words
+from stagejit.memory import aligned_bytes
 
 MOST_THREADS = 256
 
@@ -25,8 +26,7 @@ def _python_function(name: str, *arguments: type) -> "ctypes._FuncPointer":
 
 class _Pool:
     def __init__(self) -> None:
-        self.table = np.zeros(words.SEATS + words.SEAT_WORDS * MOST_THREADS, np.int64)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.table))  # the workers outlive the interpreter
+        self.table = jit.forever(aligned_bytes(8 * (words.SEATS + words.SEAT_WORDS * MOST_THREADS)).view(np.int64))
         self.chosen: int | None = None
         self.reset()
 

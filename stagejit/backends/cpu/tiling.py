@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from stagejit.backends.cpu.calls import TileSizes
+from stagejit.backends.cpu.product_schedule import Pack
 from stagejit.backends.cpu.regions import CYCLES_PER_THREAD, Member, Region, Write, cycles, stays_in_rows, write_kind
 from stagejit.backends.cpu.target import Target, core_cache_bytes
 from stagejit.fuse.buffers import padded, plan_arena
@@ -71,6 +72,8 @@ def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target
     parts = int(max(1, min(threads, least(rows), work // CYCLES_PER_THREAD)))
     streamed = max(sum(x.footprint(a) for a in x.operands if a.strides[axis or 0] != 0) for x, axis in region.members)
     row_bytes = plan_arena(steps, local)[1] + streamed // estimate(rows) + 1
+    if all(isinstance(launch, Pack) for launch in launches):
+        row_bytes = 1  # nothing is read twice, so a thread takes its share in one go
     tile = _tile_sizes(rows, parts, row_bytes, any(isinstance(launch, Product) for launch in launches))
     if parts == 1 and tile.usual >= most(rows):
         yield _serial(launches)

@@ -1,5 +1,6 @@
 """The captured state at the start of a trace, and the guards that it is the same at a later call."""
 
+import keyword
 import random
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,10 @@ _GLOBAL_GENERATORS = {"np.random": vars(np.random)["random"].__self__, "random":
 
 def _holds_traced_tensor(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) and leaf._tracer is not None for leaf in flatten(value)[0])
+
+
+def _is_name(text: str) -> bool:
+    return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
 
 
 class CapturedState:
@@ -87,7 +92,7 @@ class CapturedState:
         elif fact.link is Link.ITEM:
             expression = f"{holder}[{key}]"
         else:
-            expression = f"{holder}.cell_contents" if fact.key == "cell_contents" else f"getattr({holder}, {key})"
+            expression = f"{holder}.{fact.key}" if _is_name(fact.key) else f"getattr({holder}, {key})"
         source.line(f"try: {name} = {expression}")
         source.line(f"except (AttributeError, LookupError, ValueError): return {source.constant(Miss(reason))}")
         return name
