@@ -12,7 +12,7 @@ from stagejit.backends.cpu.target import Target
 from stagejit.fuse.loop_ir import Loop
 from stagejit.ir.sizes import estimate
 
-_LONG_CHAIN_COST = 20  # from here on, two vectors at a time hide the instructions' latency
+LONG_CHAIN_COST = 20  # from here on, two vectors at a time hide the instructions' latency
 _WORTH_WIDENING = 100_000  # instructions; below it, the longer compilation never pays
 
 
@@ -70,7 +70,7 @@ def schedule_loop(loop: Loop, extents: Sequence[Extent], tile: TileSizes, target
     vector = min(reversed(axes), key=lambda axis: _cost_of_vectorising(loop, axis, most, tile))
     lanes, length = _lanes(most, vector, tile), vector.extent.usual(tile)
     if (
-        (loop.cost >= _LONG_CHAIN_COST or loop.reduced)
+        (loop.cost >= LONG_CHAIN_COST or loop.reduced)
         and loop.cost * estimate(loop.points) >= _WORTH_WIDENING
         and (length % (2 * most) == 0 or length >= 16 * most)
         and set(vector.strides) <= {0, 1}

@@ -46,7 +46,7 @@ def schedule(task: Task, member: Member, target: Target) -> Call:
 def _moments(tasks: list[Task]) -> Iterator[list[Buffer]]:
     """The buffers that must exist at once: those of a serial launch, or of a whole tiled task."""
     for task in tasks:
-        steps = [[x.buffer for x in launch.operands if x.buffer not in task.local] for launch, _ in task.members]
+        steps = [[x.buffer for x in launch.operands if x.buffer not in task.local] for launch, _ in [*task.setup, *task.members]]
         yield from steps if task.rows == 1 else [[*task.per_part, *(buffer for step in steps for buffer in step)]]
 
 
@@ -105,7 +105,7 @@ class Program:
         offset, per_row = access.offset * itemsize, 0
         if buffer in task.local and task.tile_space:
             buffer, offset = task.tile_space, offset + task.local[buffer]
-        elif member.axis is not None:
+        elif member.axis is not None and buffer not in task.repeated:
             per_row = access.strides[member.axis] * itemsize * (member.launch.shape[member.axis] // task.rows)
         array = (
             _ARGUMENTS + buffer.argument if buffer.argument is not None else _ARENA if buffer.is_scratch else _CONSTANTS

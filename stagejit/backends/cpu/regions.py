@@ -24,7 +24,7 @@ CYCLES_PER_THREAD = 12_000  # less work than this is not worth handing to a thre
 _CHEAP_ACCUMULATOR_BYTES = 128 << 10
 _TERMS_WORTH_ACCUMULATORS = 256  # for fewer, clearing and adding up the copies takes longer than the product
 _TINY_BYTES = 8 << 10
-_WORTH_PACKING_BYTES = 16 << 10
+_WORTH_PACKING_BYTES, _ROWS_WORTH_PACKING = 16 << 10, 128
 _FIRST_ROW_PHASE = 3  # phase 1 is left to packing, so that waiting for it doesn't split a region
 
 
@@ -147,7 +147,7 @@ class _Sorter:
             dtype = right.buffer.dtype
             panel = products.choose_panel(dtype, min(estimate(rows), 48), columns, self._target)
             large = estimate(inner) * columns * dtype.itemsize > _WORTH_PACKING_BYTES and columns > panel.width
-            if not in_order or (large and self._rows_against[right] >= 32):
+            if not in_order or (large and self._rows_against[right] >= _ROWS_WORTH_PACKING):
                 packed = self._copied((key, panel), partial(products.packed_right, product, panel))
                 return products.with_right(product, packed, panel)
         elif not in_order:

@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from stagejit.backends.cpu.calls import TileSizes
+from stagejit.backends.cpu.loop_schedule import LONG_CHAIN_COST
 from stagejit.backends.cpu.product_schedule import Pack
 from stagejit.backends.cpu.regions import CYCLES_PER_THREAD, Member, Region, Write, cycles, stays_in_rows, write_kind
 from stagejit.backends.cpu.target import Target, core_cache_bytes
 from stagejit.fuse.buffers import padded, plan_arena
-from stagejit.fuse.loop_ir import LEFT, Access, Buffer, Launch, Loop, Product, Store, fill_loop, identity
+from stagejit.fuse.loop_ir import LEFT, Access, Buffer, Launch, Loop, Product, Store, copy_loop, fill_loop, identity
 from stagejit.ir.scalar import Instruction
 from stagejit.ir.sizes import estimate, exact_quotient, least, most
 from stagejit.ir.types import FLOAT64
@@ -35,6 +36,7 @@ class Task:
     local: dict[Buffer, int] = field(default_factory=dict)  # the offset of each in a thread's tile space
     tile_space: Buffer | None = None
     per_part: set[Buffer] = field(default_factory=set)  # these hold one piece for each thread
+    repeated: set[Buffer] = field(default_factory=set)  # these are the same for every tile
 
 
 def _serial(launches: list[Launch]) -> Task:
@@ -84,6 +86,7 @@ def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target
     space = Buffer(np.dtype(np.uint8), parts * padded(size))
     task = Task(list(region.members), rows, parts, tile, local=offsets, tile_space=space, per_part={space})
     _store_narrow_by_columns(task, capacity)
+    _repeat_row_constants(task, capacity, target)
     totals = _add_accumulators(task)
     yield task
     yield _serial(totals)
@@ -120,6 +123,28 @@ def _store_narrow_by_columns(task: Task, capacity: int) -> None:
         Member(replace(launch, operands=tuple(by_columns(x, axis) for x in launch.operands)), axis)
         for launch, axis in task.members
     ]
+
+
+def _repeat_row_constants(task: Task, capacity: int, target: Target) -> None:
+    """Writes a bias out for a whole tile, so that a costly loop over short rows becomes one long loop."""
+    for index, (launch, axis) in enumerate(task.members):
+        if not isinstance(launch, Loop) or launch.reduced or (len(launch.shape), axis) != (2, 0) or launch.shape[0] != task.rows:
+            continue
+        width, lanes = launch.shape[1], target.lanes(launch.operands[0].buffer.dtype.itemsize)
+        is_short = width in range(_NARROW + 1, 8 * lanes) and width % (2 * lanes) != 0
+        strides = {None if x.indirect else x.strides for x in launch.operands}
+        if launch.cost < LONG_CHAIN_COST or not is_short or strides - {(0, 0)} != {(width, 1), (0, 1)}:
+            continue
+        operands = list(launch.operands)
+        for position, row in enumerate(operands):
+            if row.strides == (0, 1):
+                itemsize = row.buffer.dtype.itemsize
+                copies = Buffer(row.buffer.dtype, task.parts * padded(capacity * width * itemsize) // itemsize)
+                operands[position] = Access(copies, (width, 1))
+                task.per_part.add(copies)
+                task.setup.append(Member(copy_loop((capacity, width), operands[position], row), None))
+                task.repeated.add(copies)
+        task.members[index] = Member(replace(launch, operands=tuple(operands)), axis)
 
 
 def _add_accumulators(task: Task) -> list[Launch]:
