@@ -9,12 +9,15 @@ import mmap
 import os
 import sys
 import threading
+from contextlib import suppress
 
 import numpy as np
 
 SMALL_BYTES = 32 << 10  # below this, malloc keeps its pages
+HUGE_BYTES = 1 << 20  # from here on, a block lies in huge pages
 MOST_POOLED_BYTES = 512 << 20  # in use or not; what doesn't fit is allocated and freed as usual
 _STALE_AFTER_TAKES = 4096
+_HUGE_PAGE = 2 << 20
 
 _PRIVATE = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 
@@ -29,6 +32,16 @@ def _size_class(nbytes: int) -> int:
     """At most an eighth larger, so that arrays of nearly the same size share blocks."""
     unit = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 4))
     return -(-nbytes // unit) * unit
+
+
+def _pages(size: int, shift: int) -> tuple[mmap.mmap, int]:
+    """A mapping, and where in it the block starts. Huge pages spare the TLB, and spread evenly over the caches."""
+    if size < HUGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return mmap.mmap(-1, size + shift, **_PRIVATE), shift
+    pages = mmap.mmap(-1, (-(-(size + shift) // _HUGE_PAGE) + 1) * _HUGE_PAGE, **_PRIVATE)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages, -np.frombuffer(pages, np.uint8).ctypes.data % _HUGE_PAGE + shift
 
 
 def _references(blocks: list[np.ndarray]) -> list[int]:
@@ -59,7 +72,7 @@ class _Blocks:
             if _UNREFERENCED in (counts := _references(blocks)):
                 block = blocks.pop(counts.index(_UNREFERENCED))
             elif self._make_room(size, now):
-                block = np.ndarray(size, np.uint8, mmap.mmap(-1, size + 4096, **_PRIVATE), next(self._shifts))
+                block = np.ndarray(size, np.uint8, *_pages(size, next(self._shifts)))
                 self._bytes += size
             else:
                 return aligned_bytes(nbytes)

@@ -7,13 +7,11 @@ No instruction carries a fast-math flag, so a value has the same bits in every k
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
-
-ENTRY = "entry_point"  # the loader replaces this with a name made from the source's hash
 
 
 class Ty(NamedTuple):
@@ -214,6 +212,10 @@ class Reg:
     def any(self) -> Reg:
         return self if self.ty.lanes == 1 else self.fn.call(f"llvm.vector.reduce.or.{self.ty.suffix}", BOOL, self)
 
+    def opaque(self) -> Reg:
+        """The same integer or pointer, hidden from LLVM's slow search for other ways to form addresses from it."""
+        return self.fn.emit(self.ty, f'call {self.ty} asm "", "=r,0"({self}) nounwind memory(none)')
+
     def offset(self, count: int | Reg, itemsize: int = 1) -> Reg:
         """This pointer, moved by `count` items."""
         if isinstance(count, int) and count == 0:
@@ -253,13 +255,13 @@ class Variable:
 
 
 class Function:
-    """One function that returns an i64, alone in its module. `str()` gives the source."""
+    """One function that returns an i64. `str()` gives the source."""
 
     def __init__(self, *parameters: Ty) -> None:
         self.parameters = [Reg(self, ty, f"%p{index}") for index, ty in enumerate(parameters)]
         self._allocations: list[str] = []
         self._lines: list[str] = []
-        self._declarations: dict[str, str] = {}
+        self.declarations: dict[str, str] = {}
         self._names = 0
 
     def _name(self, prefix: str) -> str:
@@ -306,7 +308,7 @@ class Function:
         returned = str(result or "void")
         if isinstance(callee, str):
             types = ", ".join(str(argument.ty) for argument in arguments)
-            self._declarations[callee] = f"declare {returned} @{callee}({types})"
+            self.declarations[callee] = f"declare {returned} @{callee}({types})"
         target = f"@{callee}" if isinstance(callee, str) else callee.text
         text = f"call {returned} {target}({', '.join(map(str, arguments))})"
         if result is not None:
@@ -347,9 +349,16 @@ class Function:
         self.statement(f"ret {self.integer(result)}")
         return self
 
+    def definition(self, name: str) -> str:
+        header = f"define i64 @{name}({', '.join(map(str, self.parameters))}) #0 {{"
+        return "\n".join([header, *self._allocations, *self._lines, "}"])
+
     def __str__(self) -> str:
-        header = f"define i64 @{ENTRY}({', '.join(map(str, self.parameters))}) #0 {{"
-        # Without the width, LLVM splits 512-bit vectors on processors that prefer 256.
-        attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
-        parts = [header, *self._allocations, *self._lines, "}", *self._declarations.values(), attributes]
-        return "\n".join(parts)
+        return module_source({"kernel": self})
+
+
+def module_source(functions: Mapping[str, Function]) -> str:
+    declarations = {line: None for function in functions.values() for line in function.declarations.values()}
+    # Without the width, LLVM splits 512-bit vectors on processors that prefer 256.
+    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
+    return "\n".join([*(function.definition(name) for name, function in functions.items()), *declarations, attributes])

@@ -123,6 +123,7 @@ class _MethodDefinition(ctypes.Structure):
 def entry_points() -> tuple[Callable[..., int], int]:
     """The program's interpreter, and the address of the part's. A call through ctypes takes ten times as long."""
     _check_object_layout()
-    definition = jit.forever(_MethodDefinition(b"run_stage", jit.load(program_function()), _TAKES_A_TUPLE, None))
+    run_program, run_part = jit.load_all([program_function(), part_function()])
+    definition = jit.forever(_MethodDefinition(b"run_stage", run_program, _TAKES_A_TUPLE, None))
     make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(jit.python_api("PyCFunction_NewEx"))
-    return make(ctypes.addressof(definition), None, None), jit.load(part_function())
+    return make(ctypes.addressof(definition), None, None), run_part

@@ -22,10 +22,10 @@ from stagejit.ir.graph import Graph, GraphBuilder
 from stagejit.ir.interpreter import interpret
 from stagejit.ir.sizes import evaluator, least, most
 from stagejit.ir.types import Type
-from stagejit.memory import SMALL_BYTES, aligned_bytes, empty, take
+from stagejit.memory import HUGE_BYTES, SMALL_BYTES, aligned_bytes, empty, take
 from stagejit.ops.shaping import broadcast
 
-_OWN_ARENA_BYTES = 1 << 20
+_OWN_ARENA_BYTES = 256 << 10
 _WORTH_A_VARIANT_BYTES = 256 << 10
 _PROFILED_RUNS = 7
 
@@ -96,7 +96,7 @@ class CpuExecutable:
             TOTALS.native_calls += 1
         if program.workers > POOL.workers:
             POOL.start_workers(program.workers)
-        arena = take(program.arena_bytes) if program.arena_bytes > _OWN_ARENA_BYTES else _ARENA.block
+        arena = take(max(program.arena_bytes, HUGE_BYTES)) if program.arena_bytes > _OWN_ARENA_BYTES else _ARENA.block
         outputs = self._allocate(sizes)
         table = program.table_for(sizes) if sizes else program.table
         if status := program.interpreter(table, arena, program.constants, *arrays, *outputs):
@@ -110,7 +110,9 @@ class CpuExecutable:
 
     def _run_variant(self, arrays: Sequence[np.ndarray], sizes: tuple[int, ...]) -> Sequence[np.ndarray]:
         axes = tuple([_repeats(x) if at in self._large else () for at, x in enumerate(arrays)])
-        sources = [x[tuple([slice(1 if flag else None) for flag in each])] if each else x for x, each in zip(arrays, axes)]
+        sources = [
+            x[tuple([slice(1 if flag else None) for flag in each])] if each else x for x, each in zip(arrays, axes)
+        ]
         return self._variant(axes).run(*sources, sizes=sizes)
 
     def _variant(self, repeated: tuple[tuple[bool, ...], ...]) -> CpuExecutable:

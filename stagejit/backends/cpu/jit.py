@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import threading
+from collections.abc import Sequence
 from functools import cache
 from typing import TypeVar
 
@@ -11,13 +12,14 @@ import llvmlite.binding as llvm
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu import disk_cache
-from stagejit.backends.cpu.assembly import ENTRY, Function
+from stagejit.backends.cpu.assembly import Function, module_source
 from stagejit.backends.cpu.target import Target, host
 
 _T = TypeVar("_T")
 
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}
+_batches: set[str] = set()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -64,21 +66,52 @@ def machine_code_listing(function: Function, target: Target) -> str:
         return _machine(target).emit_assembly(_prepare(str(function), target))
 
 
-def load(function: Function) -> int:
-    """The address of `function`, which is compiled unless this process or the disk cache has it."""
-    source = str(function)
-    key = hashlib.sha256(f"{llvm.llvm_version_info}{host()}{source}".encode()).hexdigest()
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _link(batch: str, code: bytes) -> None:
+    if batch not in _batches:
+        forever(llvm.JITLibraryBuilder().add_object_img(code).add_current_process().link(_linker(), batch))
+        _batches.add(batch)
+
+
+def _find(key: str, batch: str) -> None:
+    _addresses[key] = forever(_linker().lookup(batch, f"stagejit_{key}"))[f"stagejit_{key}"]
+
+
+def _find_on_disk(key: str) -> bool:
+    """A function's entry names the batch that it was compiled in, whose own entry has the code."""
+    batch = (disk_cache.read(key) or b"").decode()
+    if batch and batch not in _batches and (code := disk_cache.read(batch)):
+        _link(batch, code)
+    if batch in _batches:
+        _find(key, batch)
+    return batch in _batches
+
+
+def load_all(functions: Sequence[Function]) -> list[int]:
+    """Their addresses. Those that neither this process nor the disk cache has are compiled, in one batch.
+
+    Setting LLVM up for a module takes as long as compiling a small kernel does.
+    """
+    keys = [_digest(f"{llvm.llvm_version_info}{host()}{function}") for function in functions]
     with _lock:
-        if key not in _addresses:
-            name = f"stagejit_{key[:32]}"
-            code = disk_cache.read(key)
-            if code is None:
-                code = _machine(host()).emit_object(_prepare(source.replace(ENTRY, name), host()))
-                TOTALS.kernels_compiled += 1
-                disk_cache.write(key, code)
-            library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(name)
-            _addresses[key] = forever(library.link(_linker(), name))[name]
-        return _addresses[key]
+        missing = {key: fn for key, fn in zip(keys, functions) if key not in _addresses and not _find_on_disk(key)}
+        if missing:
+            source = module_source({f"stagejit_{key}": function for key, function in missing.items()})
+            batch, code = _digest(source), _machine(host()).emit_object(_prepare(source, host()))
+            TOTALS.kernels_compiled += len(missing)
+            disk_cache.write(batch, code)
+            _link(batch, code)
+            for key in missing:
+                disk_cache.write(key, batch.encode())
+                _find(key, batch)
+        return [_addresses[key] for key in keys]
+
+
+def load(function: Function) -> int:
+    return load_all([function])[0]
 
 
 @cache

@@ -1,12 +1,13 @@
 """The matrix-product kernel, and the kernel that packs its right operand.
 
 A block of the result stays in registers while the inner axis runs: elements of the left operand, which
-may have any strides, are broadcast against vectors of the right one. At the edges, rows and vectors step
-back to repeat the last valid ones, so that nothing is read or written out of bounds.
+may have any strides, are broadcast against vectors of the right one. At the edges a block steps back to
+end at the last row or column, so that nothing is read or written out of bounds.
 """
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +19,12 @@ _PACKED_BAND = 8
 
 
 class Panel(NamedTuple):
-    """The columns that one block covers."""
+    """The columns that one block covers. In a matrix narrower than its vectors, the last of them overlap."""
 
     dtype: np.dtype
     lanes: int
     vectors: int
+    span: int
 
     @property
     def width(self) -> int:
@@ -32,73 +34,111 @@ class Panel(NamedTuple):
     def ty(self) -> Ty:
         return Ty.of(self.dtype, self.lanes)
 
-    def columns(self, first: Reg, count: Reg) -> list[Reg]:
-        last = count - self.lanes
-        return [(first + vector * self.lanes).min(last) for vector in range(self.vectors)]
+    @property
+    def offsets(self) -> list[int]:
+        return [min(vector * self.lanes, self.span - self.lanes) for vector in range(self.vectors)]
 
 
 class ProductSpec(NamedTuple):
     """Dynamic arguments: out, left, right, and the extents of the four axes.
 
-    Static ones: whether to accumulate; the three batch strides; the row strides of out and left; the
-    inner strides of left and right. A packed right operand is [panel][inner][column].
+    Static ones: whether to accumulate, the three batch strides, and then the `strides`. A packed right
+    operand is [panel][inner][column].
     """
 
     panel: Panel
     rows: int
+    unrolled: int
+    has_remainder: bool  # of the inner axis, after the unrolled loop
+    may_accumulate: bool
     packed: bool
-    overlaps: bool  # the last panel steps back into the one before it
+    # In bytes: out's and left's between rows, left's and right's along the inner axis. Addresses that are
+    # constant offsets leave the processor's front end to the multiply-adds. None is read at run time.
+    strides: tuple[int | None, ...]
 
     def render(self) -> Function:
-        fn = Function(PTR, PTR)
-        dynamic, static = fn.parameters
-        with fn.loop(0, dynamic.word(3)) as batch:
-            out, left, right = (dynamic.word(x, PTR).offset(batch * static.word(1 + x)) for x in range(3))
-            with fn.loop(0, dynamic.word(6), INNER_BLOCK) as done:
-                terms = (dynamic.word(6) - done).min(INNER_BLOCK)
-                accumulates = (static.word(0) | done).ne(0)
-                with fn.loop(0, dynamic.word(5), self.panel.width) as column:
-                    self._panel(out, left.offset(done * static.word(6)), right, done, terms, column, accumulates)
+        return _ProductRenderer(self).render()
+
+
+class _ProductRenderer:
+    def __init__(self, spec: ProductSpec) -> None:
+        self.spec, self.fn, self.ty = spec, Function(PTR, PTR), spec.panel.ty
+        self.dynamic, self.static = self.fn.parameters
+        self.rows, self.columns, self.inner = (self.dynamic.word(index) for index in (4, 5, 6))
+        strides = [self.static.word(4 + at) if stride is None else stride for at, stride in enumerate(spec.strides)]
+        self.out_stride, self.left_stride, self.left_step, self.right_step = strides
+
+    def render(self) -> Function:
+        fn, panel, itemsize = self.fn, self.spec.panel, self.ty.itemsize
+        with fn.loop(0, self.dynamic.word(3)) as batch, fn.loop(0, self.inner, INNER_BLOCK) as done:
+            out, left, right = (self.dynamic.word(x, PTR).offset(batch * self.static.word(1 + x)) for x in range(3))
+            left, right = left.offset(done * self.left_step), right.offset(done * self.right_step)
+            terms, accumulates = (self.inner - done).min(INNER_BLOCK), (self.static.word(0) | done).ne(0)
+            with fn.loop(0, self.columns, panel.width) as next_column:
+                column = next_column.min(self.columns - panel.span)
+                within = right.offset(next_column * self.inner if self.spec.packed else column, itemsize)
+                with fn.loop(0, self.rows, self.spec.rows) as next_row:
+                    row = next_row.min(self.rows - self.spec.rows)
+                    sums = self._multiply(left.offset(row * self.left_stride), within, terms)
+                    corner = out.offset(row * self.out_stride).offset(column, itemsize).opaque()
+                    self._store(corner, sums, accumulates, next_row - row, next_column - column)
         return fn.finish()
 
-    def _panel(self, out: Reg, left: Reg, right: Reg, done: Reg, terms: Reg, column: Reg, accumulates: Reg) -> None:
-        fn, panel, ty = out.fn, self.panel, self.panel.ty
-        dynamic, static = fn.parameters
-        columns = panel.columns(column, dynamic.word(5))
-        if self.packed:
-            right_step = fn.integer(panel.width * ty.itemsize)
-            start = right.offset(column * dynamic.word(6), ty.itemsize).offset(done * right_step)
-            rights = [start.offset(vector * panel.lanes, ty.itemsize) for vector in range(panel.vectors)]
-        else:
-            right_step = static.word(7)
-            rights = [right.offset(done * right_step).offset(at, ty.itemsize) for at in columns]
-        count, out_stride, left_stride, left_step = dynamic.word(4), static.word(4), static.word(5), static.word(6)
-        with fn.loop(0, count, self.rows) as first:
-            rows = [first, *((first + row).min(count - 1) for row in range(1, self.rows))]
-            lefts = [left.offset(row * left_stride) for row in rows]
-            sums = [[Variable(fn.const(ty, 0)) for _ in columns] for _ in rows]
-            with fn.loop(0, terms) as term:
-                left_offset, right_offset = term * left_step, term * right_step
-                vectors = [pointer.offset(right_offset).load(ty) for pointer in rights]
-                for pointer, row_sums in zip(lefts, sums):
-                    factor = pointer.offset(left_offset).load(ty.times(1)).splat(ty.lanes)
-                    for total, vector in zip(row_sums, vectors):
-                        total.set(factor.fma(vector, total.get()))
-            cells = [
-                (start.offset(at, ty.itemsize), at, total)
-                for start, row_sums in zip([out.offset(row * out_stride) for row in rows], sums)
-                for at, total in zip(columns, row_sums)
-            ]
-            # Every load comes before any store, so a cell that the block covers twice is added to once.
+    def _multiply(self, left: Reg, right: Reg, terms: Reg) -> list[list[Variable]]:
+        fn, spec, ty = self.fn, self.spec, self.ty
+        offsets = range(0, spec.panel.width, ty.lanes) if spec.packed else spec.panel.offsets
+        sums = [[Variable(fn.const(ty, 0)) for _ in offsets] for _ in range(spec.rows)]
+
+        next_left, next_right = Variable(left), Variable(right)
+
+        def add_terms(count: int) -> None:
+            lefts, rights = next_left.get().opaque(), next_right.get().opaque()
+            totals = [[total.get() for total in row] for row in sums]
+            for term in range(count):
+                vectors = [rights.offset(self.right_step * term + at * ty.itemsize).load(ty) for at in offsets]
+                for row in range(spec.rows):
+                    factor = lefts.offset(self.left_step * term + self.left_stride * row).load(ty.times(1))
+                    factor = factor.splat(ty.lanes)
+                    totals[row] = [factor.fma(vector, total) for vector, total in zip(vectors, totals[row])]
+            for variable, total in zip(chain(*sums), chain(*totals)):
+                variable.set(total)
+            next_left.set(lefts.offset(self.left_step * count))
+            next_right.set(rights.offset(self.right_step * count))
+
+        whole = terms & -spec.unrolled if spec.unrolled > 1 else fn.integer(0)
+        if spec.unrolled > 1:
+            with fn.when(whole > 0), fn.loop(0, whole, spec.unrolled):
+                add_terms(spec.unrolled)
+        if spec.has_remainder:
+            with fn.when(whole < terms), fn.loop(whole, terms):
+                add_terms(1)
+        return sums
+
+    def _store(
+        self, corner: Reg, sums: list[list[Variable]], accumulates: Reg, old_rows: Reg, old_columns: Reg
+    ) -> None:
+        """A block that stepped back has `old_rows` and `old_columns` that are complete already."""
+        fn, ty = self.fn, self.ty
+        cells = [
+            (row, at, total) for row, totals in enumerate(sums) for at, total in zip(self.spec.panel.offsets, totals)
+        ]
+        addresses = [corner.offset(self.out_stride * row + at * ty.itemsize) for row, at, _ in cells]
+        if self.spec.may_accumulate:
             with fn.when(accumulates):
-                for address, at, total in cells:
-                    old = address.load(ty)
-                    new = old + total.get()
-                    if self.overlaps:
-                        new = (fn.iota(I32.times(ty.lanes)) >= (column - at).to(I32).splat(ty.lanes)).select(new, old)
-                    total.set(new)
-            for address, _, total in cells:
-                address.store(total.get())
+                with fn.when((old_rows | old_columns).ne(0), rare=True):
+                    self._clear_repeats(cells, old_rows, old_columns)
+                # Every load comes before any store, so a cell that two vectors cover is added to once.
+                for address, (_, _, total) in zip(addresses, cells):
+                    total.set(address.load(ty) + total.get())
+        for address, (_, _, total) in zip(addresses, cells):
+            address.store(total.get())
+
+    def _clear_repeats(self, cells: list[tuple[int, int, Variable]], old_rows: Reg, old_columns: Reg) -> None:
+        lanes = self.fn.iota(I32.times(self.ty.lanes))
+        firsts = [(old_rows > row).select(1 << 20, old_columns).to(I32) for row in range(self.spec.rows)]
+        firsts = [first.splat(self.ty.lanes) for first in firsts]
+        for row, at, total in cells:
+            total.set((lanes + at >= firsts[row]).select(total.get(), 0))
 
 
 class PackSpec(NamedTuple):
@@ -119,13 +159,12 @@ class PackSpec(NamedTuple):
         # A few rows at a time across all the panels, unless it is the inner axis that runs along memory.
         band = fn.integer(_PACKED_BAND) if self.adjacent == "columns" else inner
         with fn.loop(0, inner, band) as top, fn.loop(0, dynamic.word(3)) as index:
-            first = (dynamic.word(2) + index) * panel.width
+            first = ((dynamic.word(2) + index) * panel.width).min(count - panel.span)
             with fn.loop(top, (top + band).min(inner), step) as unclamped:
                 term = unclamped.min(inner - step)
-                row = packed.offset((index * inner + term) * panel.width, ty.itemsize)
-                for within in range(0, panel.width, panel.lanes):
-                    column = (first + within).min(count - panel.lanes)
-                    source = matrix.offset(term * inner_stride + column * column_stride)
+                row = packed.offset((index * inner + term) * panel.width, ty.itemsize).opaque()
+                for within, at in zip(range(0, panel.width, panel.lanes), panel.offsets):
+                    source = matrix.offset(term * inner_stride + (first + at) * column_stride).opaque()
                     for below, vector in enumerate(self._vectors(source, column_stride)):
                         row.offset(within + below * panel.width, ty.itemsize).store(vector)
         return fn.finish()

@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from stagejit.backends.cpu.calls import Call, Extent, TileSizes
-from stagejit.backends.cpu.product_kernel import PackSpec, Panel, ProductSpec
+from stagejit.backends.cpu.product_kernel import INNER_BLOCK, PackSpec, Panel, ProductSpec
 from stagejit.backends.cpu.target import Target
 from stagejit.fuse.loop_ir import (
     BATCH,
@@ -29,9 +29,10 @@ from stagejit.fuse.loop_ir import (
 )
 from stagejit.ir.layout import Layout
 from stagejit.ir.scalar import Instruction
-from stagejit.ir.sizes import least
+from stagejit.ir.sizes import estimate, exact_quotient, least, most
 
-_MOST_ROWS = 6  # each takes a general register
+_MOST_ROWS = 12
+_WORTH_UNROLLING = 200_000  # multiply-adds
 _FMA_LATENCY = 5
 
 
@@ -104,28 +105,48 @@ def _block_cost(rows: int, columns: int, block_rows: int, panel: Panel) -> float
     return math.ceil(rows / block_rows) * math.ceil(columns / panel.width) * (cycles + 0.5)
 
 
-def _block_rows(rows: int, columns: int, panel: Panel, target: Target) -> int:
-    most = min(_MOST_ROWS, (target.registers - panel.vectors - 1) // panel.vectors)
-    return min(range(1, most + 1), key=lambda block_rows: _block_cost(rows, columns, block_rows, panel))
+def _block_rows(rows: int, fewest_rows: int, columns: int, panel: Panel, target: Target) -> int:
+    tallest = min(_MOST_ROWS, fewest_rows, (target.registers - panel.vectors - 1) // panel.vectors)
+    return min(range(1, tallest + 1), key=lambda block_rows: _block_cost(rows, columns, block_rows, panel))
 
 
 @cache
 def choose_panel(dtype: np.dtype, rows: int, columns: int, target: Target) -> Panel:
-    widest = min(target.lanes(dtype.itemsize), 1 << (columns.bit_length() - 1))
-    panels = [Panel(dtype, widest, vectors) for vectors in range(1, 5)]
-    return min(panels, key=lambda panel: _block_cost(rows, columns, _block_rows(rows, columns, panel, target), panel))
+    fewest = least(columns)
+    lanes = min(target.lanes(dtype.itemsize), 1 << (fewest.bit_length() - 1))
+    # Only a matrix of known width can be narrower than its panel.
+    widest = min(4, math.ceil(fewest / lanes) if fewest == columns else fewest // lanes)
+    panels = [Panel(dtype, lanes, vectors, min(fewest, vectors * lanes)) for vectors in range(1, widest + 1)]
+    return min(panels, key=lambda x: _block_cost(rows, fewest, _block_rows(rows, rows, fewest, x, target), x))
 
 
 def schedule_product(product: Product, extents: Sequence[Extent], tile: TileSizes, target: Target) -> Call:
     out, left, right = product.operands
-    rows, columns, dtype = extents[ROWS].usual(tile), least(product.shape[COLUMNS]), out.buffer.dtype
+    rows, columns, dtype = extents[ROWS].usual(tile), product.shape[COLUMNS], out.buffer.dtype
     packed = isinstance(product, PackedProduct)
     panel = product.panel if isinstance(product, PackedProduct) else choose_panel(dtype, rows, columns, target)
-    overlaps = columns != product.shape[COLUMNS] or 0 < columns % panel.width < panel.lanes
-    spec = ProductSpec(panel, _block_rows(rows, columns, panel, target), packed, overlaps)
-    strides = [*(x.strides[BATCH] for x in product.operands), out.strides[ROWS], left.strides[ROWS]]
-    strides += [left.strides[INNER], right.strides[INNER]]
-    return Call(spec, tuple(extents), (product.stores[0].accumulates, *(x * dtype.itemsize for x in strides)))
+    steps = [
+        out.strides[ROWS],
+        left.strides[ROWS],
+        left.strides[INNER],
+        panel.width if packed else right.strides[INNER],
+    ]
+    strides = [step * dtype.itemsize for step in steps]
+    inner = product.shape[INNER]
+    unrolled = 4 if estimate(product.points) >= _WORTH_UNROLLING and extents[INNER].usual(tile) >= 4 else 1
+    # A tile's rows are a multiple of its least, but for what the last tile takes in.
+    is_even = exact_quotient(inner, 4) is not None and exact_quotient(extents[INNER].least(tile), 4) is not None
+    spec = ProductSpec(
+        panel,
+        _block_rows(rows, extents[ROWS].least(tile), least(columns), panel, target),
+        unrolled,
+        unrolled == 1 or not is_even,
+        product.stores[0].accumulates or most(inner) > INNER_BLOCK,
+        packed,
+        tuple(stride if isinstance(stride, int) else None for stride in strides),
+    )
+    batch_strides = [x.strides[BATCH] * dtype.itemsize for x in product.operands]
+    return Call(spec, tuple(extents), (product.stores[0].accumulates, *batch_strides, *strides))
 
 
 def schedule_pack(pack: Pack, extents: Sequence[Extent]) -> Call:

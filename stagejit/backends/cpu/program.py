@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 
 import numpy as np
 
@@ -21,13 +20,17 @@ from stagejit.memory import aligned_bytes
 
 _ARENA, _CONSTANTS, _ARGUMENTS = range(3)  # the arrays that the driver is given
 
-# Gives a step's kernel, and words to put before its static arguments.
-Linker = Callable[[Task, Member, Spec], tuple[int, Sequence[int]]]
+# From a step's kernel, gives the one to call, and words to put before its static arguments.
+Linker = Callable[[Task, Member, int], tuple[int, Sequence[int]]]
 
 
-@cache
-def kernel_address(spec: Spec) -> int:
-    return jit.load(spec.render())
+_KERNELS: dict[Spec, int] = {}
+
+
+def kernel_addresses(specs: Sequence[Spec]) -> list[int]:
+    missing = [spec for spec in dict.fromkeys(specs) if spec not in _KERNELS]
+    _KERNELS.update(zip(missing, jit.load_all([spec.render() for spec in missing])))
+    return [_KERNELS[spec] for spec in specs]
 
 
 def schedule(task: Task, member: Member, target: Target) -> Call:
@@ -46,7 +49,10 @@ def schedule(task: Task, member: Member, target: Target) -> Call:
 def _moments(tasks: list[Task]) -> Iterator[list[Buffer]]:
     """The buffers that must exist at once: those of a serial launch, or of a whole tiled task."""
     for task in tasks:
-        steps = [[x.buffer for x in launch.operands if x.buffer not in task.local] for launch, _ in [*task.setup, *task.members]]
+        steps = [
+            [x.buffer for x in launch.operands if x.buffer not in task.local]
+            for launch, _ in [*task.setup, *task.members]
+        ]
         yield from steps if task.rows == 1 else [[*task.per_part, *(buffer for step in steps for buffer in step)]]
 
 
@@ -63,11 +69,19 @@ class Program:
             moments, {x: padded(most(x.nbytes)) for x in buffers if x.is_scratch}
         )
         self.constants = self._gather_constants([x for x in buffers if x.constant is not None])
-        self._link: Linker = link or (lambda task, member, spec: (kernel_address(spec), ()))
+        self._link: Linker = link or (lambda task, member, kernel: (kernel, ()))
+        steps = [(task, member) for task in self.tasks for member in [*task.setup, *task.members]]
+        calls = [schedule(task, member, host()) for task, member in steps]
+        self._calls = {
+            member: each for (_, member), each in zip(steps, zip(calls, kernel_addresses([x.spec for x in calls])))
+        }
 
         self.interpreter, run_part = driver.entry_points()
-        pool = [threads.POOL.table.ctypes.data, threads.caller_address()] if self.workers else [0, 0]
-        words = _record([inputs, run_part, *pool, *map(jit.python_api, driver.PYTHON_FUNCTIONS)], [self._task(task) for task in self.tasks])
+        pool = [threads.POOL.table.ctypes.data, threads.entry_points()[0]] if self.workers else [0, 0]
+        words = _record(
+            [inputs, run_part, *pool, *map(jit.python_api, driver.PYTHON_FUNCTIONS)],
+            [self._task(task) for task in self.tasks],
+        )
         self.table = np.array([0 if isinstance(word, Size) else word for word in words], np.int64)
         self._blanks = np.array([at for at, word in enumerate(words) if isinstance(word, Size)], np.intp)
         distinct = {size: index for index, size in enumerate(dict.fromkeys(words[at] for at in self._blanks))}
@@ -93,8 +107,8 @@ class Program:
         return _record([setup_end, task.rows, task.tile.usual, task.tile.least, task.parts], [*setup, *steps])
 
     def _step(self, task: Task, member: Member) -> list[int]:
-        call = schedule(task, member, host())
-        kernel, prefix = self._link(task, member, call.spec)
+        call, kernel = self._calls[member]
+        kernel, prefix = self._link(task, member, kernel)
         pointers = [self._pointer(task, member, access) for access in member.launch.operands]
         if len(pointers) + len(call.extents) > driver.MOST_DYNAMIC_ARGUMENTS:
             raise RuntimeError("a kernel has more operands than the driver has room for")

@@ -17,7 +17,21 @@ from typing import Any, NamedTuple
 from stagejit.backends.cpu import product_schedule as products
 from stagejit.backends.cpu.product_schedule import Pack, PackedProduct
 from stagejit.backends.cpu.target import Target
-from stagejit.fuse.loop_ir import BATCH, COLUMNS, INNER, LEFT, OUT, RIGHT, ROWS, Access, Buffer, Launch, Loop, Product, Store
+from stagejit.fuse.loop_ir import (
+    BATCH,
+    COLUMNS,
+    INNER,
+    LEFT,
+    OUT,
+    RIGHT,
+    ROWS,
+    Access,
+    Buffer,
+    Launch,
+    Loop,
+    Product,
+    Store,
+)
 from stagejit.ir.sizes import UndecidedError, estimate, exact_quotient, least
 
 CYCLES_PER_THREAD = 12_000  # less work than this is not worth handing to a thread

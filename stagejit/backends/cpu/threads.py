@@ -47,18 +47,14 @@ class _Pool:
                 lock = _python_function("PyThread_allocate_lock")()
                 _python_function("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(lock, 1)
                 seat[words.LOCK], seat[words.POOL] = lock, self.table.ctypes.data
-                start(_worker_address(), seat.ctypes.data)  # if it fails, callers run its parts
+                start(entry_points()[1], seat.ctypes.data)  # if it fails, callers run its parts
                 self.table[words.WORKERS] = self.workers = self.workers + 1
 
 
 @cache
-def _worker_address() -> int:
-    return jit.load(words.worker_function())
-
-
-@cache
-def caller_address() -> int:
-    return jit.load(words.caller_function())
+def entry_points() -> list[int]:
+    """The addresses of the caller's code and of the worker's."""
+    return jit.load_all([words.caller_function(), words.worker_function()])
 
 
 POOL = _Pool()

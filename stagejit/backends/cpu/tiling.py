@@ -128,7 +128,12 @@ def _store_narrow_by_columns(task: Task, capacity: int) -> None:
 def _repeat_row_constants(task: Task, capacity: int, target: Target) -> None:
     """Writes a bias out for a whole tile, so that a costly loop over short rows becomes one long loop."""
     for index, (launch, axis) in enumerate(task.members):
-        if not isinstance(launch, Loop) or launch.reduced or (len(launch.shape), axis) != (2, 0) or launch.shape[0] != task.rows:
+        if (
+            not isinstance(launch, Loop)
+            or launch.reduced
+            or (len(launch.shape), axis) != (2, 0)
+            or launch.shape[0] != task.rows
+        ):
             continue
         width, lanes = launch.shape[1], target.lanes(launch.operands[0].buffer.dtype.itemsize)
         is_short = width in range(_NARROW + 1, 8 * lanes) and width % (2 * lanes) != 0

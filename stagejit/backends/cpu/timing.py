@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg
-from stagejit.backends.cpu.calls import Spec
 from stagejit.backends.cpu.product_schedule import ThinProduct
-from stagejit.backends.cpu.program import kernel_address
+from stagejit.backends.cpu.program import kernel_addresses
 from stagejit.backends.cpu.regions import Member
 from stagejit.backends.cpu.tiling import Task
 from stagejit.backends.interface import KernelCost
@@ -44,10 +43,10 @@ class Stopwatches:
     def __init__(self) -> None:
         self._steps: list[tuple[Task, Launch, np.ndarray]] = []
 
-    def __call__(self, task: Task, member: Member, spec: Spec) -> tuple[int, Sequence[int]]:
+    def __call__(self, task: Task, member: Member, kernel: int) -> tuple[int, Sequence[int]]:
         total = np.zeros(1, np.int64)
         self._steps.append((task, member.launch, total))
-        return kernel_address(_STOPWATCH), (kernel_address(spec), total.ctypes.data)
+        return kernel_addresses([_STOPWATCH])[0], (kernel, total.ctypes.data)
 
     def read_and_reset(self) -> list[KernelCost]:
         """A step's time is the mean over the threads that shared it."""
