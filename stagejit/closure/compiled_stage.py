@@ -14,19 +14,21 @@ def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]
     """Takes these items of a sequence without running Python code for each."""
     if len(positions) > 1:
         return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+    return itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
 
 
 class CompiledVariant(NamedTuple):
     compiled: CompiledStage
     take: Callable[[Sequence[Any]], Sequence[Any]]
-    gives: tuple[int | None, ...]
+    give: Callable[[Sequence[Any]], Sequence[Any]]  # from the slots and then a None, for absent gradients
 
 
 class CompiledStage:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         self.pick_saved = picker(stage.saved)
+        flags = stage.requires_grad[len(stage.graph.inputs) :]
+        self.output_edges = [index if flag else None for index, flag in enumerate(flags)]
         self.variants: dict[tuple[Any, ...], CompiledVariant | None] = {}
         self.executable: Executable | None = None
         self.run: Callable[..., Sequence[Any]] = self._build_and_run
@@ -41,7 +43,9 @@ class CompiledStage:
         """The next stage for the fields of a `Request`, derived on first use."""
         if request not in self.variants:
             found = self.stage.next(Request(*request))
-            made = found and CompiledVariant(CompiledStage(found.stage), picker(found.takes), found.gives)
+            made = found and CompiledVariant(
+                CompiledStage(found.stage), picker(found.takes), picker([-1 if x is None else x for x in found.gives])
+            )
             self.variants.setdefault(request, made)
         return self.variants[request]
 

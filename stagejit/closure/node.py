@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 from stagejit.closure.compiled_stage import CompiledStage
@@ -27,34 +26,31 @@ class Closure(TapeNode):
         self.saved: Sequence[Any] | None = compiled.pick_saved(slots)
         self.spent: set[Any] | None = None
 
-    def slot_edges(self, slots: Sequence[int]) -> list[Edge | None]:
-        edges, requires_grad = self.edges, self.compiled.stage.requires_grad
-        inputs = len(edges)
-        return [edges[s] if s < inputs else (self, s - inputs) if requires_grad[s] else None for s in slots]
+    def slot_edges(self) -> list[Edge | None]:
+        return [*self.edges, *[None if index is None else (self, index) for index in self.compiled.output_edges]]
 
     def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
-        stage, present = self.compiled.stage, sorted(terms)
-        seeded = tuple([index for index in present for _ in terms[index]])
-        cotangents: Sequence[Any] = list(chain.from_iterable(map(terms.__getitem__, present)))
-        edges: Sequence[Edge | None] = ()
-        if ap is record:
-            cotangents, edges = zip(*cotangents)
-        variant = self.compiled.variant((seeded, needed, taps, tuple(map(bool, edges)) if ap is record else None))
+        compiled, seeded, cotangents = self.compiled, [], []
+        stage = compiled.stage
+        for index in sorted(terms):
+            for term in terms[index]:
+                seeded += [index]
+                cotangents += [term]
+        datas, edges = zip(*cotangents) if ap is record else (cotangents, None)
+        request = (tuple(seeded), needed, taps, edges and tuple(map(bool, edges)))
+        variant = compiled.variants.get(request) or compiled.variant(request)
         if variant is None:
             return ()
-        if self.saved is None or (self.spent and not self.spent.isdisjoint(map(stage.parts.get, present))):
+        if self.saved is None or (self.spent and not self.spent.isdisjoint(map(stage.parts.get, terms))):
             raise freed_error()
-        following, take, gives = variant
-        arrays = take([*self.saved, *cotangents])
+        following, take, give = variant
+        arrays = take([*self.saved, *datas])
         slots = [*arrays, *(following.run(*arrays, sizes=self.sizes) if self.sizes else following.run(*arrays))]
-        gradients = [None if slot is None else slots[slot] for slot in gives]
-        if ap is not record:
-            return gradients
-        edges = take([*self.slot_edges(stage.saved), *edges])
+        if edges is None:
+            return give([*slots, None])
         # A stage that records nothing may still pass a cotangent on, with its edge.
-        node = Closure(following, edges, slots, self.sizes)
-        recorded = iter(map(new_var, zip(gradients, node.slot_edges([slot or 0 for slot in gives]))))
-        return [None if slot is None else var for slot, var in zip(gives, recorded)]
+        node = Closure(following, take([*compiled.pick_saved(self.slot_edges()), *edges]), slots, self.sizes)
+        return [None if pair is None else new_var(pair) for pair in give([*zip(slots, node.slot_edges()), None])]
 
     def release(self, terms: Terms) -> None:
         stage = self.compiled.stage

@@ -11,7 +11,7 @@ from stagejit.errors import GradientError
 
 
 def _tensors(given: Tensor | Iterable[Tensor], role: str) -> list[Tensor]:
-    tensors = [given] if isinstance(given, Tensor) or not isinstance(given, Iterable) else list(given)
+    tensors: list[Any] = [given] if isinstance(given, Tensor) or not hasattr(given, "__iter__") else [*given]
     if not tensors:
         raise ValueError(f"grad needs at least one tensor among its {role}")
     for each in tensors:

@@ -130,7 +130,8 @@ def put(ap: Apply, whole: Any, steps: Sequence[Step], part: Any) -> Any:
         # A movement's derivative moves elements back to where they came from.
         assert primitive.derivative is not None
         part, covered = (
-            primitive.derivative(ap, [x], [None], [Type(x.dtype, shape)], [True], attrs)[0] for x in (part, covered)
+            primitive.derivative.pull_back(ap, [x], [None], [Type(x.dtype, shape)], [True], attrs)[0]
+            for x in (part, covered)
         )
     return ap(where, covered, part, whole)
 

@@ -63,7 +63,7 @@ class _Derivative:
     def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
         return True, (True,) * len(needed)
 
-    def __call__(
+    def pull_back(
         self,
         ap: Apply,
         cotangents: Sequence[Any],

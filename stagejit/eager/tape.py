@@ -29,11 +29,11 @@ class Var(NamedTuple):
 
     @property
     def shape(self) -> Shape:
-        return self.data.shape
+        return self[0].shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self.data.dtype
+        return self[0].dtype
 
 
 # Constructors that run no Python code, for the paths that every operation takes.
@@ -107,14 +107,14 @@ class PrimitiveNode(TapeNode):
         operands, outputs = self.operands, self.outputs
         if operands is None:
             raise freed_error()
+        derivative = self.primitive.derivative
         if ap is record and self.saves:
             operands = [x if type(x) is Type else new_var((x, edge)) for x, edge in zip(operands, self.edges)]
-            outputs = [x if x is None else self.output(x, index) for index, x in enumerate(outputs)]
-        if len(outputs) == 1:
-            cotangents = terms[0]
-        else:
-            cotangents = [terms[index][0] if index in terms else None for index in range(len(outputs))]
-        return self.primitive.derivative(ap, cotangents, outputs, operands, needed, self.attrs)  # type: ignore[misc]
+            if outputs[0] is not None:
+                outputs = [self.output(x, index) for index, x in enumerate(outputs)]
+        cotangents = terms[0] if len(outputs) == 1 else [terms.get(at, [None])[0] for at in range(len(outputs))]
+        assert derivative is not None
+        return derivative.pull_back(ap, cotangents, outputs, operands, needed, self.attrs)
 
     def output(self, data: Any, index: int) -> Var:
         return new_var((data, (self, index) if data.dtype.kind == "f" else None))

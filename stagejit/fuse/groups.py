@@ -71,12 +71,14 @@ def group_jobs(jobs: Jobs, fuse: bool = True) -> list[Group]:
     deadlines: dict[Buffer, int] = {}
     from_register: dict[Buffer, list[Group]] = defaultdict(list)
     beside: dict[Any, Group] = {}
-    registers = {job.register for job in jobs.jobs}
+    registers = {job.register: job for job in jobs.jobs}
     for position, job in reversed(list(enumerate(jobs.jobs))):
         target = job.target.buffer
         deadline = deadlines.get(target, len(jobs.jobs))
         first_user = min(from_register[target], key=lambda user: user.position, default=None)
-        related = [(job.shape, key) for key in (target, *(x for x in job.operands if x.shape == job.shape))]
+        # A reduction's operand is often made for it alone, so look at what that is made from.
+        sources = registers[job.operands[0]].operands if job.reduced and job.operands[0] in registers else ()
+        related = [(job.shape, key) for key in (target, *(x for x in job.operands + sources if x.shape == job.shape))]
         choices = [first_user, *(beside.get(key) for key in related)] if fuse and _fuses(job) else []
         latest = min(deadline - 1, first_user.position if first_user else deadline)
         group = next((x for x in choices if x and x.position <= latest and x.accepts(job)), None)

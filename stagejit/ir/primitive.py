@@ -40,7 +40,7 @@ class Derivative(Protocol):
     def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
         """Whether the outputs, and which operands, must be kept. The others are passed as their `Type`."""
 
-    def __call__(
+    def pull_back(
         self,
         ap: Apply,
         cotangents: Sequence[Any],
@@ -60,6 +60,7 @@ class Rules:
 
     def __init__(self, *rules: Callable[..., Any] | None, fit: Callable[..., Any] | None = None) -> None:
         self.rules, self.fit = rules, fit
+        self._numbered = [(position, rule) for position, rule in enumerate(rules) if rule]
         self._reads: dict[tuple[bool, ...], tuple[bool, tuple[bool, ...]]] = {}
 
     def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
@@ -69,7 +70,7 @@ class Rules:
             self._reads[needed] = kept[0], tuple(kept[1:])
         return self._reads[needed]
 
-    def __call__(
+    def pull_back(
         self,
         ap: Apply,
         cotangents: Sequence[Any],
@@ -78,14 +79,13 @@ class Rules:
         needed: Sequence[bool],
         attrs: Attrs,
     ) -> Sequence[Any]:
-        gradients = []
-        for rule, operand, wanted in zip(self.rules, operands, needed):
-            gradient = None
-            if wanted and rule:
+        gradients = [None] * len(needed)
+        for position, rule in self._numbered:
+            if needed[position]:
                 gradient = rule(ap, cotangents[0], outputs[0], *operands, **attrs)
-                if self.fit and gradient.shape != operand.shape:
-                    gradient = self.fit(ap, gradient, operand.shape)
-            gradients.append(gradient)
+                if self.fit and gradient.shape != operands[position].shape:
+                    gradient = self.fit(ap, gradient, operands[position].shape)
+                gradients[position] = gradient
         return gradients
 
 

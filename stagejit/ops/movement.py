@@ -171,7 +171,7 @@ class _ConcatenateDerivative:
     def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
         return False, (False,) * len(needed)
 
-    def __call__(
+    def pull_back(
         self,
         ap: Apply,
         cotangents: Sequence[Any],

@@ -11,6 +11,8 @@ from stagejit.ir.layout import Layout
 from stagejit.ir.primitive import PRIMITIVES, Apply, Example, Family, Primitive, Rules
 from stagejit.ir.types import Shape, Type, broadcast_shapes, with_rank
 
+_SMALL_BROADCAST = 4096  # elements; kernels and NumPy both take a dense array sooner
+
 
 def filled(ap: Apply, number: float, like: Any) -> Any:
     """An array of one number that takes no memory."""
@@ -80,7 +82,8 @@ def _broadcast_type(x: Any, shape: Shape) -> Type:
 
 def _evaluate_broadcast(x: np.ndarray, shape: Shape) -> np.ndarray:
     if x.ndim == 0:  # the seed of every sum's gradient; this is five times as quick
-        return np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
+        repeated = np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
+        return repeated if repeated.size > _SMALL_BROADCAST else repeated.copy()
     return np.broadcast_to(x, shape)
 
 

@@ -43,7 +43,9 @@ def derive(
         operands: list[Any] = [recall(x) if kept else x.type for x, kept in zip(node.operands, reads)]
         outputs = [recall(x) if reads_outputs else None for x in node.outputs]
         builder.origin = node.origin
-        for operand, gradient in zip(node.operands, derivative(builder, given, outputs, operands, needed, node.attrs)):
+        for operand, gradient in zip(
+            node.operands, derivative.pull_back(builder, given, outputs, operands, needed, node.attrs)
+        ):
             if gradient is not None:
                 accumulate(operand, gradient)
     return builder, {target: cotangents[target] for target in targets if target in cotangents}

@@ -21,6 +21,11 @@ def entries(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
+def pointers(folder):
+    """The entries of single kernels, which name the batch that has their code."""
+    return [path for path in entries(folder) if path.stat().st_size < 200]
+
+
 def key(number):
     return hashlib.sha256(str(number).encode()).hexdigest()
 
@@ -58,7 +63,7 @@ def test_only_the_user_can_reach_the_cache(first_run):
 
 
 def test_each_damaged_entry_is_recompiled_and_repaired(warm):
-    emptied, cut, flipped, swapped, intact, *_ = entries(warm)
+    emptied, cut, flipped, swapped, intact, *_ = pointers(warm)
     emptied.write_bytes(b"")
     cut.write_bytes(cut.read_bytes()[:-40])
     code = bytearray(flipped.read_bytes())
@@ -68,8 +73,16 @@ def test_each_damaged_entry_is_recompiled_and_repaired(warm):
     assert [compilations(warm), compilations(warm)] == [4, 0]
 
 
+def test_damaged_code_is_recompiled_and_repaired(warm, first_run):
+    for path in set(entries(warm)) - set(pointers(warm)):
+        code = bytearray(path.read_bytes())
+        code[len(code) // 2] ^= 1
+        path.write_bytes(code)
+    assert [compilations(warm), compilations(warm)] == [first_run[1], 0]
+
+
 def test_an_entry_that_others_could_have_written_is_recompiled(warm):
-    entries(warm)[0].chmod(0o666)
+    pointers(warm)[0].chmod(0o666)
     assert compilations(warm) == 1
 
 
@@ -88,7 +101,7 @@ def test_a_folder_that_cannot_be_made_costs_a_recompile(tmp_path, first_run):
 
 @pytest.mark.skipif(hasattr(os, "getuid") and os.getuid() == 0, reason="root can write anywhere")
 def test_a_read_only_folder_is_still_read(warm):
-    removed = entries(warm)[0]
+    removed = pointers(warm)[0]
     removed.unlink()
     removed.parent.chmod(0o500)
     assert compilations(warm) == 1
@@ -108,7 +121,7 @@ def test_an_entry_that_cannot_be_replaced_leaves_nothing_behind(empty):
 def test_concurrent_processes_leave_a_whole_cache(tmp_path, first_run):
     processes = [start(STAGEJIT_CACHE_DIR=tmp_path / "cache") for _ in range(3)]
     assert sum(int(output_of(process)) for process in processes) >= first_run[1]
-    assert len(entries(tmp_path / "cache")) == first_run[1]
+    assert len(pointers(tmp_path / "cache")) == first_run[1]
     assert compilations(tmp_path / "cache") == 0
 
 

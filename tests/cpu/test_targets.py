@@ -17,8 +17,8 @@ LEVELS = {"avx2": "avx2", "sse": "sse4.2"}
 WIDTHS = """
 import re
 from stagejit.backends.cpu import jit, target
-listings, load = [], jit.load
-jit.load = lambda function: listings.append(jit.machine_code_listing(function, target.host())) or load(function)
+listings, load = [], jit.load_all
+jit.load_all = lambda fns: listings.extend(jit.machine_code_listing(fn, target.host()) for fn in fns) or load(fns)
 sj.set_num_threads(2)
 for dtype in ("float32", "float64"):
     check(sj.compile(step), arrays(dtype))

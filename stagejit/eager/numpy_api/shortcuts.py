@@ -1,4 +1,4 @@
-"""Shortcuts for the commonest eager calls: arithmetic on plain float tensors and Python numbers.
+"""Shortcuts for the commonest eager calls: arithmetic on plain float tensors, and their sums.
 
 On small arrays the general path's promotion and bookkeeping take several times as long as NumPy does.
 Anything unusual (a trace, a stale view, mixed dtypes, a large array) takes that path instead.
@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.context import GRAD_ENABLED, TRACER
-from stagejit.eager.numpy_api import ufuncs  # noqa: F401 - it registers the general paths
-from stagejit.eager.tape import PrimitiveNode, new_type, new_var, next_order
-from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor
+from stagejit.eager.handle import read_in_mode
+from stagejit.eager.numpy_api import reductions, ufuncs  # noqa: F401 - they register the general paths
+from stagejit.eager.tape import PrimitiveNode, new_type, new_var, next_order, record
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, wrap
 from stagejit.ir.interpreter import POOLED_ELEMENTS
 from stagejit.ir.primitive import Primitive
 from stagejit.ops import arithmetic
+from stagejit.ops.shaping import sum_
 
 _allocate = object.__new__
 _NO_ATTRS: dict[str, Any] = {}
@@ -61,6 +63,19 @@ def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Call
 
     return binary
 
+
+def _whole(general: Callable[..., Tensor], is_mean: bool) -> Callable[..., Tensor]:
+    def reduce(a: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs or TRACER.get() or (var := read_in_mode(a)).dtype.kind != "f" or not var.shape:
+            return general(a, *args, **kwargs)
+        total = wrap(record(sum_, var, axes=tuple(range(len(var.shape)))))
+        return IMPLEMENTATIONS[np.divide](total, var.data.size) if is_mean else total
+
+    return reduce
+
+
+IMPLEMENTATIONS[np.sum] = _whole(IMPLEMENTATIONS[np.sum], is_mean=False)
+IMPLEMENTATIONS[np.mean] = _whole(IMPLEMENTATIONS[np.mean], is_mean=True)
 
 for _primitive in (arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div):
     IMPLEMENTATIONS[_primitive.evaluate] = _binary(_primitive, IMPLEMENTATIONS[_primitive.evaluate])
