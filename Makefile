@@ -8,7 +8,7 @@ CHART ?= $(RESULTS)/performance.png
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor
+BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor bench-sizes
 
 .PHONY: help demo test lint bench bench-report $(BENCHMARKS)
 # Two installs would share one environment, and two benchmarks the same cores.
@@ -49,6 +49,9 @@ bench-scaling: $(VENV)/bench.stamp
 
 bench-floor: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/floor.py --json $(RESULTS)/floor.json
+
+bench-sizes: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/changing_sizes.py
 
 bench-report: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/report.py $(RESULTS)/workloads.json $(RESULTS)/more_workloads.json \

@@ -251,6 +251,10 @@ class Tensor(Handle):
         return local(self)._var.data.dtype
 
     @property
+    def device(self) -> str:
+        return "cpu"
+
+    @property
     def ndim(self) -> int:
         return len(shape_of(self))
 
@@ -340,7 +344,7 @@ def wrap(value: Var | np.ndarray) -> Tensor:
 def as_supported_array(value: Any) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray):
         raise UnsupportedError("masked arrays are not supported; fill the masked elements first")
-    array = np.asarray(value)
+    array = np.asarray(value)  # which another device's array refuses
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     supported(array.dtype)
