@@ -5,7 +5,7 @@ from stagejit.backends.cpu.threads import get_num_threads, set_num_threads
 from stagejit.closure.compile import compile
 from stagejit.closure.snapshot import trace
 from stagejit.eager.context import enable_grad, no_grad, scope
-from stagejit.eager.function import Function
+from stagejit.eager.function import Function, traceable
 from stagejit.eager.grad import grad
 from stagejit.eager.tensor import Tensor, tensor
 from stagejit.errors import VerificationError
@@ -25,5 +25,6 @@ __all__ = [
     "set_num_threads",
     "tensor",
     "trace",
+    "traceable",
     "verify",
 ]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from stagejit.eager.context import GRAD_ENABLED, TRACER, GradMode, no_grad
-from stagejit.eager.handle import read, read_in_mode
+from stagejit.eager.custom_gradient import GraphTracer, may_trace_through, with_backward
+from stagejit.eager.handle import local, read, read_in_mode, write
 from stagejit.eager.opaque import trace_opaque
-from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, owned, record
+from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, owned, record, stopped
 from stagejit.eager.tensor import Tensor, as_supported_array, converted, wrap
 from stagejit.errors import GradientError, UnsupportedError
 from stagejit.ir.primitive import Apply
@@ -19,6 +20,7 @@ from stagejit.ir.types import Type, broadcast_shapes
 from stagejit.ops.shaping import filled, sum_to
 
 _ARRAYS = (Tensor, np.ndarray, np.number, np.bool_)
+_Class = TypeVar("_Class", bound="type[Function]")
 
 
 class Context:
@@ -32,27 +34,41 @@ class Context:
         """Inputs and outputs that are saved keep their gradients, so `backward` can be differentiated."""
         self.saved_tensors = tensors
 
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        """Declares the inputs that `forward` writes to. It must return them, and they become its outputs."""
+        self._dirty = tensors
+
 
 def _var(value: Any) -> Var:
     return read(value) if isinstance(value, Tensor) else owned(as_supported_array(value))
 
 
 class _FunctionNode(TapeNode):
-    def __init__(self, function: type[Function], context: Context, args: Sequence[Any], results: Sequence[Any]):
+    def __init__(
+        self,
+        function: type[Function],
+        context: Context,
+        args: Sequence[Any],
+        results: Sequence[Any],
+        dirty: Sequence[Tensor],
+    ) -> None:
         inputs = [read_in_mode(x) if isinstance(x, Tensor) else None for x in args]
         super().__init__([x and x.edge for x in inputs])
         self.function, self.context = function, context
         self.input_types = [x and Type(x.dtype, x.shape) for x in inputs]
         self.output_types = [Type(x.dtype, x.shape) if isinstance(x, _ARRAYS) else None for x in results]
         # An output is saved as its data and position, since its edge would make a reference cycle.
-        positions = {id(x): index for index, x in enumerate(results) if not any(x is arg for arg in args)}
+        positions = {id(x): index for index, x in enumerate(results) if _among(x, dirty) or not _among(x, args)}
         self.saved: list[Any] | None = [
             (_var(x), positions.get(id(x))) if isinstance(x, _ARRAYS) else (x, None) for x in context.saved_tensors
         ]
         context.saved_tensors = ()
 
-    def output(self, data: np.ndarray, index: int) -> Tensor:
-        return wrap(new_var((data, (self, index) if data.dtype.kind == "f" else None)))
+    def output(self, data: Any, index: int) -> Var:
+        return new_var((data, (self, index) if data.dtype.kind == "f" else None))
+
+    def replace_outputs(self, datas: dict[int, Any]) -> None:
+        self.saved = [(x if at is None else new_var((datas[at], None)), at) for x, at in self.saved or ()]
 
     def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
         if self.saved is None:
@@ -65,7 +81,7 @@ class _FunctionNode(TapeNode):
         context = Context(needed)
         vars(context).update(vars(self.context))
         context.saved_tensors = tuple(
-            self.output(x.data, index) if index is not None else wrap(x) if isinstance(x, Var) else x
+            wrap(self.output(x.data, index)) if index is not None else wrap(x) if isinstance(x, Var) else x
             for x, index in self.saved
         )
         with GradMode(ap is record):
@@ -101,8 +117,11 @@ class Function:
     """Subclass it with static `forward(ctx, *args)` and `backward(ctx, *cotangents)`, and call `.apply(*args)`.
 
     `forward` runs under `no_grad`. `backward` returns a gradient or None for each argument; written in
-    tensor operations, it can be differentiated again. In compiled code both run as Python, on every call.
+    tensor operations, it can be differentiated again. In compiled code both run as Python, on every call,
+    unless the class is marked `@sj.traceable`.
     """
+
+    _traceable: ClassVar[bool] = False
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
@@ -114,22 +133,87 @@ class Function:
 
     @classmethod
     def apply(cls, *args: Any) -> Any:
-        for name in ("forward", "backward"):
-            if not isinstance(inspect.getattr_static(cls, name), staticmethod):
-                raise TypeError(f"{cls.__name__}.{name} must be a static method")
-        if tracer := TRACER.get():
-            return trace_opaque(tracer, cls.__name__, cls.apply, args)
-        before = [(x, read(x)) for x in args if isinstance(x, Tensor)]
-        context = Context(tuple(GRAD_ENABLED.get() and isinstance(x, Tensor) and x.requires_grad for x in args))
-        with no_grad():
-            returned = cls.forward(context, *args)
-        if any(read(x) is not var for x, var in before):
-            raise UnsupportedError(f"inplace {cls.__name__} not supported: its forward wrote to an input")
-        results = list(returned) if isinstance(returned, tuple) else [returned]
-        results = [np.asarray(x) if isinstance(x, float) else x for x in results]
-        node = _FunctionNode(cls, context, args, results) if any(context.needs_input_grad) else None
-        for index, result in enumerate(results):
-            if isinstance(result, _ARRAYS):
-                data = _var(result).data
-                results[index] = node.output(data, index) if node else wrap(new_var((data, None)))
-        return tuple(results) if isinstance(returned, tuple) else results[0]
+        _check_methods(cls)
+        tracer = TRACER.get()
+        if tracer is None:
+            return _apply(cls, args, None)
+        if vars(cls).get("_traceable") and isinstance(tracer, GraphTracer) and may_trace_through():
+            return _apply(cls, args, tracer)
+        return trace_opaque(tracer, cls.__name__, cls.apply, args)
+
+
+def traceable(function: _Class) -> _Class:
+    """Marks a `Function` whose forward and backward use only tensor operations, so that both are compiled.
+
+    Its own backward still defines the gradient. A subclass must be marked again.
+    """
+    if not (isinstance(function, type) and issubclass(function, Function)):
+        raise TypeError(f"traceable decorates a subclass of sj.Function, not {function!r}")
+    _check_methods(function)
+    if function.backward is Function.backward:
+        raise TypeError(f"{function.__name__} must define a static backward(ctx, ...) to be traceable")
+    function._traceable = True
+    return function
+
+
+def _check_methods(function: type[Function]) -> None:
+    for name in ("forward", "backward"):
+        if not isinstance(inspect.getattr_static(function, name), staticmethod):
+            raise TypeError(f"{function.__name__}.{name} must be a static method")
+
+
+def _among(value: Any, values: Sequence[Any]) -> bool:
+    return any(value is each for each in values)
+
+
+def _check_writes(name: str, before: list[tuple[Tensor, Var]], dirty: Sequence[Any], results: list[Any]) -> None:
+    if not all(_among(x, [tensor for tensor, _ in before]) and _among(x, results) for x in dirty):
+        raise GradientError(f"{name}.forward may mark as dirty only tensors that it was given and that it returns")
+    storages = [sharing.storage for x in dirty if (sharing := local(x)._sharing)]
+    for tensor, var in before:
+        sharing = local(tensor)._sharing
+        if read(tensor) is not var and not _among(tensor, dirty) and not (sharing and sharing.storage in storages):
+            raise UnsupportedError(f"inplace {name} not supported: its forward wrote to an input without mark_dirty")
+
+
+def _apply(function: type[Function], args: Sequence[Any], tracer: GraphTracer | None) -> Any:
+    before = [(x, read(x)) for x in args if isinstance(x, Tensor)]
+    context = Context(tuple(GRAD_ENABLED.get() and isinstance(x, Tensor) and x.requires_grad for x in args))
+    with no_grad():
+        returned = function.forward(context, *args)
+    results = list(returned) if isinstance(returned, tuple) else [returned]
+    results = [np.asarray(x) if isinstance(x, float) else x for x in results]
+    dirty = vars(context).pop("_dirty", ())
+    _check_writes(function.__name__, before, dirty, results)
+    datas = {index: _var(x).data for index, x in enumerate(results) if isinstance(x, _ARRAYS)}
+    node = _FunctionNode(function, context, args, results, dirty) if any(context.needs_input_grad) else None
+    if tracer and datas and GRAD_ENABLED.get():
+        datas = _with_traced_backward(tracer, function.__name__, node, args, datas)
+    for index, data in datas.items():
+        var = node.output(data, index) if node else stopped(data)
+        if not _among(results[index], dirty):
+            results[index] = wrap(var)
+        elif node:
+            write(results[index], var)
+    return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+def _with_traced_backward(
+    tracer: GraphTracer, name: str, node: _FunctionNode | None, args: Sequence[Any], datas: dict[int, Any]
+) -> dict[int, Any]:
+    """The graph's node serves the later stages. A backward pass inside the trace uses the tape's `node`."""
+    needed = tuple(edge is not None for edge in node.edges) if node else ()
+
+    def backward(cotangents: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        if node is None:
+            return []
+        node.replace_outputs(dict(zip(datas, outputs)))
+        # With edges, since a later stage may record its cotangents.
+        terms = {index: [new_var((x, (TapeNode(()), 0)))] for index, x in zip(datas, cotangents)}
+        return [g and g.data for g, flag in zip(node.backward(record, terms, needed, ()), needed) if flag]
+
+    inputs = [read(x).data for x, flag in zip(args, needed) if flag]
+    datas = dict(zip(datas, with_backward(tracer, name, list(datas.values()), inputs, backward)))
+    if node:
+        node.replace_outputs(datas)
+    return datas

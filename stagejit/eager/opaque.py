@@ -18,7 +18,7 @@ from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import read, read_in_mode
 from stagejit.eager.tape import Var, new_var, record
 from stagejit.eager.tensor import Tensor, wrap
-from stagejit.errors import TracingError
+from stagejit.errors import TracingError, UnsupportedError
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
 from stagejit.ir.types import TAPE, Type
 from stagejit.trees import flatten
@@ -47,7 +47,13 @@ def _leaf(array: np.ndarray, requires_grad: bool) -> Tensor:
     return Tensor(array, requires_grad=requires_grad)  # a copy, since the array may be the user's
 
 
-def _evaluate(*arrays: np.ndarray, call: Callback, recorded: bool) -> tuple[np.ndarray, ...]:
+def check_supported(call: Callback, inplace: bool) -> None:
+    if inplace:
+        raise UnsupportedError(f"inplace {call} not supported in compiled code; work on a copy, or use @sj.traceable")
+
+
+def _evaluate(*arrays: np.ndarray, call: Callback, recorded: bool, inplace: bool) -> tuple[np.ndarray, ...]:
+    check_supported(call, inplace)
     with tracing(None):
         tape = call.run(arrays, recorded)
     results = [np.zeros(t.shape, t.dtype) if x is None else x.data for x, t in zip(tape.results, call.types)]
@@ -87,13 +93,15 @@ class _Derivative:
         types = tuple(Type(operands[index].dtype, operands[index].shape) for index in wanted)
         call = Callback(f"{attrs['call']}.backward", types, run)
         # The operands are passed only so that the next derivative can reach them.
-        made = ap(opaque, outputs[-1], *operands, *(cotangents[i] for i in given), call=call, recorded=True)
+        made = ap(
+            opaque, outputs[-1], *operands, *(cotangents[i] for i in given), call=call, recorded=True, inplace=False
+        )
         gradients = dict(zip(wanted, made))
         return [gradients.get(index) for index in range(len(needed))]
 
 
 opaque: Primitive = Primitive(
-    "opaque", Family.OPAQUE, lambda *operands, call, recorded: (*call.types, TAPE), _evaluate, _Derivative()
+    "opaque", Family.OPAQUE, lambda *operands, call, recorded, inplace: (*call.types, TAPE), _evaluate, _Derivative()
 )
 
 
@@ -125,10 +133,12 @@ def trace_opaque(tracer: Tracing, name: str, function: Callable[..., Any], args:
 
     arrays = [tracer.concrete(x.data) for x in operands]
     with tracing(None):
-        _, sample = call(arrays, False)
+        leaves, sample = call(arrays, False)
         types = tuple(Type(x.dtype, x.shape) for x in tensors(sample))
+    # `apply` returns an argument itself only if it was marked dirty.
+    inplace = any(x is leaf for x in (sample if isinstance(sample, tuple) else [sample]) for leaf in leaves)
     anchor = [] if operands else [new_var((np.zeros(()), None))]  # `record` needs something to apply to
-    made = iter(record(opaque, *operands, *anchor, call=Callback(name, types, run), recorded=True))
+    made = iter(record(opaque, *operands, *anchor, call=Callback(name, types, run), recorded=True, inplace=inplace))
     if isinstance(sample, tuple):
         return tuple(wrap(next(made)) if isinstance(x, Tensor) else x for x in sample)
     return wrap(next(made)) if isinstance(sample, Tensor) else sample

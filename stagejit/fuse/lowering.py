@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 
+from stagejit.eager.custom_gradient import custom_gradient
 from stagejit.ir.graph import Graph, Value
 from stagejit.ir.layout import Window, window_shape
 from stagejit.ir.primitive import Family
@@ -25,7 +26,9 @@ def remove_identities(graph: Graph) -> Graph:
     nodes = []
     for node in graph.nodes:
         operands = tuple([renamed.get(x, x) for x in node.operands])
-        if node.primitive.cost == 0:
+        if node.primitive is custom_gradient:
+            renamed.update(zip(node.outputs, operands))
+        elif node.primitive.cost == 0:
             renamed[node.output] = node.primitive.body(None, *operands)
         else:
             nodes.append(node._replace(operands=operands))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from stagejit.eager.custom_gradient import custom_gradient
 from stagejit.ir.graph import Graph, Node, Value
 
 
@@ -25,6 +26,14 @@ def backward_path(graph: Graph, ends: Iterable[Value], active: set[Value]) -> tu
             path.append(node)
             reached |= operands
     return path, reached
+
+
+def reads_of(node: Node, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
+    """Whether the derivative of `node` reads its outputs, and which operands."""
+    if node.primitive is custom_gradient:
+        return node.attrs["call"].reads(len(needed))
+    assert node.primitive.derivative is not None
+    return node.primitive.derivative.reads(needed)
 
 
 def independent_parts(path: list[Node]) -> dict[Value, Value]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Value
 from stagejit.ops.arithmetic import add
-from stagejit.stages.activity import backward_path, downstream
+from stagejit.stages.activity import backward_path, downstream, reads_of
 
 
 def derive(
@@ -39,7 +39,7 @@ def derive(
             continue
         derivative, needed = node.primitive.derivative, tuple(x in active for x in node.operands)
         assert derivative is not None
-        reads_outputs, reads = derivative.reads(needed)
+        reads_outputs, reads = reads_of(node, needed)
         operands: list[Any] = [recall(x) if kept else x.type for x, kept in zip(node.operands, reads)]
         outputs = [recall(x) if reads_outputs else None for x in node.outputs]
         builder.origin = node.origin

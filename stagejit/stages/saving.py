@@ -9,6 +9,7 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import estimate
+from stagejit.stages.activity import reads_of
 
 _CHEAP_FAMILIES = (Family.ELEMENTWISE, Family.VIEW, Family.ASSEMBLY, Family.GATHER)
 _CHEAP_COST = 4
@@ -21,8 +22,7 @@ def values_read(path: list[Node], active: set[Value]) -> list[Value]:
     """What the derivative rules along `path` read. Any variant of the next stage reads a subset."""
     read: dict[Value, None] = {}
     for node in reversed(path):
-        assert node.primitive.derivative is not None
-        outputs, operands = node.primitive.derivative.reads(tuple(x in active for x in node.operands))
+        outputs, operands = reads_of(node, tuple(x in active for x in node.operands))
         read.update((x, None) for x, kept in zip(node.operands, operands) if kept)
         read.update((x, None) for x in node.outputs if outputs)
     return [value for value in read if not isinstance(value, Constant)]

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from stagejit.eager.opaque import check_supported, opaque
 from stagejit.errors import DerivativeOrderError
 from stagejit.ir.graph import Graph, Value
-from stagejit.ir.primitive import Family
 from stagejit.stages.activity import backward_path, downstream, independent_parts
 from stagejit.stages.derive import derive
 from stagejit.stages.passes import remove_dead_code, simplify
@@ -49,6 +49,9 @@ class Variant(NamedTuple):
 class Stage:
     def __init__(self, graph: Graph, requires_grad: Sequence[bool], options: Options) -> None:
         self.number, self.options = graph.stage, options
+        for node in graph.nodes:  # before dead code goes, since a write is an effect
+            if node.primitive is opaque:
+                check_supported(node.attrs["call"], node.attrs["inplace"])
         sources = [value for value, flag in zip(graph.inputs, requires_grad) if flag]
         pinned = downstream(graph, sources).intersection(graph.outputs) if sources else set()
         # Taken before merging can join results that share nothing on the eager tape.
@@ -133,13 +136,11 @@ class Stage:
 
 def _without_unused_tapes(graph: Graph) -> Graph:
     """An opaque node records its private tape only if something will differentiate it."""
-    if not any(node.family is Family.OPAQUE for node in graph.nodes):
+    if not any(node.primitive is opaque for node in graph.nodes):
         return graph
     used = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
     nodes = [
-        node._replace(attrs={**node.attrs, "recorded": node.outputs[-1] in used})
-        if node.family is Family.OPAQUE
-        else node
+        node._replace(attrs={**node.attrs, "recorded": node.outputs[-1] in used}) if node.primitive is opaque else node
         for node in graph.nodes
     ]
     return replace(graph, nodes=tuple(nodes))
