@@ -1,5 +1,6 @@
 """A compiler for NumPy code that differentiates its own gradients."""
 
+from stagejit import nn, random
 from stagejit.backends.counters import counters
 from stagejit.backends.cpu.threads import get_num_threads, set_num_threads
 from stagejit.closure.compile import compile
@@ -20,7 +21,9 @@ __all__ = [
     "enable_grad",
     "get_num_threads",
     "grad",
+    "nn",
     "no_grad",
+    "random",
     "scope",
     "set_num_threads",
     "tensor",

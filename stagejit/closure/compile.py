@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import partial, update_wrapper
-from typing import Any, overload
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, overload
 
 from stagejit.backends import check_backend
 from stagejit.closure.cache import TraceCache
@@ -27,6 +28,49 @@ def checked_options(nderivs: int | None, optimize: bool = True, backend: str | N
     if nderivs is not None and nderivs < 0:
         raise ValueError(f"nderivs must not be negative, but is {nderivs}")
     return Options(nderivs, bool(optimize), check_backend(backend))
+
+
+def is_importable(value: Any) -> bool:
+    """Whether pickle would find this class or function by its name."""
+    found = sys.modules.get(getattr(value, "__module__", ""))
+    for name in getattr(value, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is value
+
+
+class Compiler(NamedTuple):
+    """`sj.compile` with its options chosen."""
+
+    options: Options
+    enabled: bool
+
+    def __call__(self, fn: Callable[..., Any]) -> CompiledFunction:
+        return CompiledFunction(fn, self.options, self.enabled)
+
+
+class Compilable:
+    """A callable object that `sj.compile` turns into another of its own kind, and not into a function."""
+
+    __slots__ = ()
+
+    @classmethod
+    def _compile_class(cls, compiler: Compiler) -> type[Self]:
+        raise NotImplementedError
+
+    def _compile_instance(self, compiler: Compiler) -> Self:
+        raise NotImplementedError
+
+    def _compiled_function(self) -> CompiledFunction | None:
+        """What a call of the object runs, if it is compiled."""
+        raise NotImplementedError
+
+
+def function_behind(fn: Any) -> Any:
+    """The compiled function or method that a compiled module runs. Any other callable is returned as it is."""
+    if not isinstance(fn, Compilable):
+        return fn
+    forward = getattr(fn, "forward", None)
+    return fn._compiled_function() or (forward if isinstance(forward, _BoundFunction) else fn)
 
 
 class CompiledFunction:
@@ -105,6 +149,16 @@ class CompiledFunction:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else _BoundFunction(self, instance)
 
+    @property
+    def _compiler(self) -> Compiler:
+        return Compiler(self._options, self._enabled)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy starts with no traces."""
+        if is_importable(self):
+            return self.__wrapped__.__qualname__
+        return CompiledFunction, (self.__wrapped__, self._options, self._enabled)
+
     def __repr__(self) -> str:
         return f"<compiled {self.__wrapped__!r}>"
 
@@ -118,10 +172,35 @@ class _BoundFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.__func__(self.__self__, *args, **kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BoundFunction, (self.__func__, self.__self__)
+
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(object.__getattribute__(self, "__func__"), name)
         takes_arguments = name in ("has_trace_for", "graph_for", "profile", "__wrapped__")
         return partial(attribute, self.__self__) if takes_arguments else attribute
+
+
+_Module = TypeVar("_Module", bound=Compilable | type[Compilable])
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, fn: _Module, /) -> _Module: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def __call__(self, fn: Callable[..., Any], /) -> CompiledFunction: ...
+
+
+@overload
+def compile(  # type: ignore[overload-overlap]
+    fn: _Module,
+    *,
+    nderivs: int | None = None,
+    optimize: bool = True,
+    enabled: bool = True,
+    backend: str | None = None,
+) -> _Module: ...
 
 
 @overload
@@ -143,11 +222,11 @@ def compile(
     optimize: bool = True,
     enabled: bool = True,
     backend: str | None = None,
-) -> Callable[[Callable[..., Any]], CompiledFunction]: ...
+) -> _Decorator: ...
 
 
 def compile(
-    fn: Callable[..., Any] | None = None,
+    fn: Any = None,
     *,
     nderivs: int | None = None,
     optimize: bool = True,
@@ -156,16 +235,21 @@ def compile(
 ) -> Any:
     """Compiles `fn` and its derivatives. Use it bare or with arguments, as a decorator or a call.
 
+    fn: a function, a method, a module or a module's class. A module gives another that shares its state.
     nderivs: how many times the results may be differentiated; None allows any order.
     optimize: False skips simplification and fusion.
     enabled: False runs `fn` eagerly, as the environment variable `STAGEJIT_DISABLE=1` does.
     backend: "cpu" for native code, the default, or "numpy" for the reference interpreter.
     """
-    options = checked_options(nderivs, optimize, backend)
+    compiler = Compiler(checked_options(nderivs, optimize, backend), enabled)
 
-    def decorate(function: Callable[..., Any]) -> CompiledFunction:
+    def decorate(function: Any) -> Any:
+        if isinstance(function, Compilable):
+            return function._compile_instance(compiler)
+        if isinstance(function, type) and issubclass(function, Compilable):
+            return function._compile_class(compiler)
         if not callable(function) or isinstance(function, type):
-            raise TypeError(f"compile takes a function, and its options by keyword, but got {function!r}")
-        return CompiledFunction(function, options, enabled)
+            raise TypeError(f"compile takes a function or a module, and its options by keyword, but got {function!r}")
+        return compiler(function)
 
     return decorate if fn is None else decorate(fn)

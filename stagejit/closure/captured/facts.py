@@ -21,6 +21,7 @@ import numpy as np
 
 from stagejit.closure.captured.bytecode import Chain, reads_of
 from stagejit.closure.captured.ownership import Ownership
+from stagejit.closure.captured.stateful import Stateful
 from stagejit.closure.signature import static_key
 from stagejit.eager.tensor import Tensor
 from stagejit.tracing.records import NeedsEagerError
@@ -39,6 +40,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 ABSENT = object()
+USE_OUR_GENERATOR = "draw from sj.random.default_rng() instead"
 
 
 class Link(Enum):
@@ -53,6 +55,8 @@ class Link(Enum):
 def content_of(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, Stateful):
+        return tuple(vars(value))
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
     if isinstance(value, np.random.RandomState):
@@ -175,7 +179,11 @@ class _Search:
             return
         self._objects[id(value)] = value, path, set()
         if isinstance(value, _RANDOM):
-            self._fact(value, Link.CONTENT, None, f"the random generator {path}")
+            self._fact(value, Link.CONTENT, None, f"the random generator {path} ({USE_OUR_GENERATOR})")
+        elif isinstance(value, Stateful):
+            self._fact(value, Link.CONTENT, None, f"the attributes of {path}")
+            for name in value._guarded_attributes():
+                self._explore(self._attribute(value, name, path))
         elif isinstance(value, FunctionType) and self._own.is_users(value.__globals__.get("__name__", "")):
             self._read_code(value)
         for name in (*_WRAPPERS.get(type(value), ()), "__wrapped__"):
@@ -206,7 +214,7 @@ class _Search:
         is_own = not isinstance(value, type) and name in getattr(value, "__dict__", ())
         if is_own or isinstance(found, MemberDescriptorType) or (owners and not hasattr(found, "__get__")):
             return self._fact(value, Link.ATTRIBUTE, name, path)
-        if owners and not isinstance(value, type) and hasattr(value, "__dict__"):
+        if owners and not isinstance(value, type | Stateful) and hasattr(value, "__dict__"):
             self._fact(value, Link.OWN_ATTRIBUTE, name, path)  # which would hide the method
         for owner in owners:  # `super()` may reach any of them
             self._explore(self._fact(owner, Link.OWN_ATTRIBUTE, name, path))

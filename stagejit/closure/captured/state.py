@@ -7,7 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.closure.captured.facts import ABSENT, Fact, Link, content_of, find_facts, is_container, is_plain
+from stagejit.closure.captured.facts import (
+    ABSENT,
+    USE_OUR_GENERATOR,
+    Fact,
+    Link,
+    content_of,
+    find_facts,
+    is_container,
+    is_plain,
+)
+from stagejit.closure.captured.stateful import Stateful
 from stagejit.closure.guards import Miss, guard_static, miss_if
 from stagejit.closure.signature import Static, static_key
 from stagejit.closure.source import Source
@@ -45,7 +55,11 @@ class CapturedState:
                 f"a compiled function can't rebind {rebound[0].path} to a tensor. "
                 f"Update it in place, as in {rebound[0].path}[...] = new, or return the new tensor."
             )
-        drawn = [f"the state of {name}" for name, x in _GLOBAL_GENERATORS.items() if content_of(x) != self._draws[name]]
+        drawn = [
+            f"the state of {name} ({USE_OUR_GENERATOR})"
+            for name, x in _GLOBAL_GENERATORS.items()
+            if content_of(x) != self._draws[name]
+        ]
         return next(iter([fact.path for fact in changed] + drawn), None)
 
     @staticmethod
@@ -65,7 +79,12 @@ class CapturedState:
             holder = names[fact.parent] if fact.parent else source.constant(fact.holder)
             reason, value = f"{fact.path} changed", fact.value
             if fact.link is Link.CONTENT:
-                miss_if(source, f"{source.call(content_of, holder)} != {source.constant(value)}", reason)
+                content = (
+                    f"tuple({holder}.__dict__)"
+                    if isinstance(fact.holder, Stateful)
+                    else source.call(content_of, holder)
+                )
+                miss_if(source, f"{content} != {source.constant(value)}", reason)
                 continue
             name = names[fact] = self._fetch(source, fact, holder, reason)
             if isinstance(value, Tensor):

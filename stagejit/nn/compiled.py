@@ -1,0 +1,56 @@
+"""What `sj.compile` makes of a module's class, and the parts that a compiled module is called through."""
+
+from __future__ import annotations
+
+from types import FunctionType
+from typing import Any
+
+from stagejit.closure.compile import Compiler
+
+
+class Forward:
+    """The function that a compiled module traces."""
+
+    def __init__(self, module: Any) -> None:
+        self.__self__ = self.__wrapped__ = module
+        self.__name__ = type(module).__name__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__self__._run(args, kwargs)
+
+
+class FromCompiled:
+    """An attribute of the module's compiled function, unless the module has its own of that name."""
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: Any, _owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        try:
+            return getattr(module._compiled or module.forward, self._name)
+        except AttributeError:
+            raise AttributeError(f"{type(module).__name__} has no {self._name}, since it isn't compiled") from None
+
+
+def _will_name_result(cls: type) -> bool:
+    """Whether the class is being decorated, and has a method like `super(Name, self).__init__()`."""
+    name = cls.__name__
+    for method in vars(cls).values():
+        if isinstance(method, FunctionType) and "super" in method.__code__.co_names:
+            cell = dict(zip(method.__code__.co_freevars, method.__closure__ or ())).get(name)
+            if cell is not None and (cell == type(cell)() or cell.cell_contents is not cls):
+                return True
+            if name in method.__code__.co_names and method.__globals__.get(name) is not cls:
+                return True
+    return False
+
+
+def compiled_class(cls: Any, compiler: Compiler) -> Any:
+    """A subclass, each of whose instances has a compiled function of its own."""
+    if _will_name_result(cls):  # such a call would recurse in a subclass, and nothing else holds the class yet
+        cls._compiler = compiler
+        return cls
+    namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(cls)(cls.__name__, (cls,), {**namespace, "_compiler": compiler, "_uncompiled_class": cls})

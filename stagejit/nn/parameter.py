@@ -1,0 +1,27 @@
+"""`Parameter`: a mark on an ordinary tensor, so that guards and the tape need to know only one class."""
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+from stagejit.eager.tensor import Tensor
+
+_MARKED: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # a weak set would compare tensors with `==`
+
+
+def mark(tensor: Tensor) -> Tensor:
+    _MARKED[id(tensor)] = tensor
+    return tensor
+
+
+class _ByMark(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        return id(value) in _MARKED
+
+
+class Parameter(Tensor, metaclass=_ByMark):
+    """A new leaf that holds a copy of `data`. A module lists the attributes that were made this way."""
+
+    __slots__ = ()
+
+    def __new__(cls, data: Any, requires_grad: bool = True) -> Any:
+        return mark(Tensor(data, requires_grad=requires_grad))

@@ -1,0 +1,158 @@
+"""Random tensors. A compiled function draws them anew on each call, in the order that its Python would."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stagejit.eager.context import TRACER
+from stagejit.eager.dynamic import Dynamic, as_size, current
+from stagejit.eager.tape import new_var
+from stagejit.eager.tensor import Tensor, as_supported_array, shape_of, wrap
+from stagejit.ir.types import Shape, broadcast_shapes
+
+__all__ = ["Generator", "default_generator", "default_rng", "manual_seed", "seed"]
+
+_NOTHING = np.zeros((), bool)
+
+
+def _shape(size: Any, *parameters: Any) -> Shape:
+    shapes = [() if type(x) is Dynamic else shape_of(x) for x in parameters]
+    if size is None:
+        return broadcast_shapes((), *shapes)
+    shape = tuple(map(as_size, size if isinstance(size, tuple | list) or getattr(size, "ndim", 0) else [size]))
+    if broadcast_shapes(shape, *shapes) != shape:
+        raise ValueError(f"the size {current(shape)} is not compatible with the parameters' shapes")
+    return shape
+
+
+def _frozen(value: Any) -> Any:
+    """A value that a replay can pass to NumPy again. A tensor's content becomes a guard."""
+    if isinstance(value, Tensor):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return tuple(map(_frozen, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+class Generator:
+    """NumPy's `Generator`, with the same streams, but giving tensors. Make one with `default_rng`."""
+
+    def __init__(self, seed: Any = None) -> None:
+        seed = _frozen(seed)
+        self._stream = np.random.default_rng(current(seed))
+        self._calls: threading.local | None = None
+        if tracer := TRACER.get():
+            # Each call would make a generator of its own, so each replay starts a stream, private to its thread.
+            self._calls = threading.local()
+            tracer.host_input(self._start_stream, (seed,), (), self)
+
+    def _start_stream(self, seed: Any) -> np.ndarray:
+        self._stream = stream = np.random.default_rng(seed)
+        if self._calls is not None:
+            self._calls.stream = stream
+        return _NOTHING
+
+    @property
+    def _numpy(self) -> np.random.Generator:
+        return self._stream if self._calls is None else getattr(self._calls, "stream", self._stream)
+
+    def get_state(self) -> Any:
+        return self._numpy.bit_generator.state
+
+    def set_state(self, state: Any) -> None:
+        self._numpy.bit_generator.state = state
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self._numpy,)
+
+    def _sample(self, method: Callable[..., Any], *arguments: Any) -> np.ndarray:
+        return as_supported_array(method(self._numpy, *arguments))
+
+    def _draw(self, method: Callable[..., Any], shape: Shape, *arguments: Any) -> Tensor:
+        tracer = TRACER.get()
+        if tracer is None:
+            return wrap(self._sample(method, *current(arguments)))
+        return wrap(new_var((tracer.host_input(self._sample, (method, *arguments), shape, self), None)))
+
+    def _distribution(self, name: str, parameters: tuple[Any, ...], size: Any, *options: Any) -> Tensor:
+        shape = _shape(size, *parameters)
+        return self._draw(getattr(np.random.Generator, name), shape, *_frozen(parameters), shape, *options)
+
+    def random(self, size: Any = None, dtype: Any = np.float64) -> Tensor:
+        return self._distribution("random", (), size, dtype)
+
+    def standard_normal(self, size: Any = None, dtype: Any = np.float64) -> Tensor:
+        return self._distribution("standard_normal", (), size, dtype)
+
+    def standard_exponential(self, size: Any = None, dtype: Any = np.float64) -> Tensor:
+        return self._distribution("standard_exponential", (), size, dtype)
+
+    def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Tensor:
+        """Differentiable by bounds that are tensors."""
+        if isinstance(low, Tensor) or isinstance(high, Tensor):
+            return low + np.subtract(high, low) * self.random(_shape(size, low, high))
+        return self._distribution("uniform", (low, high), size)
+
+    def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Tensor:
+        """Differentiable by parameters that are tensors."""
+        if isinstance(loc, Tensor) or isinstance(scale, Tensor):
+            return loc + scale * self.standard_normal(_shape(size, loc, scale))
+        return self._distribution("normal", (loc, scale), size)
+
+    def exponential(self, scale: Any = 1.0, size: Any = None) -> Tensor:
+        """Differentiable by a scale that is a tensor."""
+        if isinstance(scale, Tensor):
+            return scale * self.standard_exponential(_shape(size, scale))
+        return self._distribution("exponential", (scale,), size)
+
+    def integers(
+        self, low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64, endpoint: bool = False
+    ) -> Tensor:
+        return self._distribution("integers", (low, high), size, dtype, endpoint)
+
+    def binomial(self, n: Any, p: Any, size: Any = None) -> Tensor:
+        return self._distribution("binomial", (n, p), size)
+
+    def permutation(self, x: Any) -> Tensor:
+        """The integers below `x`, or the rows of an array, in random order."""
+        rows, count = _population(x)
+        order = self._draw(np.random.Generator.permutation, (count,), count)
+        return order if rows is None else rows[order]
+
+    def choice(self, a: Any, size: Any = None, replace: bool = True, p: Any = None) -> Tensor:
+        """A sample of the integers below `a`, or of the rows of an array."""
+        (rows, count), shape = _population(a), _shape(size)
+        chosen = self._draw(np.random.Generator.choice, shape, count, shape, replace, _frozen(p))
+        return chosen if rows is None else rows[chosen]
+
+
+def _population(x: Any) -> tuple[Tensor | None, Any]:
+    if type(x) is Dynamic or not shape_of(x):
+        return None, as_size(x)
+    return x if isinstance(x, Tensor) else Tensor(x), shape_of(x)[0]
+
+
+default_generator = Generator()
+
+
+def default_rng(seed: Any = None) -> Generator:
+    """A generator that draws what `np.random.default_rng(seed)` would."""
+    return seed if isinstance(seed, Generator) else Generator(seed)
+
+
+def seed(seed: int) -> Generator:
+    """Restarts `default_generator`, which initialises layers and draws `Dropout`'s masks, and returns it."""
+    seed = seed if type(seed) is Dynamic else operator.index(seed)
+    if tracer := TRACER.get():
+        tracer.host_input(default_generator._start_stream, (seed,), (), default_generator)
+    else:
+        default_generator._start_stream(current(seed))
+    return default_generator
+
+
+manual_seed = seed
