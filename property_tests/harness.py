@@ -7,7 +7,7 @@ from typing import Any
 from hypothesis import HealthCheck, settings
 
 import stagejit as sj
-from property_tests.programs import Program, derivatives
+from stagejit.testing.program import Program, derivatives
 
 _FUZZ = int(os.environ.get("STAGEJIT_FUZZ") or 0)
 
@@ -25,11 +25,8 @@ def examples(count: int) -> settings:
 
 def _hitting(compiled: Any) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
-        hits, misses, before = compiled.hits, compiled.misses, sj.counters()
-        result = compiled(*arguments)
-        assert (compiled.hits, compiled.misses) == (hits + 1, misses), compiled.jit_debug_info()
-        assert sj.counters().native_calls > before.native_calls
-        return result
+        with sj.testing.assert_compiled(compiled):
+            return compiled(*arguments)
 
     return call
 

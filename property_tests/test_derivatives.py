@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import stagejit as sj
 from property_tests.harness import eager, examples, staged, whole
-from property_tests.programs import Library, assert_agree, derivatives, loss
-from property_tests.strategies import small_programs
+from stagejit.testing import programs
+from stagejit.testing.program import Library, assert_agree, derivatives, loss
 
 JAX = Library(jnp, jax.scipy.special, jax.lax.stop_gradient)
 
@@ -39,7 +39,7 @@ def jax_derivatives(program):
 
 
 @examples(18)
-@given(small_programs())
+@given(programs())
 def test_compiled_equals_eager_equals_jax(program):
     expected = jax_derivatives(program)
     assert_agree(program, eager(program), expected)
@@ -47,26 +47,26 @@ def test_compiled_equals_eager_equals_jax(program):
 
 
 @examples(24)
-@given(small_programs(), st.sampled_from([staged, whole]), st.booleans(), st.sampled_from([True, True, False]))
+@given(programs(), st.sampled_from([staged, whole]), st.booleans(), st.sampled_from([True, True, False]))
 def test_native_code_equals_eager(program, compile_, by_outputs, optimize):
     assert_agree(program, compile_(program, by_outputs, optimize=optimize)(), eager(program, by_outputs))
 
 
 @examples(60)
-@given(small_programs(), st.booleans())
+@given(programs(), st.booleans())
 def test_stages_equal_eager(program, by_outputs):
     """With no machine code to wait for, this can try many more programs."""
     assert_agree(program, staged(program, by_outputs, backend="numpy")(), eager(program, by_outputs))
 
 
 @examples(40)
-@given(small_programs(), st.booleans())
+@given(programs(), st.booleans())
 def test_whole_steps_equal_eager(program, by_outputs):
     assert_agree(program, whole(program, by_outputs, backend="numpy")(), eager(program, by_outputs))
 
 
 @examples(60)
-@given(small_programs(), st.booleans())
+@given(programs(), st.booleans())
 def test_a_compiled_gradient_can_be_differentiated_from_outside(program, by_outputs):
     inner = replace(program, backwards=program.backwards[:1])
     outer = replace(program, prelude=(), backwards=program.backwards[1:])
@@ -81,7 +81,7 @@ def test_a_compiled_gradient_can_be_differentiated_from_outside(program, by_outp
 
 
 @examples(60)
-@given(small_programs())
+@given(programs())
 def test_the_same_edges_are_null_as_eagerly(program):
     """The other properties take None for zeros, but to an optimiser they differ."""
 

@@ -8,8 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from property_tests.harness import examples
-from property_tests.programs import assert_agree, derivatives
-from property_tests.strategies import small_programs
 from stagejit.eager.handle import read
 from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import wrap
@@ -18,6 +16,8 @@ from stagejit.ir.graph import Constant
 from stagejit.ir.interpreter import interpret
 from stagejit.ir.lint import lint
 from stagejit.stages import passes
+from stagejit.testing import programs
+from stagejit.testing.program import assert_agree, derivatives
 from stagejit.trace import trace_function
 
 PASSES = [
@@ -61,7 +61,7 @@ def on_the_tape(graph, operands, *leaves):
 
 @pytest.mark.parametrize("pass_", PASSES)
 @examples(40)
-@given(small_programs(), st.integers(0, 1), st.booleans())
+@given(programs(), st.integers(0, 1), st.booleans())
 def test_a_pass_preserves_results_and_derivatives(pass_, program, orders, by_outputs):
     before, operands = traced(program, orders)
     after = pass_(before)
@@ -75,7 +75,7 @@ def test_a_pass_preserves_results_and_derivatives(pass_, program, orders, by_out
 
 
 @examples(80)
-@given(small_programs(), st.integers(0, 2))
+@given(programs(), st.integers(0, 2))
 def test_each_lowering_preserves_results(program, orders):
     before, operands = traced(program, orders)
     arrays = [program.arrays()[operand] for operand in operands]

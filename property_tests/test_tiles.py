@@ -1,16 +1,19 @@
 """Row tiles and threads give what the reference interpreter gives, and give it bit for bit every time."""
 
+from random import Random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from property_tests.harness import eager, examples, staged, whole
 from property_tests.machine import Machine, running_on
-from property_tests.programs import assert_agree
-from property_tests.strategies import row_programs, small_programs
 from stagejit.backends.cpu import target
 from stagejit.backends.cpu.regions import CYCLES_PER_THREAD
 from stagejit.fuse.loop_ir import Product
+from stagejit.testing import programs
+from stagejit.testing.program import assert_agree
+from stagejit.testing.writers import row_program
 
 MACHINES = {
     "1 thread": Machine(1),
@@ -19,6 +22,11 @@ MACHINES = {
     "5 threads, NEON": Machine(5, vectors_like=target.NEON),
     "5 threads": Machine(5, cycles_per_thread=2000),
 }
+
+
+def row_programs(salt):
+    """Uniform draws: Hypothesis's own lean so far towards the first choices that few programs would tile."""
+    return st.integers(0, 2**32).map(lambda seed: row_program(Random(f"{salt}{seed}")))
 
 
 def paths_of(task):
@@ -61,7 +69,7 @@ def test_tiles_equal_the_reference_and_repeat(name):
 
 
 @examples(14)
-@given(small_programs(), st.sampled_from([2, 3, 5]))
+@given(programs(), st.sampled_from([2, 3, 5]))
 def test_any_program_survives_being_cut_into_single_rows(program, threads):
     with running_on(Machine(threads, cycles_per_thread=1, cache_bytes=256)):
         actual = staged(program)()

@@ -1,6 +1,6 @@
 """A compiler for NumPy code that differentiates its own gradients."""
 
-from stagejit import nn, random
+from stagejit import nn, random, testing
 from stagejit.backends.counters import counters
 from stagejit.backends.cpu.threads import get_num_threads, set_num_threads
 from stagejit.closure.compile import compile
@@ -10,6 +10,7 @@ from stagejit.eager.function import Function, traceable
 from stagejit.eager.grad import grad
 from stagejit.eager.tensor import Tensor, tensor
 from stagejit.errors import VerificationError
+from stagejit.saving.files import load, save
 from stagejit.verify import verify
 
 __all__ = [
@@ -21,12 +22,15 @@ __all__ = [
     "enable_grad",
     "get_num_threads",
     "grad",
+    "load",
     "nn",
     "no_grad",
     "random",
+    "save",
     "scope",
     "set_num_threads",
     "tensor",
+    "testing",
     "trace",
     "traceable",
     "verify",

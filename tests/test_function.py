@@ -1,5 +1,7 @@
 """`sj.Function`, on the tape as an opaque node, and traced through."""
 
+import io
+
 import numpy as np
 import pytest
 from harness import (
@@ -309,3 +311,10 @@ def test_a_write_must_be_declared_and_returned():
         function_with(lambda ctx, g: g, lambda ctx, x: x.__iadd__(1)).apply(leaf(1.0) * 1)
     with pytest.raises(RuntimeError, match=r"Custom\.forward may mark as dirty only"):
         function_with(lambda ctx, g: g, lambda ctx, x: ctx.mark_dirty(x) or x * 1).apply(leaf(1.0) * 1)
+
+
+def test_a_traceable_function_is_never_saved_without_its_backward():
+    f = sj.compile(lambda x: TracedExp.apply(x))
+    f(leaf(1.0))
+    with pytest.raises(NotImplementedError, match="TracedExp"):
+        sj.save(f, io.BytesIO())

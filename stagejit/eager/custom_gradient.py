@@ -129,7 +129,8 @@ def _cut_out(
     others = [x for x in wanted if x not in known]
     number = {x: at for at, x in enumerate([*given, *others, *made])}
     instructions = tuple(Instruction(x.primitive, tuple(number[y] for y in x.operands), x.attrs) for x in kept)
-    return TracedBackward(name, results, instructions, tuple(x and number[x] for x in gradients)), others
+    numbers = tuple(None if x is None else number[x] for x in gradients)
+    return TracedBackward(name, results, instructions, numbers), others
 
 
 def with_backward(

@@ -1,16 +1,28 @@
-"""Strategies for programs: small ones of any form, and large ones whose rows are mostly independent."""
+"""Writes random programs: small ones of any form, large ones of mostly independent rows, and resizable ones."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from random import Random
 from typing import Any
 
 import numpy as np
-from hypothesis import strategies as st
 
-from property_tests import programs
-from property_tests.programs import NUMPY, Backward, Leaf, Program, Step
+from stagejit.ir.types import Shape
+from stagejit.testing.program import (
+    BINARY,
+    KINKED_BINARY,
+    KINKED_UNARY,
+    NUMPY,
+    UNARY,
+    Backward,
+    Leaf,
+    Program,
+    Step,
+    apply,
+)
 
-Shape = tuple[int, ...]
+_STAND_IN_ROWS = 61  # so far above the other sizes that each size shows how many times it holds the rows
 
 
 class _Writer:
@@ -18,7 +30,7 @@ class _Writer:
 
     sizes: tuple[int, ...] = (1, 2, 2, 3, 3, 4, 5, 6, 9, 17)
     most_elements = 700
-    moves = (
+    moves: tuple[str, ...] = (
         *["unary", "binary"] * 4,
         *["reduce", "product", "slice"] * 2,
         *["transpose", "reshape", "broadcast", "split", "concatenate", "gather", "assign", "repeat", "products"],
@@ -29,7 +41,7 @@ class _Writer:
         self.dtypes = rng.choice([["float64"]] * 4 + [["float32"], ["float32"], ["float32", "float64"]])
         self.has_kinks = True
         self.values: list[np.ndarray] = []
-        self.made: list[Leaf | Step] = []
+        self.made: list[Any] = []  # for each value, its `Leaf` or its `Step`
         self.outside: set[int] = set()
 
     def chance(self, one_in: int) -> bool:
@@ -43,7 +55,7 @@ class _Writer:
 
     def step(self, operation: str, *operands: int, **options: Any) -> int:
         self.made.append(Step(operation, operands, options))
-        self.values.append(np.asarray(programs.apply(self.made[-1], self.values, NUMPY)))
+        self.values.append(np.asarray(apply(self.made[-1], self.values, NUMPY)))
         return len(self.values) - 1
 
     def leaf(self, shape: Shape, scale: float = 1.0) -> int:
@@ -92,14 +104,14 @@ class _Writer:
         elif self.chance(8):
             self.step("constant", self.step("ones", x) if self.chance(2) else x, seed=self.rng.randrange(2))
         else:
-            self.step(self.rng.choice([*programs.UNARY, *(programs.KINKED_UNARY if self.has_kinks else ())]), x)
+            self.step(self.rng.choice([*UNARY, *(KINKED_UNARY if self.has_kinks else ())]), x)
 
     def binary(self, x: int) -> None:
         shape = self.shape(x)
         if self.chance(2):
             shape = tuple(1 if self.chance(3) else size for size in shape)[self.rng.randint(0, len(shape)) :]
         operands = [x, self.shaped(shape)]
-        names = ["add", "multiply", *programs.BINARY, *(programs.KINKED_BINARY if self.has_kinks else ())]
+        names = ["add", "multiply", *BINARY, *(KINKED_BINARY if self.has_kinks else ())]
         self.step(self.rng.choice(names), *operands[:: self.rng.choice([1, -1])])
 
     def reduce(self, x: int) -> None:
@@ -207,7 +219,7 @@ class _Writer:
             return
         at = self.rng.randrange(1, size) if self.chance(2) else size // 2
         pieces = [self.step("split", x, at=at, axis=axis, piece=piece) for piece in range(2)]
-        pieces[0] = self.step(self.rng.choice(list(programs.UNARY)), pieces[0])
+        pieces[0] = self.step(self.rng.choice(list(UNARY)), pieces[0])
         if 2 * at == size:
             self.step("multiply", *pieces)
         else:
@@ -308,6 +320,19 @@ class _RowWriter(_Writer):
             self.bounded(self.step("matmul", x, self.step("scale", gram, factor=1 / shape[0])))
 
 
+class _ResizableWriter(_Writer):
+    """Makes only the moves that name no size."""
+
+    sizes = (1, 2, 3, 4)
+    most_elements = 8000
+    moves = (*["unary", "binary", "reduce", "product"] * 2, "transpose", "slice", "concatenate")
+
+    def key(self, shape: Shape) -> tuple[Any, ...]:
+        keys = [slice(None), slice(None), slice(None, None, -1), slice(1, None), slice(None, -1), 0, -1]
+        # Each slice may drop a row, and a few must remain.
+        return (*(self.rng.choice(keys if size % _STAND_IN_ROWS == 0 else keys[:3]) for size in shape), ...)
+
+
 def small_program(rng: Random) -> Program:
     writer = _Writer(rng)
     first = tuple(writer.size() for _ in range(rng.choice([2, 2, 2, 1, 3, 3, 0])))
@@ -322,12 +347,21 @@ def row_program(rng: Random) -> Program:
     return writer.write(first, rng.randint(2, 7), orders=rng.choice([1, 2]))
 
 
-@st.composite
-def small_programs(draw: st.DrawFn) -> Program:
-    return small_program(draw(st.randoms(use_true_random=False)))
+def resizable_program(rng: Random) -> Callable[[int], Program]:
+    """Gives the program for any number of rows from 8 on. Only its leaves and prelude depend on that."""
+    writer = _ResizableWriter(rng)
+    first = [_STAND_IN_ROWS, *(writer.size() for _ in range(rng.choice([1, 1, 0, 2])))]
+    made = writer.write(tuple(first[:: rng.choice([1, 1, -1])]), rng.randint(2, 8), orders=2)
 
+    def with_rows(rows: int) -> Program:
+        def resized(shape: Shape) -> Shape:
+            return tuple(size + round(size / _STAND_IN_ROWS) * (rows - _STAND_IN_ROWS) for size in shape)
 
-@st.composite
-def row_programs(draw: st.DrawFn, salt: str) -> Program:
-    """Uniform draws: Hypothesis's own lean so far towards the first choices that few programs would tile."""
-    return row_program(Random(f"{salt}{draw(st.integers(0, 2**32))}"))
+        leaves = [x._replace(shape=resized(x.shape)) for x in made.leaves]
+        prelude = [
+            x._replace(options={"shape": resized(x.options["shape"])}) if "shape" in x.options else x
+            for x in made.prelude
+        ]
+        return replace(made, leaves=tuple(leaves), prelude=tuple(prelude))
+
+    return with_rows

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.special
 
-import stagejit as sj
+from stagejit.eager.grad import grad
+from stagejit.eager.tensor import Tensor, tensor
 
 
 class Library(NamedTuple):
@@ -16,10 +17,10 @@ class Library(NamedTuple):
     detach: Callable[[Any], Any]
 
 
-NUMPY = Library(np, scipy.special, lambda x: x.detach() if isinstance(x, sj.Tensor) else x)
+NUMPY = Library(np, scipy.special, lambda x: x.detach() if isinstance(x, Tensor) else x)
 
 # Each is finite everywhere and keeps values near 1, so that one tolerance serves every program.
-UNARY = {
+UNARY: dict[str, Callable[..., Any]] = {
     "tanh": lambda lib, x: lib.xp.tanh(x),
     "sin": lambda lib, x: lib.xp.sin(x),
     "cos": lambda lib, x: lib.xp.cos(x),
@@ -35,7 +36,7 @@ UNARY = {
     "copy": lambda lib, x: x.copy(),
     "detach": lambda lib, x: lib.detach(x),
 }
-BINARY = {
+BINARY: dict[str, Callable[..., Any]] = {
     "add": lambda lib, x, y: x + y,
     "subtract": lambda lib, x, y: x - y,
     "multiply": lambda lib, x, y: x * y,
@@ -43,14 +44,14 @@ BINARY = {
     "arctan2": lambda lib, x, y: lib.xp.arctan2(x, y * y + 1),
 }
 # Kinks lie away from 0, which programs reach exactly and where conventions differ.
-KINKED_UNARY = {
+KINKED_UNARY: dict[str, Callable[..., Any]] = {
     "relu": lambda lib, x: lib.xp.maximum(x, 0.1),
     "abs": lambda lib, x: abs(x - 0.3),
     "mask": lambda lib, x: x * (x > 0.2),
     "count": lambda lib, x: x * lib.xp.sin((x > 0.2).sum().astype(x.dtype)),
     "choose": lambda lib, x: x.reshape(-1)[lib.xp.floor(x * 7.3 + 0.1234).astype("int64") % max(1, x.size)],
 }
-KINKED_BINARY = {
+KINKED_BINARY: dict[str, Callable[..., Any]] = {
     "maximum": lambda lib, x, y: lib.xp.maximum(x, y + 0.01),
     "where": lambda lib, x, y: lib.xp.where(x > 0.2, x, y),
 }
@@ -133,8 +134,8 @@ class Program:
         rng = np.random.default_rng([self.seed, draw])
         return [np.asarray(rng.uniform(-1.5, 1.5, x.shape) * x.scale, x.dtype) for x in self.leaves]
 
-    def tensors(self, draw: int = 0) -> list[sj.Tensor]:
-        return [sj.tensor(array, requires_grad=x.requires_grad) for array, x in zip(self.arrays(draw), self.leaves)]
+    def tensors(self, draw: int = 0) -> list[Tensor]:
+        return [tensor(array, requires_grad=x.requires_grad) for array, x in zip(self.arrays(draw), self.leaves)]
 
     def arguments(self, leaves: Sequence[Any], lib: Library = NUMPY) -> list[Any]:
         return _run(self.prelude, leaves, lib)
@@ -158,7 +159,7 @@ def _run(steps: Sequence[Step], given: Sequence[Any], lib: Library) -> list[Any]
 
 def loss(backward: Backward, found: Sequence[Any], lib: Library = NUMPY) -> Any:
     """Weighs every element differently, so that a misplaced one shows."""
-    total = 0
+    total: Any = 0
     for position, index in enumerate(backward.terms):
         term = found[index % len(found)]
         weights = np.cos(1 + position + 2.4 * np.arange(term.size)).reshape(term.shape).astype(term.dtype)
@@ -171,10 +172,10 @@ def loss(backward: Backward, found: Sequence[Any], lib: Library = NUMPY) -> Any:
 def derivatives(
     program: Program,
     function: Callable[..., Any],
-    leaves: Sequence[sj.Tensor],
+    leaves: Sequence[Tensor],
     by_outputs: bool = False,
     create_graph: bool = False,
-) -> list[sj.Tensor]:
+) -> list[Tensor]:
     """The outputs, and then the gradients of each order, by the tape."""
     found = list(function(*program.arguments(leaves)))
     taps = list(found) if by_outputs else []
@@ -182,14 +183,14 @@ def derivatives(
         targets = [*(leaves[index] for index in backward.by), *taps]
         live = [x for x in targets if x.requires_grad]
         total = loss(backward, found)
-        gradients = [None] * len(live)
+        gradients: Sequence[Any] = [None] * len(live)
         if total.requires_grad and live:
             recorded = create_graph or order < len(program.backwards)
-            gradients = sj.grad(total, live, create_graph=recorded, allow_unused=True)
+            gradients = grad(total, live, create_graph=recorded, allow_unused=True)
         given = iter(gradients)
         for target in targets:
             gradient = next(given) if target.requires_grad else None
-            found.append(sj.tensor(np.zeros(target.shape, target.dtype)) if gradient is None else gradient)
+            found.append(tensor(np.zeros(target.shape, target.dtype)) if gradient is None else gradient)
     return found
 
 
