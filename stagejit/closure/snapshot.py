@@ -28,7 +28,14 @@ def _types_only(signature: Signature) -> Signature:
     return signature._replace(leaves=tuple(leaves), grad_enabled=True)
 
 
-def _without_gradients(traced: Traced) -> Traced:
+def is_adaptable(traced: Traced, was_grad_enabled: bool) -> bool:
+    """Whether the graph holds in the current grad mode, for another choice of what requires grad."""
+    has_callback = any(node.family is Family.OPAQUE for node in traced.graph.nodes)
+    rigid = traced.runs_backward or traced.started or traced.updates or traced.grads_read or has_callback
+    return not rigid and (was_grad_enabled or not GRAD_ENABLED.get())
+
+
+def without_gradients(traced: Traced) -> Traced:
     builder = GraphBuilder(inputs=traced.graph.inputs)
     builder.nodes += traced.graph.nodes
     graph = builder.finish([builder(stop_gradient, output) for output in traced.graph.outputs])
@@ -65,12 +72,10 @@ class Trace:
         traced, original, signature = self._traced, self._replays[0].signature, Signature.of(args, {})
         if difference := _types_only(signature).difference_from(_types_only(original)):
             raise ValueError(f"the arguments differ from those that were traced: {difference}")
-        has_callback = any(node.family is Family.OPAQUE for node in traced.graph.nodes)
-        rigid = traced.runs_backward or traced.started or traced.updates or traced.grads_read or has_callback
-        if rigid or (GRAD_ENABLED.get() and not original.grad_enabled):
+        if not is_adaptable(traced, original.grad_enabled):
             reason = signature.difference_from(original) or self._replays[0].run(args, {}, True).reason
             raise ValueError(f"this trace holds only for the gradients that it was traced with: {reason}")
-        return Replay(traced if GRAD_ENABLED.get() else _without_gradients(traced), args, {}, self._options)
+        return Replay(traced if GRAD_ENABLED.get() else without_gradients(traced), args, {}, self._options)
 
     def __repr__(self) -> str:
         return str(stage_listing(self._replays[0], lowered=False))

@@ -1,0 +1,1 @@
+"""Saves traces to a file, and loads them as a function."""
