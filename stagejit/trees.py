@@ -30,6 +30,12 @@ def _flatten(value: Any, leaves: list[Any]) -> Tree | None:
     return None
 
 
+def is_changed(value: Any, leaves: list[Any], tree: Tree | None) -> bool:
+    """Whether `value` no longer flattens to these very leaves."""
+    now, now_tree = flatten(value)
+    return now_tree != tree or any(x is not y for x, y in zip(now, leaves))
+
+
 def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
     if tree is None:
         return next(leaves)

@@ -1,5 +1,6 @@
 """What a function reads besides its arguments is guarded, so a replay is never stale."""
 
+import collections
 import functools
 import random
 import types
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import scipy.stats
 
 import stagejit as sj
 
@@ -126,6 +128,45 @@ def in_a_replaced_method():
     return lambda x: model.factor() * x**3, lambda: setattr(model, "factor", lambda: 5.0)
 
 
+def under_a_computed_name():
+    model = types.SimpleNamespace(c0=0.0, c1=1.0)
+    return lambda x: sum(getattr(model, f"c{i}") for i in range(2)) * x**3, lambda: setattr(model, "c1", 5.0)
+
+
+def absent_at_first():
+    model = types.SimpleNamespace()
+    return lambda x: getattr(model, "c", 1.0) * x**3, lambda: setattr(model, "c", 5.0)
+
+
+def on_a_list_subclass():
+    class Layers(list):
+        def __call__(self, x):
+            return self.c * x**3
+
+    layers = Layers()
+    layers.c = 1.0
+    return lambda x: layers(x), lambda: setattr(layers, "c", 5.0)
+
+
+def in_a_mapping():
+    table = collections.ChainMap({"c": 1.0})
+    return lambda x: table["c"] * x**3, lambda: table.update(c=5.0)
+
+
+def in_a_library_object():
+    line = np.polynomial.Polynomial([1.0])
+    return lambda x: line(0.0) * x**3, lambda: line.coef.fill(5.0)
+
+
+def behind_a_compiled_method():
+    class Model:
+        forward = sj.compile(lambda self, x: self.c * x**3)
+
+    model = Model()
+    model.c, forward = 1.0, model.forward
+    return lambda x: forward(x), lambda: setattr(model, "c", 5.0)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -142,6 +183,12 @@ def in_a_replaced_method():
         behind_a_property_and_a_class_default,
         in_a_slot,
         in_a_replaced_method,
+        under_a_computed_name,
+        absent_at_first,
+        on_a_list_subclass,
+        in_a_mapping,
+        in_a_library_object,
+        behind_a_compiled_method,
     ],
 )
 def test_a_changed_constant_is_seen(make):
@@ -242,15 +289,82 @@ def test_random_draws_are_not_frozen(source):
     assert len({fn(sj.tensor(1.0)).item() for _ in range(3)}) == 3
 
 
-def test_rebinding_state_to_a_traced_tensor_is_refused_and_undone():
-    hidden = sj.tensor(1.0)
-    model = types.SimpleNamespace(hidden=hidden)
+def test_rebinding_state_to_a_new_tensor_runs_eagerly():
+    model = types.SimpleNamespace(hidden=sj.tensor(1.0))
 
     @sj.compile
     def fn(x):
         model.hidden = model.hidden * x
         return model.hidden
 
-    with pytest.raises(RuntimeError, match=r"rebind model\.hidden"):
-        fn(sj.tensor(2.0))
-    assert model.hidden is hidden
+    assert [fn(sj.tensor(2.0)).item() for _ in range(3)] == [2, 4, 8]
+    assert "binds model.hidden" in fn.jit_debug_info()
+
+
+def test_state_keyed_by_parameter_is_made_once_and_then_compiled():
+    state = {}
+
+    @sj.compile
+    def step(p):
+        if p not in state:
+            state[p] = np.zeros_like(p)
+        state[p][...] += 1
+        p -= state[p]
+
+    first, second = sj.tensor(0.0), sj.tensor(10.0)
+    for p in (first, second, first, second, first, first):
+        step(p)
+    assert (first.item(), second.item(), step.hits) == (-10, 7, 2)
+
+
+@pytest.mark.parametrize("first", [1.0, np.ones(1)])
+def test_a_change_to_a_dict_argument_is_kept(first):
+    def fn(x, state):
+        state["step"] += 1
+        return x * state["step"]
+
+    f, state = sj.compile(fn), {"step": 0, "other": first}
+    assert [f(sj.tensor(1.0), state).item() for _ in range(3)] == [1, 2, 3]
+    assert state["step"] == 3 and state["other"] is first
+    assert "list or a dict" in f.jit_debug_info()
+
+
+def test_an_iterator_is_not_frozen():
+    batches = iter([1.0, 2.0, 3.0])
+    fn = sj.compile(lambda x: next(batches) * x)
+    assert [fn(sj.tensor(1.0)).item() for _ in range(3)] == [1, 2, 3]
+    assert "iterator" in fn.jit_debug_info()
+
+
+def test_a_fresh_generator_and_a_sampler_are_not_frozen():
+    sampler = scipy.stats.qmc.LatinHypercube(1, seed=0)
+    for plain in (lambda x: np.random.default_rng().random() * x, lambda x: sampler.random(1) * x):
+        fn = sj.compile(plain)
+        assert len({fn(sj.tensor(1.0)).item() for _ in range(3)}) == 3
+
+
+def test_equal_objects_are_told_apart():
+    class Named:
+        def __init__(self, c):
+            self.c = c
+
+        def __hash__(self):
+            return 0
+
+        def __eq__(self, other):
+            return True
+
+    fn = sj.compile(lambda x, named: named.c * x)
+    assert [fn(sj.tensor(1.0), Named(c)).item() for c in (1, 5)] == [1, 5]
+
+
+def test_an_abandoned_trace_changes_nothing():
+    state = types.SimpleNamespace(count=0)
+
+    def fn(x, k):
+        if k >= 3:
+            state.count += 1
+        return x * state.count * float(k)
+
+    f = sj.compile(fn)
+    assert [f(sj.tensor(1.0), k).item() for k in (1.0, 2.0, 3.0)] == [0, 0, 3]

@@ -172,3 +172,63 @@ def test_sizes_compute_as_integers_do():
     assert n + m > n
     with pytest.raises(UndecidedError):
         _ = n > m
+
+
+def _scaled_by_a_function(x, k):
+    class Scale(sj.Function):
+        forward = staticmethod(lambda ctx, x: x * k)
+
+    return Scale.apply(x)
+
+
+def _guarded_division(x, k):
+    try:
+        return x * (1 / k)
+    except ZeroDivisionError:
+        return -x
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        _scaled_by_a_function,
+        _guarded_division,
+        lambda x, k: x * 2**k,
+        lambda x, k: x * (2 if type(k) is int else 1),
+        lambda x, k: x * len(repr(k)),
+        lambda x, k: x.astype(np.int8) < k,
+    ],
+)
+def test_a_changing_number_behaves_as_the_number_does(fn):
+    compiled, x = sj.compile(fn, backend="numpy"), sj.tensor(3.0)
+    for k in (1, 2, 3, 4, 0, 5, -1, 300):
+        assert compiled(x, k).item() == fn(x, k).item()
+
+
+def test_a_slice_from_the_end_by_a_size():
+    def fn(x):
+        return x[x.shape[0] - 5 :] ** 3
+
+    compiled = sj.compile(fn)
+    for rows in (8, 10, 6, 5, 4, 3, 2):
+        assert_same_as_eager(compiled, fn, np.linspace(1, 2, rows))
+
+
+def test_views_that_depend_on_the_size_or_the_strides_are_as_in_numpy():
+    def write_through_reshape(x):
+        y = x * 1
+        y[:, ::2].reshape(-1)[0] = 99
+        return y
+
+    def write_to_argument(x):
+        x.reshape(-1)[0] = 99
+
+    compiled, ends = sj.compile(write_through_reshape), sj.compile(lambda x: ((y := x * 1)[:3], y[-3:]))
+    for width in (8, 10, 12, 7, 4):
+        assert compiled(np.ones((2, width))).tolist() == write_through_reshape(np.ones((2, width))).tolist()
+        head, tail = ends(np.zeros(width))
+        head += 1
+        assert tail.sum().item() == max(0, 6 - width)
+    base = sj.tensor(np.zeros((2, 3)))
+    sj.compile(write_to_argument)(base.T)
+    assert base.sum().item() == 0

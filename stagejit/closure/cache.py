@@ -117,8 +117,11 @@ class TraceCache:
             family.eager_only = Fallback(str(error))
             return family.eager_only
         family.traces[key] += 1
-        if changed := state.changed_by_trace():
-            family.unreplayable = f"the function itself changes {changed}, which a replay would not"
+        if changed := state.changed():
+            family.unreplayable = f"the function itself changes {changed[0].path}, which a replay would not"
+            if stored := next(filter(state.holds_traced_tensor, changed), None):
+                state.restore()
+                return Fallback(f"it binds {stored.path} to a new tensor; update it in place, as in t[...] = new")
             return Replay(traced, args, kwargs, self._options)
         family.unreplayable = None
         family.replays = [Replay(traced, args, kwargs, self._options, state), *family.replays][:_MOST_KEPT]
@@ -145,8 +148,13 @@ class TraceCache:
         while True:
             TOTALS.traces += 1
             state = CapturedState(self._fn, args, kwargs)
+            if state.asks_for_types:  # `type` would see through a changing number
+                varying = {place for place in varying if place.axis is not None}
             try:
-                traced = trace_function(self._fn, args, kwargs, varying)
+                traced = trace_function(self._fn, args, kwargs, varying, state.keys)
+            except NeedsEagerError:
+                state.restore()
+                raise
             except MustNotVaryError as error:
                 family.fixed.update(error.places)
                 varying = varying - family.fixed
@@ -157,3 +165,4 @@ class TraceCache:
             else:
                 family.fixed |= unsure
                 return traced, state
+            state.restore()

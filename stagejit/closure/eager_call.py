@@ -7,7 +7,7 @@ import numpy as np
 
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor
-from stagejit.trees import flatten, unflatten
+from stagejit.trees import flatten, is_changed, unflatten
 
 
 def _as_tensors(value: Any, made: dict[int, tuple[np.ndarray, Tensor]]) -> Any:
@@ -20,12 +20,32 @@ def _as_tensors(value: Any, made: dict[int, tuple[np.ndarray, Tensor]]) -> Any:
     return unflatten(tree, (made[id(leaf)][1] if id(leaf) in made else leaf for leaf in leaves))
 
 
+def _copy_changes(copy: Any, original: Any, arrays: dict[int, np.ndarray]) -> Any:
+    """Does to the caller's lists and dicts what the function did to its copies of them."""
+    if type(copy) is not type(original) or not isinstance(copy, list | tuple | dict):
+        return arrays.get(id(copy), copy)
+    old = dict(original.items() if isinstance(original, dict) else enumerate(original))
+    new = {
+        key: _copy_changes(x, old.get(key), arrays)
+        for key, x in (copy.items() if isinstance(copy, dict) else enumerate(copy))
+    }
+    if isinstance(original, tuple):
+        return original if list(map(id, new.values())) == list(map(id, original)) else copy
+    original.clear()
+    original.update(new) if isinstance(original, dict) else original.extend(new.values())
+    return original
+
+
 def call_eagerly(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """ndarrays go in as tensors and come out as tensors, and a write to one reaches the caller's array."""
     made: dict[int, tuple[np.ndarray, Tensor]] = {}
-    args, kwargs = _as_tensors((args, kwargs), made)
+    given = (args, kwargs)
+    args, kwargs = call = _as_tensors(given, made)
+    before = flatten(call)
     initial = [(array, tensor, read(tensor).data) for array, tensor in made.values()]
     returned = fn(*args, **kwargs)
+    if call is not given and is_changed(call, *before):
+        _copy_changes(call, given, {id(tensor): array for array, tensor in made.values()})
     for array, tensor, data in initial:
         if read(tensor).data is not data:
             array[...] = tensor

@@ -10,8 +10,8 @@ from stagejit.ir.sizes import Size
 class Formulas:
     """Symbols are the variables that their names spell, and `numbers` has those of the arguments."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, failure: Any) -> None:
+        self._source, self._failure = source, failure
         self.numbers: dict[int, str] = {}
         self._computed: dict[int, str] = {}
 
@@ -24,7 +24,9 @@ class Formulas:
                 pending += missing
             elif id(pending.pop()) not in self._computed:
                 call = self._source.call(top.function, *map(self._known, top.operands))
-                self._computed[id(top)] = self._source.assign(call)
+                name = self._computed[id(top)] = self._source.variable()
+                self._source.line(f"try: {name} = {call}")
+                self._source.line(f"except ArithmeticError: return {self._source.constant(self._failure)}")
         return self._known(formula)
 
     def _known(self, part: Any) -> str:

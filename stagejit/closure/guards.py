@@ -75,7 +75,7 @@ class Guards:
         self._source, self._traced = source, traced
         self._symbols: set[str] = set()
         self.operands: list[Operand] = []
-        self.formulas = Formulas(source)
+        self.formulas = Formulas(source, Miss("a computation on a size or a number raised"))
 
     def arguments(self, signature: Signature) -> None:
         source = self._source
@@ -108,10 +108,24 @@ class Guards:
             expected = "None" if grad is None else self.operands[grad].handle
             miss_if(source, f"{self.operands[owner].handle}._grad is not {expected}", "a .grad was set or cleared")
 
-    def assumptions(self) -> None:
+    def identities(self, leaves: Sequence[Any], keys: frozenset[Tensor]) -> None:
+        """Which of the `keys` of captured dicts and sets each argument is."""
+        source, reason = self._source, "an argument is another of the tensors that a dict or a set holds"
+        for operand, array in zip(self.operands, (x for x in leaves if isinstance(x, Tensor | np.ndarray))):
+            if keys and isinstance(array, Tensor):
+                test = f"is not {source.constant(array)}" if array in keys else f"in {source.constant(keys)}"
+                miss_if(source, f"{operand.handle} {test}", reason)
+
+    def formulas_and_assumptions(self) -> None:
+        """All that is computed from sizes and numbers, so that whatever of it fails does so before any effect."""
         for formula, holds, line in self._traced.assumptions:
             reason = f"the comparison of a size or a number at {line} came out the other way"
             miss_if(self._source, f"{'not ' * holds}{self.formulas.name(formula)}", reason)
+        for formula in self._traced.computed:
+            self.formulas.name(formula)
+        for each in self._traced.inputs:
+            if each.formula is not None and each.formula.function is np.array:  # rather than a draw
+                self.formulas.name(each.formula)
 
     def sizes(self) -> list[str]:
         return [repr(symbol(number)) for number in range(len(self._symbols))]

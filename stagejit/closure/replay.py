@@ -12,7 +12,7 @@ from stagejit.closure.node import Closure
 from stagejit.closure.signature import ArrayKind, Signature
 from stagejit.closure.source import Source, listed
 from stagejit.eager.context import GradMode, Rewindable
-from stagejit.eager.handle import read, share, write
+from stagejit.eager.handle import is_contiguous, read, share, write
 from stagejit.eager.tape import Var, new_var
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.ir.sizes import substitute
@@ -37,6 +37,7 @@ class Match(NamedTuple):
 
 
 _SHARED_UPDATE = Fallback("an input that the function changes shares its data with another input")
+_STRIDED_RESHAPE = Fallback("it shares or writes to a reshape of a strided input, which NumPy may copy")
 _LEAF_UPDATE = Fallback("the function writes to a leaf that requires grad")
 _SAMENESS_DIFFERS = "the inputs that are the same tensor changed, which an inner sj.grad can see"
 
@@ -53,6 +54,10 @@ def _writes_to_leaf(target: Tensor) -> bool:
     base = (target._sharing and target._sharing.base) or target
     assert isinstance(base, Tensor)
     return base.requires_grad and base.is_leaf
+
+
+def _is_contiguous(operand: Any) -> bool:
+    return is_contiguous(operand) if isinstance(operand, Tensor) else operand.flags.c_contiguous
 
 
 def _share(view: Tensor, source: Any, shared: SharedView, sizes: tuple[int, ...]) -> None:
@@ -87,8 +92,9 @@ class Replay:
         guards = Guards(source, traced)
         guards.arguments(self.signature)
         self.argument_count = len(guards.operands)
+        guards.identities(flatten((args, kwargs))[0], state.keys if state else frozenset())
         guards.captured([ArrayKind.of(x) for x in traced.captured], state.guard(source) if state else {})
-        guards.assumptions()
+        guards.formulas_and_assumptions()
         self._operands, self._formulas, self._sizes = guards.operands, guards.formulas, guards.sizes()
         self.is_general = bool(self._sizes or traced.numbers)
         arrays = [x for x in flatten((args, kwargs))[0] if isinstance(x, Tensor | np.ndarray)]
@@ -119,6 +125,8 @@ class Replay:
         if written:
             everything = listed([x.handle for x in self._operands])
             fall_back_if(source.call(written_and_shared, everything, source.constant(written)), _SHARED_UPDATE)
+        for position in traced.reshaped:
+            fall_back_if(f"not {source.call(_is_contiguous, self._operands[position].handle)}", _STRIDED_RESHAPE)
         for update in traced.updates:
             if update.recorded and (target := self._operands[update.operand]).kind.requires_grad:
                 fall_back_if(source.call(_writes_to_leaf, target.handle), _LEAF_UPDATE)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import struct
+import sys
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -65,7 +66,10 @@ def static_key(value: Any) -> Any:
         hash(value)
     except TypeError:
         return _Identity(value)
-    return _Identity(value) if isinstance(value, Tensor) else (kind, value)
+    # A user's own `__eq__` may overlook a field that the function reads.
+    package = kind.__module__.partition(".")[0]
+    by_value = package == "numpy" or package in sys.stdlib_module_names
+    return (kind, value) if by_value else _Identity(value)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,6 +49,9 @@ class Tracing(Apply, Judge, Protocol):
     def assume(self, formula: Any, holds: bool) -> None:
         """Guards the truth of a formula of sizes and numbers."""
 
+    def note_formula(self, formula: Any) -> None:
+        """Each replay computes it, and misses if that raises."""
+
     def host_input(
         self,
         function: Callable[..., np.ndarray],

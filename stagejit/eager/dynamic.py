@@ -83,22 +83,27 @@ def for_user(size: Any) -> Any:
 def _computed(function: Callable[..., Any], *operands: Any) -> Any:
     if not all(type(x) in (Dynamic, int, float, bool) or isinstance(x, np.generic) for x in operands):
         return NotImplemented
-    value = function(*map(current, operands))
     parts = tuple(x.formula if type(x) is Dynamic and x.is_live else current(x) for x in operands)
-    if not any(isinstance(part, Formula | Argument | Size) for part in parts):
-        return value
+    tracer = TRACER.get()
+    if tracer is None or not any(isinstance(part, Formula | Argument | Size) for part in parts):
+        return function(*map(current, operands))
+    try:
+        value = function(*map(current, operands))
+    except ArithmeticError:  # the user may catch it, which would be a branch without a guard
+        raise NeedsFixedError(Formula(function, parts)) from None
     if function in _POLYNOMIAL and all(type(part) in (Size, int) for part in parts):
         with suppress(UndecidedError, TypeError):
             return for_user(function(*parts))
     formula = Formula(function, parts)
     if isinstance(value, bool | np.bool_):
-        tracer = TRACER.get()
-        assert tracer is not None
         tracer.assume(formula, bool(value))
         return value
     if not isinstance(value, int | float | np.integer | np.floating):
         raise NeedsFixedError(formula)
-    return Dynamic(value, Formula(_same_type, (formula, type(value))) if function is operator.pow else formula)
+    if function is operator.pow:
+        formula = Formula(_same_type, (formula, type(value)))
+    tracer.note_formula(formula)
+    return Dynamic(value, formula)
 
 
 def _same_type(value: Any, kind: type) -> Any:
@@ -159,9 +164,6 @@ class Dynamic:
     def __bool__(self) -> bool:
         return _computed(bool, self)
 
-    def __repr__(self) -> str:
-        return repr(self.value)
-
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self.value), (self.fixed(),)
 
@@ -181,4 +183,5 @@ class Dynamic:
     __gt__, __ge__ = _method(operator.gt), _method(operator.ge)
     __eq__, __ne__ = _method(operator.eq), _method(operator.ne)
     __index__, __int__, __float__ = _fixing(operator.index), _fixing(int), _fixing(float)
-    __hash__, __str__, __format__ = _fixing(hash), _fixing(str), _fixing(format)
+    __hash__, __format__ = _fixing(hash), _fixing(format)
+    __str__, __repr__ = _fixing(str), _fixing(repr)

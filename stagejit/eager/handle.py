@@ -5,6 +5,7 @@ A write gives the handle a new value. A view notices when it is next read, and i
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +15,8 @@ import numpy as np
 from stagejit.eager.context import GRAD_ENABLED, TRACER, Tracing
 from stagejit.eager.tape import Leaf, Var, plain_apply, record, stopped, with_data
 from stagejit.errors import AliasError, GradientError, TracingError
+from stagejit.ir.interpreter import evaluate
+from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Apply, Attrs, Primitive
 from stagejit.ir.types import BOOL, Shape, Type
 from stagejit.ops.arithmetic import where
@@ -156,18 +159,32 @@ def write(handle: Handle, new: Var) -> None:
     handle._var = new
 
 
-def reshape_copies(handle: Handle, shape: Shape) -> bool:
-    """Whether NumPy would copy to give this shape to a view that was taken as `handle` was."""
+def _as_numpy_would_view(handle: Handle) -> np.ndarray | None:
+    """An uninitialised array with the strides of a NumPy view that was taken as `handle` was."""
     if handle._sharing is None or handle._sharing.route is None:
-        return False
-    steps = steps_of(handle._sharing.route)
+        return None
+    steps: Any = steps_of(handle._sharing.route)
     if tracer := TRACER.get():
-        steps, shape = tracer.current((tuple(steps), shape))
-    stand_in = np.empty(steps[0].shape, BOOL)
-    for step in steps:
-        stand_in = step.primitive.evaluate(stand_in, **step.attrs)
+        for step in steps:  # whether such a slice leaves gaps between the rows depends on the size
+            for span, size in list(zip(step.attrs.get("window", ()), step.shape))[1:]:
+                if span != Span(0, size):
+                    operator.index(size)
+        steps = tracer.current(tuple(steps))
+    return follow(evaluate, np.empty(steps[0].shape, BOOL), steps)
+
+
+def is_contiguous(handle: Handle) -> bool:
+    stand_in = _as_numpy_would_view(handle)
+    return stand_in is None or stand_in.flags.c_contiguous
+
+
+def reshape_copies(handle: Handle, shape: Shape) -> bool:
+    """Whether NumPy would copy to give the handle this shape."""
+    if (stand_in := _as_numpy_would_view(handle)) is None:
+        return False
+    tracer = TRACER.get()
     try:
-        stand_in.reshape(shape, copy=False)
+        stand_in.reshape(tracer.current(shape) if tracer else shape, copy=False)
     except ValueError:
         return True
     return False

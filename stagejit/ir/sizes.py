@@ -217,7 +217,7 @@ def symbols_in(value: Any) -> set[int]:
 
 
 def least(size: Any) -> int:
-    return int(size.low) if isinstance(size, Size) else size
+    return int(max(size.low, 0)) if isinstance(size, Size) else size
 
 
 def most(size: Any) -> int:
@@ -229,7 +229,7 @@ def estimate(size: Any) -> int:
     """A number to base a choice on, where any choice would be right."""
     if not isinstance(size, Size):
         return size
-    if math.isinf(size.high):
+    if math.isinf(size.high) or math.isinf(size.low):
         return max(1, substitute(size, [_TYPICAL_SIZE] * (max(symbols_in(size)) + 1)))
     return max(1, int(size.low + size.high) // 2)
 

@@ -10,8 +10,10 @@ from stagejit.eager.tape import Var
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.ir.graph import Value
 from stagejit.ir.interpreter import evaluate
+from stagejit.ir.sizes import symbols_in
 from stagejit.ir.types import Shape
 from stagejit.ops.arithmetic import stop_gradient
+from stagejit.ops.shaping import reshape
 from stagejit.tracing.records import Check, Result, SharedView, Update
 from stagejit.tracing.tracer import Tracer
 
@@ -58,6 +60,15 @@ class Outputs:
             if isinstance(self.tracer.operands[position].outer, Tensor)
         ]
 
+    def reshaped(self, views: list[SharedView], updates: list[Update]) -> list[int]:
+        """The operands for which it matters that a reshape of them was a view."""
+        used = {node.operands[0] for node in self.tracer.builder.nodes if node.primitive is reshape}
+        shared = {
+            x.source.position for x in views if x.source.is_operand and any(s.primitive is reshape for s in x.steps)
+        }
+        written = {x.operand for x in updates if self.tracer.operands[x.operand].initial.data in used}
+        return sorted(shared | written)
+
     def views(self) -> list[SharedView]:
         families: dict[Storage, list[Tensor]] = {}
         for tensor in dict.fromkeys([*self.tracer.positions, *self.results]):
@@ -71,7 +82,7 @@ class Outputs:
         whole = [tensor for tensor, route in zip(family, routes) if not route]
         if whole:
             source = whole[0] if whole[0] in self.tracer.positions else max(whole, key=lambda x: x.requires_grad)
-        elif _overlap(*self.tracer.current((storage.data.shape, tuple(map(tuple, routes))))):
+        elif len(routes) > 1 and (symbols_in(storage.data.shape) or _overlap(storage.data.shape, routes)):
             bases = [x.base for x in sharings if isinstance(x.base, Tensor)]
             owners = [base for base in bases if base._sharing and not base._sharing.route]
             source = owners[0] if owners else wrap(Var(storage.data, None))
@@ -83,8 +94,6 @@ class Outputs:
 
 
 def _overlap(shape: Shape, routes: Sequence[Sequence[Step]]) -> bool:
-    if len(routes) < 2:
-        return False
     places = np.arange(math.prod(shape)).reshape(shape)
     taken = np.concatenate([follow(evaluate, places, route).ravel() for route in routes])
     return bool(np.bincount(taken, minlength=1).max() > 1)

@@ -111,6 +111,8 @@ class Traced:
     shapes: tuple[Shape, ...] = ()  # of the operands, which is where the symbols get their values
     numbers: frozenset[int] = frozenset()  # the leaves of the arguments that are read at run time
     assumptions: tuple[Assumption, ...] = ()
+    computed: tuple[Formula, ...] = ()  # whether or not the result is used, since computing it may raise
+    reshaped: tuple[int, ...] = ()  # operands that were taken to be contiguous
     checks: tuple[Check, ...] = ()
     generators: tuple[Rewindable, ...] = ()  # that the formulas draw from
     updates: tuple[Update, ...] = ()

@@ -60,6 +60,7 @@ class Tracer:
         self.positions: dict[Tensor, int] = {}  # of the proxies
         self.sizes: list[int] = []  # of the symbols, in this call
         self.assumptions: list[Assumption] = []
+        self.formulas: list[Formula] = []
         self.observed: dict[Value, tuple[np.ndarray, str]] = {}
         self.generators: dict[Rewindable, Any] = {}  # with the state that each had at first
         self._captured: dict[Tensor, Tensor] = {}
@@ -129,8 +130,11 @@ class Tracer:
         return substitute(value, self.sizes) if self.sizes else value
 
     def assume(self, formula: Formula, holds: bool) -> None:
-        if not any(each.formula == formula for each in self.assumptions):
+        if not (isinstance(formula.operands[0], Size) and any(x.formula == formula for x in self.assumptions[-64:])):
             self.assumptions.append(Assumption(formula, holds, user_line()))
+
+    def note_formula(self, formula: Formula) -> None:
+        self.formulas.append(formula)
 
     def is_positive(self, size: Size) -> bool:
         self.assume(Formula(operator.gt, (size, 0)), holds := self.current(size) > 0)
@@ -178,6 +182,11 @@ class Tracer:
         self.positions[proxy] = position
         self.operands.append(Operand(outer, edge, proxy, proxy._var))
         return proxy
+
+    def add_keyed_operand(self, tensor: Tensor) -> Tensor:
+        """An argument that the function sees as itself, because a dict or a set holds it."""
+        self._captured.setdefault(tensor, self.add_operand(tensor))
+        return tensor
 
     def proxy(self, tensor: Tensor) -> Tensor:
         if tensor not in self._captured:

@@ -85,7 +85,7 @@ class Sandbox(Tracing):
     def assume(self, formula: Any, holds: bool) -> NoReturn:
         raise AssertionError("nothing is symbolic in an eager run")
 
-    is_positive = refuse = read_grad = assume  # type: ignore[assignment]
+    is_positive = note_formula = refuse = read_grad = assume  # type: ignore[assignment]
 
     def note_gradient(self, reached: Collection[Any], targets: Collection[Any] | None) -> None:
         pass

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
-_APPENDS = ("append", "extend", "appendleft")
+APPENDS = ("append", "extend", "appendleft")
 
 
 class Chain(NamedTuple):
@@ -18,12 +18,14 @@ class Chain(NamedTuple):
     is_global: bool
     links: tuple[tuple[bool, Any], ...]  # whether each is an attribute, and its key
     is_incidental: bool  # what it leads to is written, but its value is not used
+    is_called_bare: bool  # what it leads to is called without arguments
 
 
 class Reads(NamedTuple):
     chains: tuple[Chain, ...]
     attributes: frozenset[str]  # loaded from any object, or spelled as text for `getattr`
     incidental_attributes: frozenset[str]
+    imports: frozenset[str]
 
 
 def _is_subscript(instruction: dis.Instruction) -> bool:
@@ -34,13 +36,18 @@ def _is_incidental(code: Sequence[dis.Instruction], at: int) -> bool:
     """Whether the value that instruction `at` loads is only appended to, stored into, or counted up."""
     names = [each.opname for each in code[at + 1 : at + 4]]
     if names[0] in _ATTRIBUTE_LOADS:
-        return code[at + 1].argval in _APPENDS
+        return code[at + 1].argval in APPENDS
     if names[0] not in _CONSTANT_LOADS:
         return names[0] == "STORE_ATTR"
     if names[1] != "BINARY_OP" or _is_subscript(code[at + 2]):
         return names[1] == "STORE_SUBSCR"
     stores_it_back = names[2].startswith("STORE_") and code[at + 3].argval == code[at].argval
     return stores_it_back or names[2] == "SWAP"
+
+
+def _is_called_bare(code: Sequence[dis.Instruction], at: int) -> bool:
+    following = next(each for each in code[at + 1 : at + 3] if each.opname != "PUSH_NULL")
+    return following.opname in ("PRECALL", "CALL") and following.arg == 0
 
 
 def _chain(code: Sequence[dis.Instruction], at: int) -> Chain:
@@ -56,7 +63,9 @@ def _chain(code: Sequence[dis.Instruction], at: int) -> Chain:
             break
         links.append((not is_constant, code[at + 1 if is_constant else end].argval))
         at = end
-    return Chain(first.argval, first.opname == "LOAD_GLOBAL", tuple(links), _is_incidental(code, at))
+    return Chain(
+        first.argval, first.opname == "LOAD_GLOBAL", tuple(links), _is_incidental(code, at), _is_called_bare(code, at)
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -66,6 +75,7 @@ def reads_of(function_code: CodeType) -> Reads:
     chains: list[Chain] = []
     attributes: set[str] = set()
     incidental: set[str] = set()
+    imports: set[str] = set()
     for at, instruction in enumerate(code):
         name = instruction.argval
         if instruction.opname == "LOAD_GLOBAL" or (
@@ -74,14 +84,17 @@ def reads_of(function_code: CodeType) -> Reads:
             chains.append(_chain(code, at))
         elif instruction.opname in _ATTRIBUTE_LOADS:
             (incidental if _is_incidental(code, at) else attributes).add(name)
+        elif instruction.opname in ("IMPORT_NAME", "IMPORT_FROM"):
+            (imports if instruction.opname == "IMPORT_NAME" else attributes).add(name)
     for constant in function_code.co_consts:
         if isinstance(constant, CodeType):
             inner = reads_of(constant)
             chains += [chain for chain in inner.chains if chain.is_global or chain.name in function_code.co_freevars]
             attributes |= inner.attributes
             incidental |= inner.incidental_attributes
+            imports |= inner.imports
         else:
             attributes.update(
                 x for x in (constant if isinstance(constant, tuple) else (constant,)) if isinstance(x, str)
             )
-    return Reads(tuple(chains), frozenset(attributes), frozenset(incidental))
+    return Reads(tuple(chains), frozenset(attributes), frozenset(incidental), frozenset(imports))

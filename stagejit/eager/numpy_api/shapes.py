@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from stagejit.eager.context import GRAD_ENABLED, TRACER
+from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.dynamic import as_size
-from stagejit.eager.handle import Step, follow, local, read_in_mode, reshape_copies, share, steps_of
+from stagejit.eager.handle import Step, follow, is_contiguous, local, read_in_mode, reshape_copies, share
 from stagejit.eager.numpy_api.registry import implements, require_default
 from stagejit.eager.numpy_api.ufuncs import promoted
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
-from stagejit.ir.interpreter import evaluate
 from stagejit.ir.layout import Span, along
 from stagejit.ir.sizes import Size
-from stagejit.ir.types import BOOL, Shape
+from stagejit.ir.types import Shape
 from stagejit.ops import movement, shaping
 
 
@@ -88,19 +87,10 @@ def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
     return view(a, [Step(shaping.reshape, {"shape": shape}, shape_of(a))])
 
 
-def _is_contiguous(a: Tensor) -> bool:
-    """Whether a NumPy view that was taken as `a` was would be."""
-    sharing = local(a)._sharing
-    steps = steps_of(sharing.route) if sharing else []
-    if tracer := TRACER.get():
-        steps = tracer.current(tuple(steps))
-    return not steps or follow(evaluate, np.empty(steps[0].shape, BOOL), steps).flags.c_contiguous
-
-
 @implements(np.ravel)
 def _ravel(a: Tensor, order: str = "C") -> Tensor:
     flat = reshape(a, a.size, order)
-    return flat if _is_contiguous(a) else flat.copy()
+    return flat if is_contiguous(local(a)) else flat.copy()
 
 
 @implements(np.expand_dims)
