@@ -7,6 +7,7 @@ import numpy as np
 
 from stagejit.closure.guards import written_and_shared
 from stagejit.closure.signature import ArrayKind
+from stagejit.eager.custom_gradient import custom_gradient
 from stagejit.eager.dynamic import Argument, Formula
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor
@@ -84,9 +85,17 @@ def _function_name(function: Any) -> str:
 
 
 def _operation(primitive: Primitive, attrs: Attrs) -> list[Any]:
+    if primitive is custom_gradient:
+        call = attrs["call"]
+        nodes = [[*_operation(x.primitive, x.attrs), list(x.operands)] for x in call.instructions]
+        return [
+            primitive.name,
+            {"name": call.name, "results": call.results, "nodes": nodes, "gradients": call.gradients},
+        ]
     if primitive.family is Family.OPAQUE:
         raise UnsupportedError(
-            f"can't save the opaque Function {attrs['call'].name}, which calls back into Python. Mark it @sj.traceable."
+            f"can't save the opaque Function {attrs['call'].name}, which calls back into Python. "
+            "A Function can be saved if it is marked @sj.traceable and its backward doesn't apply it again."
         )
     if primitive.name not in USAGES:
         raise UnsupportedError(f"can't save the primitive {primitive.name}, which the format has no name for")
@@ -94,7 +103,9 @@ def _operation(primitive: Primitive, attrs: Attrs) -> list[Any]:
 
 
 def _graph(graph: Graph, tables: _Tables) -> dict[str, Any]:
-    numbers = {x: number for number, x in enumerate([*graph.inputs, *(node.output for node in graph.nodes)])}
+    numbers = {
+        x: number for number, x in enumerate([*graph.inputs, *(x for node in graph.nodes for x in node.outputs)])
+    }
 
     def value(x: Value) -> Any:
         return ["constant", tables.array(x.array)] if isinstance(x, Constant) else numbers[x]
