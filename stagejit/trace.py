@@ -111,6 +111,7 @@ def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tre
         updates=tuple(updates),
         views=tuple(views),
         started=tuple(tracer.started),
+        new_leaves=tuple(outputs.new_leaves()),
         grads_read=tuple((at, tracer.positions.get(grad)) for at, grad in grads),
         grads_written=tuple(grads_written),
         gradients=tuple(tracer.gradients),

@@ -152,3 +152,37 @@ def test_a_tensor_pickles_and_copies(duplicate):
     y = duplicate(x)
     (y * 3).sum().backward()
     assert (y.dtype, y.tolist(), y.grad.tolist(), x.grad.tolist()) == (np.float32, [1, 2], [5, 7], [2, 4])
+
+
+def test_a_view_that_requires_grad_is_updated():
+    def square(a):
+        a *= a
+
+    x = leaf([2.0, 3.0])
+    y = x * 1
+    sj.compile(square)(y[::-1])
+    assert sj.grad(y.sum(), [x])[0].tolist() == [4, 6]
+
+
+def test_a_functional_step_returns_new_leaves():
+    @sj.compile
+    def step(w):
+        (slope,) = sj.grad((w**2).sum(), [w])
+        return (w - 0.25 * slope).detach().requires_grad_()
+
+    w = step(leaf([8.0]))
+    with hit(step, 2):
+        w = step(step(w))
+    assert (w.tolist(), w.requires_grad, w.is_leaf) == ([1], True, True)
+
+
+def test_a_leaf_that_is_returned_with_its_graph_gets_its_gradient():
+    def fn(x):
+        z = x.detach().requires_grad_()
+        return z, (z**3).sum()
+
+    f = sj.compile(fn)
+    z, loss = f(sj.tensor([2.0]))
+    loss.backward()
+    assert z.grad.tolist() == [12]
+    assert "returns a leaf" in f.jit_debug_info()

@@ -51,7 +51,7 @@ def _commit(target: Any, new: Var, recorded: bool) -> None:
 
 
 def _writes_to_leaf(target: Tensor) -> bool:
-    base = (target._sharing and target._sharing.base) or target
+    base = target if target._sharing is None or target._sharing.base is None else target._sharing.base
     assert isinstance(base, Tensor)
     return base.requires_grad and base.is_leaf
 
@@ -213,6 +213,8 @@ class Replay:
             source.line(
                 source.call(_share, name(view.view), name(view.source), source.constant(view), listed(self._sizes))
             )
+        for leaf in traced.new_leaves:
+            source.line(f"{name(leaf)}.requires_grad_()")
         for position, grad in traced.grads_written:
             source.line(f"{self._operands[position].handle}._grad = {name(grad)}")
         source.line(f"return {self._packed(traced.tree, iter(list(map(name, traced.leaves))))}")

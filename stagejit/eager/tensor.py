@@ -175,7 +175,7 @@ class Tensor(Handle):
         if not isinstance(data, np.ndarray):
             raise TracingError(
                 "converting a traced tensor to an ndarray would freeze its value into the compiled function. "
-                "Call NumPy's functions on the tensor itself, or move this step outside."
+                "That also happens in `array[t]` and `array += t`: make the array a tensor, with sj.tensor or np.zeros_like."
             )
         array = data.view()
         array.flags.writeable = False
@@ -342,8 +342,10 @@ def wrap(value: Var | np.ndarray) -> Tensor:
 
 
 def as_supported_array(value: Any) -> np.ndarray:
-    if isinstance(value, np.ma.MaskedArray):
-        raise UnsupportedError("masked arrays are not supported; fill the masked elements first")
+    if isinstance(value, np.ma.MaskedArray | np.matrix):
+        raise UnsupportedError(
+            f"a {type(value).__name__} is not supported, as it computes differently; pass an ndarray"
+        )
     array = np.asarray(value)  # which another device's array refuses
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from stagejit.eager.engine import history
 from stagejit.eager.handle import Step, Storage, follow, local, read, steps_of
-from stagejit.eager.tape import Var
+from stagejit.eager.tape import Leaf, Var
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.ir.graph import Value
 from stagejit.ir.interpreter import evaluate
@@ -14,7 +15,7 @@ from stagejit.ir.sizes import symbols_in
 from stagejit.ir.types import Shape
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.ops.shaping import reshape
-from stagejit.tracing.records import Check, Result, SharedView, Update
+from stagejit.tracing.records import Check, NeedsEagerError, Result, SharedView, Update
 from stagejit.tracing.tracer import Tracer
 
 
@@ -59,6 +60,19 @@ class Outputs:
             for position, grad in written
             if isinstance(self.tracer.operands[position].outer, Tensor)
         ]
+
+    def new_leaves(self) -> list[Result]:
+        """Such as the new parameters of a functional optimiser. A closure can't lead back to its own result."""
+        edges = {tensor: edge for tensor in self.results if (edge := read(tensor).edge)}
+        leaves = {
+            tensor: edge[0]
+            for tensor, edge in edges.items()
+            if type(edge[0]) is Leaf and not self.results[tensor].is_operand
+        }
+        used = history([edge for tensor, edge in edges.items() if tensor not in leaves]) if leaves else set()
+        if any(node in used or tensor._grad is not None for tensor, node in leaves.items()):
+            raise NeedsEagerError("it returns a leaf that it made, together with that leaf's graph or its .grad")
+        return [self.results[tensor] for tensor in leaves]
 
     def reshaped(self, views: list[SharedView], updates: list[Update]) -> list[int]:
         """The operands for which it matters that a reshape of them was a view."""

@@ -118,6 +118,7 @@ class Traced:
     updates: tuple[Update, ...] = ()
     views: tuple[SharedView, ...] = ()
     started: tuple[int, ...] = ()  # the operands that the function makes require grad
+    new_leaves: tuple[Result, ...] = ()  # the results that are made to require grad
     grads_read: tuple[tuple[int, int | None], ...] = ()  # an operand, and the operand that its `.grad` was
     grads_written: tuple[tuple[int, Result | None], ...] = ()
     gradients: tuple[InnerGradient, ...] = ()
