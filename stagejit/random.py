@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,14 @@ from stagejit.ir.types import Shape, broadcast_shapes
 
 __all__ = ["Generator", "default_generator", "default_rng", "manual_seed", "seed"]
 
+# Stands in for the system's entropy while `verify` runs, so that an unseeded generator repeats.
+FALLBACK_SEED: ContextVar[int | None] = ContextVar("fallback_seed", default=None)
+
 _NOTHING = np.zeros((), bool)
+
+
+def _stream_for(seed: Any) -> np.random.Generator:
+    return np.random.default_rng(FALLBACK_SEED.get() if seed is None else seed)
 
 
 def _shape(size: Any, *parameters: Any) -> Shape:
@@ -44,7 +52,7 @@ class Generator:
 
     def __init__(self, seed: Any = None) -> None:
         seed = _frozen(seed)
-        self._stream = np.random.default_rng(current(seed))
+        self._stream = _stream_for(current(seed))
         self._calls: threading.local | None = None
         if tracer := TRACER.get():
             # Each call would make a generator of its own, so each replay starts a stream, private to its thread.
@@ -52,7 +60,7 @@ class Generator:
             tracer.host_input(self._start_stream, (seed,), (), self)
 
     def _start_stream(self, seed: Any) -> np.ndarray:
-        self._stream = stream = np.random.default_rng(seed)
+        self._stream = stream = _stream_for(seed)
         if self._calls is not None:
             self._calls.stream = stream
         return _NOTHING

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.closure.compile import CompiledFunction, compile
+from stagejit.closure.compile import CompiledFunction, compile, function_behind
 from stagejit.eager.context import TRACER, enable_grad
 from stagejit.errors import TracingError
 from stagejit.verification.agreement import Agreement
@@ -34,7 +34,7 @@ def verify(
     inputs, for every argument and captured tensor that requires grad. Returns a printable report, or raises
     `VerificationError`. Either way, tensors, their `.grad` and random generators are left as they were.
 
-    fn: a compiled function or method. Any other callable is compiled first.
+    fn: a compiled function, method or module. Any other callable is compiled first.
     args: a tuple or list of arguments, or the only argument.
     loss_fn: takes the outputs as positional arguments. Its result, of any shape, is checked with them.
     seed: chooses the cotangents, directions and perturbations.
@@ -46,9 +46,11 @@ def verify(
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed must be an integer that is not negative, not {seed!r}")
     args, kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
-    if isinstance(method := getattr(fn, "__func__", None), CompiledFunction):
-        fn, args = method, (fn.__self__, *args)  # type: ignore[attr-defined]
-    function = fn if isinstance(fn, CompiledFunction) else compile(fn)
+    function = function_behind(fn)
+    if not isinstance(getattr(function, "__func__", function), CompiledFunction):
+        function = function_behind(compile(fn))
+    if isinstance(method := getattr(function, "__func__", None), CompiledFunction):
+        function, args = method, (function.__self__, *args)
     nderivs = function._options.nderivs
     name = getattr(function, "__name__", type(function.__wrapped__).__name__)
     report = Report(name, _DEFAULT_NDERIVS if nderivs is None else nderivs, int(seed))

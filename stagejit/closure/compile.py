@@ -60,17 +60,14 @@ class Compilable:
     def _compile_instance(self, compiler: Compiler) -> Self:
         raise NotImplementedError
 
-    def _compiled_function(self) -> CompiledFunction | None:
-        """What a call of the object runs, if it is compiled."""
+    def _compiled_function(self) -> Any:
+        """The compiled function or bound method that a call of the object runs, or None."""
         raise NotImplementedError
 
 
 def function_behind(fn: Any) -> Any:
     """The compiled function or method that a compiled module runs. Any other callable is returned as it is."""
-    if not isinstance(fn, Compilable):
-        return fn
-    forward = getattr(fn, "forward", None)
-    return fn._compiled_function() or (forward if isinstance(forward, _BoundFunction) else fn)
+    return (fn._compiled_function() or fn) if isinstance(fn, Compilable) else fn
 
 
 class CompiledFunction:

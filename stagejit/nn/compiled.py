@@ -28,10 +28,9 @@ class FromCompiled:
     def __get__(self, module: Any, _owner: type | None = None) -> Any:
         if module is None:
             return self
-        try:
-            return getattr(module._compiled or module.forward, self._name)
-        except AttributeError:
-            raise AttributeError(f"{type(module).__name__} has no {self._name}, since it isn't compiled") from None
+        if (function := module._compiled_function()) is None:
+            raise AttributeError(f"{type(module).__name__} has no {self._name}, since it isn't compiled")
+        return getattr(function, self._name)
 
 
 def _will_name_result(cls: type) -> bool:

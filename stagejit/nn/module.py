@@ -262,8 +262,9 @@ class Module(Stateful, Compilable):
         twin.__dict__ = vars(self)
         return twin
 
-    def _compiled_function(self) -> CompiledFunction | None:
-        return self._compiled
+    def _compiled_function(self) -> Any:
+        is_compiled = isinstance(getattr(self.forward, "__func__", self.forward), CompiledFunction)
+        return self._compiled or (self.forward if is_compiled else None)
 
 
 def _rebuilt(cls: type[Module], compiler: Compiler | None) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.closure.captured.stateful import Stateful
 from stagejit.eager.tensor import Tensor
 from stagejit.trees import argument_paths, flatten, paths
 
@@ -27,9 +28,13 @@ def reachable(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any
         named += _leaves(outer.items())
     named.append(("self", getattr(fn, "__self__", fn)))
     yield from named
-    for name, value in named:
-        if not (inspect.ismodule(value) or inspect.isclass(value)):
-            yield from _leaves((f"{name}.{key}", x) for key, x in getattr(value, "__dict__", {}).items())
+    seen: set[int] = set()
+    for name, value in named:  # which grows, by the submodules
+        if not (inspect.ismodule(value) or inspect.isclass(value) or id(value) in seen):
+            seen.add(id(value))
+            members = list(_leaves((f"{name}.{key}", x) for key, x in getattr(value, "__dict__", {}).items()))
+            yield from members
+            named += [member for member in members if isinstance(member[1], Stateful)]
 
 
 def _leaves(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

@@ -17,6 +17,7 @@ from stagejit.ir.primitive import Family, Primitive, Rules
 from stagejit.ir.types import FLOAT64, Shape
 from stagejit.ops.arithmetic import overwrite, stop_gradient
 from stagejit.ops.elementwise import flat
+from stagejit.verification.draws import Draws
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -35,8 +36,8 @@ class Sandbox(Tracing):
     With `wide`, float32 becomes float64 throughout.
     """
 
-    def __init__(self, *hooks: Hook, wide: bool = False) -> None:
-        self.hooks, self.wide = hooks, wide
+    def __init__(self, *hooks: Hook, draws: Draws, wide: bool = False) -> None:
+        self.hooks, self.wide, self._draws = hooks, wide, draws
         self.stand_ins: dict[Tensor, Tensor] = {}
 
     def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
@@ -78,8 +79,10 @@ class Sandbox(Tracing):
         shape: Shape,
         generator: Rewindable | None = None,
     ) -> Any:
+        self._draws.watch([] if generator is None else [generator])
         with tracing(None):
             array = function(*arguments)
+        array = array if generator is None else self._draws.held(array, self.wide)
         return widened(array) if self.wide else array
 
     def assume(self, formula: Any, holds: bool) -> NoReturn:

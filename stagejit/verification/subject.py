@@ -17,8 +17,10 @@ from stagejit.eager.grad import grad
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor, as_supported_array, wrap
 from stagejit.errors import VerificationError
+from stagejit.random import Generator, default_generator
 from stagejit.trace import GRADIENT_LEAVES_TRACE
 from stagejit.trees import flatten, paths, unflatten
+from stagejit.verification.draws import Draws
 from stagejit.verification.operands import isolated, named_operands, reachable
 from stagejit.verification.report import Report
 from stagejit.verification.sandbox import FLOAT32, Hook, Sandbox, widened
@@ -68,6 +70,8 @@ class Subject:
             raise self._never_hit("an input that the function changes shares its data with another input")
 
         known = list(reachable(function.__wrapped__, args, kwargs))
+        self._draws = Draws(report.seed)
+        self._draws.watch([default_generator, *traced.generators, *(x for _, x in known if isinstance(x, Generator))])
         self._operands = named_operands(self._leaves, captured, known)
         self._updated = {name for name, x in self._operands.items() if any(x is arrays[i] for i in updated)}
         self._tensors = {name: x for name, x in self._operands.items() if isinstance(x, Tensor)}
@@ -103,7 +107,7 @@ class Subject:
     def compiled(self, point: Point, sweep: Sweep) -> Orders:
         """The results of a cache hit."""
         for _ in range(2):
-            with isolated(self._tensors.values()):
+            with isolated(self._tensors.values()), self._draws.rewound():
                 leaves, inputs = self._fresh_inputs(point)
                 for name, tensor in self._tensors.items():
                     tensor._var = read(inputs[name])
@@ -116,8 +120,8 @@ class Subject:
 
     def eager(self, point: Point, sweep: Sweep, *hooks: Hook, wide: bool = False, stops: Hook | None = None) -> Orders:
         """The results of the function's own Python. `stops` sees the call alone, and `hooks` the sweep too."""
-        sandbox = Sandbox(*hooks, *([stops] if stops else []), wide=wide)
-        with tracing(sandbox):
+        sandbox = Sandbox(*hooks, *([stops] if stops else []), draws=self._draws, wide=wide)
+        with tracing(sandbox), self._draws.rewound():
             leaves, inputs = self._fresh_inputs({name: widened(x) for name, x in point.items()} if wide else point)
             sandbox.stand_ins.update({tensor: inputs[name] for name, tensor in self._tensors.items()})
             outputs = self._outputs(
