@@ -10,7 +10,6 @@ from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError
 from stagejit.eager.opaque import opaque
 from stagejit.eager.tensor import UNREAD, Tensor
 from stagejit.errors import GradientError
-from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import symbols_in
 from stagejit.tracing.outputs import Outputs
 from stagejit.tracing.records import Computed, NeedsEagerError, Place, Result, Traced
@@ -70,7 +69,7 @@ def _stand_in(
 def _may_keep_numbers(traced: Traced) -> bool:
     """A `Function`'s closure or a returned object may hold a changing number, which a hit wouldn't renew."""
     passed_through = [x for x in traced.leaves if not isinstance(x, Result | Computed | str | int | float | None)]
-    return bool(passed_through) or any(node.family is Family.OPAQUE for node in traced.graph.nodes)
+    return bool(passed_through) or any(node.primitive is opaque for node in traced.graph.nodes)
 
 
 def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tree | None) -> Traced:

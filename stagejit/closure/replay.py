@@ -88,6 +88,8 @@ class Replay:
         state: CapturedState | None = None,
     ) -> None:
         self.traced, self.signature = traced, Signature.of(args, kwargs)
+        self.state = state
+        self.sameness: list[int] | None = None
         self.source = source = Source("replay", "args, kwargs, probe")
         guards = Guards(source, traced)
         guards.arguments(self.signature)
@@ -117,7 +119,7 @@ class Replay:
 
         if traced.gradients:
             edges = source.assign(listed([x.edge for x in self._operands]))
-            expected = sameness([read(x).edge if isinstance(x, Tensor) else None for x in handles])
+            expected = self.sameness = sameness([read(x).edge if isinstance(x, Tensor) else None for x in handles])
             miss_if(source, f"{source.call(sameness, edges)} != {source.constant(expected)}", _SAMENESS_DIFFERS)
             for gradient in traced.gradients:
                 fall_back_if(source.call(gradient.leaves_trace, edges), Fallback(GRADIENT_LEAVES_TRACE))

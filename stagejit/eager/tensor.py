@@ -175,7 +175,8 @@ class Tensor(Handle):
         if not isinstance(data, np.ndarray):
             raise TracingError(
                 "converting a traced tensor to an ndarray would freeze its value into the compiled function. "
-                "That also happens in `array[t]` and `array += t`: make the array a tensor, with sj.tensor or np.zeros_like."
+                "That also happens in `array[t]` and `array += t`: "
+                "make the array a tensor, with sj.tensor or np.zeros_like."
             )
         array = data.view()
         array.flags.writeable = False

@@ -166,6 +166,8 @@ def _trace(saved: SavedTrace, tables: _Tables) -> dict[str, Any]:
     traced, formulas = saved.traced, _Formulas(saved.bound)
     if traced.generators:
         raise UnsupportedError("can't save a function that makes random draws. Pass the draws in as an argument.")
+    if traced.new_leaves:
+        raise UnsupportedError("can't save a function that returns a new leaf. Call requires_grad_() outside it.")
     # Lines lose their directory, in either style, so that a file doesn't depend on where it was made.
     return {
         "arguments": _arguments(saved),
