@@ -8,7 +8,6 @@ from stagejit.closure.signature import ArrayKind, Signature
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.ir.sizes import least
-from stagejit.ir.types import Type
 from stagejit.stages.stage import Options
 from stagejit.tracing.records import Traced
 
@@ -42,6 +41,5 @@ def captured_operands(traced: Traced) -> list[tuple[int, Tensor, bool]]:
 
 def stand_in(kind: ArrayKind) -> Tensor | np.ndarray:
     """An array of this kind that takes no memory."""
-    dtype, shape = Type(kind.type.dtype, tuple(map(least, kind.type.shape)))
-    data = np.broadcast_to(np.zeros((), dtype), shape)
+    data = np.broadcast_to(np.zeros((), kind.type.dtype), tuple(map(least, kind.type.shape)))
     return wrap(new_var((data, None))).requires_grad_(kind.requires_grad) if kind.is_tensor else data

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +61,8 @@ _OPERATORS = "add sub mul truediv floordiv mod pow lt le gt ge eq ne"
 _MOST_BITS = 4096
 
 
-class NumberFunction(NamedTuple):
+@dataclass(frozen=True)
+class NumberFunction:
     """A function of a loaded formula. Python's integers have no bound, so it sets one."""
 
     name: str
