@@ -318,3 +318,33 @@ def test_a_traceable_function_is_never_saved_without_its_backward():
     f(leaf(1.0))
     with pytest.raises(NotImplementedError, match="TracedExp"):
         sj.save(f, io.BytesIO())
+
+
+def keeps_its_input_as_an_attribute(ctx, x):
+    ctx.kept = x
+    return x * x
+
+
+def keeps_a_constant(ctx, x):
+    ctx.kept = 1 * x  # made under `no_grad`, so the gradient has no slope of its own
+    return x * x
+
+
+def differentiates_again(ctx, g):
+    return sj.grad(ctx.kept**2, ctx.kept, g, create_graph=True)
+
+
+@all_modes
+@pytest.mark.parametrize(
+    ("forward", "backward", "expected"),
+    [
+        (keeps_its_input_as_an_attribute, lambda ctx, g: 2 * g * ctx.kept, [6, 2, 0]),
+        (keeps_its_input_as_an_attribute, differentiates_again, [6, 2, 0]),
+        (keeps_its_input_as_an_attribute, lambda ctx, g: g * Cube.apply(ctx.kept), [27, 27, 18]),
+        (keeps_a_constant, lambda ctx, g: 2 * g * ctx.kept, [6, 0, 0]),
+        (keeps_a_constant, lambda ctx, g: np.clip(g, -0.5, 0.5), [0.5, 0, 0]),
+    ],
+)
+def test_the_ways_of_writing_a_traceable_backward(forward, backward, expected, jit):
+    custom, x = traceable_with(backward, forward), leaf(3.0)
+    assert derivatives(jit(lambda x: custom.apply(x))(x), x, 3) == expected
