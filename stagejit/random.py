@@ -32,7 +32,8 @@ def _shape(size: Any, *parameters: Any) -> Shape:
     shapes = [() if type(x) is Dynamic else shape_of(x) for x in parameters]
     if size is None:
         return broadcast_shapes((), *shapes)
-    shape = tuple(map(as_size, size if isinstance(size, tuple | list) or getattr(size, "ndim", 0) else [size]))
+    is_sequence = isinstance(size, tuple | list) or (isinstance(size, np.ndarray) and size.ndim > 0)
+    shape = tuple(map(as_size, size if is_sequence else [size]))
     if broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"the size {current(shape)} is not compatible with the parameters' shapes")
     return shape

@@ -49,8 +49,8 @@ def verify(
     function = function_behind(fn)
     if not isinstance(getattr(function, "__func__", function), CompiledFunction):
         function = function_behind(compile(fn))
-    if isinstance(method := getattr(function, "__func__", None), CompiledFunction):
-        function, args = method, (function.__self__, *args)
+    if not isinstance(function, CompiledFunction):
+        function, args = function.__func__, (function.__self__, *args)
     nderivs = function._options.nderivs
     name = getattr(function, "__name__", type(function.__wrapped__).__name__)
     report = Report(name, _DEFAULT_NDERIVS if nderivs is None else nderivs, int(seed))

@@ -183,14 +183,14 @@ _Module = TypeVar("_Module", bound=Compilable | type[Compilable])
 
 class _Decorator(Protocol):
     @overload
-    def __call__(self, fn: _Module, /) -> _Module: ...  # type: ignore[overload-overlap]
+    def __call__(self, fn: _Module, /) -> _Module: ...
 
     @overload
     def __call__(self, fn: Callable[..., Any], /) -> CompiledFunction: ...
 
 
 @overload
-def compile(  # type: ignore[overload-overlap]
+def compile(
     fn: _Module,
     *,
     nderivs: int | None = None,

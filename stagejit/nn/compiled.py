@@ -16,7 +16,7 @@ class Forward:
         self.__name__ = type(module).__name__
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__self__._run(args, kwargs)
+        return self.__self__._scoped_forward(args, kwargs)
 
 
 class FromCompiled:

@@ -32,11 +32,11 @@ class Module(Stateful, Compilable):
     """The base of layers and models. Assign parameters and submodules as attributes, and define `forward`."""
 
     # The slots are apart from the state, which a compiled module shares with its original.
-    __slots__ = ("__dict__", "__weakref__", "_compiled", "_place")
+    __slots__ = ("__dict__", "__weakref__", "_compiled", "_place_in_parent")
 
     _compiler: ClassVar[Compiler | None] = None
     _compiled: CompiledFunction | None
-    _place: tuple[weakref.ref[Module], str] | None  # the first parent, and the name there
+    _place_in_parent: tuple[weakref.ref[Module], str] | None  # the first parent, and the name there
     _buffer_names: tuple[str, ...]
     _transient_names: tuple[str, ...]
     training: bool
@@ -46,7 +46,7 @@ class Module(Stateful, Compilable):
 
     def __new__(cls, /, *_args: Any, **_kwargs: Any) -> Self:
         self = super().__new__(cls)
-        self._compiled, self._place = cls._compiler and cls._compiler(Forward(self)), None
+        self._compiled, self._place_in_parent = cls._compiler and cls._compiler(Forward(self)), None
         vars(self).update(training=True, _buffer_names=(), _transient_names=())
         return self
 
@@ -56,8 +56,8 @@ class Module(Stateful, Compilable):
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(vars(self).get(name), Parameter) and not (value is None or isinstance(value, Parameter)):
             raise TypeError(f"the parameter {name} can be replaced only by a Parameter or None; or write {name}[...] =")
-        if isinstance(value, Module) and not (value._place and value._place[0]()):
-            value._place = weakref.ref(self), name
+        if isinstance(value, Module) and not (value._place_in_parent and value._place_in_parent[0]()):
+            value._place_in_parent = weakref.ref(self), name
         object.__setattr__(self, name, value)
 
     # Calling
@@ -66,18 +66,18 @@ class Module(Stateful, Compilable):
         raise NotImplementedError(f"{type(self).__name__} doesn't define forward")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._run(args, kwargs) if self._compiled is None else self._compiled(*args, **kwargs)
+        return self._scoped_forward(args, kwargs) if self._compiled is None else self._compiled(*args, **kwargs)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _scoped_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if TRACER.get() is None:
             return self.forward(*args, **kwargs)
         with scope(self._scope_name() or type(self).__name__):
             return self.forward(*args, **kwargs)
 
     def _scope_name(self) -> str | None:
-        if self._place is None:
+        if self._place_in_parent is None:
             return None
-        parent, name = self._place[0](), self._place[1]
+        parent, name = self._place_in_parent[0](), self._place_in_parent[1]
         # A parent with no `forward` is never called, so it opens no scope of its own.
         prefix = parent._scope_name() if parent is not None and type(parent).forward is Module.forward else None
         return f"{prefix}.{name}" if prefix else name
@@ -179,7 +179,7 @@ class Module(Stateful, Compilable):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for parameter in self.parameters():
-            parameter.grad = None if set_to_none or parameter.grad is None else np.zeros_like(parameter.grad)
+            parameter.grad = None if set_to_none or parameter.grad is None else Tensor(np.zeros_like(parameter))
 
     def astype(self, dtype: Any) -> Self:
         """Casts the floating-point parameters and buffers in place. Each stays the same `Tensor` object."""

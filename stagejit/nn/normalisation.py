@@ -22,6 +22,8 @@ class BatchNorm(Module):
     """Normalises each channel, along axis 1, of an input with any number of further axes."""
 
     _ranks: ClassVar[tuple[int, ...]] = (2, 3, 4, 5)
+    weight: Tensor | None
+    bias: Tensor | None
     running_mean: Any
     running_var: Any
     num_batches_tracked: Any
