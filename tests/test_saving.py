@@ -152,6 +152,12 @@ def test_a_training_step_keeps_its_accumulated_gradient():
     assert own.grad.item() == 3
 
 
+def test_a_returned_leaf_still_requires_grad():
+    (f := interpreted(lambda x: (x * 2).detach().requires_grad_()))(leaf(1.0))
+    y = reloaded(f)(leaf(2.0))
+    assert (y.item(), y.is_leaf, y.requires_grad) == (4, True, True)
+
+
 def test_an_inner_gradient_still_sees_which_inputs_are_the_same():
     f, x, y = interpreted(lambda a, b: sj.grad(a * b, [a], create_graph=True)[0]), leaf(3.0), leaf(5.0)
     f(x, x)
@@ -252,6 +258,14 @@ def test_refusals_name_the_cause_and_write_nothing(fn, message, tmp_path):
     with pytest.raises(NotImplementedError, match=message):
         sj.save(f, tmp_path / "f.sj")
     assert not list(tmp_path.iterdir())
+
+
+def test_an_argument_whose_identity_matters_is_refused():
+    p = leaf(1.0)
+    state = {p: sj.tensor(3.0)}
+    (f := interpreted(lambda x: x + state[x]))(p)
+    with pytest.raises(NotImplementedError, match="a tensor's identity"):
+        saved(f)
 
 
 def test_misuse():

@@ -1,5 +1,6 @@
 """The format's contract, and files that break it."""
 
+import dataclasses
 import hashlib
 import io
 import json
@@ -20,6 +21,7 @@ from stagejit.eager.tape import record
 from stagejit.eager.tensor import operand, wrap
 from stagejit.ir.primitive import PRIMITIVES
 from stagejit.saving.vocabulary import FUNCTIONS, USAGES
+from stagejit.tracing.records import Traced
 
 GOOD = (Path(__file__).parent / "fixtures" / "version1.sj").read_bytes()
 TEXT_END = 28 + int.from_bytes(GOOD[12:20], "little")
@@ -88,6 +90,11 @@ def test_the_names_of_version_1():
         "tanh trunc"
     )
     assert sorted(x for x in FUNCTIONS if "." in x) == [f"numpy.{name}" for name in ufuncs.split()]
+
+
+def test_the_format_covers_all_that_a_trace_records():
+    elsewhere = {"inputs", "tree", "leaves", "shapes", "numbers", "generators"}  # stored in another form, or refused
+    assert {x.name for x in dataclasses.fields(Traced)} - set(json.loads(TEXT)["traces"][0]) == elsewhere
 
 
 @pytest.mark.parametrize("name", USAGES)

@@ -9,6 +9,7 @@ from stagejit.closure.replay import Replay
 from stagejit.closure.signature import ArrayKind, Static, static_key
 from stagejit.closure.snapshot import Trace
 from stagejit.closure.source import Source, listed
+from stagejit.errors import UnsupportedError
 from stagejit.saving.loaded import LoadedFunction
 from stagejit.saving.program import Program, SavedTrace, captured_operands, operand_kinds
 from stagejit.trees import argument_paths
@@ -50,6 +51,11 @@ def _as_of_now(replay: Replay, bound: int) -> SavedTrace | Miss:
     source.line(f"return {listed([found[x][0] if x in found else source.constant(x) for x in replay.traced.captured])}")
     if isinstance(captured := source.build()(), Miss):
         return captured
+    if replay.state and any(ArrayKind.of(key) in replay.signature.leaves for key in replay.state.keys):
+        raise UnsupportedError(
+            "can't save a function whose argument may be a key of a dict or a set that it reads, "
+            "since a file can't hold a tensor's identity. Pass the dict's value as an argument."
+        )
     traced = replace(replay.traced, captured=captured)
     kinds = operand_kinds(traced)
     for position, tensor, is_grad in captured_operands(traced):

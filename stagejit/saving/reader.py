@@ -36,6 +36,7 @@ _PROGRAM_FIELDS = ("nderivs", "optimize", "backend", "arrays", "tensors", "trace
 _TRACE_FIELDS = (
     *("arguments", "grad_enabled", "captured", "graph", "sources", "results", "formulas", "assumptions", "checks"),
     *("updates", "views", "started", "grads_read", "grads_written", "gradients", "sameness", "runs_backward"),
+    *("computed", "reshaped", "new_leaves"),
 )
 _MOST_DERIVATIVES = 1024
 
@@ -116,6 +117,9 @@ class _TraceReader:
             shapes=tuple(kind.type.shape for kind in self._kinds),
             numbers=frozenset(self._numbers),
             started=tuple(self._tensor(each) for each in typed(fields["started"], list)),
+            computed=tuple(typed(self._term(each), Formula) for each in typed(fields["computed"], list)),
+            reshaped=tuple(index(each, self._kinds) for each in typed(fields["reshaped"], list)),
+            new_leaves=tuple(map(self._new_leaf, typed(fields["new_leaves"], list))),
             runs_backward=typed(fields["runs_backward"], bool),
             **parts,
         )
@@ -228,6 +232,10 @@ class _TraceReader:
             case ["computed", term]:
                 return Computed(self._term(term))
         return read_literal(value)
+
+    def _new_leaf(self, value: Any) -> Result:
+        require(self._type(result := self._result(value)).dtype.kind == "f", "only floats can require grad")
+        return result
 
     def _check(self, output: Any, array: Any, line: Any) -> Check:
         expected = item(array, self._arrays)

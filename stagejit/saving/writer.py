@@ -166,8 +166,6 @@ def _trace(saved: SavedTrace, tables: _Tables) -> dict[str, Any]:
     traced, formulas = saved.traced, _Formulas(saved.bound)
     if traced.generators:
         raise UnsupportedError("can't save a function that makes random draws. Pass the draws in as an argument.")
-    if traced.new_leaves:
-        raise UnsupportedError("can't save a function that returns a new leaf. Call requires_grad_() outside it.")
     # Lines lose their directory, in either style, so that a file doesn't depend on where it was made.
     return {
         "arguments": _arguments(saved),
@@ -177,6 +175,7 @@ def _trace(saved: SavedTrace, tables: _Tables) -> dict[str, Any]:
         "sources": [_source(each, formulas) for each in traced.inputs],
         "results": _results(traced, formulas),
         "assumptions": [[formulas.term(x.formula), x.holds, ntpath.basename(x.line)] for x in traced.assumptions],
+        "computed": [formulas.term(x) for x in traced.computed],
         "formulas": formulas.rows,
         "checks": [[x.output, tables.array(x.expected), ntpath.basename(x.line)] for x in traced.checks],
         "updates": [list(x) for x in traced.updates],
@@ -185,6 +184,8 @@ def _trace(saved: SavedTrace, tables: _Tables) -> dict[str, Any]:
             for x in traced.views
         ],
         "started": list(traced.started),
+        "reshaped": list(traced.reshaped),
+        "new_leaves": [_result(x) for x in traced.new_leaves],
         "grads_read": [list(pair) for pair in traced.grads_read],
         "grads_written": [[at, grad and _result(grad)] for at, grad in traced.grads_written],
         "gradients": [[sorted(x.reached), None if x.targets is None else sorted(x.targets)] for x in traced.gradients],
