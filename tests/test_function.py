@@ -313,11 +313,13 @@ def test_a_write_must_be_declared_and_returned():
         function_with(lambda ctx, g: g, lambda ctx, x: ctx.mark_dirty(x) or x * 1).apply(leaf(1.0) * 1)
 
 
-def test_a_traceable_function_is_never_saved_without_its_backward():
-    f = sj.compile(lambda x: TracedExp.apply(x))
+def test_a_traceable_function_is_saved_with_its_backward():
+    f, buffer, x = sj.compile(lambda x: Steeper.apply(x)), io.BytesIO(), leaf(2.5)
     f(leaf(1.0))
-    with pytest.raises(NotImplementedError, match="TracedExp"):
-        sj.save(f, io.BytesIO())
+    sj.save(f, buffer)
+    loaded = sj.load(io.BytesIO(buffer.getvalue()))
+    with hit(loaded):
+        assert derivatives(loaded(x), x, 3) == [18.75, 15, 6]
 
 
 def keeps_its_input_as_an_attribute(ctx, x):

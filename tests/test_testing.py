@@ -1,6 +1,5 @@
 """`sj.testing`: each helper passes what is right, and fails what is wrong."""
 
-import itertools
 import subprocess
 import sys
 
@@ -82,7 +81,10 @@ def test_check_trace_leaves_state_as_it_was(backend):
 
 @pytest.mark.parametrize("order", [0, 1, 2])
 def test_check_trace_finds_a_difference_at_each_order(order):
-    calls = itertools.count()
+    calls = sj.tensor(0.0)
+
+    def another():
+        return calls.__iadd__(1).item()
 
     class Drifting(sj.Function):
         """Adds what is zero up to this order, and another amount each time at it."""
@@ -90,16 +92,26 @@ def test_check_trace_finds_a_difference_at_each_order(order):
         @staticmethod
         def forward(ctx, x):
             ctx.save_for_backward(x)
-            return x + next(calls) * (order == 0)
+            return x + another() * (order == 0)
 
         @staticmethod
         def backward(ctx, g):
             (x,) = ctx.saved_tensors
-            return g + next(calls) * (x - x.detach() if order == 2 else 1)
+            return g + another() * (x - x.detach() if order == 2 else 1)
 
     where = f"at order {order}.*gradient of order {order} by argument 0" if order else "under no_grad.*result 0"
     with pytest.raises(AssertionError, match=where):
         check_trace(lambda x: Drifting.apply(x), leaf(normal(3)), saved=False)
+
+
+def test_check_trace_saves_a_function_with_captured_state():
+    weight, total = leaf(normal(3)), sj.tensor(1.0)
+
+    def fn(x):
+        total[...] += 1
+        return np.tanh(x * weight * total)
+
+    assert (check_trace(fn, leaf(normal(3, seed=1))).hits, total.item()) == (3, 1)
 
 
 def test_check_trace_goes_through_a_save_and_a_load(monkeypatch):

@@ -116,7 +116,7 @@ def check_trace(
     Arguments, captured tensors and `sj.random` generators are left as they were. Gives the compiled function.
 
     args: a tuple or list of arguments, or the only argument.
-    saved: whether to compare it again after a save and a load.
+    saved: whether to compare it again after a save and a load. A trace with random draws can't be saved.
     tolerance: relative to each array's largest element; by default 1e-9, or 2e-4 if anything is float32.
     """
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
@@ -131,7 +131,7 @@ def check_trace(
         mode = f"at order {order}" if order else "under no_grad"
         # A loaded function has captured tensors of its own, which can't be compared from outside.
         rivals = [(f"the compiled function, {mode},", compiled, traced.captured)]
-        if saved:
+        if saved and not traced.generators:
             rivals.append((f"the loaded function, {mode},", _reloaded(compiled), ()))
         for who, rival, captured in rivals:
             with _state_kept(traced):
