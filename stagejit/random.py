@@ -15,6 +15,8 @@ from stagejit.eager.dynamic import Dynamic, as_size, current
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, as_supported_array, shape_of, wrap
 from stagejit.ir.types import Shape, broadcast_shapes
+from stagejit.tracing.records import NeedsEagerError
+from stagejit.tracing.tracer import Tracer
 
 __all__ = ["Generator", "default_generator", "default_rng", "manual_seed", "seed"]
 
@@ -74,6 +76,8 @@ class Generator:
         return self._numpy.bit_generator.state
 
     def set_state(self, state: Any) -> None:
+        if isinstance(TRACER.get(), Tracer):
+            raise NeedsEagerError("it sets a random generator's state; seeding it would compile")
         self._numpy.bit_generator.state = state
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -52,8 +52,9 @@ def trace_function(
             sizes = [x for x in varying if x.axis is not None and symbols_in(shapes[x.leaf][x.axis]) & error.symbols]
             raise MustNotVaryError([*sizes, *(Place(leaf, None) for leaf in error.arguments)] or varying) from None
         finally:
-            for generator, state in tracer.generators.items():
-                generator.set_state(state)  # the replay makes the same draws, for real
+            with tracing(None):
+                for generator, state in tracer.generators.items():
+                    generator.set_state(state)  # the replay makes the same draws, for real
 
 
 def _stand_in(

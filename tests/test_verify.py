@@ -7,6 +7,7 @@ import pytest
 
 import stagejit as sj
 from stagejit.closure.node import Closure
+from stagejit.ir.primitive import Rules
 from stagejit.ops.arithmetic import mul
 from stagejit.ops.transcendental import sin
 from stagejit.stages import stage
@@ -157,7 +158,8 @@ def test_a_wrong_rule_is_caught_at_its_order(order, dtype):
 @pytest.mark.parametrize("factor", [0.0, 1.001])
 def test_a_wrong_primitive_rule_is_caught_for_a_tiny_captured_gradient(monkeypatch, factor):
     (rule,) = sin.derivative.rules
-    monkeypatch.setattr(sin.derivative, "rules", (lambda ap, g, _out, x: ap(mul, rule(ap, g, _out, x), factor),))
+    wrong = Rules(lambda ap, g, _out, x: ap(mul, rule(ap, g, _out, x), factor))
+    monkeypatch.setattr(sin.derivative, "pull_back", wrong.pull_back)
     weight = leaf(3)
     message = failure(interpreted(lambda x: 1e-20 * x * np.sin(weight)), leaf(3, seed=1))
     assert "stage 1: the order-1 gradient by captured weight differs from finite differences" in message
@@ -206,8 +208,9 @@ def test_a_wrong_saved_value_is_caught(monkeypatch):
 def test_a_saved_value_that_is_treated_as_a_constant_is_caught(monkeypatch):
     slot_edges = Closure.slot_edges
 
-    def cutting(self, slots):
-        return [None] * len(slots) if slots is self.compiled.stage.saved else slot_edges(self, slots)
+    def cutting(self):
+        stage = self.compiled.stage
+        return [None if stage.number == 0 and slot in stage.saved else x for slot, x in enumerate(slot_edges(self))]
 
     monkeypatch.setattr(Closure, "slot_edges", cutting)
     assert re.search(r"stage 2: .* by args\[0\] differs from eager", failure(interpreted(lambda x: np.exp(x)), leaf(4)))

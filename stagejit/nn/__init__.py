@@ -1,6 +1,5 @@
 """Modules and layers, named as in PyTorch and written in NumPy calls."""
 
-from stagejit.nn import archives as _archives  # noqa: F401
 from stagejit.nn.activations import Dropout, LogSoftmax, ReLU, Sigmoid, SiLU, Softplus, Tanh, log_softmax
 from stagejit.nn.containers import ModuleList, Sequential
 from stagejit.nn.convolution import Conv2d, MaxPool2d

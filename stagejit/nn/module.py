@@ -32,10 +32,10 @@ class Module(Stateful, Compilable):
     """The base of layers and models. Assign parameters and submodules as attributes, and define `forward`."""
 
     # The slots are apart from the state, which a compiled module shares with its original.
-    __slots__ = ("__dict__", "__weakref__", "_compiled", "_place_in_parent")
+    __slots__ = ("__dict__", "__weakref__", "_compiled_call_", "_place_in_parent")
 
     _compiler: ClassVar[Compiler | None] = None
-    _compiled: CompiledFunction | None
+    _compiled_call_: CompiledFunction | None
     _place_in_parent: tuple[weakref.ref[Module], str] | None  # the first parent, and the name there
     _buffer_names: tuple[str, ...]
     _transient_names: tuple[str, ...]
@@ -46,7 +46,7 @@ class Module(Stateful, Compilable):
 
     def __new__(cls, /, *_args: Any, **_kwargs: Any) -> Self:
         self = super().__new__(cls)
-        self._compiled, self._place_in_parent = cls._compiler and cls._compiler(Forward(self)), None
+        self._compiled_call_, self._place_in_parent = cls._compiler and cls._compiler(Forward(self)), None
         vars(self).update(training=True, _buffer_names=(), _transient_names=())
         return self
 
@@ -66,7 +66,11 @@ class Module(Stateful, Compilable):
         raise NotImplementedError(f"{type(self).__name__} doesn't define forward")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._scoped_forward(args, kwargs) if self._compiled is None else self._compiled(*args, **kwargs)
+        return (
+            self._scoped_forward(args, kwargs)
+            if self._compiled_call_ is None
+            else self._compiled_call_(*args, **kwargs)
+        )
 
     def _scoped_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if TRACER.get() is None:
@@ -225,7 +229,7 @@ class Module(Stateful, Compilable):
         cls = type(self)
         while not is_importable(cls) and "_uncompiled_class" in vars(cls):
             cls = vars(cls)["_uncompiled_class"]
-        return _rebuilt, (cls, self._compiled and self._compiled._compiler), self.__getstate__()
+        return _rebuilt, (cls, self._compiled_call_ and self._compiled_call_._compiler), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_parameter_names": [name for name, _ in self._own_parameters()]}
@@ -264,12 +268,12 @@ class Module(Stateful, Compilable):
 
     def _compiled_function(self) -> Any:
         is_compiled = isinstance(getattr(self.forward, "__func__", self.forward), CompiledFunction)
-        return self._compiled or (self.forward if is_compiled else None)
+        return self._compiled_call_ or (self.forward if is_compiled else None)
 
 
 def _rebuilt(cls: type[Module], compiler: Compiler | None) -> Any:
     module = Module.__new__(cls)
-    module._compiled = compiler and compiler(Forward(module))
+    module._compiled_call_ = compiler and compiler(Forward(module))
     return module
 
 

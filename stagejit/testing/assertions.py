@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from stagejit.backends.counters import counters
+from stagejit.closure.compile import function_behind
 from stagejit.ir.primitive import PRIMITIVES, Family
-from stagejit.nn.module import Module
 
 _STAGE = re.compile(r"^stage (\d+)\n", re.MULTILINE)
 _NODE = re.compile(r"^ *%\d+: .*? = (\w+)\(", re.MULTILINE)
@@ -21,7 +21,7 @@ def assert_compiled(*functions: Any) -> Iterator[None]:
         raise TypeError("assert_compiled takes one or more compiled functions")
 
     def counts(function: Any) -> tuple[int, int, int]:
-        function = (function._compiled or function.forward) if isinstance(function, Module) else function
+        function = function_behind(function)
         fallbacks = getattr(function, "_fallbacks", {})  # a loaded function has none
         return function.hits, function.misses, sum(fallbacks.values())
 

@@ -165,7 +165,7 @@ class Search:
             self._read_code(value)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             raise NeedsEagerError(f"it can take items from the iterator {path}; pass them as arguments instead")
-        elif isinstance(value, type) and issubclass(value, Function):
+        elif isinstance(value, type) and issubclass(value, Function) and vars(value).get("_traceable"):
             self._names |= {("forward", False), ("backward", False)}
         elif isinstance(value, BuiltinMethodType) and value.__name__ not in APPENDS:
             self._explore(self._fact(value, Link.ATTRIBUTE, "__self__", path))

@@ -1,5 +1,5 @@
 """NumPy's functions, composed from primitives. Importing a module registers those that it holds."""
 
-from stagejit.eager.numpy_api import creation, indexing, products, reductions, shapes, shortcuts, ufuncs
+from stagejit.eager.numpy_api import archives, creation, indexing, products, reductions, shapes, shortcuts, ufuncs
 
-__all__ = ["creation", "indexing", "products", "reductions", "shapes", "shortcuts", "ufuncs"]
+__all__ = ["archives", "creation", "indexing", "products", "reductions", "shapes", "shortcuts", "ufuncs"]
