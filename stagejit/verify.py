@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from stagejit.closure.compile import CompiledFunction, compile, function_behind
+from stagejit.closure.snapshot import Trace
 from stagejit.eager.context import TRACER, enable_grad
 from stagejit.errors import TracingError
+from stagejit.saving.loaded import LoadedFunction
 from stagejit.verification.agreement import Agreement
 from stagejit.verification.differences import Differences, is_float_array
 from stagejit.verification.operands import random_state_kept, reachable
@@ -46,6 +48,8 @@ def verify(
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed must be an integer that is not negative, not {seed!r}")
     args, kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
+    if isinstance(fn, Trace | LoadedFunction):
+        raise TypeError("verify runs the function's own Python, which a trace or a loaded function doesn't have")
     function = function_behind(fn)
     if not isinstance(getattr(function, "__func__", function), CompiledFunction):
         function = function_behind(compile(fn))

@@ -3,6 +3,7 @@
 import collections
 import functools
 import random
+import threading
 import types
 from dataclasses import dataclass
 
@@ -128,6 +129,44 @@ def in_a_replaced_method():
     return lambda x: model.factor() * x**3, lambda: setattr(model, "factor", lambda: 5.0)
 
 
+def under_the_name_of_a_local():
+    config = types.SimpleNamespace(c=0.5)
+
+    def fn(x):
+        c = config.c * 2
+        return c * x**3
+
+    return fn, lambda: setattr(config, "c", 2.5)
+
+
+def in_a_chained_comparison():
+    config = types.SimpleNamespace(c=1)
+    return lambda x: (1 if 0 < config.c + 1 < 4 else 5) * x**3, lambda: setattr(config, "c", 9)
+
+
+def behind_a_method_named_like_a_lists():
+    class Grid:
+        def extend(self, x):
+            return self.c * x**3
+
+    grid = Grid()
+    grid.c = 1.0
+    return lambda x: grid.extend(x), lambda: setattr(grid, "c", 5.0)
+
+
+def absent_from_a_class():
+    class Config:
+        pass
+
+    return lambda x: getattr(Config, "c", 1.0) * x**3, lambda: setattr(Config, "c", 5.0)
+
+
+def in_a_thread_local():
+    state = threading.local()
+    state.c = 1.0
+    return lambda x: state.c * x**3, lambda: setattr(state, "c", 5.0)
+
+
 def under_a_computed_name():
     model = types.SimpleNamespace(c0=0.0, c1=1.0)
     return lambda x: sum(getattr(model, f"c{i}") for i in range(2)) * x**3, lambda: setattr(model, "c1", 5.0)
@@ -183,6 +222,11 @@ def behind_a_compiled_method():
         behind_a_property_and_a_class_default,
         in_a_slot,
         in_a_replaced_method,
+        under_the_name_of_a_local,
+        in_a_chained_comparison,
+        behind_a_method_named_like_a_lists,
+        absent_from_a_class,
+        in_a_thread_local,
         under_a_computed_name,
         absent_at_first,
         on_a_list_subclass,
@@ -234,7 +278,7 @@ def test_both_settings_of_a_flag_stay_cached():
 
 
 def test_logs_counters_and_unread_entries_are_not_guarded():
-    log, count, totals = [], 0, {"calls": 0, "c": 1.0, "epoch": 0}
+    log, count, totals = [], 0, {"calls": 0, "runs": 0, "c": 1.0, "epoch": 0}
     stats = types.SimpleNamespace(calls=0)
 
     @sj.compile
@@ -243,6 +287,7 @@ def test_logs_counters_and_unread_entries_are_not_guarded():
         count += 1
         totals["calls"] += 1
         stats.calls += 1
+        totals["runs"] = totals["runs"] + 1
         log.append("traced")
         return totals["c"] * x**3
 
@@ -338,7 +383,7 @@ def test_an_iterator_is_not_frozen():
 
 def test_a_fresh_generator_and_a_sampler_are_not_frozen():
     sampler = scipy.stats.qmc.LatinHypercube(1, seed=0)
-    for plain in (lambda x: np.random.default_rng().random() * x, lambda x: sampler.random(1) * x):
+    for plain in (lambda x, seed=None: np.random.default_rng(seed).random() * x, lambda x: sampler.random(1) * x):
         fn = sj.compile(plain)
         assert len({fn(sj.tensor(1.0)).item() for _ in range(3)}) == 3
 
@@ -368,3 +413,25 @@ def test_an_abandoned_trace_changes_nothing():
 
     f = sj.compile(fn)
     assert [f(sj.tensor(1.0), k).item() for k in (1.0, 2.0, 3.0)] == [0, 0, 3]
+
+
+def test_flipping_a_flag_is_replayed():
+    model = sj.nn.Dropout(1.0)
+    train, evaluate = sj.compile(lambda x: model.train()(x)), sj.compile(lambda x: model.eval()(x))
+    for _ in range(12):
+        assert (evaluate(np.ones(1)).item(), model.training) == (1, False)
+        assert (train(np.ones(1)).item(), model.training) == (0, True)
+    assert (train.hits, evaluate.hits) == (11, 11)
+
+
+def test_an_attribute_that_is_only_stored_gets_each_calls_tensor():
+    log = types.SimpleNamespace()
+
+    @sj.compile
+    def fn(x):
+        log.last = x * 2
+
+    for at in (1.0, 2.0):
+        fn(sj.tensor(at))
+        assert log.last.item() == 2 * at
+    assert "binds log.last" in fn.jit_debug_info()

@@ -245,3 +245,19 @@ def test_verify_restores_buffers_and_the_generator():
     sj.verify(net, (X,))
     assert_same(list(net.state_dict().values()), list(state.values()))
     assert sj.random.default_generator.random().item() == np.random.default_rng(0).random()
+
+
+def test_a_parameter_stays_one_when_copied_or_traced():
+    weight = copy.deepcopy(sj.nn.Parameter(np.ones(2)))
+    assert isinstance(weight, sj.nn.Parameter)
+    assert sj.compile(lambda p: isinstance(p, sj.nn.Parameter))(weight)
+    assert not isinstance(weight * 1, sj.nn.Parameter)
+
+
+def test_pytorchs_idioms_for_devices_and_data():
+    layer = sj.nn.Linear(1, 1).to("cpu", np.float64)
+    layer.weight.data = np.full((1, 1), 3.0)
+    layer.weight.data -= 1
+    assert (layer.weight.dtype, layer.weight.item(), layer.weight.requires_grad) == (np.float64, 2, True)
+    with pytest.raises(NotImplementedError, match="cuda"):
+        layer.to("cuda")

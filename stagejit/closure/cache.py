@@ -117,11 +117,12 @@ class TraceCache:
             family.eager_only = Fallback(str(error))
             return family.eager_only
         family.traces[key] += 1
-        if changed := state.changed():
-            family.unreplayable = f"the function itself changes {changed[0].path}, which a replay would not"
-            if stored := next(filter(state.holds_traced_tensor, changed), None):
-                state.restore()
-                return Fallback(f"it binds {stored.path} to a new tensor; update it in place, as in t[...] = new")
+        if bound := state.bound_to_tensor():
+            state.restore()
+            family.unreplayable = f"it binds {bound.path} to a tensor; update it in place, as in t[...] = new"
+            return Fallback(family.unreplayable)
+        if not state.adopt_flags():
+            family.unreplayable = f"the function itself changes {state.changed()[0].path}, which a replay would not"
             return Replay(traced, args, kwargs, self._options)
         family.unreplayable = None
         family.replays = [Replay(traced, args, kwargs, self._options, state), *family.replays][:_MOST_KEPT]

@@ -215,6 +215,8 @@ class Replay:
             source.line(
                 source.call(_share, name(view.view), name(view.source), source.constant(view), listed(self._sizes))
             )
+        for fact, value in self.state.flags if self.state else ():
+            source.line(source.call(setattr, source.constant(fact.holder), source.constant(fact.key), repr(value)))
         for leaf in traced.new_leaves:
             source.line(f"{name(leaf)}.requires_grad_()")
         for position, grad in traced.grads_written:

@@ -60,10 +60,11 @@ class Sharing:
 
 
 class Handle:
-    __slots__ = ("__weakref__", "_grad", "_sharing", "_tracer", "_var")
+    __slots__ = ("__weakref__", "_grad", "_is_parameter", "_sharing", "_tracer", "_var")
 
     _var: Var
     _grad: Any
+    _is_parameter: bool  # unset on any other tensor, which spares each operation a store
     _sharing: Sharing | None
     _tracer: Tracing | None  # under which the handle was made
 

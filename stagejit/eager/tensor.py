@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from stagejit.eager.context import GRAD_ENABLED, TRACER
+from stagejit.eager.context import GRAD_ENABLED, TRACER, no_grad
 from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
@@ -86,6 +86,8 @@ class Tensor(Handle):
 
     @property
     def requires_grad(self) -> bool:
+        if tracer := TRACER.get():
+            tracer.note_gradient((), ())  # the trace may now depend on what requires grad
         return read(self).edge is not None
 
     @requires_grad.setter
@@ -154,6 +156,16 @@ class Tensor(Handle):
         share(view, local(self), (), detached=True)
         return view
 
+    @property
+    def data(self) -> Tensor:
+        """As in PyTorch, `detach()` as an attribute. Assigning to it writes without recording."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        with no_grad():
+            self[...] = value
+
     # Leaving the tape
 
     def _observed(self, as_dtype: Any = None) -> np.ndarray:
@@ -220,7 +232,8 @@ class Tensor(Handle):
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.is_leaf:
             raise GradientError("only a leaf tensor can be pickled or copied this way; use .detach() or .copy()")
-        return Tensor, (self.numpy(), None, self.requires_grad), (None, {"_grad": self._grad})
+        slots = {name: getattr(self, name) for name in ("_grad", "_is_parameter") if hasattr(self, name)}
+        return Tensor, (self.numpy(), None, self.requires_grad), (None, slots)
 
     # NumPy's protocols
 

@@ -17,7 +17,7 @@ from stagejit.closure.compile import Compilable, CompiledFunction, Compiler, is_
 from stagejit.eager.context import TRACER, no_grad, scope
 from stagejit.eager.tape import owned
 from stagejit.eager.tensor import Tensor
-from stagejit.errors import TracingError
+from stagejit.errors import TracingError, UnsupportedError
 from stagejit.ir.types import supported
 from stagejit.nn.compiled import Forward, FromCompiled, compiled_class
 from stagejit.nn.parameter import Parameter, mark
@@ -195,7 +195,16 @@ class Module(Stateful, Compilable):
                 _recast(tensor, dtype)
         return self
 
-    to = astype
+    def to(self, *targets: Any, device: Any = "cpu", dtype: Any = None) -> Self:
+        """Takes a dtype, the device "cpu", or both."""
+        if device != "cpu":
+            raise UnsupportedError(f'the only device is "cpu", not {device!r}')
+        for target in (*targets, dtype):
+            if isinstance(target, str) and target.startswith(("cpu", "cuda")):
+                self.to(device=target)
+            elif target is not None:
+                self.astype(target)
+        return self
 
     # Saving
 
@@ -280,7 +289,7 @@ def _rebuilt(cls: type[Module], compiler: Compiler | None) -> Any:
 @cache
 def _read_by(owner: type) -> frozenset[str]:
     methods = [x for x in vars(owner).values() if isinstance(x, FunctionType)]
-    return frozenset(name for method in methods for name in reads_of(method.__code__).attributes)
+    return frozenset(name for method in methods for name, _ in reads_of(method.__code__).attributes)
 
 
 def _read_by_layer(cls: type) -> set[str]:

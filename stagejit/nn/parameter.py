@@ -1,21 +1,18 @@
 """`Parameter`: a mark on an ordinary tensor, so that guards and the tape need to know only one class."""
 
 from typing import Any
-from weakref import WeakValueDictionary
 
 from stagejit.eager.tensor import Tensor
 
-_MARKED: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # a weak set would compare tensors with `==`
-
 
 def mark(tensor: Tensor) -> Tensor:
-    _MARKED[id(tensor)] = tensor
+    tensor._is_parameter = True
     return tensor
 
 
 class _ByMark(type):
     def __instancecheck__(cls, value: Any) -> bool:
-        return id(value) in _MARKED
+        return isinstance(value, Tensor) and hasattr(value, "_is_parameter")
 
 
 class Parameter(Tensor, metaclass=_ByMark):

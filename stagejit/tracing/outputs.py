@@ -95,7 +95,9 @@ class Outputs:
         routes = [steps_of(sharing.route) for sharing in sharings]
         whole = [tensor for tensor, route in zip(family, routes) if not route]
         if whole:
-            source = whole[0] if whole[0] in self.tracer.positions else max(whole, key=lambda x: x.requires_grad)
+            source = (
+                whole[0] if whole[0] in self.tracer.positions else max(whole, key=lambda x: read(x).edge is not None)
+            )
         elif len(routes) > 1 and (symbols_in(storage.data.shape) or _overlap(storage.data.shape, routes)):
             bases = [x.base for x in sharings if isinstance(x.base, Tensor)]
             owners = [base for base in bases if base._sharing and not base._sharing.route]

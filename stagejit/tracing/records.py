@@ -122,4 +122,4 @@ class Traced:
     grads_read: tuple[tuple[int, int | None], ...] = ()  # an operand, and the operand that its `.grad` was
     grads_written: tuple[tuple[int, Result | None], ...] = ()
     gradients: tuple[InnerGradient, ...] = ()
-    runs_backward: bool = False
+    runs_backward: bool = False  # or asks what requires grad: the graph holds for no other choice of that

@@ -179,6 +179,8 @@ class Tracer:
         proxy, position = wrap(new_var((array, None))), len(self.operands)
         proxy._var = self._input(position, array, shape, edge, proxy)
         proxy._grad = UNREAD if isinstance(outer, Tensor) else None
+        if hasattr(outer, "_is_parameter"):
+            proxy._is_parameter = True
         self.positions[proxy] = position
         self.operands.append(Operand(outer, edge, proxy, proxy._var))
         return proxy

@@ -2,13 +2,26 @@
 
 import dis
 from collections.abc import Sequence
+from enum import IntEnum
 from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
-APPENDS = ("append", "extend", "appendleft")
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_CELL_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_STORES = {"LOAD_DEREF": "STORE_DEREF", "LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_ATTR": "STORE_ATTR"}
+APPENDS = ("append", "extend", "appendleft", "add")
+
+
+class Use(IntEnum):
+    """What the code does with a value that it loads. Only a read makes the result depend on it."""
+
+    READ = 0
+    APPEND = 1  # calls a method that, on a built-in container, only adds to it
+    STORE_INTO = 2
+    COUNT = 3  # steps it by a constant, and stores it back
 
 
 class Chain(NamedTuple):
@@ -17,14 +30,14 @@ class Chain(NamedTuple):
     name: str
     is_global: bool
     links: tuple[tuple[bool, Any], ...]  # whether each is an attribute, and its key
-    is_incidental: bool  # what it leads to is written, but its value is not used
-    is_called_bare: bool  # what it leads to is called without arguments
+    use: Use  # of what it leads to
+    is_given_a_constant: bool  # what it leads to is followed by a constant other than None, as a seed would be
 
 
 class Reads(NamedTuple):
     chains: tuple[Chain, ...]
-    attributes: frozenset[str]  # loaded from any object, or spelled as text for `getattr`
-    incidental_attributes: frozenset[str]
+    attributes: frozenset[tuple[str, Use]]  # loaded from any object, or spelled as text for `getattr`
+    stored_attributes: frozenset[str]
     imports: frozenset[str]
 
 
@@ -32,28 +45,34 @@ def _is_subscript(instruction: dis.Instruction) -> bool:
     return instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]")
 
 
-def _is_incidental(code: Sequence[dis.Instruction], at: int) -> bool:
-    """Whether the value that instruction `at` loads is only appended to, stored into, or counted up."""
-    names = [each.opname for each in code[at + 1 : at + 4]]
-    if names[0] in _ATTRIBUTE_LOADS:
-        return code[at + 1].argval in APPENDS
-    if names[0] not in _CONSTANT_LOADS:
-        return names[0] == "STORE_ATTR"
-    if names[1] != "BINARY_OP" or _is_subscript(code[at + 2]):
-        return names[1] == "STORE_SUBSCR"
-    stores_it_back = names[2].startswith("STORE_") and code[at + 3].argval == code[at].argval
-    return stores_it_back or names[2] == "SWAP"
+def _stores_back(code: Sequence[dis.Instruction], at: int) -> bool:
+    """Whether the operation two places after the load `at` goes back to where that load came from."""
+    if code[at + 3].opname == "SWAP":
+        return code[at + 2].argrepr.endswith("=")  # in place, and not a chained comparison
+    wanted = "STORE_SUBSCR" if _is_subscript(code[at]) else _STORES.get(code[at].opname)
+    for length, store in enumerate(code[at + 3 : at + 8]):
+        if store.opname.startswith("STORE_"):
+            holder, again = ([(x.opname, x.argval) for x in code[end - length : end]] for end in (at, at + 3 + length))
+            return store.opname == wanted and holder == again and store.argval in (None, code[at].argval)
+    return False
 
 
-def _is_called_bare(code: Sequence[dis.Instruction], at: int) -> bool:
-    following = next(each for each in code[at + 1 : at + 3] if each.opname != "PUSH_NULL")
-    return following.opname in ("PRECALL", "CALL") and following.arg == 0
+def _use(code: Sequence[dis.Instruction], at: int) -> Use:
+    following = code[at + 1]
+    if following.opname in _ATTRIBUTE_LOADS and following.argval in APPENDS:
+        return Use.APPEND
+    if following.opname not in _CONSTANT_LOADS:
+        return Use.STORE_INTO if following.opname == "STORE_ATTR" else Use.READ
+    operation = code[at + 2]
+    if operation.opname == "BINARY_OP" and not _is_subscript(operation) and _stores_back(code, at):
+        return Use.COUNT
+    return Use.STORE_INTO if operation.opname == "STORE_SUBSCR" else Use.READ
 
 
 def _chain(code: Sequence[dis.Instruction], at: int) -> Chain:
     first = code[at]
     links: list[tuple[bool, Any]] = []
-    while not _is_incidental(code, at):
+    while _use(code, at) is Use.READ:
         # `x.a += 1` and `x[k] += 1` copy their holder before they read from it.
         is_constant = code[at + 1].opname in _CONSTANT_LOADS
         end = at + 1 + is_constant
@@ -63,38 +82,33 @@ def _chain(code: Sequence[dis.Instruction], at: int) -> Chain:
             break
         links.append((not is_constant, code[at + 1 if is_constant else end].argval))
         at = end
-    return Chain(
-        first.argval, first.opname == "LOAD_GLOBAL", tuple(links), _is_incidental(code, at), _is_called_bare(code, at)
-    )
+    following = next(each for each in code[at + 1 : at + 3] if each.opname != "PUSH_NULL")
+    is_given_a_constant = following.opname in _CONSTANT_LOADS and following.argval is not None
+    return Chain(first.argval, first.opname in _GLOBAL_LOADS, tuple(links), _use(code, at), is_given_a_constant)
 
 
 @lru_cache(maxsize=4096)
 def reads_of(function_code: CodeType) -> Reads:
-    """Includes the functions and comprehensions that are defined inside it."""
+    """Includes the functions, classes and comprehensions that are defined inside it."""
     code = [each for each in dis.get_instructions(function_code) if each.opname != "EXTENDED_ARG"]
     chains: list[Chain] = []
-    attributes: set[str] = set()
-    incidental: set[str] = set()
-    imports: set[str] = set()
+    attributes: set[tuple[str, Use]] = set()
+    stored = {each.argval for each in code if each.opname == "STORE_ATTR"}
+    imports = {each.argval for each in code if each.opname == "IMPORT_NAME"}
     for at, instruction in enumerate(code):
-        name = instruction.argval
-        if instruction.opname == "LOAD_GLOBAL" or (
-            instruction.opname == "LOAD_DEREF" and name in function_code.co_freevars
-        ):
+        kind, name = instruction.opname, instruction.argval
+        if kind in _GLOBAL_LOADS or (kind in _CELL_LOADS and name in function_code.co_freevars):
             chains.append(_chain(code, at))
-        elif instruction.opname in _ATTRIBUTE_LOADS:
-            (incidental if _is_incidental(code, at) else attributes).add(name)
-        elif instruction.opname in ("IMPORT_NAME", "IMPORT_FROM"):
-            (imports if instruction.opname == "IMPORT_NAME" else attributes).add(name)
+        elif kind in (*_ATTRIBUTE_LOADS, "IMPORT_FROM"):
+            attributes.add((name, _use(code, at)))
     for constant in function_code.co_consts:
         if isinstance(constant, CodeType):
             inner = reads_of(constant)
             chains += [chain for chain in inner.chains if chain.is_global or chain.name in function_code.co_freevars]
             attributes |= inner.attributes
-            incidental |= inner.incidental_attributes
+            stored |= inner.stored_attributes
             imports |= inner.imports
         else:
-            attributes.update(
-                x for x in (constant if isinstance(constant, tuple) else (constant,)) if isinstance(x, str)
-            )
-    return Reads(tuple(chains), frozenset(attributes), frozenset(incidental), frozenset(imports))
+            texts = constant if isinstance(constant, tuple) else (constant,)
+            attributes.update((text, Use.READ) for text in texts if isinstance(text, str))
+    return Reads(tuple(chains), frozenset(attributes), frozenset(stored), frozenset(imports))

@@ -6,20 +6,23 @@ mentions, or all of them where the code computes names. Finding more than a call
 
 from __future__ import annotations
 
+import array
 import io
 import operator
 import sys
-from collections import deque
+import threading
+import weakref
+from collections import UserList, deque
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property, partial, partialmethod
 from inspect import getattr_static
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from stagejit.closure.captured.bytecode import APPENDS, Chain, reads_of
+from stagejit.closure.captured.bytecode import APPENDS, Chain, Use, reads_of
 from stagejit.closure.captured.facts import (
     ABSENT,
     RANDOM,
@@ -42,11 +45,13 @@ _LONG_SEQUENCE = 32
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     partial: ("func", "args", "keywords"),
+    partialmethod: ("func", "args", "keywords"),
     property: ("fget",),
     cached_property: ("func",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+_HOLDERS = (*SEQUENCES, Mapping, MappingView, set, frozenset, UserList, array.array, bytearray)
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "dir", "attrgetter", "__dict__", "asdict", "AttributeError"})
 _GENERATOR_MAKERS = ("default_rng", "RandomState", "Random")
 
@@ -61,12 +66,15 @@ class Search:
         self._own = Ownership(value for value, _ in roots)
         self._facts: dict[tuple[Any, Link, Any], Fact] = {}
         self._guarded: set[Fact] = set()
-        self._names: set[tuple[str, bool]] = set()  # of attributes, and whether the use is incidental
-        self._objects: dict[int, tuple[Any, str, set[tuple[str, bool]]]] = {}  # with the names tried on each so far
+        self._names: set[tuple[str, Use]] = set()  # of attributes
+        self._stored: set[str] = set()
+        self._stored_into: dict[int, tuple[Any, str]] = {}
+        self._objects: dict[int, tuple[Any, str, set[tuple[str, Use]]]] = {}  # with the names tried on each so far
         self._opened: set[Fact] = set()
         self._unexplored: deque[Fact] = deque()
         self._run(roots)
         self.facts = [fact for fact in self._facts.values() if fact in self._guarded]  # each after its parent
+        self.watched = list(self._watched())  # not guarded, but binding one to a tensor can't be replayed
 
     def _run(self, roots: Iterable[tuple[Any, str]]) -> None:
         for value, path in roots:
@@ -79,20 +87,42 @@ class Search:
                 return
             for (value, path, tried), names in untried:
                 tried |= names
-                for name, is_incidental in sorted(names):
-                    fact = self._attribute(value, name, path)
-                    if fact and (not is_incidental or isinstance(fact.value, Tensor | np.ndarray)):
+                for name, use in sorted(names):
+                    if (fact := self._attribute(value, name, path)) and self._matters(fact, use):
                         self._explore(fact)
 
-    def _names_for(self, value: Any, path: str, tried: set[tuple[str, bool]]) -> set[tuple[str, bool]]:
+    def _matters(self, fact: Fact, use: Use) -> bool:
+        """Not where a log is only appended to, a number only counted up, or something only stored into."""
+        if use is Use.APPEND:
+            return type(fact.value) not in (list, deque, set)
+        if use is Use.COUNT:
+            return not is_plain(fact.value)
+        if use is Use.STORE_INTO:
+            self._stored_into[id(fact.value)] = fact.value, fact.path
+            return isinstance(fact.value, Tensor | np.ndarray)
+        return True
+
+    def _watched(self) -> Iterator[Fact]:
+        holders = [*self._stored_into.values(), *((value, path) for value, path, _ in self._objects.values())]
+        for value, path in holders:
+            if isinstance(getattr(value, "__dict__", None), dict) and not isinstance(value, FunctionType):
+                for name in self._stored:
+                    yield Fact(None, value, Link.OWN_ATTRIBUTE, name, vars(value).get(name, ABSENT), f"{path}.{name}")
+
+    def _names_for(self, value: Any, path: str, tried: set[tuple[str, Use]]) -> set[tuple[str, Use]]:
         """The state of NumPy's and SciPy's objects is read by code that isn't followed, so all of it counts."""
-        is_data = not isinstance(value, type | FunctionType | ModuleType | Stateful) and hasattr(value, "__dict__")
-        if not is_data or not (self._reflects or type(value).__module__.startswith(("numpy", "scipy"))):
+        is_numerical = not hasattr(value, "__qualname__") and type(value).__module__.startswith(("numpy", "scipy"))
+        if not (self._reflects or is_numerical) or isinstance(value, Stateful) or not hasattr(value, "__dict__"):
+            return self._names - tried
+        if isinstance(value, type) and value not in self._user_classes(value):
             return self._names - tried
         self._fact(value, Link.NAMES, None, f"the attributes of {path}")
         inherited = [name for owner in self._user_classes(value) for name in vars(owner)]
-        every = {(name, False) for name in [*vars(value), *inherited] if (name, True) not in self._names}
-        return (self._names | every) - tried
+        unread = {name for name, use in self._names if use is not Use.READ}
+        own = vars(value)
+        if isinstance(value, ModuleType):  # its numbers and arrays, and not all of the code that it can reach
+            own = {name: x for name, x in own.items() if is_plain(x) or isinstance(x, Tensor | np.ndarray)}
+        return (self._names | {(name, Use.READ) for name in [*own, *inherited] if name not in unread}) - tried
 
     def _fact(self, holder: Any, link: Link, key: Any, path: str, parent: Fact | None = None) -> Fact | None:
         """A container may be replaced by another like it, so its items are taken from its `parent`."""
@@ -122,7 +152,7 @@ class Search:
         value, path = fact.value, fact.path
         if isinstance(value, Tensor) or value is ABSENT or is_plain(value):
             return
-        if not isinstance(value, (*SEQUENCES, Mapping, MappingView, np.ndarray, set, frozenset)):
+        if isinstance(value, Stateful) or not isinstance(value, (*_HOLDERS, np.ndarray)):
             return self._meet(value, path)
         self._meet(type(value), path)
         if getattr(value, "__dict__", None) and not isinstance(value, np.ndarray):
@@ -166,9 +196,11 @@ class Search:
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             raise NeedsEagerError(f"it can take items from the iterator {path}; pass them as arguments instead")
         elif isinstance(value, type) and issubclass(value, Function) and vars(value).get("_traceable"):
-            self._names |= {("forward", False), ("backward", False)}
+            self._names |= {("forward", Use.READ), ("backward", Use.READ)}
         elif isinstance(value, BuiltinMethodType) and value.__name__ not in APPENDS:
             self._explore(self._fact(value, Link.ATTRIBUTE, "__self__", path))
+        elif isinstance(value, weakref.ref):
+            self._meet(value(), f"{path}()")
         self._reflects |= isinstance(value, operator.attrgetter)
         wrapped = [name for name in ("__wrapped__", "__func__", "__self__") if name in getattr(value, "__dict__", ())]
         for name in (*_WRAPPERS.get(type(value), ()), *wrapped):
@@ -194,7 +226,11 @@ class Search:
     def _attribute(self, value: Any, name: str, path: str) -> Fact | None:
         """Runs none of the user's code: a property or a method is read, not called."""
         found, path = getattr_static(value, name, ABSENT), f"{path}.{name}"
-        if found is ABSENT or name.startswith("__") or self._is_library_module(value):
+        if (
+            (found is ABSENT and not isinstance(value, threading.local))
+            or name.startswith("__")
+            or self._is_library_module(value)
+        ):
             return None
         owners = [owner for owner in self._user_classes(value) if name in vars(owner)]
         is_own = not isinstance(value, type) and name in getattr(value, "__dict__", ())
@@ -202,15 +238,19 @@ class Search:
             return self._fact(value, Link.ATTRIBUTE, name, path)
         if owners and not isinstance(value, type | Stateful) and hasattr(value, "__dict__"):
             self._fact(value, Link.OWN_ATTRIBUTE, name, path)  # which would hide the method
-        for owner in owners:  # `super()` may reach any of them
+        classes = self._user_classes(value)
+        for owner in classes[: classes.index(owners[-1]) + 1] if owners else ():  # `super()` may reach any of them
             self._explore(self._fact(owner, Link.OWN_ATTRIBUTE, name, path))
         return None
 
     def _read_code(self, function: FunctionType) -> None:
         reads = reads_of(function.__code__)
-        self._names |= {(x, False) for x in reads.attributes} | {(x, True) for x in reads.incidental_attributes}
+        self._names |= reads.attributes
+        self._stored |= reads.stored_attributes
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-        self._reflects |= not _REFLECTION.isdisjoint([*reads.attributes, *(chain.name for chain in reads.chains)])
+        self._reflects |= not _REFLECTION.isdisjoint(
+            [*(name for name, _ in reads.attributes), *(x.name for x in reads.chains)]
+        )
         self.asks_for_types |= any(chain.name == "type" for chain in reads.chains)
         for module in reads.imports:
             self._meet(sys.modules.get(module), module)
@@ -229,8 +269,8 @@ class Search:
             return
         last = chain.links[-1][1] if chain.links else chain.name
         origin = getattr(fact.value, "__name__" if isinstance(fact.value, ModuleType) else "__module__", "")
-        if chain.is_called_bare and last in _GENERATOR_MAKERS and str(origin).startswith(("numpy", "random")):
-            raise NeedsEagerError(f"it makes an unseeded random generator; {USE_OUR_GENERATOR}")
+        if not chain.is_given_a_constant and last in _GENERATOR_MAKERS and str(origin).startswith(("numpy", "random")):
+            raise NeedsEagerError(f"it makes a random generator without a literal seed; {USE_OUR_GENERATOR}")
         passed = [fact]
         for is_attribute, key in chain.links:
             value, taken = fact.value, None
@@ -242,8 +282,8 @@ class Search:
             if taken is None:
                 break
             passed.append(fact := taken)
-        is_whole = len(passed) > len(chain.links) or is_container(fact.value)
-        if not (chain.is_incidental and is_whole) or isinstance(fact.value, Tensor | np.ndarray):
+        is_new_entry = len(passed) == len(chain.links) and isinstance(fact.value, dict) and chain.use is not Use.READ
+        if self._matters(fact, chain.use) if len(passed) > len(chain.links) else not is_new_entry:
             self._guarded.update(passed)
             self._explore(fact)
 

@@ -57,6 +57,8 @@ class CapturedState:
         objects = [each for each in zip(leaves, argument_paths(tree)) if not isinstance(each[0], Tensor | np.ndarray)]
         search = Search([(fn, getattr(fn, "__name__", "fn")), *objects, *dict(_container_classes(tree)).items()])
         self._facts, self.keys, self.asks_for_types = search.facts, frozenset(search.keys), search.asks_for_types
+        self._watched = search.watched
+        self.flags: list[tuple[Fact, Any]] = []  # that each replay sets, as the trace did
         self._draws = [
             Fact(None, x, Link.CONTENT, None, content_of(x), f"{name} ({USE_OUR_GENERATOR})", snapshot=Snapshot(x))
             for name, x in _GLOBAL_GENERATORS.items()
@@ -66,16 +68,32 @@ class CapturedState:
         """State that the function both reads and changes, which a replay would leave as it is."""
         return [fact for fact in [*self._facts, *self._draws] if fact.has_changed()]
 
-    @staticmethod
-    def holds_traced_tensor(fact: Fact) -> bool:
-        now = (
-            fact.holder if fact.link is Link.CONTENT else vars(fact.holder) if fact.link is Link.NAMES else fact.fetch()
-        )
-        return any(isinstance(leaf, Tensor) and leaf._tracer is not None for leaf in flatten(_as_plain(now))[0])
+    def bound_to_tensor(self) -> Fact | None:
+        """Something that the trace pointed at a tensor, which can't be replayed."""
+        for fact in self.changed():
+            now = (
+                fact.holder
+                if fact.link is Link.CONTENT
+                else vars(fact.holder)
+                if fact.link is Link.NAMES
+                else fact.fetch()
+            )
+            if any(isinstance(leaf, Tensor) and leaf._tracer is not None for leaf in flatten(_as_plain(now))[0]):
+                return fact
+        return next((x for x in self._watched if isinstance(x.fetch(), Tensor) and x.has_changed()), None)
+
+    def adopt_flags(self) -> bool:
+        """Where the trace only flipped flags, as `model.eval()` does, leaves that to each replay instead."""
+        made = [(fact, fact.fetch()) for fact in self.changed()]
+        if not all(fact.link is Link.ATTRIBUTE and type(fact.value) is type(now) is bool for fact, now in made):
+            return False
+        self.flags = made
+        self.restore()
+        return True
 
     def restore(self) -> None:
         """Undoes a trace that is given up."""
-        for fact in self.changed():
+        for fact in [*self.changed(), *(x for x in self._watched if isinstance(x.fetch(), Tensor))]:
             fact.restore()
 
     def guard(self, source: Source) -> dict[Tensor, tuple[str, str]]:

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.dynamic import as_size
-from stagejit.eager.handle import Step, follow, is_contiguous, local, read_in_mode, reshape_copies, share
+from stagejit.eager.handle import Step, follow, is_contiguous, local, read, read_in_mode, reshape_copies, share
 from stagejit.eager.numpy_api.registry import implements, require_default
 from stagejit.eager.numpy_api.ufuncs import promoted
 from stagejit.eager.tape import record
@@ -24,7 +24,7 @@ from stagejit.ops import movement, shaping
 
 def view(x: Tensor, steps: Sequence[Step]) -> Tensor:
     result = wrap(follow(record, read_in_mode(x), steps))
-    share(result, local(x), steps, detached=not GRAD_ENABLED.get() and x.requires_grad)
+    share(result, local(x), steps, detached=not GRAD_ENABLED.get() and read(x).edge is not None)
     return result
 
 
