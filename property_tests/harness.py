@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import stagejit as sj
 from stagejit.testing.program import Program, derivatives
@@ -16,6 +16,7 @@ def examples(count: int) -> settings:
     return settings(
         max_examples=count * max(1, _FUZZ),
         derandomize=not _FUZZ,
+        phases=list(Phase) if _FUZZ else [Phase.explicit, Phase.generate],  # shrinking takes minutes
         database=None,
         deadline=None,
         print_blob=True,

@@ -105,7 +105,7 @@ def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tre
         numbers=frozenset(at for at, leaf in enumerate(leaves) if type(leaf) is Dynamic),
         assumptions=tuple(tracer.assumptions),
         computed=tuple(tracer.formulas),
-        reshaped=tuple(outputs.reshaped(views, updates)),
+        reshaped=tuple(outputs.reshaped(updates)),
         checks=tuple(checks),
         generators=tuple(tracer.generators),
         updates=tuple(updates),

@@ -231,4 +231,6 @@ def test_views_that_depend_on_the_size_or_the_strides_are_as_in_numpy():
         assert tail.sum().item() == max(0, 6 - width)
     base = sj.tensor(np.zeros((2, 3)))
     sj.compile(write_to_argument)(base.T)
+    flat = sj.compile(lambda x: x.reshape(-1))(base.T)
+    flat += 1
     assert base.sum().item() == 0

@@ -12,7 +12,7 @@ from stagejit.closure.node import Closure
 from stagejit.closure.signature import ArrayKind, Signature
 from stagejit.closure.source import Source, listed
 from stagejit.eager.context import GradMode, Rewindable
-from stagejit.eager.handle import is_contiguous, read, share, write
+from stagejit.eager.handle import is_contiguous, read, share, steps_copy, write
 from stagejit.eager.tape import Var, new_var
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.ir.sizes import substitute
@@ -37,7 +37,7 @@ class Match(NamedTuple):
 
 
 _SHARED_UPDATE = Fallback("an input that the function changes shares its data with another input")
-_STRIDED_RESHAPE = Fallback("it shares or writes to a reshape of a strided input, which NumPy may copy")
+_STRIDED_RESHAPE = Fallback("it writes to a reshape of a strided input, which NumPy may copy")
 _LEAF_UPDATE = Fallback("the function writes to a leaf that requires grad")
 _SAMENESS_DIFFERS = "the inputs that are the same tensor changed, which an inner sj.grad can see"
 
@@ -63,7 +63,9 @@ def _is_contiguous(operand: Any) -> bool:
 def _share(view: Tensor, source: Any, shared: SharedView, sizes: tuple[int, ...]) -> None:
     if isinstance(source, Tensor):
         read(source)
-        share(view, source, substitute(shared.steps, sizes) if sizes else shared.steps, shared.detached)
+        steps = substitute(shared.steps, sizes) if sizes else shared.steps
+        if not steps_copy(source, steps):
+            share(view, source, steps, shared.detached)
 
 
 def _rewind(generators: Sequence[Rewindable], states: Sequence[Any], outcome: Any) -> Any:

@@ -20,7 +20,7 @@ from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Apply, Attrs, Primitive
 from stagejit.ir.types import BOOL, Shape, Type
 from stagejit.ops.arithmetic import where
-from stagejit.ops.shaping import broadcast, filled
+from stagejit.ops.shaping import broadcast, filled, reshape
 
 
 class Step(NamedTuple):
@@ -179,13 +179,17 @@ def is_contiguous(handle: Handle) -> bool:
     return stand_in is None or stand_in.flags.c_contiguous
 
 
-def reshape_copies(handle: Handle, shape: Shape) -> bool:
-    """Whether NumPy would copy to give the handle this shape."""
+def steps_copy(handle: Handle, steps: Iterable[Step]) -> bool:
+    """Whether NumPy would copy, at a reshape, to take these steps from the handle."""
     if (stand_in := _as_numpy_would_view(handle)) is None:
         return False
     tracer = TRACER.get()
     try:
-        stand_in.reshape(tracer.current(shape) if tracer else shape, copy=False)
+        for step in tracer.current(tuple(steps)) if tracer else steps:
+            is_reshape = step.primitive is reshape
+            stand_in = (
+                stand_in.reshape(step.attrs["shape"], copy=False) if is_reshape else follow(evaluate, stand_in, [step])
+            )
     except ValueError:
         return True
     return False

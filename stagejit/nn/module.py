@@ -20,7 +20,7 @@ from stagejit.eager.tensor import Tensor
 from stagejit.errors import TracingError, UnsupportedError
 from stagejit.ir.types import supported
 from stagejit.nn.compiled import Forward, FromCompiled, compiled_class
-from stagejit.nn.parameter import Parameter, mark
+from stagejit.nn.parameter import Parameter
 
 
 class IncompatibleKeys(NamedTuple):
@@ -241,13 +241,11 @@ class Module(Stateful, Compilable):
         return _rebuilt, (cls, self._compiled_call_ and self._compiled_call_._compiler), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_parameter_names": [name for name, _ in self._own_parameters()]}
+        return dict(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        parameters = state.get("_parameter_names", ())
         for name, value in state.items():
-            if name != "_parameter_names":
-                Module.__setattr__(self, name, mark(value) if name in parameters else value)
+            Module.__setattr__(self, name, value)
 
     def extra_repr(self) -> str:
         plain = bool | int | float | tuple

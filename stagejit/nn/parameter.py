@@ -5,11 +5,6 @@ from typing import Any
 from stagejit.eager.tensor import Tensor
 
 
-def mark(tensor: Tensor) -> Tensor:
-    tensor._is_parameter = True
-    return tensor
-
-
 class _ByMark(type):
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, Tensor) and hasattr(value, "_is_parameter")
@@ -21,4 +16,6 @@ class Parameter(Tensor, metaclass=_ByMark):
     __slots__ = ()
 
     def __new__(cls, data: Any, requires_grad: bool = True) -> Any:
-        return mark(Tensor(data, requires_grad=requires_grad))
+        tensor = Tensor(data, requires_grad=requires_grad)
+        tensor._is_parameter = True
+        return tensor

@@ -74,14 +74,14 @@ class Outputs:
             raise NeedsEagerError("it returns a leaf that it made, together with that leaf's graph or its .grad")
         return [self.results[tensor] for tensor in leaves]
 
-    def reshaped(self, views: list[SharedView], updates: list[Update]) -> list[int]:
-        """The operands for which it matters that a reshape of them was a view."""
-        used = {node.operands[0] for node in self.tracer.builder.nodes if node.primitive is reshape}
-        shared = {
-            x.source.position for x in views if x.source.is_operand and any(s.primitive is reshape for s in x.steps)
+    def reshaped(self, updates: list[Update]) -> list[int]:
+        """The operands for which a write may have gone through a reshape, which is a view only for some strides."""
+        regrouped = {
+            node.operands[0]
+            for node in self.tracer.builder.nodes
+            if node.primitive is reshape and _long_axes(node.operands[0].shape) != _long_axes(node.output.shape)
         }
-        written = {x.operand for x in updates if self.tracer.operands[x.operand].initial.data in used}
-        return sorted(shared | written)
+        return [x.operand for x in updates if self.tracer.operands[x.operand].initial.data in regrouped]
 
     def views(self) -> list[SharedView]:
         families: dict[Storage, list[Tensor]] = {}
@@ -107,6 +107,10 @@ class Outputs:
         for tensor, sharing, route in zip(family, sharings, routes):
             if tensor is not source:
                 yield SharedView(self.result(tensor), self.result(source), tuple(route), sharing.base is not source)
+
+
+def _long_axes(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _overlap(shape: Shape, routes: Sequence[Sequence[Step]]) -> bool:

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.dynamic import as_size
-from stagejit.eager.handle import Step, follow, is_contiguous, local, read, read_in_mode, reshape_copies, share
+from stagejit.eager.handle import Step, follow, is_contiguous, local, read, read_in_mode, share, steps_copy
 from stagejit.eager.numpy_api.registry import implements, require_default
 from stagejit.eager.numpy_api.ufuncs import promoted
 from stagejit.eager.tape import record
@@ -82,9 +82,10 @@ def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
     shape = tuple(size // known if n == -1 and known != 0 else n for n in asked)
     if asked.count(-1) > 1 or math.prod(shape) != size or any(n < 0 for n in shape):
         raise ValueError(f"cannot reshape array of size {size} into shape {asked}")
-    if reshape_copies(local(a), shape):
+    steps = [Step(shaping.reshape, {"shape": shape}, shape_of(a))]
+    if steps_copy(local(a), steps):
         return wrap(record(shaping.reshape, operand(a), shape=shape))
-    return view(a, [Step(shaping.reshape, {"shape": shape}, shape_of(a))])
+    return view(a, steps)
 
 
 @implements(np.ravel)
