@@ -161,6 +161,16 @@ def absent_from_a_class():
     return lambda x: getattr(Config, "c", 1.0) * x**3, lambda: setattr(Config, "c", 5.0)
 
 
+def supplied_by_getattr():
+    class Config:
+        def __getattr__(self, name):
+            return self.entries[name]
+
+    config = Config()
+    config.entries = {"c": 1.0}
+    return lambda x: config.c * x**3, lambda: config.entries.update(c=5.0)
+
+
 def in_a_thread_local():
     state = threading.local()
     state.c = 1.0
@@ -226,6 +236,7 @@ def behind_a_compiled_method():
         in_a_chained_comparison,
         behind_a_method_named_like_a_lists,
         absent_from_a_class,
+        supplied_by_getattr,
         in_a_thread_local,
         under_a_computed_name,
         absent_at_first,

@@ -170,3 +170,13 @@ def test_an_index_is_checked_on_a_hit(jit):
 def test_nothing_is_reassociated(jit):
     result = jit(lambda s, m: s + 1e20 * (1 - m))(sj.tensor(0.25, np.float32), sj.tensor(1, np.float32))
     assert (result.item(), result.dtype) == (0.25, np.float32)
+
+
+@all_modes
+@pytest.mark.parametrize("rows", [2, 23, 64, 20_001])
+@pytest.mark.parametrize("row", [[2], [2, 0, 2]])
+def test_a_broadcast_index_scatters_every_term(jit, rows, row):
+    f = jit(lambda x, index, weights: (x[np.broadcast_to(index, weights.shape)] * weights).sum())
+    x, weights = leaf(np.ones(4)), np.cos(np.arange(rows * len(row))).reshape(rows, -1)
+    (slope,) = sj.grad(f(x, np.array(row), weights), [x])
+    assert_close(slope, np.bincount(row, weights.sum(0), 4), 1e-9)

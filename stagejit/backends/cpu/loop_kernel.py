@@ -189,6 +189,8 @@ class _Renderer:
         if store in totals:
             return totals[store].set(combine(totals[store].get(), value))
         addresses = self._addresses(place, store.operand, value.ty.lanes)
+        if len(addresses) == 1 and self.spec.operands[store.operand].spacing is Spacing.SAME:
+            value = across_lanes(store.combine, value)  # a repeated index sends every lane to one element
         # Lane by lane where rows differ, since two lanes may name the same row.
         for lane, address in enumerate(addresses):
             term = value if len(addresses) == 1 else value.lane(lane)

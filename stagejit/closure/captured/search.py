@@ -111,7 +111,9 @@ class Search:
 
     def _names_for(self, value: Any, path: str, tried: set[tuple[str, Use]]) -> set[tuple[str, Use]]:
         """The state of NumPy's and SciPy's objects is read by code that isn't followed, so all of it counts."""
-        is_numerical = not hasattr(value, "__qualname__") and type(value).__module__.startswith(("numpy", "scipy"))
+        is_numerical = getattr_static(value, "__qualname__", None) is None and type(value).__module__.startswith(
+            ("numpy", "scipy")
+        )
         if not (self._reflects or is_numerical) or isinstance(value, Stateful) or not hasattr(value, "__dict__"):
             return self._names - tried
         if isinstance(value, type) and value not in self._user_classes(value):
