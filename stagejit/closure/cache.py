@@ -36,6 +36,10 @@ class _Family:
     unreplayable: str | None = None  # why the last trace could not be kept
     eager_only: Fallback | None = None
 
+    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay | None:
+        replays = sorted(self.replays, key=_specific_first)
+        return next((x for x in replays if not isinstance(x.run(args, kwargs, True), Miss)), None)
+
     def varying(self, signature: Signature) -> set[Place]:
         varying = set()
         for place, value in signature.places():
@@ -70,16 +74,17 @@ class TraceCache:
             yield from family.replays
 
     def find(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay | None:
-        replays = sorted(self._families.get(signature.family(), _Family()).replays, key=_specific_first)
-        return next((x for x in replays if not isinstance(x.run(args, kwargs, True), Miss)), None)
+        return self._families.get(signature.family(), _Family()).find(args, kwargs)
 
     def find_or_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], hits: int) -> tuple[Replay | Fallback, bool]:
         """Also says whether it was found."""
         signature = Signature.of(args, kwargs)
         with self._lock:
-            found = self.find(signature, args, kwargs)
-            family = self._families.setdefault(signature.family(), _Family())
-            self._families.move_to_end(signature.family())
+            key = signature.family()
+            family = self._families.get(key) or _Family()
+            found = family.find(args, kwargs)
+            self._families[key] = family
+            self._families.move_to_end(key)
             if len(self._families) > _MOST_KEPT:
                 self._families.popitem(last=False)
             replay = found or family.eager_only or self._trace_or_give_up(family, signature, args, kwargs, hits)

@@ -21,7 +21,7 @@ from stagejit.backends.cpu import jit
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg, Variable
 
 PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromLongLong")
-FAILED, NOT_CONTIGUOUS = 1, 2
+NOT_CONTIGUOUS = 2  # a status; a kernel that fails gives 1
 PROGRAM_HEADER, TASK_HEADER, STEP_HEADER = 8, 6, 4
 MOST_DYNAMIC_ARGUMENTS = 256
 
