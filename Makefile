@@ -70,9 +70,3 @@ $(BIN)/pip:
 $(VENV)/%.stamp: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable ".[$*]"
 	@touch $@
-
-# Only the benchmarks need PyTorch.
-$(VENV)/bench.stamp: pyproject.toml | $(BIN)/pip
-	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable ".[bench]"
-	@touch $@

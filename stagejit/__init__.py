@@ -1,6 +1,6 @@
 """A compiler for NumPy code that differentiates its own gradients."""
 
-from stagejit import nn, random, testing
+from stagejit import func, interop, nn, optim, random, special, testing
 from stagejit.backends.counters import counters
 from stagejit.backends.cpu.threads import get_num_threads, set_num_threads
 from stagejit.closure.compile import compile
@@ -20,15 +20,19 @@ __all__ = [
     "compile",
     "counters",
     "enable_grad",
+    "func",
     "get_num_threads",
     "grad",
+    "interop",
     "load",
     "nn",
     "no_grad",
+    "optim",
     "random",
     "save",
     "scope",
     "set_num_threads",
+    "special",
     "tensor",
     "testing",
     "trace",

@@ -38,6 +38,10 @@ class AliasError(RuntimeError):
     """A write can't be made visible through every view of a tensor."""
 
 
+class DeviceError(RuntimeError):
+    """Tensors on different devices met, or a device can't be used."""
+
+
 class TracingError(RuntimeError, TypeError):
     """The function did something that a trace can't replay."""
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-EXTRAS = {"jax", "torch", "matplotlib", "tqdm", "threadpoolctl"}
+EXTRAS = {"jax", "cupy", "torch", "ase", "matplotlib", "tqdm", "threadpoolctl"}
 
 SECOND_DERIVATIVE = """
 import stagejit as sj

@@ -22,6 +22,7 @@ class Family(enum.Enum):
     CONTRACTION = enum.auto()
     GATHER = enum.auto()
     SCATTER = enum.auto()
+    LIBRARY = enum.auto()  # a routine on the trailing axes of its operands; the leading axes are a batch
     OPAQUE = enum.auto()  # runs in Python, and has several outputs
 
 
@@ -110,7 +111,8 @@ class Primitive:
     evaluate: the result, by NumPy; with `takes_out`, into the array `out` if one is given.
     derivative: None where no gradient flows.
     body: by family, the scalar body `(builder, *scalars, **attrs)`, the instruction that combines
-        two elements, a view's `(layout, **attrs) -> layout`, or an assembly's `(*operands, **attrs) -> windows`.
+        two elements, a view's `(layout, **attrs) -> layout`, an assembly's `(*operands, **attrs) -> windows`,
+        or a library call's routine by name.
     cost: instructions for each element.
     rewrite: `(rewriter, *operands, **attrs)` gives an equal and simpler value, or None.
     """

@@ -1,5 +1,7 @@
-"""The primitives, one declaration each, by family."""
+"""The primitives, one declaration each, by family. Importing a module registers those that it holds."""
 
-from stagejit.ops import arithmetic, contraction, indexing, movement, reductions, rounding, transcendental
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["arithmetic", "contraction", "indexing", "movement", "reductions", "rounding", "transcendental"]
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

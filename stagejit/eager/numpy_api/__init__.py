@@ -1,5 +1,7 @@
 """NumPy's functions, composed from primitives. Importing a module registers those that it holds."""
 
-from stagejit.eager.numpy_api import archives, creation, indexing, products, reductions, shapes, shortcuts, ufuncs
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = ["archives", "creation", "indexing", "products", "reductions", "shapes", "shortcuts", "ufuncs"]
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,96 @@
+"""Arrays that live outside NumPy. A library is imported only when one of its arrays, or its name, turns up."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any, Protocol
+
+import numpy as np
+
+from stagejit.errors import DeviceError
+
+HOST = "cpu"
+
+
+class ArrayLibrary(Protocol):
+    """All that the tape knows of CuPy or JAX."""
+
+    backend: str  # that compiles for its arrays by default
+    mixes_with_host: bool  # whether a host tensor may meet one of its own in an operation
+
+    def owns(self, value: Any) -> bool: ...
+
+    def device_of(self, array: Any) -> str:
+        """Such as "cuda:0"."""
+
+    def evaluate(self, primitive: Any, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        """At least one operand is its own. The others may be ndarrays, or Python numbers as `Apply` describes."""
+
+    def from_host(self, array: np.ndarray, device: str) -> Any:
+        """A copy. `device` may lack an index."""
+
+    def to_host(self, array: Any) -> np.ndarray: ...
+
+    def copy(self, array: Any) -> Any:
+        """An array that no write to `array` can reach."""
+
+
+# By the kind of device: the module that has its `LIBRARY`, and the packages that define its arrays.
+_LIBRARIES = {
+    "cuda": ("stagejit.backends.cupy.library", ("cupy",)),
+    "jax": ("stagejit.backends.jax.library", ("jax", "jaxlib")),
+}
+
+
+def library_for(device: str) -> ArrayLibrary | None:
+    """None stands for NumPy."""
+    if device == HOST:
+        return None
+    kind, _, index = device.partition(":") if isinstance(device, str) else ("", "", "")
+    if kind not in _LIBRARIES or not (index.isdigit() or device == kind):
+        raise ValueError(f"there is no device {device!r}; choose 'cpu', 'cuda', 'cuda:N' or 'jax'")
+    return import_module(_LIBRARIES[kind][0]).LIBRARY
+
+
+@cache
+def _kind_of_device(module: str) -> str | None:
+    package = module.partition(".")[0]
+    return next((name for name, (_, packages) in _LIBRARIES.items() if package in packages), None)
+
+
+def library_of(value: Any) -> ArrayLibrary | None:
+    """None for an ndarray, and for anything that isn't an array."""
+    kind = _kind_of_device(type(value).__module__)
+    library = library_for(kind) if kind else None
+    return library if library and library.owns(value) else None
+
+
+def device_of(value: Any) -> str:
+    library = library_of(value)
+    return library.device_of(value) if library else HOST
+
+
+def to_host(array: Any) -> np.ndarray:
+    library = library_of(array)
+    return library.to_host(array) if library else array
+
+
+def moved(array: Any, device: str) -> Any:
+    """`array` itself if it is there already."""
+    library, current = library_for(device), device_of(array)
+    if device in (current, current.partition(":")[0]):
+        return array
+    return library.from_host(to_host(array), device) if library else to_host(array)
+
+
+def common_device(arrays: Sequence[Any]) -> str:
+    """Where an operation on tensors that hold these arrays runs. As in PyTorch, a 0-d host array goes anywhere."""
+    libraries = [library_of(array) for array in arrays]
+    devices = {library.device_of(array) for library, array in zip(libraries, arrays) if library}
+    if not devices:
+        return HOST
+    if not all(library.mixes_with_host for library in libraries if library):
+        devices |= {HOST for library, array in zip(libraries, arrays) if not library and array.shape}
+    if len(devices) > 1:
+        raise DeviceError(f"the tensors are on different devices, {' and '.join(sorted(devices))}; move them with .to")
+    return devices.pop()

@@ -1,0 +1,1 @@
+"""Function transforms over nested arguments."""
