@@ -1,1 +1,6 @@
-"""Optimisers."""
+"""Optimisers, named as in PyTorch, whose whole steps compile."""
+
+from stagejit.optim.first_order import SGD, Adam, AdamW
+from stagejit.optim.optimizer import Optimizer
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]

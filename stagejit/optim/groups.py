@@ -1,0 +1,95 @@
+"""A parameter group. Its real numbers live in tensors, so that a compiled step reads them afresh on each call."""
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from stagejit.closure.captured.stateful import Stateful
+from stagejit.eager.context import TRACER, no_grad
+from stagejit.eager.handle import read, write
+from stagejit.eager.tensor import Tensor
+
+
+def assign(target: Tensor, value: Any) -> None:
+    """`target[...] = value` for a value of the same shape, without the cost of indexing."""
+    write(target, read(Tensor(value, target.dtype)))
+
+
+class _Number(Stateful):
+    def __init__(self) -> None:
+        self.tensor = Tensor(0.0)
+        self.is_zero = True  # which is guarded, so that a step can leave out a whole term
+
+    def _guarded_attributes(self) -> tuple[str, ...]:
+        return "tensor", "is_zero"
+
+
+def _stored(key: str, value: Any, old: Any) -> Any:
+    """A number keeps its old tensor, since a compiled function can replay a write but not a new binding."""
+    if isinstance(value, tuple | list) and (isinstance(old, tuple) or isinstance(value, tuple)):
+        olds = old if isinstance(old, tuple) and len(old) == len(value) else [None] * len(value)
+        items = tuple(_stored(key, *pair) for pair in zip(value, olds))
+        return old if olds is old and all(x is y for x, y in zip(items, olds)) else items
+    was_number = isinstance(old, _Number | Tensor)
+    if isinstance(value, Tensor) and not (was_number and TRACER.get()):
+        return value  # the user may go on to write to it
+    if value is None or not (was_number or isinstance(value, float | np.floating)):
+        return value
+    if not isinstance(value, int | float | np.number | np.ndarray | Tensor) or Tensor(value).size != 1:
+        raise TypeError(f"{key} must be one number, not {value!r}")
+    number = old if isinstance(old, _Number) else _Number()
+    with no_grad():
+        assign(number.tensor, value.reshape(()) if isinstance(value, Tensor | np.ndarray) else value)
+    number.is_zero = not isinstance(value, Tensor) and key != "lr" and bool(value == 0)
+    return number
+
+
+def _shown(entry: Any) -> Any:
+    if isinstance(entry, _Number):
+        return entry.tensor.copy() if TRACER.get() else entry.tensor.item()
+    return tuple(map(_shown, entry)) if type(entry) is tuple else entry
+
+
+def _as_tensor(entry: Any) -> Any:
+    if isinstance(entry, tuple):
+        return tuple(map(_as_tensor, entry))
+    return entry.tensor if isinstance(entry, _Number) else Tensor(entry, np.float64).reshape(())
+
+
+class ParamGroup(Stateful, MutableMapping[str, Any]):
+    """Reads and writes as a dict. Inside a compiled function, a float reads as a 0-d tensor."""
+
+    def __init__(self, *layers: Mapping[str, Any]) -> None:
+        self._entries: dict[str, Any] = {}
+        for layer in layers:
+            self.update(layer)
+
+    def __getitem__(self, key: str) -> Any:
+        return _shown(self._entries[key])
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._entries[key] = _stored(key, value, self._entries.get(key))
+
+    def __delitem__(self, key: str) -> None:
+        del self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def _number(self, key: str) -> Any:
+        """A 0-d float64 tensor, or a tuple of them."""
+        return _as_tensor(self._entries[key])
+
+    def _is_zero(self, key: str) -> bool:
+        entry = self._entries[key]
+        return entry.is_zero if isinstance(entry, _Number) else not isinstance(entry, Tensor) and entry == 0
+
+    def _guarded_attributes(self) -> tuple[str, ...]:
+        return ("_entries",)
