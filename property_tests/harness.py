@@ -10,6 +10,7 @@ import stagejit as sj
 from stagejit.testing.program import Program, derivatives
 
 _FUZZ = int(os.environ.get("STAGEJIT_FUZZ") or 0)
+BACKENDS = tuple(os.environ.get("STAGEJIT_TEST_BACKENDS", "numpy,cpu").split(","))
 
 
 def examples(count: int) -> settings:

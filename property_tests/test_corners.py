@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import stagejit as sj
+from property_tests.harness import BACKENDS
 
 
-@pytest.mark.parametrize("backend", ["cpu", "numpy"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_an_empty_slice_of_a_broadcast_sum_is_empty(backend):
     result = sj.compile(lambda x, y: (x + y)[:0], backend=backend)(np.ones((1, 3, 1)), np.ones((1, 1, 4)))
     assert result.shape == (0, 3, 4)

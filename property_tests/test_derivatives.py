@@ -6,11 +6,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import jax.scipy.special
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import stagejit as sj
-from property_tests.harness import eager, examples, staged, whole
+from property_tests.harness import BACKENDS, eager, examples, staged, whole
 from stagejit.testing import programs
 from stagejit.testing.program import Library, assert_agree, derivatives, loss
 
@@ -46,10 +47,12 @@ def test_compiled_equals_eager_equals_jax(program):
     assert_agree(program, staged(program, nderivs=3)(), expected)
 
 
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "numpy"])
 @examples(24)
 @given(programs(), st.sampled_from([staged, whole]), st.booleans(), st.sampled_from([True, True, False]))
-def test_native_code_equals_eager(program, compile_, by_outputs, optimize):
-    assert_agree(program, compile_(program, by_outputs, optimize=optimize)(), eager(program, by_outputs))
+def test_native_code_equals_eager(backend, program, compile_, by_outputs, optimize):
+    compiled = compile_(program, by_outputs, optimize=optimize, backend=backend)
+    assert_agree(program, compiled(), eager(program, by_outputs))
 
 
 @examples(60)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 import stagejit as sj
-from property_tests.harness import examples
+from property_tests.harness import BACKENDS, examples
 from stagejit.testing import assert_compiled
 
 SEEDS = st.integers(0, 99)
@@ -148,7 +148,7 @@ class Twins(RuleBasedStateMachine):
         assert_agree(*([model.average, *model.weights, *(x.grad for x in model.weights)] for model in self.models))
 
 
-@pytest.mark.parametrize(("backend", "count"), [("numpy", 12), ("cpu", 4)])
+@pytest.mark.parametrize(("backend", "count"), [(name, 12 if name == "numpy" else 4) for name in BACKENDS])
 def test_compiled_equals_eager_throughout(backend, count):
     seen = set()
     options = settings(examples(count), stateful_step_count=30)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import stagejit as sj
-from property_tests.harness import eager, examples
+from property_tests.harness import BACKENDS, eager, examples
 from stagejit.testing import assert_compiled
 from stagejit.testing.program import assert_agree, derivatives
 from stagejit.testing.writers import resizable_program
@@ -15,7 +15,7 @@ from stagejit.testing.writers import resizable_program
 ROWS = st.lists(st.integers(8, 70), min_size=4, max_size=4, unique=True)
 
 
-@pytest.mark.parametrize(("backend", "count"), [("numpy", 40), ("cpu", 10)])
+@pytest.mark.parametrize(("backend", "count"), [(name, 40 if name == "numpy" else 10) for name in BACKENDS])
 def test_a_program_equals_eager_at_every_size(backend, count):
     generalised = []
 

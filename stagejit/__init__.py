@@ -8,7 +8,7 @@ from stagejit.closure.snapshot import trace
 from stagejit.eager.context import enable_grad, no_grad, scope
 from stagejit.eager.function import Function, traceable
 from stagejit.eager.grad import grad
-from stagejit.eager.tensor import Tensor, tensor
+from stagejit.eager.tensor import Tensor, from_dlpack, tensor
 from stagejit.errors import VerificationError
 from stagejit.saving.files import load, save
 from stagejit.verify import verify
@@ -20,6 +20,7 @@ __all__ = [
     "compile",
     "counters",
     "enable_grad",
+    "from_dlpack",
     "func",
     "get_num_threads",
     "grad",

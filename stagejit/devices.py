@@ -10,6 +10,7 @@ import numpy as np
 from stagejit.errors import DeviceError
 
 HOST = "cpu"
+_DLPACK_CUDA = (2, 13)  # device memory and managed memory
 
 
 class ArrayLibrary(Protocol):
@@ -32,7 +33,7 @@ class ArrayLibrary(Protocol):
     def to_host(self, array: Any) -> np.ndarray: ...
 
     def copy(self, array: Any) -> Any:
-        """An array that no write to `array` can reach."""
+        """An array that no write to `array` can reach: `array` itself, if it is immutable."""
 
 
 # By the kind of device: the module that has its `LIBRARY`, and the packages that define its arrays.
@@ -40,6 +41,10 @@ _LIBRARIES = {
     "cuda": ("stagejit.backends.cupy.library", ("cupy",)),
     "jax": ("stagejit.backends.jax.library", ("jax", "jaxlib")),
 }
+
+
+def is_device_name(name: str) -> bool:
+    return name.partition(":")[0] in (HOST, *_LIBRARIES)
 
 
 def library_for(device: str) -> ArrayLibrary | None:
@@ -81,6 +86,16 @@ def moved(array: Any, device: str) -> Any:
     if device in (current, current.partition(":")[0]):
         return array
     return library.from_host(to_host(array), device) if library else to_host(array)
+
+
+def imported(source: Any) -> Any:
+    """The array that `source` exports through DLPack."""
+    if library_of(source):
+        return source
+    if source.__dlpack_device__()[0] not in _DLPACK_CUDA:
+        return np.from_dlpack(source)
+    library_for("cuda")  # which says what to install
+    return import_module("cupy").from_dlpack(source)
 
 
 def common_device(arrays: Sequence[Any]) -> str:

@@ -1,5 +1,6 @@
 """Helpers that the example-based tests share."""
 
+import os
 import re
 from contextlib import contextmanager
 
@@ -8,7 +9,7 @@ import pytest
 
 import stagejit as sj
 
-BACKENDS = ("numpy", "cpu")
+BACKENDS = tuple(os.environ.get("STAGEJIT_TEST_BACKENDS", "numpy,cpu").split(","))
 
 
 @contextmanager

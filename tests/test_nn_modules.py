@@ -259,5 +259,5 @@ def test_pytorchs_idioms_for_devices_and_data():
     layer.weight.data = np.full((1, 1), 3.0)
     layer.weight.data -= 1
     assert (layer.weight.dtype, layer.weight.item(), layer.weight.requires_grad) == (np.float64, 2, True)
-    with pytest.raises(NotImplementedError, match="cuda"):
-        layer.to("cuda")
+    with pytest.raises(ValueError, match="no device 'tpu'"):
+        layer.to(device="tpu")

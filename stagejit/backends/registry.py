@@ -1,24 +1,49 @@
-"""The back ends by name."""
+"""The back ends by name. One that needs an extra is imported when it is first asked for."""
 
-from stagejit.backends.cpu.sized import cpu_backend
+from functools import cache
+from importlib import import_module
+
 from stagejit.backends.interface import Backend, Executable
-from stagejit.backends.reference import ReferenceExecutable
 from stagejit.backends.segments import SegmentedExecutable
+from stagejit.devices import library_for
+from stagejit.errors import DeviceError
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph
 from stagejit.ir.primitive import Family
 
-_BACKENDS: dict[str, Backend] = {"cpu": cpu_backend, "numpy": ReferenceExecutable}
+_BACKENDS = {
+    "cpu": ("stagejit.backends.cpu.sized", "cpu_backend"),
+    "numpy": ("stagejit.backends.reference", "ReferenceExecutable"),
+    "cupy": ("stagejit.backends.cupy.executable", "cupy_backend"),
+    "jax": ("stagejit.backends.jax.executable", "jax_backend"),
+}
 
 
-def check_backend(name: str | None) -> str:
-    if name is not None and name not in _BACKENDS:
-        raise ValueError(f"there is no back end {name!r}; choose one of {', '.join(map(repr, _BACKENDS))}")
-    return name or "cpu"
+@cache
+def _loaded(name: str) -> Backend:
+    module, attribute = _BACKENDS[name]
+    return getattr(import_module(module), attribute)
 
 
-def build(name: str, graph: Graph, results: int, optimize: bool) -> Executable:
-    lowered = lower(graph, optimize)
+def check_backend(name: str | None) -> str | None:
+    """Importing a back end raises, and says what to install, where it can't run."""
+    if name is not None:
+        if not isinstance(name, str) or name not in _BACKENDS:
+            raise ValueError(f"there is no back end {name!r}; choose one of {', '.join(map(repr, _BACKENDS))}")
+        _loaded(name)
+    return name
+
+
+def backend_for(device: str, asked: str | None) -> str:
+    """Any back end takes host data. A device's data needs that device's own."""
+    library = library_for(device)
+    if library and asked not in (None, library.backend):
+        raise DeviceError(f"backend={asked!r} can't run tensors on {device}; leave it out, or use .to('cpu')")
+    return asked or (library.backend if library else "cpu")
+
+
+def build(name: str | None, graph: Graph, results: int, optimize: bool) -> Executable:
+    backend, lowered = _loaded(name or "cpu"), lower(graph, optimize)
     if any(node.family is Family.OPAQUE for node in lowered.nodes):
-        return SegmentedExecutable(_BACKENDS[name], lowered, optimize)
-    return _BACKENDS[name](lowered, results, optimize)
+        return SegmentedExecutable(backend, lowered, optimize)
+    return backend(lowered, results, optimize)

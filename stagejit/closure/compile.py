@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar, overload
 
 from stagejit.backends import check_backend
 from stagejit.closure.cache import TraceCache
+from stagejit.closure.device_arguments import as_tensors, call_with_tensors, has_device_arrays
 from stagejit.closure.eager_call import call_eagerly
 from stagejit.closure.guards import Miss
 from stagejit.closure.listing import Listing, ran_stages, stage_listing
@@ -103,6 +104,8 @@ class CompiledFunction:
         return result
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        if has_device_arrays(args, kwargs):
+            return call_with_tensors(self, args, kwargs), False  # which counts its own hit
         replay, is_hit = self._replay_for(args, kwargs)
         result = replay if isinstance(replay, Fallback) else replay.run(args, kwargs, False)
         if isinstance(result, Miss):
@@ -115,13 +118,14 @@ class CompiledFunction:
         return self._cache.find_or_trace(args, kwargs, self.hits)
 
     def _traced_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay:
-        replay, _ = self._replay_for(args, kwargs)
+        replay, _ = self._replay_for(*as_tensors(args, kwargs))
         if isinstance(replay, Fallback):
             raise TracingError(f"this call has no trace, and runs eagerly: {replay.reason}")
         return replay
 
     def has_trace_for(self, /, *args: Any, **kwargs: Any) -> bool:
         """Whether a call with these arguments would find a trace in the cache."""
+        args, kwargs = as_tensors(args, kwargs)
         return self._cache.find(Signature.of(args, kwargs), args, kwargs) is not None
 
     def graph_for(self, /, *args: Any, **kwargs: Any) -> str:
@@ -130,13 +134,16 @@ class CompiledFunction:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time, FLOPs and bytes for each kernel of the stages that `graph_for` lists. It updates nothing."""
+        args, kwargs = as_tensors(args, kwargs)
         replay = self._traced_for(args, kwargs)
         match = replay.run(args, kwargs, True)
         return profile_stages(replay.compiled.stage, match.inputs, match.sizes)
 
     def jit_debug_info(self) -> str:
         """The counters, the stage variants that have run, the reason for each retrace, and every fallback."""
-        lines = [f"hits: {self.hits}", f"misses: {self.misses}", f"backend: {self._options.backend}"]
+        used = sorted({str(replay.compiled.stage.options.backend) for replay in self._cache.replays()})
+        backends = ", ".join(used) or self._options.backend or "cpu"
+        lines = [f"hits: {self.hits}", f"misses: {self.misses}", f"backend: {backends}"]
         for replay in self._cache.replays():
             lines += [f"signature {replay.signature}", *(f"  {line}" for line in ran_stages(replay))]
         lines += [f"retrace: {reason}" for reason in self._cache.retraces]
@@ -236,7 +243,7 @@ def compile(
     nderivs: how many times the results may be differentiated; None allows any order.
     optimize: False skips simplification and fusion.
     enabled: False runs `fn` eagerly, as the environment variable `STAGEJIT_DISABLE=1` does.
-    backend: "cpu" for native code, the default, or "numpy" for the reference interpreter.
+    backend: "cpu" for native code, "cupy", "jax", or "numpy" for the reference interpreter. None follows the data.
     """
     compiler = Compiler(checked_options(nderivs, optimize, backend), enabled)
 

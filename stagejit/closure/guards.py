@@ -8,6 +8,7 @@ import numpy as np
 from stagejit.closure.formulas import Formulas
 from stagejit.closure.signature import ArrayKind, Signature, Static, static_key
 from stagejit.closure.source import Source
+from stagejit.devices import HOST, device_of
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.handle import read
 from stagejit.eager.tape import Edge
@@ -139,6 +140,9 @@ class Guards:
             current = f"{handle}._tracer is None and (sharing is None or sharing.version == sharing.storage.version)"
             source.line(f"{data}, {edge} = {handle}._var if {current} else {source.call(read, handle)}")
             miss_if(source, f"{edge} is {'' if kind.requires_grad else 'not '}None", reason)
+            is_elsewhere = f"{source.call(device_of, data)} != {kind.device!r}"
+            on_host = f"type({data}) is not {source.constant(np.ndarray)} and " * (kind.device == HOST)
+            miss_if(source, on_host + is_elsewhere, reason)
         else:
             miss_if(source, f"not isinstance({handle}, {source.constant(np.ndarray)})", reason)
             source.line(f"{data}, {edge} = {source.call(as_supported_array, handle)}, None")

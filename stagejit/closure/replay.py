@@ -1,16 +1,19 @@
 """One trace of a function, and the generated code that replays it on a hit."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagejit.backends import backend_for
 from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.closure.guards import Guards, Miss, miss_if, sameness, written_and_shared
 from stagejit.closure.node import Closure
 from stagejit.closure.signature import ArrayKind, Signature
 from stagejit.closure.source import Source, listed
+from stagejit.devices import common_device
 from stagejit.eager.context import GradMode, Rewindable
 from stagejit.eager.handle import is_contiguous, read, share, steps_copy, write
 from stagejit.eager.tape import Var, new_var
@@ -109,6 +112,8 @@ class Replay:
             and ((x.requires_grad and x.operand in traced.started) or self._operands[x.operand].kind.requires_grad)
             for x in traced.inputs
         ]
+        device = common_device([read(x).data for x in [*arrays, *traced.captured] if isinstance(x, Tensor)])
+        options = replace(options, backend=backend_for(device, options.backend))
         self.compiled = CompiledStage(Stage(traced.graph, flags, options))
         self._finish(self._record(self._run_stage()))
         self.run = source.build()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagejit.devices import HOST, device_of
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor, as_supported_array
@@ -24,14 +25,16 @@ class ArrayKind(NamedTuple):
     is_tensor: bool
     type: Type
     requires_grad: bool
+    device: str = HOST
 
     @staticmethod
     def of(array: Tensor | np.ndarray) -> ArrayKind:
         data, edge = read(array) if isinstance(array, Tensor) else (as_supported_array(array), None)
-        return ArrayKind(isinstance(array, Tensor), Type(data.dtype, data.shape), edge is not None)
+        return ArrayKind(isinstance(array, Tensor), Type(data.dtype, data.shape), edge is not None, device_of(data))
 
     def __str__(self) -> str:
-        return f"{'' if self.is_tensor else 'ndarray '}{self.type}{' requiring grad' if self.requires_grad else ''}"
+        where = "" if self.device == HOST else f" on {self.device}"
+        return f"{'' if self.is_tensor else 'ndarray '}{self.type}{where}{' requiring grad' * self.requires_grad}"
 
 
 class _Identity:
@@ -110,7 +113,7 @@ class Signature(NamedTuple):
     def family(self) -> Any:
         """All but the `places`."""
         leaves = [
-            (x.is_tensor, x.type.dtype, len(x.type.shape), x.requires_grad)
+            (x.is_tensor, x.type.dtype, len(x.type.shape), x.requires_grad, x.device)
             if isinstance(x, ArrayKind)
             else type(x.value)
             if type(x.value) in _NUMBERS
@@ -141,6 +144,7 @@ def _aspects(before: ArrayKind | Static, now: ArrayKind | Static) -> str:
         "class": before.is_tensor != now.is_tensor,
         "dtype": before.type.dtype != now.type.dtype,
         "shape": before.type.shape != now.type.shape,
+        "device": before.device != now.device,
         "requires_grad": before.requires_grad != now.requires_grad,
     }
     return " in " + " and ".join(aspect for aspect, changed in differs.items() if changed)

@@ -58,9 +58,9 @@ def _accumulate(ap: Apply, pending: dict[TapeNode, Terms], edges: Iterable[Any],
             terms[index] = [gradient]
         elif len(terms[index]) < node.most_terms:
             terms[index].append(gradient)
-        elif ap is not evaluate or gradient.size < POOLED_ELEMENTS // 8:
+        elif type(gradient) is not np.ndarray or gradient.size < POOLED_ELEMENTS // 8 or ap is not evaluate:
             terms[index][-1] = ap(add, terms[index][-1], gradient)
-        elif type(terms[index]) is _OwnSum:
+        elif type(terms[index]) is _OwnSum and type(terms[index][-1]) is np.ndarray:
             np.add(terms[index][-1], gradient, out=terms[index][-1])
         else:
             terms[index] = _OwnSum([*terms[index][:-1], ap(add, terms[index][-1], gradient)])

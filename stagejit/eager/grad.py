@@ -5,6 +5,7 @@ from typing import Any
 
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import read
+from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import Edge
 from stagejit.eager.tensor import Tensor, seed, wrap
 from stagejit.errors import GradientError
@@ -42,8 +43,9 @@ def grad(
     if len(grad_outputs) != len(outputs):
         raise GradientError(f"got {len(grad_outputs)} grad_outputs for {len(outputs)} outputs")
     targets: list[Edge] = []
-    for position, each in enumerate(_tensors(inputs, "inputs")):
-        if (edge := read(each).edge) is None:
+    values = list(map(read, _tensors(inputs, "inputs")))
+    for position, (_, edge) in enumerate(values):
+        if edge is None:
             raise GradientError(f"input {position} of grad does not require grad")
         targets.append(edge)
     retain = create_graph if retain_graph is None else retain_graph
@@ -54,4 +56,4 @@ def grad(
                 f"input {position} of grad appears to not have been used in the graph. "
                 "Set allow_unused=True if this is the desired behavior."
             )
-    return tuple([wrap(found[edge]) if edge in found else None for edge in targets])
+    return tuple([wrap(placed_like(found[edge], x)) if edge in found else None for edge, x in zip(targets, values)])

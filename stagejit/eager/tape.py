@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagejit.devices import common_device, library_of
 from stagejit.eager.context import TRACER
 from stagejit.errors import GradientError
 from stagejit.ir.interpreter import evaluate
@@ -148,6 +149,8 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     if numbers:
         datas = with_typed_numbers(datas)
     result = (TRACER.get() or evaluate)(primitive, *datas, **attrs)
+    if type(result) is not np.ndarray and library_of(result):
+        common_device([operand[0] for operand in operands if type(operand) is Var])
     if not any(edges) or primitive.derivative is None:
         if type(result) is tuple:
             return tuple(new_var((data, None)) for data in result)

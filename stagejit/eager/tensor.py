@@ -8,12 +8,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from stagejit.devices import device_of, imported, library_of, to_host
 from stagejit.eager.context import GRAD_ENABLED, TRACER, no_grad
 from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
+from stagejit.eager.placement import adopted, device_name, on_device, placed_like
 from stagejit.eager.tape import Edge, Leaf, Var, new_var, owned, plain_apply, record, stopped
-from stagejit.errors import ConversionError, GradientError, TracingError, UnsupportedError
+from stagejit.errors import ConversionError, DeviceError, GradientError, TracingError, UnsupportedError
 from stagejit.ir.types import Shape, broadcast_shapes, supported
 from stagejit.ops.arithmetic import add, cast
 from stagejit.ops.shaping import filled
@@ -40,7 +42,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     return (
         _operator(ufunc),
         lambda self, other: IMPLEMENTATIONS[ufunc](other, self),
-        lambda self, other: _store(self, IMPLEMENTATIONS[ufunc](self, other), ufunc),
+        lambda self, other: store(self, IMPLEMENTATIONS[ufunc](self, other), ufunc),
     )
 
 
@@ -53,7 +55,7 @@ def _equality(ufunc: np.ufunc) -> Callable[[Tensor, Any], Any]:
     return compare
 
 
-def _store(out: Any, result: Tensor, ufunc: np.ufunc) -> Any:
+def store(out: Any, result: Tensor, ufunc: np.ufunc) -> Any:
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot cast ufunc '{ufunc.__name__}' output from {result.dtype} to {out.dtype}")
     if isinstance(out, Tensor) and shape_of(result) == shape_of(out):
@@ -70,14 +72,15 @@ class Tensor(Handle):
 
     __slots__ = ()
 
-    def __init__(self, data: Any, dtype: Any = None, requires_grad: bool = False) -> None:
-        if isinstance(data, Tensor):
-            var = stopped(read(data).data)
+    def __init__(self, data: Any, dtype: Any = None, requires_grad: bool = False, *, device: str | None = None) -> None:
+        if isinstance(data, Tensor) or (type(data) is not np.ndarray and library_of(data)):
+            var = stopped(read(data).data if isinstance(data, Tensor) else adopted(data))
             var = var if dtype is None else converted(var, supported(np.dtype(dtype)))
         elif type(data) is Dynamic:
             var = number_as(data, supported(np.array(data.value, dtype).dtype))
         else:
             var = new_var((as_supported_array(np.array(data, dtype, order="C", subok=True)), None))
+        var = var if device is None else on_device(var, device)
         self._var, self._grad, self._sharing, self._tracer = var, None, None, TRACER.get()
         if requires_grad:
             self.requires_grad_()
@@ -141,8 +144,9 @@ class Tensor(Handle):
         for (node, _), found in backpropagate([seed(self, gradient)], None, create_graph, retain).items():
             assert isinstance(node, Leaf)
             leaf = node.tensor()
-            if leaf is None or read(leaf).edge != (node, 0):
+            if leaf is None or (own := read(leaf)).edge != (node, 0):
                 continue
+            found = placed_like(found, own)
             if leaf.grad is None:
                 leaf._grad = wrap(found)
             elif create_graph or leaf._grad.requires_grad:
@@ -171,8 +175,8 @@ class Tensor(Handle):
     def _observed(self, as_dtype: Any = None) -> np.ndarray:
         """The data. In a trace, a guard checks it on each call, or checks just its conversion `as_dtype`."""
         data, tracer = read(self).data, TRACER.get()
-        if isinstance(data, np.ndarray) or tracer is None:
-            return data
+        if isinstance(data, np.ndarray) or tracer is None or library_of(data):
+            return to_host(data)
         if (
             as_dtype is not None
             and np.isfinite(tracer.concrete(data)).all()
@@ -182,8 +186,8 @@ class Tensor(Handle):
         return tracer.observe(data)
 
     def numpy(self) -> np.ndarray:
-        """The data, read-only and without a copy."""
-        data = read(self).data
+        """The data, read-only. It is copied only from a device."""
+        data = to_host(read(self).data)
         if not isinstance(data, np.ndarray):
             raise TracingError(
                 "converting a traced tensor to an ndarray would freeze its value into the compiled function. "
@@ -195,6 +199,8 @@ class Tensor(Handle):
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if (library := library_of(read(self).data)) and not library.mixes_with_host:
+            raise DeviceError(f"a tensor on {self.device} isn't copied to the host implicitly; use .to('cpu')")
         array = self.numpy()
         if self.requires_grad and GRAD_ENABLED.get():
             raise ConversionError(
@@ -202,6 +208,19 @@ class Tensor(Handle):
                 "gradient. Call .detach() first if that is what you want."
             )
         return np.array(array, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Exports a copy, since a write would change what the tape has saved. `copy=False` promises no write."""
+        data, edge = read(self)
+        if edge is not None:
+            raise BufferError("exporting a tensor that requires grad would cut its gradient; call .detach() first")
+        if library := library_of(data):
+            return (data if options.get("copy") is False else library.copy(data)).__dlpack__(**options)
+        return (self.numpy() if options.get("copy") is False else self.numpy().copy()).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        data = read(self).data
+        return (data if library_of(data) else self.numpy()).__dlpack_device__()
 
     def item(self) -> Any:
         return self._observed().item()
@@ -223,8 +242,9 @@ class Tensor(Handle):
 
     def __repr__(self) -> str:
         data, edge = self._var if self._tracer else read(self)
+        where, data = f", device={device_of(data)!r}" if library_of(data) else "", to_host(data)
         shown = np.array2string(data, separator=", ", prefix="tensor(") if isinstance(data, np.ndarray) else data
-        return f"tensor({shown}, dtype={data.dtype}{', requires_grad=True' if edge else ''})"
+        return f"tensor({shown}, dtype={data.dtype}{where}{', requires_grad=True' if edge else ''})"
 
     def __format__(self, spec: str) -> str:
         return format(self._observed(), spec) if spec else repr(self)
@@ -233,20 +253,15 @@ class Tensor(Handle):
         if not self.is_leaf:
             raise GradientError("only a leaf tensor can be pickled or copied this way; use .detach() or .copy()")
         slots = {name: getattr(self, name) for name in ("_grad", "_is_parameter") if hasattr(self, name)}
-        return Tensor, (self.numpy(), None, self.requires_grad), (None, slots)
+        data = read(self).data
+        return Tensor, (data if library_of(data) else self.numpy(), None, self.requires_grad), (None, slots)
 
     # NumPy's protocols
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, out: Any = None, **kwargs: Any) -> Any:
-        implementation = IMPLEMENTATIONS.get(ufunc if method == "__call__" else (ufunc, method))
-        if implementation is None or (kwargs and method == "__call__"):
-            name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
-            what = f"the argument {', '.join(kwargs)} of {name}" if implementation else f"the ufunc {name}"
-            raise UnsupportedError(f"{what} is not supported on stagejit tensors")
-        if out is not None and len(out) > 1:
-            raise UnsupportedError(f"the argument out of {ufunc.__name__} is not supported on stagejit tensors")
-        result = implementation(*inputs, **kwargs)
-        return result if out is None else _store(out[0], result, ufunc)
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs and (implementation := IMPLEMENTATIONS.get(ufunc)):
+            return implementation(*inputs)
+        return IMPLEMENTATIONS["ufunc"](ufunc, method, inputs, kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func not in IMPLEMENTATIONS:
@@ -266,7 +281,16 @@ class Tensor(Handle):
 
     @property
     def device(self) -> str:
-        return "cpu"
+        """`"cpu"` for NumPy's data, `"cuda:N"` for CuPy's, and `"jax"`."""
+        return device_name(read(self))
+
+    def to(self, device: str) -> Tensor:
+        """This tensor if it is on `device`, and otherwise a copy there, whose gradient flows back."""
+        var = read_in_mode(self)
+        return self if (placed := on_device(var, device)) is var else wrap(placed)
+
+    def to_device(self, device: str, /) -> Tensor:
+        return self.to(device)
 
     @property
     def ndim(self) -> int:
@@ -310,6 +334,12 @@ class Tensor(Handle):
     def fill(self, value: Any) -> None:
         self[...] = value
 
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = IMPLEMENTATIONS[np.sort](self, *args, **kwargs)
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item()) if ndigits is None else self.round(ndigits)
+
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
     all, any = _method(np.all), _method(np.any)
     argmax, argmin = _method(np.argmax), _method(np.argmin)
@@ -317,7 +347,12 @@ class Tensor(Handle):
     sum, prod, std, var = _method(np.sum), _method(np.prod), _method(np.std), _method(np.var)
     astype, clip, copy, dot = _method(np.astype), _method(np.clip), _method(np.copy), _method(np.dot)
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
-    take = _method(np.take)
+    take, repeat, nonzero = _method(np.take), _method(np.repeat), _method(np.nonzero)
+    trace, diagonal = _method(np.trace), _method(np.diagonal)
+    cumsum, cumprod = _method(np.cumsum), _method(np.cumprod)
+    argsort, searchsorted = _method(np.argsort), _method(np.searchsorted)
+    round, conj, conjugate = _method(np.round), _method(np.conjugate), _method(np.conjugate)
+    real, imag = property(_method(np.real)), property(_method(np.imag))
 
     __getitem__, __setitem__ = _method("getitem"), _method("setitem")
     __neg__, __pos__ = _method(np.negative), _method(np.positive)
@@ -333,15 +368,24 @@ class Tensor(Handle):
     __and__, __rand__, __iand__ = _operators(np.bitwise_and)
     __or__, __ror__, __ior__ = _operators(np.bitwise_or)
     __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
     __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
     __hash__ = Handle.__hash__
 
 
-def tensor(data: Any, dtype: Any = None, requires_grad: bool = False) -> Tensor:
-    """A new leaf that holds a copy of `data`."""
-    return Tensor(data, dtype, requires_grad)
+def tensor(data: Any, dtype: Any = None, requires_grad: bool = False, *, device: str | None = None) -> Tensor:
+    """A new leaf that holds a copy of `data`, on `device` or else where `data` is."""
+    return Tensor(data, dtype, requires_grad, device=device)
+
+
+def from_dlpack(source: Any) -> Tensor:
+    """A new leaf that holds a copy of any array that offers DLPack, on the same device."""
+    if not hasattr(source, "__dlpack_device__"):
+        raise TypeError(f"a {type(source).__name__} doesn't offer DLPack")
+    return Tensor(imported(source))
 
 
 _allocate = object.__new__
@@ -383,7 +427,9 @@ def operand(value: Any) -> Any:
     """A `Var` for a tensor or a changing number, and a bare ndarray for anything else."""
     if isinstance(value, Tensor):
         return read_in_mode(value)
-    return number_as(value, np.array(value.value).dtype) if type(value) is Dynamic else as_supported_array(value)
+    if type(value) is Dynamic:
+        return number_as(value, np.array(value.value).dtype)
+    return new_var((adopted(value), None)) if library_of(value) else as_supported_array(value)
 
 
 def converted(value: Any, dtype: np.dtype) -> Any:
@@ -398,8 +444,8 @@ def seed(output: Tensor, gradient: Any) -> tuple[Edge, Var]:
     if gradient is None:
         if any(size != 1 for size in var.shape):
             raise GradientError("grad can be implicitly created only for scalar outputs; pass a cotangent")
-        return var.edge, new_var((filled(plain_apply(), 1, var), None))
-    given = read(gradient) if isinstance(gradient, Tensor) else owned(as_supported_array(gradient))
+        return var.edge, placed_like(new_var((filled(plain_apply(), 1, var), None)), var)
+    given = read(gradient) if isinstance(gradient, Tensor) else owned(operand(gradient))
     if given.shape != var.shape:
         raise GradientError(f"the cotangent has shape {given.shape}, but its output has shape {var.shape}")
-    return var.edge, converted(given, var.dtype)
+    return var.edge, placed_like(converted(given, var.dtype), var)

@@ -5,21 +5,29 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.devices import library_of
 from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.primitive import Attrs, Family, Primitive, with_typed_numbers
 from stagejit.ir.sizes import substitute
 from stagejit.memory import empty
 
 POOLED_ELEMENTS = 16_384  # from here on, fresh pages from malloc would cost more than the arithmetic
+_NUMBERS = frozenset({bool, int, float})
 
 
 def evaluate(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
-    """The `Apply` over plain arrays."""
-    if primitive.takes_out:
-        for operand in operands:
-            if type(operand) is np.ndarray and operand.size >= POOLED_ELEMENTS:
-                dtype, shape = primitive.infer(*with_typed_numbers(operands), **attrs)
-                return primitive.evaluate(*operands, **attrs, out=empty(shape, dtype))
+    """The `Apply` over plain arrays, of NumPy or of a device."""
+    is_large = False
+    for operand in operands:
+        if type(operand) is np.ndarray:
+            is_large = is_large or operand.size >= POOLED_ELEMENTS
+        elif type(operand) not in _NUMBERS and (library := library_of(operand)):
+            if primitive.cost == 0 or primitive.family is Family.OPAQUE:  # these don't look inside an array
+                return primitive.evaluate(*operands, **attrs)
+            return library.evaluate(primitive, operands, attrs)
+    if is_large and primitive.takes_out:
+        dtype, shape = primitive.infer(*with_typed_numbers(operands), **attrs)
+        return primitive.evaluate(*operands, **attrs, out=empty(shape, dtype))
     result = primitive.evaluate(*operands, **attrs)
     return result if type(result) is np.ndarray or type(result) is tuple else np.asarray(result)
 

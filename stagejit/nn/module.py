@@ -14,10 +14,11 @@ import numpy as np
 from stagejit.closure.captured.bytecode import reads_of
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.closure.compile import Compilable, CompiledFunction, Compiler, is_importable
+from stagejit.devices import is_device_name, library_for
 from stagejit.eager.context import TRACER, no_grad, scope
-from stagejit.eager.tape import owned
+from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor
-from stagejit.errors import TracingError, UnsupportedError
+from stagejit.errors import TracingError
 from stagejit.ir.types import supported
 from stagejit.nn.compiled import Forward, FromCompiled, compiled_class
 from stagejit.nn.parameter import Parameter
@@ -192,18 +193,21 @@ class Module(Stateful, Compilable):
             raise TypeError(f"a module can be cast only to a floating-point dtype, not {dtype}")
         for tensor in (*self.parameters(), *self.buffers()):
             if tensor.dtype.kind == "f" and tensor.dtype != dtype:
-                _recast(tensor, dtype)
+                _convert(tensor, dtype=dtype)
         return self
 
-    def to(self, *targets: Any, device: Any = "cpu", dtype: Any = None) -> Self:
-        """Takes a dtype, the device "cpu", or both."""
-        if device != "cpu":
-            raise UnsupportedError(f'the only device is "cpu", not {device!r}')
+    def to(self, *targets: Any, device: str | None = None, dtype: Any = None) -> Self:
+        """Takes a dtype, a device, or both. Each parameter and buffer stays the same `Tensor` object."""
         for target in (*targets, dtype):
-            if isinstance(target, str) and target.startswith(("cpu", "cuda")):
-                self.to(device=target)
+            if isinstance(target, str) and is_device_name(target):
+                device = target
             elif target is not None:
                 self.astype(target)
+        if device is not None:
+            library_for(device)
+            for tensor in (*self.parameters(), *self.buffers()):
+                if tensor.to(device) is not tensor:
+                    _convert(tensor, device=device)
         return self
 
     # Saving
@@ -307,10 +311,10 @@ def _distinct(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     return iter(first.values())
 
 
-def _recast(tensor: Tensor, dtype: np.dtype) -> None:
+def _convert(tensor: Tensor, **target: Any) -> None:
     if TRACER.get() is not None:
-        raise TracingError("a compiled function can't cast a module; cast it before the call")
+        raise TracingError("a compiled function can't cast or move a module; do that before the call")
     requires_grad, grad = tensor.requires_grad, tensor.grad
-    tensor._var, tensor._sharing = owned(tensor.numpy().astype(dtype)), None
+    tensor._var, tensor._sharing = read(Tensor(tensor, **target)), None
     tensor.requires_grad_(requires_grad)
-    tensor.grad = None if grad is None else Tensor(grad, dtype)
+    tensor.grad = None if grad is None else Tensor(grad, **target)

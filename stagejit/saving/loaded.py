@@ -173,7 +173,8 @@ class LoadedFunction:
 
     def jit_debug_info(self) -> str:
         """The counters, each saved signature, and the stage variants that have run."""
-        lines = [f"hits: {self.hits}", f"misses: {self.misses}", f"backend: {self._program.options.backend}"]
+        backend = self._program.options.backend or "cpu"
+        lines = [f"hits: {self.hits}", f"misses: {self.misses}", f"backend: {backend}"]
         for position, saved in enumerate(self._program.traces):
             replays = [replay for (at, _), replay in list(self._replays.items()) if at == position]
             lines += [f"signature {_describe(saved)}", *(f"  {line}" for x in replays for line in ran_stages(x))]

@@ -279,7 +279,8 @@ def read_program(description: Any, data: memoryview, backend: str | None) -> tup
     fields = record(description, _PROGRAM_FIELDS)
     with within("options"):
         nderivs = None if fields["nderivs"] is None else integer(fields["nderivs"], 0, _MOST_DERIVATIVES)
-        options = checked_options(nderivs, typed(fields["optimize"], bool), backend or typed(fields["backend"], str))
+        saved_backend = None if fields["backend"] is None else typed(fields["backend"], str)
+        options = checked_options(nderivs, typed(fields["optimize"], bool), backend or saved_backend)
     with within("arrays"):
         arrays = _arrays(fields["arrays"], data)
     with within("tensors"):

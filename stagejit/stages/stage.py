@@ -23,7 +23,7 @@ from stagejit.stages.saving import choose_saved, values_read
 class Options:
     nderivs: int | None = None
     optimize: bool = True
-    backend: str = "cpu"
+    backend: str | None = None  # None leaves it to the data
 
     @property
     def shown_depth(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from stagejit.devices import HOST, device_of, to_host
 from stagejit.eager.context import SCOPE, Rewindable, tracing
 from stagejit.eager.dynamic import Formula, NeedsFixedError, current, formula_of
 from stagejit.eager.handle import read
@@ -52,6 +53,7 @@ def _require_fixed(shape: Shape) -> None:
 class Tracer:
     def __init__(self) -> None:
         self.builder = GraphBuilder()
+        self.device = HOST  # of the operands so far
         self.operands: list[Operand] = []
         self.inputs: list[Input] = []
         self.started: list[int] = []
@@ -110,7 +112,7 @@ class Tracer:
         for node in self.builder.nodes[self._evaluated :]:
             evaluate_node(node, self._known, self.sizes)
             self._evaluated += 1
-        return array_of(data, self._known) if isinstance(data, Value) else data
+        return to_host(array_of(data, self._known)) if isinstance(data, Value) else data
 
     def observe(self, value: Value) -> np.ndarray:
         _require_fixed(value.shape)
@@ -175,6 +177,7 @@ class Tracer:
     def add_operand(self, outer: Any, varying_axes: Collection[int | None] = ()) -> Tensor:
         with tracing(None):
             array, edge = read(outer) if isinstance(outer, Tensor) else (as_supported_array(outer), None)
+        self.device = device_of(array) if self.device == HOST else self.device
         shape = tuple(self.symbolic(n) if axis in varying_axes and n > 1 else n for axis, n in enumerate(array.shape))
         proxy, position = wrap(new_var((array, None))), len(self.operands)
         proxy._var = self._input(position, array, shape, edge, proxy)

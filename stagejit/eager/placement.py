@@ -1,0 +1,59 @@
+"""Which device a value is on, and the tape's node for moving it to another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from stagejit.devices import HOST, device_of, library_for, library_of, moved
+from stagejit.eager.context import TRACER
+from stagejit.eager.tape import Edge, TapeNode, Terms, Var, new_var, owned, record
+from stagejit.errors import TracingError
+from stagejit.ir.primitive import Apply
+from stagejit.ir.types import supported
+
+
+class _Transfer(TapeNode):
+    __slots__ = ("source",)
+
+    def __init__(self, edge: Edge, source: str) -> None:
+        super().__init__([edge])
+        self.source = source
+
+    def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
+        (cotangent,) = terms[0]
+        return [on_device(owned(cotangent), self.source) if ap is record else moved(cotangent, self.source)]
+
+
+def device_name(var: Var) -> str:
+    """All of a trace runs on one device."""
+    return getattr(TRACER.get(), "device", None) or device_of(var.data)
+
+
+def on_device(var: Var, device: str) -> Var:
+    """`var` itself if it is there already."""
+    library_for(device)
+    source = device_name(var)
+    if device in (source, source.partition(":")[0]):
+        return var
+    if hasattr(TRACER.get(), "device"):
+        raise TracingError(f"a compiled function runs on one device, here {source}; move the tensor outside of it")
+    return new_var((moved(var.data, device), var.edge and (_Transfer(var.edge, source), 0)))
+
+
+def placed_like(var: Var, other: Var) -> Var:
+    """A gradient may have been computed from constants alone, or on the device that a host tensor was sent to."""
+    return var if type(var[0]) is type(other[0]) or TRACER.get() else on_device(var, device_of(other[0]))
+
+
+def adopted(array: Any) -> Any:
+    """A private copy of a device's array. In a trace it is a snapshot, which only an immutable array allows."""
+    library = library_of(array)
+    assert library is not None
+    supported(array.dtype)
+    copy = library.copy(array)
+    if getattr(TRACER.get(), "device", None) is None:
+        return copy
+    if copy is not array:
+        raise TracingError(
+            "a write to this captured device array would go unseen; pass it as an argument, or capture sj.tensor(array)"
+        )
+    return moved(array, HOST)
