@@ -28,6 +28,10 @@ def zeros_like(parameter: Tensor) -> Tensor:
     return Tensor(np.zeros_like(parameter))
 
 
+def matches(buffer: Tensor | None, parameter: Tensor) -> bool:
+    return buffer is not None and (buffer.dtype, buffer.device) == (parameter.dtype, parameter.device)
+
+
 def _ordered(params: Any) -> list[Any]:
     if isinstance(params, set | frozenset):
         raise TypeError("optimizer parameters need a fixed order, which a set doesn't have; use a list")
@@ -38,7 +42,8 @@ def _copied(value: Any) -> Any:
     return Tensor(value) if isinstance(value, Tensor) else value
 
 
-def _placed(value: Any, like: Tensor) -> Tensor:
+def placed(value: Any, like: Tensor) -> Tensor:
+    """A copy with the dtype and the device of `like`."""
     copy = Tensor(value, like.dtype)
     return copy if copy.device == like.device else copy.to(like.device)
 
@@ -144,7 +149,9 @@ class Optimizer(Stateful):
         state = self.state.get(parameter, {})
         if not self._fits(state, parameter, group):
             for key, initial in self._initial_state(parameter, group).items():
-                state[key] = _placed(state[key], initial) if key in state else initial
+                state[key] = (
+                    placed(state[key], initial) if key in state and state[key].shape == initial.shape else initial
+                )
             self.state[parameter] = state
         return state
 
@@ -154,12 +161,8 @@ class Optimizer(Stateful):
         for key, like in initial.items():
             if key not in state or np.shape(state[key]) != like.shape:
                 raise ValueError(f"the loaded state dict lacks a {key} of shape {like.shape} for {type(self).__name__}")
-            state[key] = _placed(state[key], like)
+            state[key] = placed(state[key], like)
         return state
 
     def _guarded_attributes(self) -> tuple[str, ...]:
         return "param_groups", "state"
-
-
-def matches(buffer: Tensor | None, parameter: Tensor) -> bool:
-    return buffer is not None and (buffer.dtype, buffer.device) == (parameter.dtype, parameter.device)

@@ -1,0 +1,220 @@
+"""L-BFGS, on a history of fixed size, so that an iteration is a few matrix products and has no branch."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stagejit.closure.compile import compile
+from stagejit.eager.context import TRACER, enable_grad, no_grad
+from stagejit.eager.handle import read
+from stagejit.eager.tensor import Tensor
+from stagejit.optim.flat import joined, pieces
+from stagejit.optim.groups import ParamGroup, assign
+from stagejit.optim.line_search import Trial, strong_wolfe
+from stagejit.optim.optimizer import Optimizer, State, checked, placed, zeros_like
+from stagejit.tracing.records import NeedsEagerError
+from stagejit.tracing.tracer import Tracer
+
+_LEAST_CURVATURE = 1e-10  # of a pair that is kept, as in PyTorch
+
+
+class _Memory(NamedTuple):
+    """Pairs of a step s and the change y of the gradient lie in a ring, whose unused rows are zero."""
+
+    n_iter: Any
+    d: Any  # the last direction
+    t: Any  # and the length of the step along it
+    prev_flat_grad: Any
+    scale: Any  # of the initial inverse Hessian
+    next_row: Any  # a mask
+    steps: Any
+    changes: Any
+    curvatures: Any  # s @ y
+    inverse: Any  # of the matrix that has s_i @ y_j where pair i is no newer than pair j, and zero elsewhere
+
+
+def _row_dots(rows: Any, vector: Any) -> Any:
+    """`rows @ vector`, in a form that fuses with the work on the same rows."""
+    return (rows * vector).sum(axis=1)
+
+
+def _with_last_pair(memory: _Memory, grad: Any, active: Any) -> _Memory:
+    """That matrix is triangular by age, so its inverse loses a pair by being cut, and gains one by being bordered."""
+    s, y = memory.t * memory.d, grad - memory.prev_flat_grad
+    curvature = s @ y
+    keep = active & (curvature > _LEAST_CURVATURE)
+    row = keep & memory.next_row
+    others = np.where(row[:, None] | row, 0, memory.inverse)
+    column = np.where(row, 1, -(others @ _row_dots(memory.steps, y))) / np.where(keep, curvature, 1)
+    return memory._replace(
+        scale=np.where(keep, curvature / np.where(keep, y @ y, 1), memory.scale),
+        next_row=np.where(keep, np.concatenate([row[-1:], row[:-1]]), memory.next_row),
+        steps=np.where(row[:, None], s, memory.steps),
+        changes=np.where(row[:, None], y, memory.changes),
+        curvatures=np.where(row, curvature, memory.curvatures),
+        inverse=np.where(row, column[:, None], others),
+    )
+
+
+@compile(nderivs=0)  # also because BLAS's idle threads would spin on the cores that a compiled closure needs
+def _advanced(memory: _Memory, grad: Any, lr: Any, active: Any) -> _Memory:
+    """With the next direction, by the compact form of Byrd, Nocedal and Schnabel. Unchanged unless `active`."""
+    memory = _with_last_pair(memory, grad, active)
+    weights = memory.inverse @ _row_dots(memory.steps, grad)
+    scaled = memory.scale * (grad - weights @ memory.changes)
+    direction = (
+        -scaled - ((memory.curvatures * weights - _row_dots(memory.changes, scaled)) @ memory.inverse) @ memory.steps
+    )
+    length = lr.astype(grad.dtype) / np.where(memory.n_iter == 0, np.maximum(abs(grad).sum(), 1), 1)
+    return memory._replace(
+        n_iter=memory.n_iter + active,
+        d=np.where(active, direction, memory.d),
+        t=np.where(active, length, memory.t),
+        prev_flat_grad=np.where(active, grad, memory.prev_flat_grad),
+    )
+
+
+def _positive(name: str, value: int) -> int:
+    if operator.index(value) < 1:
+        raise ValueError(f"Invalid {name}: {value} is not positive")
+    return operator.index(value)
+
+
+def _effects(tracer: Tracer) -> list[Any]:
+    """The random draws that the trace has made, and the values that it has written to its operands."""
+    draws = [x for x in tracer.inputs if x.formula is not None and x.formula.function is not np.array]
+    return [*draws, *(data for x in tracer.operands if (data := read(x.proxy).data) is not x.initial.data)]
+
+
+class LBFGS(Optimizer):
+    """Each `step` makes up to `max_iter` iterations, on one group of parameters."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float | Tensor = 1,
+        max_iter: int = 20,
+        max_eval: int | None = None,
+        tolerance_grad: float = 1e-7,
+        tolerance_change: float = 1e-9,
+        history_size: int = 100,
+        line_search_fn: str | None = None,
+    ) -> None:
+        defaults = {
+            "lr": checked("learning rate", lr),
+            "max_iter": _positive("max_iter", max_iter),
+            "max_eval": max_iter * 5 // 4 if max_eval is None else _positive("max_eval", max_eval),
+            "tolerance_grad": 1.0 * tolerance_grad,
+            "tolerance_change": 1.0 * tolerance_change,
+            "history_size": _positive("history_size", history_size),
+            "line_search_fn": line_search_fn,
+        }
+        super().__init__(params, defaults)
+        self._searches()
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        if self.param_groups:
+            raise ValueError("LBFGS doesn't support per-parameter options (parameter groups)")
+        super().add_param_group(param_group)
+
+    @no_grad()
+    def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+        """`closure` clears the gradients, fills them, and returns the loss. Gives what its first call returned."""
+        group, tracer, searches = self.param_groups[0], TRACER.get(), self._searches()
+        trace = tracer if isinstance(tracer, Tracer) else None
+        if trace and searches:
+            raise NeedsEagerError("the line search of LBFGS branches on every loss; compile its closure instead")
+        state = self._state_of(group["params"][0], group)
+        memory = _Memory(*(state[key] for key in _Memory._fields))
+        lr, least_grad, least_change = map(group._number, ("lr", "tolerance_grad", "tolerance_change"))
+
+        before = _effects(trace) if trace else []
+        result, loss, grad = self._evaluate(closure)
+        # A trace goes through every iteration, idly once it has converged, unless a further call would be noticed.
+        may_idle = trace is not None and [*map(id, _effects(trace))] == [*map(id, before)]
+        active, evaluations, counted = ~(abs(grad).max() <= least_grad), 1, state["func_evals"] + 1
+        for iteration in range(1, group["max_iter"] + 1):
+            if not (may_idle or active):
+                break
+            memory = _advanced(memory, grad, lr, active)
+            slope, last_loss = (grad * memory.d).sum(), loss
+            active = active & ~(slope > -least_change)
+            if not (may_idle or active):
+                break
+            start = joined(group["params"])
+            if searches:
+                found, calls = strong_wolfe(
+                    partial(self._trial, closure, start, memory.d),
+                    Trial(0.0, float(loss), float(slope), grad),
+                    float(memory.t),
+                    float(least_change) / float(abs(memory.d).max()),
+                )
+                memory, loss, grad = memory._replace(t=placed(found.step, memory.t)), found.loss, found.grad
+            self._move_to(np.where(active, start + memory.t * memory.d, start))
+            if not searches:
+                if iteration == group["max_iter"]:
+                    break
+                (_, loss, grad), calls = self._evaluate(closure), 1
+            evaluations, counted = evaluations + calls, counted + calls * active
+            if evaluations >= group["max_eval"]:
+                break
+            is_still = (abs(memory.t * memory.d).max() <= least_change) | (abs(loss - last_loss) < least_change)
+            active = active & ~(is_still | (abs(grad).max() <= least_grad))
+        for key, value in {**memory._asdict(), "func_evals": counted}.items():
+            assign(state[key], value)
+        return result
+
+    def _searches(self) -> bool:
+        if (name := self.param_groups[0]["line_search_fn"]) not in (None, "strong_wolfe"):
+            raise ValueError(f"line_search_fn must be None or 'strong_wolfe', not {name!r}")
+        return name is not None
+
+    def _evaluate(self, closure: Callable[[], Any]) -> tuple[Any, Tensor, Tensor]:
+        """The closure's result, the loss in float64, and the flat gradient."""
+        with enable_grad():
+            result = closure()
+        if result is None or np.size(result) != 1:
+            raise TypeError(f"the closure must return the loss, one number, not {result!r}")
+        grads = [zeros_like(x) if x.grad is None else x.grad for x in self.param_groups[0]["params"]]
+        return result, Tensor(result, np.float64).reshape(()), joined(grads)
+
+    def _trial(self, closure: Callable[[], Any], start: Tensor, direction: Tensor, step: float) -> Trial:
+        self._move_to(start + step * direction)
+        _, loss, grad = self._evaluate(closure)
+        return Trial(step, float(loss), float((grad * direction).sum()), grad)
+
+    def _move_to(self, vector: Any) -> None:
+        params = self.param_groups[0]["params"]
+        for parameter, piece in zip(params, pieces(vector, params)):
+            assign(parameter, piece)
+
+    def _initial_state(self, parameter: Tensor, group: ParamGroup) -> State:
+        if parameter is not group["params"][0]:
+            return {}
+        flat, rows = joined(group["params"]), group["history_size"]
+
+        def zeros(*shape: int) -> Tensor:
+            return placed(np.zeros(shape, flat.dtype), flat)
+
+        memory = _Memory(
+            n_iter=placed(0, flat).astype(np.int64),
+            d=zeros(flat.size),
+            t=zeros(),
+            prev_flat_grad=zeros(flat.size),
+            scale=placed(1, flat),
+            next_row=placed(np.arange(rows), flat) == 0,
+            steps=zeros(rows, flat.size),
+            changes=zeros(rows, flat.size),
+            curvatures=zeros(rows),
+            inverse=zeros(rows, rows),
+        )
+        return {**memory._asdict(), "func_evals": memory.n_iter.copy()}
+
+    def _fits(self, state: State, parameter: Tensor, group: ParamGroup) -> bool:
+        if parameter is not group["params"][0] or "steps" not in state:
+            return parameter is not group["params"][0]
+        steps, dtype = state["steps"], np.result_type(*(x.dtype for x in group["params"]))
+        return (len(steps), steps.dtype, steps.device) == (group["history_size"], dtype, parameter.device)
