@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.eager.context import TRACER
-from stagejit.ir.sizes import Size, UndecidedError, symbols_in
+from stagejit.ir.sizes import JUDGE, Size, UndecidedError, symbols_in
 
 _POLYNOMIAL = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
 
@@ -129,12 +129,12 @@ class Dynamic:
     __slots__ = ("_tracer", "formula", "value")
 
     def __init__(self, value: Any, formula: Any) -> None:
-        self.value, self.formula, self._tracer = value, formula, TRACER.get()
+        self.value, self.formula, self._tracer = value, formula, JUDGE.get()
 
     @property
     def is_live(self) -> bool:
         """One that outlives its trace is just the number that it was."""
-        return self._tracer is TRACER.get()
+        return self._tracer is JUDGE.get()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # so that `isinstance(lr, float)` holds

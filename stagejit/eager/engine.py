@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.context import TRACER
+from stagejit.eager.masked import masked_backward, unmask
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
 from stagejit.ir.interpreter import POOLED_ELEMENTS, evaluate
 from stagejit.ir.primitive import Apply
-from stagejit.ops.arithmetic import add
+from stagejit.ops.arithmetic import add, where
+from stagejit.ops.masking import Mask
 
 _order, _data = attrgetter("order"), attrgetter("data")
 
@@ -99,6 +101,7 @@ def backpropagate(
     ap: Apply = record if create_graph else tracer or evaluate
     pending: dict[TapeNode, Terms] = {}
     found: dict[Edge, Any] = {}
+    masks: dict[TapeNode, Mask] = {}
     _accumulate(ap, pending, roots, cotangents if create_graph else map(_data, cotangents))
     for node in reversed(nodes):
         if node not in pending:
@@ -106,7 +109,12 @@ def backpropagate(
         terms = pending.pop(node)
         taps = _take_wanted(ap, node, terms, wanted[node], found) if node in wanted else ()
         if node in leading:
-            gradients = node.backward(ap, terms, leading[node], taps)
+            if node.primitive is where or (masks and node in masks):
+                gradients = masked_backward(ap, node, terms, leading[node], masks, pending)
+            else:
+                gradients = node.backward(ap, terms, leading[node], taps)
+                if masks:
+                    unmask(node, gradients, masks)
             if not retain_graph:
                 node.release(terms)
             _accumulate(ap, pending, node.edges, gradients)

@@ -49,6 +49,7 @@ class TapeNode:
 
     __slots__ = ("edges", "order")
 
+    primitive: Primitive | None = None
     most_terms = 1  # of one cotangent, that `backward` would rather add up itself
     feeding: frozenset[int] = frozenset()  # the outputs that other outputs are computed from
 
@@ -85,6 +86,8 @@ class PrimitiveNode(TapeNode):
 
     __slots__ = ("attrs", "operands", "outputs", "primitive", "saves")
 
+    primitive: Primitive
+
     def __init__(
         self,
         primitive: Primitive,
@@ -99,23 +102,29 @@ class PrimitiveNode(TapeNode):
         keeps_outputs, kept = primitive.derivative.reads(tuple([edge is not None for edge in edges]))
         self.saves = keeps_outputs or True in kept
         self.outputs = outputs if keeps_outputs else (None,)
-        self.operands: list[Any] | None = [
+        self.operands: Sequence[Any] | None = [
             (data.copy() if type(operand) is np.ndarray else data) if keep else new_type((data.dtype, data.shape))
             for operand, data, keep in zip(given, datas, kept)
         ]
 
     def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
-        operands, outputs = self.operands, self.outputs
-        if operands is None:
-            raise freed_error()
-        derivative = self.primitive.derivative
-        if ap is record and self.saves:
-            operands = [x if type(x) is Type else new_var((x, edge)) for x, edge in zip(operands, self.edges)]
-            if outputs[0] is not None:
-                outputs = [self.output(x, index) for index, x in enumerate(outputs)]
+        operands, outputs, derivative = self.operands, self.outputs, self.primitive.derivative
+        if operands is None or (ap is record and self.saves):
+            operands, outputs = self.saved_for(ap)
         cotangents = terms[0] if len(outputs) == 1 else [terms.get(at, [None])[0] for at in range(len(outputs))]
         assert derivative is not None
         return derivative.pull_back(ap, cotangents, outputs, operands, needed, self.attrs)
+
+    def saved_for(self, ap: Apply) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The operands and the outputs, as the rules take them."""
+        operands, outputs = self.operands, self.outputs
+        if operands is None:
+            raise freed_error()
+        if ap is not record:
+            return operands, outputs
+        if outputs[0] is not None:
+            outputs = [self.output(x, index) for index, x in enumerate(outputs)]
+        return [x if type(x) is Type else new_var((x, edge)) for x, edge in zip(operands, self.edges)], outputs
 
     def output(self, data: Any, index: int) -> Var:
         return new_var((data, (self, index) if data.dtype.kind == "f" else None))

@@ -3,49 +3,91 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from stagejit.ir.graph import Constant, Graph, GraphBuilder, Value
-from stagejit.ops.arithmetic import add
+from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
+from stagejit.ops.arithmetic import add, where
+from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, takes_masks, union
 from stagejit.stages.activity import backward_path, downstream, reads_of
 
 
+class _Backward:
+    """A backward pass that is being built. It takes the `saved` values, and recomputes the others that it reads."""
+
+    def __init__(self, graph: Graph, saved: Sequence[Value], active: set[Value]) -> None:
+        self.graph, self.active = graph, active
+        self.builder = GraphBuilder(graph.stage + 1)
+        self._recalled = {value: self.builder.input(value.type) for value in saved}
+        self._producers = {output: node for node in graph.nodes for output in node.outputs}
+
+    def recall(self, value: Value) -> Value:
+        if value not in self._recalled and not isinstance(value, Constant):
+            for operand in self._producers[value].operands:
+                self.recall(operand)
+            self.builder.copy(self._producers[value], self._recalled)
+        return self._recalled.get(value, value)
+
+    def needed(self, node: Node) -> tuple[bool, ...]:
+        return tuple(x in self.active for x in node.operands)
+
+    def arguments(self, node: Node) -> tuple[list[Any], list[Any]]:
+        """The outputs and the operands of `node`, as its rules take them."""
+        reads_outputs, reads = reads_of(node, self.needed(node))
+        operands = [self.recall(x) if kept else x.type for x, kept in zip(node.operands, reads)]
+        outputs = [self.recall(x) if reads_outputs else None for x in node.outputs]
+        self.builder.origin = node.origin
+        return outputs, operands
+
+    def add_mask(self, masks: dict[Value, Mask | None], value: Value, mask: Mask | None) -> None:
+        masks[value] = union(self.builder, masks[value], mask) if value in masks else mask
+
+    def pass_masks(self, node: Node, masks: dict[Value, Mask | None]) -> None:
+        needed, mask = self.needed(node), masks.get(node.output)
+        found: Sequence[Mask | None] = [None] * len(needed)
+        if node.primitive is where or (mask and takes_masks(node.primitive)):
+            operands = self.arguments(node)[1]
+            found = operand_masks(self.builder, node.primitive, mask, node.output.shape, operands, needed, node.attrs)
+        for operand, own, flag in zip(node.operands, found, needed):
+            if flag:
+                self.add_mask(masks, operand, own)
+
+    def masks_from(self, results: Sequence[Value]) -> dict[Value, Mask | None]:
+        """The elements of each value that the results depend on."""
+        masks: dict[Value, Mask | None] = dict.fromkeys(results)
+        for node in backward_path(self.graph, results, self.active)[0]:
+            self.pass_masks(node, masks)
+        return masks
+
+
 def derive(
-    graph: Graph, saved: Sequence[Value], seeded: Sequence[Value], targets: Collection[Value]
+    graph: Graph, saved: Sequence[Value], seeded: Sequence[Value], targets: Collection[Value], results: Sequence[Value]
 ) -> tuple[GraphBuilder, dict[Value, Value]]:
     """The backward pass of `graph`, and in it the gradient by each of the `targets` that has one.
 
     Its inputs are the `saved` values, and then one term of a cotangent for each item of `seeded`.
     """
-    builder = GraphBuilder(graph.stage + 1)
-    recalled = {value: builder.input(value.type) for value in saved}
-    producers = {output: node for node in graph.nodes for output in node.outputs}
+    backward = _Backward(graph, saved, downstream(graph, targets))
+    builder = backward.builder
     cotangents: dict[Value, Value] = {}
-
-    def recall(value: Value) -> Value:
-        if value not in recalled and not isinstance(value, Constant):
-            for operand in producers[value].operands:
-                recall(operand)
-            builder.copy(producers[value], recalled)
-        return recalled.get(value, value)
 
     def accumulate(value: Value, term: Value) -> None:
         cotangents[value] = builder(add, cotangents[value], term) if value in cotangents else term
 
     for value, term in [(value, builder.input(value.type)) for value in seeded]:
         accumulate(value, term)
-    active = downstream(graph, targets)
-    for node in backward_path(graph, seeded, active)[0]:
+    # A later stage's cotangent for a saved value arrives without its mask, which this stage's graph implies.
+    selects = any(node.primitive is where for node in graph.nodes)
+    implied = backward.masks_from(results) if selects and not set(seeded) <= set(results) else {}
+    masks = {value: implied.get(value) for value in seeded}
+    for node in backward_path(graph, seeded, backward.active)[0]:
         given = [cotangents.get(output) for output in node.outputs]
         if not any(given):
             continue
-        derivative, needed = node.primitive.derivative, tuple(x in active for x in node.operands)
-        assert derivative is not None
-        reads_outputs, reads = reads_of(node, needed)
-        operands: list[Any] = [recall(x) if kept else x.type for x, kept in zip(node.operands, reads)]
-        outputs = [recall(x) if reads_outputs else None for x in node.outputs]
-        builder.origin = node.origin
+        outputs, operands = backward.arguments(node)
+        mask, needed = masks.get(node.output), backward.needed(node)
         for operand, gradient in zip(
-            node.operands, derivative.pull_back(builder, given, outputs, operands, needed, node.attrs)
+            node.operands, masked_pull_back(builder, node.primitive, mask, given, outputs, operands, needed, node.attrs)
         ):
             if gradient is not None:
                 accumulate(operand, gradient)
+        if selects:
+            backward.pass_masks(node, masks)
     return builder, {target: cotangents[target] for target in targets if target in cotangents}

@@ -117,7 +117,8 @@ class Stage:
                 f"this function was compiled with nderivs={self.number}, and is being differentiated "
                 f"{self.number + 1} time(s). Pass nderivs={self.number + 1}, or nderivs=None for any order."
             )
-        builder, gradients = derive(graph, [self.slots[slot] for slot in self.saved], seeded, targets)
+        saved, results = [self.slots[slot] for slot in self.saved], graph.outputs[: self.result_count]
+        builder, gradients = derive(graph, saved, seeded, targets, results)
         derived = remove_dead_code(builder.finish(list(gradients.values())))
         used = {*derived.outputs, *(operand for node in derived.nodes for operand in node.operands)}
         takes = tuple(position for position, value in enumerate(derived.inputs) if value in used)

@@ -1,0 +1,123 @@
+"""A NaN in the branch that `where` didn't select reaches no derivative. One that was selected does."""
+
+import mpmath
+import numpy as np
+import pytest
+from harness import all_modes, assert_close, compiled_modes, derivatives, leaf
+
+import stagejit as sj
+
+
+def log_ratio(x):
+    return np.where(abs(x) < 1e-4, 1 - x / 2 + x * x / 3 - x**3 / 4, np.log1p(x) / x)
+
+
+def tower(y, x, order):
+    """The derivatives of an elementwise function."""
+    found = []
+    for _ in range(order):
+        (y,) = sj.grad(y.sum(), [x], create_graph=True)
+        found.append(y)
+    return found
+
+
+@pytest.fixture(autouse=True)
+def quiet():
+    with np.errstate(all="ignore"):
+        yield
+
+
+@all_modes
+def test_a_series_in_place_of_a_singularity(jit):
+    x = leaf(0.0)
+    assert derivatives(jit(log_ratio)(x), x, 3) == pytest.approx([-1 / 2, 2 / 3, -3 / 2], rel=1e-14)
+
+
+@compiled_modes
+def test_inner_gradients_are_masked_too(jit):
+    found = jit(lambda x: tower(log_ratio(x), x, 3))(leaf([0.0, 0.5]))
+    for order, (derivative, at_zero) in enumerate(zip(found, [-1 / 2, 2 / 3, -3 / 2]), 1):
+        assert_close(derivative, [at_zero, float(mpmath.diff(lambda x: mpmath.log1p(x) / x, 0.5, order))], 1e-11)
+
+
+@all_modes
+def test_a_loss_of_the_value_and_its_slope(jit):
+    x = leaf([0.0])
+    y = jit(log_ratio)(x)
+    (slope,) = sj.grad(y.sum(), [x], create_graph=True)
+    # y y' is -1/2 + 11/12 x - 5/4 x**2 + ...
+    assert_close(np.concatenate(tower(y * slope, x, 2)), [11 / 12, -5 / 2])
+
+
+def unit_vectors(d):
+    r = np.sqrt((d * d).sum(1))
+    return np.where(r[:, None] > 0, d / r[:, None], 0.0)
+
+
+def through_movements(d):
+    logs = np.concatenate([np.log(d[:1]), np.sqrt(d[1:])]).T[[1, 0]]
+    return np.where(np.array([False, True]), logs, 1.0).T
+
+
+def through_a_reduction(d):
+    return np.where(np.array([False, True]), np.log(d).prod(1) + np.max(1 / d, axis=1), 0.0)
+
+
+def nested(d):
+    return np.where(d > 0, np.where(d > 3.5, np.log(d), np.sqrt(d)), 2 * d)
+
+
+def overwritten(d):
+    y = np.log(d)
+    y[0] = 0.0
+    return y
+
+
+def missing_data(d):
+    target = np.array([[np.nan, np.nan], [1.0, 2.0]])
+    return np.where(np.isnan(target), 0.0, (d - target) ** 4)
+
+
+@all_modes
+@pytest.mark.parametrize(
+    "fn", [unit_vectors, through_movements, through_a_reduction, nested, overwritten, missing_data]
+)
+def test_a_singular_row_changes_nothing_for_the_others(fn, jit):
+    def gradients(fn, first_row):
+        d = leaf([first_row, [3.0, 4.0]])
+        y, found = np.sin(fn(d)), []
+        for _ in range(3):
+            (g,) = sj.grad(y.sum(), [d], create_graph=True)
+            found.append(g.numpy())
+            y = np.sin(g) * np.array([1.0, 2.0])
+        return np.array(found)
+
+    singular, regular = gradients(jit(fn), [0.0, 0.0]), gradients(fn, [0.7, 0.2])
+    assert np.isfinite(singular).all()
+    assert_close(singular[:, 1], regular[:, 1], 1e-10)
+
+
+@all_modes
+def test_a_selected_nan_is_never_taken_for_zero(jit):
+    x = leaf([0.0, 0.0])
+    (g,) = sj.grad(jit(lambda x: np.where(np.array([True, False]), 0 * np.sqrt(x), x))(x).sum(), [x])
+    assert np.isnan(g[0].item()) and g[1].item() == 1
+
+
+@all_modes
+def test_a_use_outside_the_branch_is_not_masked(jit):
+    def fn(x):
+        root = np.sqrt(x)
+        return np.where(x > 2, root, 0.0) + 3 * root + np.where(x > 2, 0.0, root * root)
+
+    x = leaf([1.0, 4.0])
+    first, second = tower(jit(fn)(x), x, 2)
+    assert_close(first, [2.5, 1.0])
+    assert_close(second, [-0.75, -0.125])
+
+
+@compiled_modes
+def test_an_unused_result_leaves_the_mask_in_force(jit):
+    x = leaf(0.0)
+    masked, _ = jit(lambda x: (np.where(x > 0, root := np.sqrt(x), x), root))(x)
+    assert derivatives(masked, x, 1) == [1]
