@@ -42,7 +42,7 @@ class Job:
     @property
     def streamed(self) -> tuple[Value, ...]:
         """The operands of which each point of the loop reads its own element."""
-        if self.family in (Family.GATHER, Family.CONTRACTION, Family.OPAQUE):
+        if self.family in (Family.GATHER, Family.CONTRACTION, Family.LIBRARY, Family.OPAQUE):
             return ()
         return self.operands[:1] if self.family is Family.SCATTER else self.operands
 
@@ -105,16 +105,19 @@ class Jobs:
 
     def _dense_scratch(self, value: Value) -> Buffer:
         """A buffer that holds just this value, in order, and that has no other role."""
-        buffer, layout = self.view(value)
-        flat = layout.reshaped((value.type.size,))
-        is_dense = (
-            flat is not None and buffer.size == value.type.size and (buffer.size in (0, 1) or flat.strides == (1,))
-        )
-        if buffer.is_scratch and is_dense:
+        buffer = self.view(value).buffer
+        if buffer.is_scratch and buffer.size == value.type.size and self._is_dense(value):
             return buffer
-        target = View(Buffer(value.dtype, value.type.size), Layout.dense(value.shape))
-        self._copy(value, target)
-        return target.buffer
+        return self.view(self._dense_copy(value)).buffer
+
+    def _is_dense(self, value: Value) -> bool:
+        flat = self.view(value).layout.reshaped((value.type.size,))
+        return flat is not None and (value.type.size in (0, 1) or flat.strides == (1,))
+
+    def _dense_copy(self, value: Value) -> Value:
+        copy = Value(value.type)
+        self._copy(value, self._new_view(copy))
+        return copy
 
     def _append(self, job: Job) -> None:
         if 0 not in job.shape:
@@ -149,6 +152,9 @@ class Jobs:
             if scatters or first.type.size == 0:
                 self._copy(Constant(identity("add" if scatters else node.primitive.body, output.dtype)), target)
             self._append(Job(node, first.shape, node.operands, target, follows=scatters))
+        elif node.family is Family.LIBRARY:
+            operands = tuple(x if self._is_dense(x) else self._dense_copy(x) for x in node.operands)
+            self._append(Job(node, output.shape, operands, self._new_view(output)))
         else:
             targets = [self._new_view(each) for each in node.outputs]
             self._append(Job(node, output.shape, node.operands, targets[0]))

@@ -1,22 +1,38 @@
 """Turns each fusion group into a launch of the loop IR."""
 
+import math
+
 import numpy as np
 
 from stagejit.fuse.groups import Group, group_jobs
 from stagejit.fuse.jobs import Job, Jobs
-from stagejit.fuse.loop_ir import Access, Indirection, Launch, Loop, Product, Store, View
+from stagejit.fuse.loop_ir import Access, Indirection, Launch, Loop, Product, Routine, Store, View
 from stagejit.ir.graph import Constant, Graph, Value
 from stagejit.ir.primitive import Family
 from stagejit.ir.scalar import BodyBuilder, Instruction, Scalar
+from stagejit.ops.library import CORE_AXES
 
 
 def launches(graph: Graph, fuse: bool) -> list[Launch]:
     """The work of a lowered graph that has no opaque nodes, in order."""
     jobs = Jobs(graph)
-    return [
-        _product(jobs, group.jobs[0]) if group.jobs[0].family is Family.CONTRACTION else _LoopBuilder(jobs, group).loop
-        for group in group_jobs(jobs, fuse)
-    ]
+    return [_launch(jobs, group) for group in group_jobs(jobs, fuse)]
+
+
+def _launch(jobs: Jobs, group: Group) -> Launch:
+    job = group.jobs[0]
+    if job.family is Family.CONTRACTION:
+        return _product(jobs, job)
+    return _routine(jobs, job) if job.family is Family.LIBRARY else _LoopBuilder(jobs, group).loop
+
+
+def _routine(jobs: Jobs, job: Job) -> Routine:
+    assert job.node is not None
+    name, views = job.node.primitive.body, [job.target, *map(jobs.view, job.operands)]
+    batch = job.operands[0].shape[: -CORE_AXES[name]]
+    cores = tuple(view.layout.shape[len(batch) :] for view in views)
+    operands = tuple(Access(x.buffer, (math.prod(core),), x.layout.offset) for x, core in zip(views, cores))
+    return Routine((math.prod(batch),), operands, (Store(0, 0),), (), name, cores, job.node.attrs)
 
 
 def _product(jobs: Jobs, job: Job) -> Product:

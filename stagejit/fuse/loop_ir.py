@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stagejit.ir.layout import Layout
+from stagejit.ir.primitive import Attrs
 from stagejit.ir.scalar import Instruction
 from stagejit.ir.sizes import estimate
 from stagejit.ir.types import Shape
@@ -105,6 +106,21 @@ OUT, LEFT, RIGHT = range(3)
 @dataclass(frozen=True, eq=False)
 class Product(Launch):
     """A matrix product, with the axes and the operands named above."""
+
+
+@dataclass(frozen=True, eq=False)
+class Routine(Launch):
+    """A library call. Its one axis is the batch, and its operands are the result and then the arguments.
+
+    Each operand is dense from its offset on, with `shape + core` as its shape.
+    """
+
+    name: str
+    cores: tuple[Shape, ...]
+    attrs: Attrs
+
+    def footprint(self, access: Access) -> int:
+        return estimate(self.points * access.strides[0] or access.buffer.size) * access.buffer.dtype.itemsize
 
 
 def identity(combine: str, dtype: np.dtype) -> np.ndarray:

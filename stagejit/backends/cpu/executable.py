@@ -12,11 +12,13 @@ import numpy as np
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu import driver
 from stagejit.backends.cpu.program import Program
+from stagejit.backends.cpu.routines import is_serial
 from stagejit.backends.cpu.threads import POOL
 from stagejit.backends.cpu.timing import Stopwatches
 from stagejit.backends.interface import KernelCost
 from stagejit.fuse.buffers import padded
 from stagejit.fuse.launches import launches
+from stagejit.fuse.loop_ir import Routine
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph, GraphBuilder
 from stagejit.ir.interpreter import interpret
@@ -105,6 +107,8 @@ class CpuExecutable:
                 status = program.interpreter(table, arena, program.constants, *dense, *outputs)
             if status:
                 interpret(self.graph, arrays, sizes)  # which raises NumPy's own error, naming the value at fault
+                if any(isinstance(launch, Routine) and is_serial(launch) for launch in self.launches):
+                    raise np.linalg.LinAlgError("Matrix is singular or not positive definite, to within rounding")
                 raise IndexError("an index is out of bounds")
         return outputs
 

@@ -11,10 +11,11 @@ from stagejit.backends.cpu.calls import Call, Extent, Spec
 from stagejit.backends.cpu.loop_schedule import schedule_loop
 from stagejit.backends.cpu.product_schedule import Pack, schedule_pack, schedule_product
 from stagejit.backends.cpu.regions import Member, find_regions
+from stagejit.backends.cpu.routines import schedule_routine
 from stagejit.backends.cpu.target import Target, host
 from stagejit.backends.cpu.tiling import Task, make_tasks
 from stagejit.fuse.buffers import padded, plan_arena
-from stagejit.fuse.loop_ir import Access, Buffer, Launch, Loop, Product
+from stagejit.fuse.loop_ir import Access, Buffer, Launch, Loop, Product, Routine
 from stagejit.ir.sizes import Size, UndecidedError, evaluator, least, most
 from stagejit.memory import aligned_bytes
 
@@ -42,6 +43,8 @@ def schedule(task: Task, member: Member, target: Target) -> Call:
         return schedule_loop(launch, extents, task.tile, target)
     if isinstance(launch, Product):
         return schedule_product(launch, extents, task.tile, target)
+    if isinstance(launch, Routine):
+        return schedule_routine(launch, *extents)
     assert isinstance(launch, Pack)
     return schedule_pack(launch, extents)
 

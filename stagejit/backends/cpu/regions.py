@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stagejit.backends.cpu import product_schedule as products
+from stagejit.backends.cpu import routines
 from stagejit.backends.cpu.product_schedule import Pack, PackedProduct
 from stagejit.backends.cpu.target import Target
 from stagejit.fuse.loop_ir import (
@@ -30,6 +31,7 @@ from stagejit.fuse.loop_ir import (
     Launch,
     Loop,
     Product,
+    Routine,
     Store,
 )
 from stagejit.ir.sizes import UndecidedError, estimate, exact_quotient, least
@@ -64,6 +66,8 @@ class Write(Enum):
 
 def cycles(launch: Launch, target: Target) -> float:
     """A rough estimate, good enough to compare with the cost of a thread."""
+    if isinstance(launch, Routine):
+        return estimate(launch.points) * routines.operations(launch)
     lanes = target.lanes(max(4, launch.operands[0].buffer.dtype.itemsize))
     per_vector = (
         launch.cost / 2 + len(launch.operands) if isinstance(launch, Loop) else 4 if isinstance(launch, Pack) else 0.6
@@ -98,6 +102,8 @@ def _tileable_axes(launch: Launch) -> list[int]:
     shape = list(map(estimate, launch.shape))
     if isinstance(launch, Pack):
         axes = [0]
+    elif isinstance(launch, Routine):
+        axes = [] if routines.is_serial(launch) else [0]
     elif isinstance(launch, PackedProduct):
         axes = [BATCH, ROWS]
     elif isinstance(launch, Product):
@@ -139,6 +145,8 @@ class _Sorter:
                 self._terms[launch.operands[OUT].buffer] += estimate(launch.shape[INNER])
                 self._rows_against[launch.operands[RIGHT]] += estimate(launch.shape[ROWS])
         for launch in launches:
+            if isinstance(launch, Routine):
+                launch = routines.with_workspace(launch)
             self._place(self._prepared(launch) if isinstance(launch, Product) else launch)
 
     def _copied(self, key: Any, make: Callable[[], tuple[Launch, Access]]) -> Access:

@@ -110,7 +110,8 @@ def _store_narrow_by_columns(task: Task, capacity: int) -> None:
     narrow = {buffer for buffer in task.local if buffer.size // task.rows in range(2, _NARROW + 1)}
     for launch, axis in task.members:
         for position, access in enumerate(launch.operands):
-            if launch.shape[axis or 0] != task.rows or not (isinstance(launch, Loop) or position == LEFT):
+            takes_any_strides = isinstance(launch, Loop) or (isinstance(launch, Product) and position == LEFT)
+            if launch.shape[axis or 0] != task.rows or not takes_any_strides:
                 narrow.discard(access.buffer)
 
     def by_columns(access: Access, axis: int | None) -> Access:

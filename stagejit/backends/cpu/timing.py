@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stagejit.backends.cpu import routines
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg
 from stagejit.backends.cpu.product_schedule import ThinProduct
 from stagejit.backends.cpu.program import kernel_addresses
 from stagejit.backends.cpu.regions import Member
 from stagejit.backends.cpu.tiling import Task
 from stagejit.backends.interface import KernelCost
-from stagejit.fuse.loop_ir import Launch, Loop, Product
+from stagejit.fuse.loop_ir import Launch, Loop, Product, Routine
 
 _MOVES = ("load", "parameter", "literal")
 
@@ -65,6 +66,9 @@ def _describe(launch: Launch) -> tuple[str, int]:
     shape = "x".join(map(str, launch.shape)) or "scalar"
     if isinstance(launch, Product | ThinProduct):
         return f"matmul {shape.removeprefix('1x')}", 2
+    if isinstance(launch, Routine):
+        sizes = "x".join(map(str, (*launch.shape, *launch.cores[-1])))
+        return f"{launch.name} {sizes.removeprefix('1x')}", routines.operations(launch)
     if not isinstance(launch, Loop):
         return f"pack {shape}", 0
     operations = [each.op for each in launch.body if each.op not in _MOVES]

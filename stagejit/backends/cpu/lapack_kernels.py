@@ -1,0 +1,149 @@
+"""Kernels for one matrix of a stack. They make the calls of LAPACK that NumPy makes, in float64 as it does.
+
+Each copies its matrix into the workspace in Fortran's order, and gives whether it failed, if it can.
+"""
+
+import ctypes
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+
+from stagejit.backends.cpu import jit
+from stagejit.backends.cpu.assembly import F64, I32, PTR, Function, Reg, Variable
+from stagejit.backends.cpu.sequence_kernels import Dense, counting
+
+_FUNCTIONS = ("dgesv", "dgetrf", "dpotrf", "dsyevd")  # their addresses are a kernel's static arguments
+_EIGEN_BLOCK = 70  # words of workspace for each row, enough for LAPACK's blocked reduction
+
+
+@cache
+def addresses() -> tuple[int, ...]:
+    capsules = import_module("scipy.linalg.cython_lapack").__pyx_capi__
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(jit.python_api("PyCapsule_GetName"))
+    opened = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
+        jit.python_api("PyCapsule_GetPointer")
+    )
+    return tuple(opened(capsules[name], name_of(capsules[name])) for name in _FUNCTIONS)
+
+
+def _fails(fn: Function, name: str, *arguments: Dense | Reg | str) -> Reg:
+    """Calls LAPACK, which takes every argument by reference and reports in one more."""
+
+    def reference(argument: Dense | Reg | str) -> Reg:
+        if isinstance(argument, Dense):
+            return argument.start
+        slot = fn.allocate("i32")
+        slot.store(fn.const(I32, ord(argument)) if isinstance(argument, str) else argument.to(I32))
+        return slot
+
+    info = reference(fn.integer(0))
+    fn.call(fn.parameters[1].word(_FUNCTIONS.index(name), PTR), None, *map(reference, arguments), info)
+    return info.load(I32).ne(0)
+
+
+@contextmanager
+def _elements(rows: Reg, columns: Reg) -> Iterator[tuple[Reg, Reg]]:
+    with counting(0, rows) as i, counting(0, columns) as j:
+        yield i, j
+
+
+def _transpose(target: Dense, source: Dense, rows: Reg, columns: Reg) -> None:
+    with _elements(rows, columns) as (i, j):
+        target[j * rows + i] = source[i * columns + j]
+
+
+def _loaded(work: Dense, a: Dense) -> tuple[Reg, Dense]:
+    """The number of rows, and the workspace that is left."""
+    rows, columns = a.shape
+    _transpose(work, a, rows, columns)
+    return rows, work.after(rows * columns)
+
+
+def solve(fn: Function, out: Dense, a: Dense, b: Dense, work: Dense) -> Reg:
+    n, solution = _loaded(work, a)
+    _, pivots = _loaded(solution, b)
+    failed = _fails(fn, "dgesv", n, b.shape[1], work, n.max(1), pivots, solution, n.max(1))
+    _transpose(out, solution, b.shape[1], n)
+    return failed
+
+
+def _factored(fn: Function, a: Dense, work: Dense) -> tuple[Reg, Dense, Reg]:
+    """Leaves the LU factors in `work`. Gives the size, the pivots' rows, and whether a pivot is zero."""
+    n, pivots = _loaded(work, a)
+    return n, pivots._replace(ty=I32), _fails(fn, "dgetrf", n, n, work, n.max(1), pivots)
+
+
+def _sign_and_logarithm(fn: Function, a: Dense, work: Dense) -> tuple[Reg, Reg]:
+    n, pivots, singular = _factored(fn, a, work)
+    sign, total = Variable(fn.const(F64, 1)), Variable(fn.const(F64, 0))
+    with counting(0, n) as k:
+        pivot = work[k * n + k]
+        sign.set(((pivot < 0) ^ pivots[k].to(k.ty).ne(k + 1)).select(-sign.get(), sign.get()))
+        total.set(total.get() + fn.call("log", F64, pivot.intrinsic("fabs")))
+    return singular.select(0, sign.get()), singular.select(-math.inf, total.get())
+
+
+def slogdet(fn: Function, out: Dense, a: Dense, work: Dense) -> None:
+    out[0], out[1] = _sign_and_logarithm(fn, a, work)
+
+
+def det(fn: Function, out: Dense, a: Dense, work: Dense) -> None:
+    sign, logarithm = _sign_and_logarithm(fn, a, work)
+    out[0] = sign * fn.call("exp", F64, logarithm)
+
+
+def cofactor(fn: Function, out: Dense, a: Dense, work: Dense) -> None:
+    """The row operations of `ops.linalg.cofactors_by_elimination`, on LAPACK's factors."""
+    n, pivots, _ = _factored(fn, a, work)
+    adjugate = work.after(n * n + n)
+    with _elements(n, n) as (i, j):
+        adjugate[i * n + j] = i.eq(j).to(F64)
+    with counting(0, n) as k:
+        other = pivots[k].to(k.ty) - 1
+        with fn.when(other.ne(k)), counting(0, n) as j:
+            adjugate[k * n + j], adjugate[other * n + j] = adjugate[other * n + j], adjugate[k * n + j]
+    sign = Variable(fn.const(F64, 1))
+    with counting(0, n) as k:
+        sign.set(pivots[k].to(k.ty).ne(k + 1).select(-sign.get(), sign.get()))
+        with counting(k + 1, n) as i:
+            _combine_rows(adjugate, n, i, fn.const(F64, 1), k, work[k * n + i])
+    with _elements(n, n) as (step, i):
+        k = n - 1 - step
+        with fn.when(i.ne(k)):
+            _combine_rows(adjugate, n, i, work[k * n + k], k, (i < k).select(work[k * n + i], 0))
+    with _elements(n, n) as (i, j):
+        out[j * n + i] = sign.get() * adjugate[i * n + j]
+
+
+def _combine_rows(x: Dense, n: Reg, i: Reg, scale: Reg, k: Reg, factor: Reg) -> None:
+    """`x[i] = scale * x[i] - factor * x[k]`."""
+    row, other = x.after(i * n), x.after(k * n)
+    with counting(0, n) as j:
+        row[j] = scale * row[j] - factor * other[j]
+
+
+def cholesky(fn: Function, out: Dense, a: Dense, work: Dense) -> Reg:
+    n, _ = _loaded(work, a)
+    failed = _fails(fn, "dpotrf", "L", n, work, n.max(1))
+    with _elements(n, n) as (i, j):
+        out[i * n + j] = (j <= i).select(work[j * n + i], 0)
+    return failed
+
+
+def eigen_words(n: int) -> int:
+    """The matrix, its eigenvalues, LAPACK's integers and then its floats."""
+    return n * n + n + (5 * n + 3) + (2 * n * n + _EIGEN_BLOCK * n + 1)
+
+
+def eigen(vectors: bool, fn: Function, out: Dense, a: Dense, work: Dense) -> Reg:
+    n, values = _loaded(work, a)
+    integers, floats = values.after(n), values.after(6 * n + 3)
+    spaces = floats, 2 * n * n + _EIGEN_BLOCK * n + 1, integers, 5 * n + 3
+    failed = _fails(fn, "dsyevd", "V" if vectors else "N", "L", n, work, n.max(1), values, *spaces)
+    with counting(0, n) as k:
+        out[k] = values[k]
+    if vectors:
+        _transpose(out.after(n), work, n, n)
+    return failed

@@ -1,0 +1,88 @@
+"""Runs a library call as a step of the driver: a loop over the batch around the routine's kernel."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from stagejit.backends.cpu import lapack_kernels as lapack
+from stagejit.backends.cpu import sequence_kernels as sequences
+from stagejit.backends.cpu.assembly import PTR, Function, Reg, Ty, Variable
+from stagejit.backends.cpu.calls import Call, Extent
+from stagejit.fuse.loop_ir import Access, Buffer, Routine
+from stagejit.ir.sizes import estimate
+from stagejit.ir.types import FLOAT64
+
+
+class _Kernel(NamedTuple):
+    """`operations` and `words` take the last size of each argument."""
+
+    render: Callable[..., Reg | None]
+    operations: Callable[..., float]
+    words: Callable[..., int] | None = None  # of workspace, which is one more operand
+    calls_lapack: bool = True
+
+
+_KERNELS = {
+    "cumsum": _Kernel(partial(sequences.scan, "add"), lambda n: n, None, False),
+    "cumprod": _Kernel(partial(sequences.scan, "mul"), lambda n: n, None, False),
+    "argsort": _Kernel(sequences.argsort, lambda n: 4 * n * n.bit_length(), lambda n: 4 * n + 1, False),
+    "searchsorted": _Kernel(sequences.searchsorted, lambda n, keys: 4 * keys * n.bit_length(), None, False),
+    "solve": _Kernel(lapack.solve, lambda n, k: 2 * n * n * (n / 3 + k), lambda n, k: n * (n + k + 1)),
+    "det": _Kernel(lapack.det, lambda n: 2 * n**3 / 3, lambda n: n * (n + 1)),
+    "slogdet": _Kernel(lapack.slogdet, lambda n: 2 * n**3 / 3, lambda n: n * (n + 1)),
+    "cofactor": _Kernel(lapack.cofactor, lambda n: 5 * n**3, lambda n: n * (2 * n + 1)),
+    "cholesky": _Kernel(lapack.cholesky, lambda n: n**3 / 3, lambda n: n * n),
+    "eigh": _Kernel(partial(lapack.eigen, True), lambda n: 4 * n**3, lapack.eigen_words),
+    "eigvalsh": _Kernel(partial(lapack.eigen, False), lambda n: 4 * n**3 / 3, lapack.eigen_words),
+}
+
+
+def is_serial(routine: Routine) -> bool:
+    """LAPACK has threads and locks of its own, so one thread makes all the calls, in one workspace."""
+    return _KERNELS[routine.name].calls_lapack
+
+
+def operations(routine: Routine) -> int:
+    """Roughly, for one item of the batch."""
+    return math.ceil(_KERNELS[routine.name].operations(*[estimate(core[-1]) for core in routine.cores[1:]]))
+
+
+def with_workspace(routine: Routine) -> Routine:
+    if (count := _KERNELS[routine.name].words) is None:
+        return routine
+    words = count(*[core[-1] for core in routine.cores[1:]])
+    size, stride = (words, 0) if is_serial(routine) else (routine.points * words, words)
+    return replace(routine, operands=(*routine.operands, Access(Buffer(FLOAT64, size), (stride,))))
+
+
+class RoutineSpec(NamedTuple):
+    """Its extents are the batch, each operand's stride, and the arguments' sizes."""
+
+    name: str
+    types: tuple[Ty, ...]
+    ranks: tuple[int, ...]
+    attrs: tuple[tuple[str, Any], ...]
+
+    def render(self) -> Function:
+        fn = Function(PTR, PTR)
+        dynamic, count = fn.parameters[0], len(self.types)
+        starts = [dynamic.word(at, PTR) for at in range(count)]
+        batch, *words = (dynamic.word(count + at) for at in range(1 + count + sum(self.ranks)))
+        strides, sizes = words[:count], iter(words[count:])
+        shapes = [tuple(next(sizes) for _ in range(rank)) for rank in self.ranks]
+        status = Variable(fn.integer(0))
+        with fn.loop(0, batch) as item:
+            arrays = [sequences.Dense(*each).after(item * by) for *each, by in zip(starts, self.types, shapes, strides)]
+            if (failed := _KERNELS[self.name].render(fn, *arrays, **dict(self.attrs))) is not None:
+                status.set(failed.select(1, status.get()))
+        return fn.finish(status.get())
+
+
+def schedule_routine(routine: Routine, batch: Extent) -> Call:
+    shapes = [(), *routine.cores[1:], ()][: len(routine.operands)]
+    types = tuple(Ty.of(access.buffer.dtype) for access in routine.operands)
+    spec = RoutineSpec(routine.name, types, tuple(map(len, shapes)), tuple(routine.attrs.items()))
+    sizes = [*(access.strides[0] for access in routine.operands), *(size for shape in shapes for size in shape)]
+    return Call(spec, (batch, *map(Extent, sizes)), lapack.addresses() if is_serial(routine) else ())

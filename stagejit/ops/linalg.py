@@ -1,0 +1,211 @@
+"""Dense linear algebra on stacks of square matrices. As in NumPy, float32 is computed in float64.
+
+`cholesky`, `eigh` and `eigvalsh` read only the lower triangle, so their gradients are zero above it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from stagejit.ir.layout import Span, along
+from stagejit.ir.primitive import Apply, Attrs, Derivative, Example, Primitive, Rules
+from stagejit.ir.types import Shape, Type
+from stagejit.ops.arithmetic import abs_, add, div, less_equal, mul, neg, sub, where
+from stagejit.ops.contraction import matmul
+from stagejit.ops.library import routine
+from stagejit.ops.movement import slice_, transpose
+from stagejit.ops.reductions import max_
+from stagejit.ops.shaping import broadcast, reshaped, sum_
+
+_POSITIVE = np.array([[[2, 0.3, -0.4], [0.5, 3, 0.1], [-0.2, 0.7, 5]], [[4, 1, 0], [-0.6, 1, 0.2], [0.9, 0.4, 2.5]]])
+_EXAMPLES = Example((_POSITIVE,), {}), Example(((3, 1, 1),), {}, 1.0, 2.0)
+
+
+def _on_matrices(
+    name: str,
+    core_shape: Callable[..., Shape],
+    evaluate: Callable[..., Any],
+    derivative: Derivative,
+    examples: tuple[Example, ...] = _EXAMPLES,
+) -> Primitive:
+    """`core_shape` gives that of one result from each operand's number of columns."""
+
+    def infer(a: Any, *others: Any) -> Type:
+        if a.dtype.kind != "f":
+            raise TypeError(f"{name} needs floating-point matrices")
+        if any(x.shape[-2] != a.shape[-1] for x in (a, *others)):
+            raise ValueError(f"{name}: the matrix must be square, and any other must have as many rows")
+        return Type(a.dtype, a.shape[:-2] + core_shape(*[x.shape[-1] for x in (a, *others)]))
+
+    return routine(name, 2, infer, evaluate, derivative, *examples)
+
+
+def flipped(ap: Apply, x: Any) -> Any:
+    rank = len(x.shape)
+    return ap(transpose, x, axes=(*range(rank - 2), rank - 1, rank - 2))
+
+
+def _product(ap: Apply, x: Any, y: Any) -> Any:
+    if len(x.shape) <= 3:
+        return ap(matmul, x, y)
+    stacks = [reshaped(ap, each, (math.prod(x.shape[:-2]), *each.shape[-2:])) for each in (x, y)]
+    return reshaped(ap, ap(matmul, *stacks), (*x.shape[:-1], y.shape[-1]))
+
+
+def _rows(ap: Apply, x: Any, start: int, count: int) -> Any:
+    return ap(slice_, x, window=along(x.shape, len(x.shape) - 2, Span(start if count else 0, count)))
+
+
+def inverted(ap: Apply, a: Any) -> Any:
+    return ap(solve, a, ap(broadcast, np.eye(a.shape[-1], dtype=a.dtype), shape=a.shape))
+
+
+def _lower_half(ap: Apply, x: Any) -> Any:
+    """The lower triangle, with its diagonal halved."""
+    size = x.shape[-1]
+    return ap(where, np.tri(size, dtype=bool), ap(where, np.eye(size, dtype=bool), ap(mul, x, 0.5), x), 0)
+
+
+def _folded(ap: Apply, g: Any) -> Any:
+    """From the gradient by a symmetric matrix, that by the lower triangle which stands for it."""
+    return _lower_half(ap, ap(add, g, flipped(ap, g)))
+
+
+class _SolveDerivative:
+    """Both gradients come from one solution of the transposed system."""
+
+    def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
+        return needed[0], (True, False)
+
+    def pull_back(
+        self,
+        ap: Apply,
+        cotangents: Sequence[Any],
+        outputs: Sequence[Any],
+        operands: Sequence[Any],
+        needed: Sequence[bool],
+        attrs: Attrs,
+    ) -> Sequence[Any]:
+        by_b = ap(solve, flipped(ap, operands[0]), cotangents[0])
+        by_a = _product(ap, ap(neg, by_b), flipped(ap, outputs[0])) if needed[0] else None
+        return by_a, by_b if needed[1] else None
+
+
+# Raises `LinAlgError` if a matrix is singular.
+solve: Primitive = _on_matrices(
+    "solve",
+    lambda n, k: (n, k),
+    np.linalg.solve,
+    _SolveDerivative(),
+    (Example((_POSITIVE, _POSITIVE[::-1, :, :2]), {}), Example(((3, 1, 1), (3, 1, 2)), {}, 1.0, 2.0)),
+)
+
+
+def cofactors_by_elimination(xp: Any, a: Any) -> Any:
+    """Right at any rank, since it never divides by a pivot that is zero. `xp` is NumPy or a library like it."""
+    size = a.shape[-1]
+    row = xp.arange(size)[:, None]
+    both = xp.concatenate([a, xp.broadcast_to(xp.eye(size, dtype=a.dtype), a.shape)], axis=-1)
+    for k in range(size - 1):
+        best = xp.argmax(xp.where(row >= k, abs(both[..., k : k + 1]), -1), axis=-2)[..., None]
+        top = xp.take_along_axis(both, best, axis=-2)
+        both = xp.where(row == k, top, xp.where(row == best, -both[..., k : k + 1, :], both))  # keeps the determinant
+        pivot = top[..., k : k + 1]
+        both = both - xp.where(row > k, both[..., k : k + 1] / xp.where(pivot == 0, 1, pivot), 0) * top
+    upper, adjugate = xp.triu(both[..., :size]), both[..., size:]
+    for k in reversed(range(size)):
+        column = upper[..., k : k + 1]
+        others = column[..., k : k + 1, :] * adjugate - column * adjugate[..., k : k + 1, :]
+        adjugate = xp.where(row == k, adjugate, others)
+    return xp.swapaxes(adjugate, -1, -2)
+
+
+def _evaluate_cofactor(a: np.ndarray) -> np.ndarray:
+    """However small a pivot is, it cancels between a determinant and an inverse that share their factors."""
+    wide = a.astype(np.float64, copy=False)
+    with np.errstate(all="ignore"):
+        scale = np.linalg.det(wide)[..., None, None]
+        regular = (abs(scale) > 1e-150) & (abs(scale) < 1e150)
+        result = scale * np.linalg.inv(np.where(regular, wide, np.eye(a.shape[-1]))).mT
+        if (rest := ~regular[..., 0, 0]).any():
+            result[rest] = cofactors_by_elimination(np, wide[rest])
+    return result.astype(a.dtype, copy=False)
+
+
+def _cofactor_rule(ap: Apply, g: Any, _out: Any, a: Any) -> Any:
+    """`sum(g * cofactor(a))` is the sum over j of the determinant of `a` with column j taken from `g`.
+
+    That takes n times the work of the formula with an inverse, which loses every digit near a singular matrix.
+    """
+    *batch, size, _ = a.shape
+    replaced = np.eye(size, dtype=bool)[:, None, :]
+    stack = ap(where, replaced, *[reshaped(ap, x, (*batch, 1, size, size)) for x in (g, a)])
+    return ap(sum_, ap(where, replaced, 0, ap(cofactor, stack)), axes=(len(batch),))
+
+
+# The gradient of the determinant: the transposed adjugate.
+cofactor: Primitive = _on_matrices("cofactor", lambda n: (n, n), _evaluate_cofactor, Rules(_cofactor_rule))
+det = _on_matrices(
+    "det",
+    lambda n: (),
+    np.linalg.det,
+    Rules(lambda ap, g, _out, a: ap(mul, reshaped(ap, g, (*g.shape, 1, 1)), ap(cofactor, a))),
+)
+
+
+def _slogdet_rule(ap: Apply, g: Any, _out: Any, a: Any) -> Any:
+    return ap(mul, _rows(ap, reshaped(ap, g, (*g.shape, 1)), 1, 1), flipped(ap, inverted(ap, a)))
+
+
+# The sign and then the logarithm, along a last axis.
+slogdet = _on_matrices("slogdet", lambda n: (2,), lambda a: np.stack(np.linalg.slogdet(a), -1), Rules(_slogdet_rule))
+
+
+def _cholesky_rule(ap: Apply, g: Any, out: Any, _a: Any) -> Any:
+    upper = flipped(ap, out)
+    half_solved = ap(solve, upper, _lower_half(ap, _product(ap, upper, g)))
+    return _folded(ap, ap(solve, upper, flipped(ap, half_solved)))
+
+
+# The lower factor. Raises `LinAlgError` if a matrix is not positive definite.
+cholesky = _on_matrices("cholesky", lambda n: (n, n), np.linalg.cholesky, Rules(_cholesky_rule))
+
+
+def _evaluate_eigh(a: np.ndarray) -> np.ndarray:
+    values, vectors = np.linalg.eigh(a)
+    return np.concatenate([values[..., None, :], vectors], axis=-2)
+
+
+def eigenvectors(ap: Apply, packed: Any) -> Any:
+    return _rows(ap, packed, 1, packed.shape[-1])
+
+
+def _eigh_rule(ap: Apply, g: Any, out: Any, _a: Any) -> Any:
+    """NaN where eigenvalues agree to within rounding: the limit there depends on more than `g` tells."""
+    size = out.shape[-1]
+    if size == 0:
+        return eigenvectors(ap, g)
+    values, vectors, diagonal = _rows(ap, out, 0, 1), eigenvectors(ap, out), np.eye(size, dtype=bool)
+    largest = reshaped(ap, ap(max_, ap(abs_, values), axes=(len(out.shape) - 1,)), (*out.shape[:-2], 1, 1))
+    rounding = ap(mul, largest, 4 * float(np.finfo(out.dtype).eps + size * np.finfo(np.float64).eps))
+    gaps = ap(sub, values, flipped(ap, values))
+    gaps = ap(where, diagonal, 1, ap(where, ap(less_equal, ap(abs_, gaps), rounding), math.nan, gaps))
+    turns = ap(div, _product(ap, flipped(ap, vectors), eigenvectors(ap, g)), gaps)
+    inner = ap(where, diagonal, _rows(ap, g, 0, 1), turns)
+    return _folded(ap, _product(ap, _product(ap, vectors, inner), flipped(ap, vectors)))
+
+
+# A row of ascending eigenvalues, above the matrix whose columns are their eigenvectors.
+eigh = _on_matrices("eigh", lambda n: (n + 1, n), _evaluate_eigh, Rules(_eigh_rule))
+
+
+def _eigvalsh_rule(ap: Apply, g: Any, _out: Any, a: Any) -> Any:
+    vectors = eigenvectors(ap, ap(eigh, a))
+    weighted = ap(mul, vectors, reshaped(ap, g, (*g.shape[:-1], 1, g.shape[-1])))
+    return _folded(ap, _product(ap, weighted, flipped(ap, vectors)))
+
+
+# Apart from `eigh`, so that its first derivative divides by no gap.
+eigvalsh = _on_matrices("eigvalsh", lambda n: (n,), np.linalg.eigvalsh, Rules(_eigvalsh_rule))
