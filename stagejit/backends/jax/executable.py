@@ -1,0 +1,89 @@
+"""The "jax" back end: a stage as one `jax.jit` call."""
+
+import timeit
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from stagejit.backends.counters import TOTALS
+from stagejit.backends.interface import Executable, KernelCost
+from stagejit.backends.jax.meshes import call_partitioned
+from stagejit.backends.jax.render import render
+from stagejit.backends.reference import ReferenceExecutable
+from stagejit.errors import UnsupportedError
+from stagejit.ir.graph import Graph, with_sizes
+from stagejit.ir.interpreter import interpret
+from stagejit.ir.types import FLOAT64
+
+_SIZES_KEPT = 32  # XLA compiles for each shape
+_PROFILED_RUNS = 7
+
+
+def check_precision(dtypes: Iterable[np.dtype]) -> None:
+    if not jax.config.jax_enable_x64 and any(dtype == FLOAT64 for dtype in dtypes):
+        raise UnsupportedError(
+            "float64 needs JAX's x64 mode, and is never narrowed. Use float32, or turn that mode on with "
+            "jax.config.update('jax_enable_x64', True) or JAX_ENABLE_X64=1."
+        )
+
+
+def dtypes_in(graph: Graph) -> set[np.dtype]:
+    return {x.dtype for x in (*graph.inputs, *graph.outputs, *(node.output for node in graph.nodes))}
+
+
+def raise_failure(graph: Graph, arrays: Sequence[Any]) -> NoReturn:
+    if all(getattr(x, "is_fully_addressable", True) for x in arrays):
+        interpret(graph, list(map(np.asarray, arrays)))  # which raises NumPy's own error, naming the value at fault
+    raise ValueError("an index is out of bounds, an integer's exponent is negative, or a matrix can't be factored")
+
+
+class Jitted:
+    """A graph without symbols. It runs with 64-bit types on, so that integers are exact in either mode."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._dtypes = graph, dtypes_in(graph)
+
+        def stage(*arrays: Any) -> tuple[list[Any], Any]:
+            TOTALS.kernels_compiled += 1
+            return render(graph, arrays)
+
+        self._function = jax.jit(stage)
+
+    def __call__(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        check_precision(self._dtypes)
+        # JAX may read an ndarray in place after this call has returned, when its owner is free to change it.
+        arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in arrays]
+        with jax.enable_x64(True):
+            outputs, succeeded = call_partitioned(self._function, arrays)
+        if succeeded is not None and not succeeded:
+            raise_failure(self._graph, arrays)
+        return outputs
+
+
+class JaxExecutable:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._jitted: Callable[[tuple[int, ...]], Jitted] = lru_cache(_SIZES_KEPT)(
+            lambda sizes: Jitted(with_sizes(graph, sizes) if sizes else graph)
+        )
+
+    def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> Sequence[Any]:
+        TOTALS.native_calls += 1
+        outputs = self._jitted(sizes)(arrays)
+        return outputs if any(isinstance(x, jax.Array) for x in arrays) else list(map(np.array, outputs))
+
+    def profile(self, *arrays: Any) -> list[KernelCost]:
+        """XLA's kernels can't be timed apart, so the stage is one row, with the work of the unfused graph."""
+        jitted = self._jitted(())
+        seconds = timeit.repeat(lambda: jax.block_until_ready(jitted(arrays)), number=1, repeat=_PROFILED_RUNS)
+        costs = ReferenceExecutable(self._graph, 0, False).profile(*map(np.asarray, arrays))
+        moved = sum(x.type.nbytes for x in (*self._graph.inputs, *self._graph.outputs))
+        flops, has_product = sum(x.flops for x in costs), any(x.is_product for x in costs)
+        return [KernelCost("XLA program", min(seconds), flops, moved, has_product)]
+
+
+def jax_backend(graph: Graph, results: int, fuse: bool) -> Executable:
+    return JaxExecutable(graph)

@@ -1,0 +1,52 @@
+"""JAX's arrays on the eager tape. Each operation is a stage of one node, so it computes as compiled code does."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from stagejit.backends.jax.executable import Jitted, check_precision
+from stagejit.ir.graph import GraphBuilder
+from stagejit.ir.primitive import Primitive, with_typed_numbers
+from stagejit.ir.types import Type
+
+
+@lru_cache(maxsize=4096)
+def _operation(primitive: Primitive, types: tuple[Type, ...], attrs: tuple[tuple[str, Any], ...]) -> Jitted:
+    builder = GraphBuilder()
+    return Jitted(builder.finish([builder(primitive, *map(builder.input, types), **dict(attrs))]))
+
+
+class _JaxLibrary:
+    backend = "jax"
+    mixes_with_host = True
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+
+    def device_of(self, array: Any) -> str:
+        """JAX itself keeps track of where an array's shards are."""
+        return "jax"
+
+    def evaluate(self, primitive: Primitive, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+        arrays = with_typed_numbers(operands)
+        return _operation(primitive, tuple([Type(x.dtype, x.shape) for x in arrays]), tuple(attrs.items()))(arrays)[0]
+
+    def from_host(self, array: np.ndarray, device: str) -> Any:
+        check_precision([array.dtype])
+        index = device.partition(":")[2]
+        with jax.enable_x64(True):
+            return jax.device_put(np.array(array), jax.local_devices()[int(index)] if index else None)
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return np.asarray(array)
+
+    def copy(self, array: Any) -> Any:
+        """It can't be written to, but its owner may donate it or delete it."""
+        with jax.enable_x64(True):
+            return array.copy()
+
+
+LIBRARY = _JaxLibrary()
