@@ -3,10 +3,11 @@
 import timeit
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental.multihost_utils import process_allgather
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.interface import Executable, KernelCost
@@ -34,10 +35,11 @@ def dtypes_in(graph: Graph) -> set[np.dtype]:
     return {x.dtype for x in (*graph.inputs, *graph.outputs, *(node.output for node in graph.nodes))}
 
 
-def raise_failure(graph: Graph, arrays: Sequence[Any]) -> NoReturn:
-    if all(getattr(x, "is_fully_addressable", True) for x in arrays):
-        interpret(graph, list(map(np.asarray, arrays)))  # which raises NumPy's own error, naming the value at fault
-    raise ValueError("an index is out of bounds, an integer's exponent is negative, or a matrix can't be factored")
+def raise_as_numpy(graph: Graph, arrays: Sequence[Any]) -> None:
+    """NumPy's own error names the value at fault. It has none for some matrices that hold a NaN."""
+    with jax.enable_x64(True):  # every process has seen the same flag, and so joins in
+        arrays = [x if getattr(x, "is_fully_addressable", True) else process_allgather(x, tiled=True) for x in arrays]
+    interpret(graph, list(map(np.asarray, arrays)))
 
 
 class Jitted:
@@ -59,7 +61,7 @@ class Jitted:
         with jax.enable_x64(True):
             outputs, succeeded = call_partitioned(self._function, arrays)
         if succeeded is not None and not succeeded:
-            raise_failure(self._graph, arrays)
+            raise_as_numpy(self._graph, arrays)
         return outputs
 
 

@@ -122,7 +122,9 @@ def elementwise(node: Node, operands: Sequence[Any], require: Callable[[Any], No
     for op, dtype, positions, immediate in builder.positions:
         args = [values[at] for at in positions]
         if op in ("load", "literal"):
-            value = broadcast(operands[int(immediate)] if op == "load" else _literal(immediate, dtype), node.output.shape)
+            value = broadcast(
+                operands[int(immediate)] if op == "load" else _literal(immediate, dtype), node.output.shape
+            )
         elif op == "require":
             value = args[0]
             require(args[1])

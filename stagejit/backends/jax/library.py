@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from stagejit.backends.jax.executable import Jitted, check_precision
+from stagejit.errors import DeviceError
 from stagejit.ir.graph import GraphBuilder
 from stagejit.ir.primitive import Primitive, with_typed_numbers
 from stagejit.ir.types import Type
@@ -36,17 +37,24 @@ class _JaxLibrary:
 
     def from_host(self, array: np.ndarray, device: str) -> Any:
         check_precision([array.dtype])
-        index = device.partition(":")[2]
+        if device != "jax":
+            raise DeviceError(
+                f"there is no device {device!r}; use 'jax', and jax.device_put to choose among its devices"
+            )
         with jax.enable_x64(True):
-            return jax.device_put(np.array(array), jax.local_devices()[int(index)] if index else None)
+            return jax.device_put(np.array(array))
 
     def to_host(self, array: Any) -> np.ndarray:
         return np.asarray(array)
 
-    def copy(self, array: Any) -> Any:
-        """It can't be written to, but its owner may donate it or delete it."""
+    def laid_out_like(self, array: Any, other: Any) -> Any:
+        if not other.committed or array.sharding == other.sharding:
+            return array
         with jax.enable_x64(True):
-            return array.copy()
+            return jax.device_put(array, other.sharding)
+
+    def copy(self, array: Any) -> Any:
+        return array
 
 
 LIBRARY = _JaxLibrary()

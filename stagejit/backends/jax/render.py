@@ -125,7 +125,7 @@ _FAMILIES: dict[Family, Callable[[Node, Sequence[Any], Require], Any]] = {
 
 
 def render(graph: Graph, arrays: Sequence[Any]) -> tuple[list[Any], Any]:
-    """The outputs, and whether NumPy would have given them and not raised. That is None where it is certain."""
+    """The outputs, and a flag that is false if NumPy might have raised. A graph that can't fail has None."""
     known: dict[Value, Any] = dict(zip(graph.inputs, arrays))
     conditions = []
 

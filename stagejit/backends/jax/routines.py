@@ -1,6 +1,97 @@
-"""The library routines, by name. Each takes `require` and then its primitive's operands and attributes."""
+"""The library routines, by name. Each takes `require`, and then its primitive's operands and attributes."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-ROUTINES: dict[str, Callable[..., Any]] = {}
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import lu_factor, lu_solve
+
+Routine = Callable[..., Any]
+
+
+def _in_float64(routine: Routine) -> Routine:
+    """As NumPy's linear algebra is."""
+    return lambda require, *matrices: routine(require, *[x.astype(np.float64) for x in matrices]).astype(
+        matrices[0].dtype
+    )
+
+
+def _pivots(factors: Any) -> Any:
+    """Their product is the determinant."""
+    packed, swaps = factors
+    diagonal = jnp.diagonal(packed, axis1=-2, axis2=-1)
+    return jnp.where(swaps == jnp.arange(swaps.shape[-1]), diagonal, -diagonal)
+
+
+def _solve(require: Any, a: Any, b: Any) -> Any:
+    factors = lu_factor(a)
+    require(_pivots(factors) != 0)
+    return lu_solve(factors, b)
+
+
+def _det(_require: Any, a: Any) -> Any:
+    sign, logarithm = jnp.unstack(_slogdet(_require, a), axis=-1)
+    product = _pivots(lu_factor(a)).prod(-1)
+    return jnp.where(jnp.isfinite(product) & (product != 0), product, sign * jnp.exp(logarithm))
+
+
+def _slogdet(_require: Any, a: Any) -> Any:
+    pivots = _pivots(lu_factor(a))
+    return jnp.stack([jnp.sign(pivots).prod(-1), jnp.log(abs(pivots)).sum(-1)], -1)
+
+
+def _cofactor_at_any_rank(a: Any) -> Any:
+    left, values, right = jnp.linalg.svd(a)
+    others = jnp.where(np.eye(a.shape[-1], dtype=bool), 1, values[..., None, :]).prod(-1)
+    sign = jnp.sign(_det(None, left) * _det(None, right))
+    return jnp.matmul(left * (sign[..., None] * others)[..., None, :], right, precision=lax.Precision.HIGHEST)
+
+
+def _cofactor(_require: Any, a: Any) -> Any:
+    """However small a pivot is, it cancels between a determinant and an inverse that share their factors."""
+    factors = lu_factor(a)
+    scale = _pivots(factors).prod(-1)[..., None, None]
+    quick = scale * lu_solve(factors, jnp.broadcast_to(jnp.eye(a.shape[-1]), a.shape)).mT
+    keep = ((abs(scale) > 1e-150) & (abs(scale) < 1e150)) | ~jnp.isfinite(a).all((-2, -1), keepdims=True)
+    return lax.cond(
+        keep.all(), lambda: quick, lambda: jnp.where(keep, quick, _cofactor_at_any_rank(jnp.where(keep, 0, a)))
+    )
+
+
+def _cholesky(require: Any, a: Any) -> Any:
+    factor = lax.linalg.cholesky(a, symmetrize_input=False)
+    require(~jnp.isnan(factor))
+    return factor
+
+
+def _eigh(require: Any, a: Any) -> Any:
+    vectors, values = lax.linalg.eigh(a, symmetrize_input=False)
+    require(~jnp.isnan(values))
+    return jnp.concatenate([values[..., None, :], vectors], axis=-2)
+
+
+def _scan(scan: Any) -> Routine:
+    return lambda _require, x: scan(x.astype(np.int64) if x.dtype.kind == "b" else x, x.ndim - 1).astype(x.dtype)
+
+
+def _searchsorted(_require: Any, table: Any, keys: Any, right: bool) -> Any:
+    search = partial(jnp.searchsorted, side="right" if right else "left")
+    return jnp.vectorize(search, signature="(n),(k)->(k)")(table, keys).astype(np.int64)
+
+
+ROUTINES: dict[str, Routine] = {
+    "solve": _in_float64(_solve),
+    "det": _in_float64(_det),
+    "slogdet": _in_float64(_slogdet),
+    "cofactor": _in_float64(_cofactor),
+    "cholesky": _in_float64(_cholesky),
+    "eigh": _in_float64(_eigh),
+    "eigvalsh": _in_float64(lambda require, a: _eigh(require, a)[..., 0, :]),
+    "cumsum": _scan(lax.cumsum),
+    "cumprod": _scan(lax.cumprod),
+    "argsort": lambda _require, x: jnp.argsort(x, stable=True).astype(np.int64),
+    "searchsorted": _searchsorted,
+}
