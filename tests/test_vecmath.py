@@ -1,6 +1,7 @@
 """The inlined maths functions, against mpmath and wider NumPy types."""
 
 import ctypes
+import math
 import re
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -48,6 +49,8 @@ def evaluate(name: str, *operands: np.ndarray, lanes: int = 8) -> np.ndarray:
 def numpy_function(name: str) -> Callable[..., np.ndarray]:
     if name == "sigmoid":  # expit flushes subnormal results to zero
         return lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+    if name == "erfc":  # SciPy's is hundreds of ulp out in the tail
+        return lambda x: np.array([math.erfc(each) for each in x], x.dtype)
     return scipy.special.erf if name == "erf" else getattr(np, name)
 
 
@@ -64,7 +67,7 @@ def mpmath_function(name: str) -> Callable[..., mpmath.mpf]:
 def ulp_errors(name: str, operands: list[np.ndarray], result: np.ndarray) -> np.ndarray:
     """Infinite where a NaN, an infinity or a sign is wrong."""
     info = np.finfo(result.dtype)
-    has_wider = info.bits == 32 or (HAS_WIDER_THAN_FLOAT64 and name != "erf")
+    has_wider = info.bits == 32 or (HAS_WIDER_THAN_FLOAT64 and name not in ("erf", "erfc"))
     wide = np.longdouble if has_wider and info.bits == 64 else np.float64
     with np.errstate(all="ignore"):
         expected = numpy_function(name)(*(operand.astype(wide) for operand in operands))
@@ -212,6 +215,7 @@ def test_exact_cases(dtype: type) -> None:
         ("sigmoid", [0, 40, 1e30, np.inf], [0.5, 1, 1, 1]),
         ("tanh", [20, -20, 1e30, -np.inf], [1, -1, 1, -1]),
         ("erf", [6, -6, 1e30, -np.inf], [1, -1, 1, -1]),
+        ("erfc", [0, -6, 30, np.inf], [1, 2, 0, 0]),
         ("expm1", [-40, -np.inf], [-1, -1]),
         ("asin", [1, -1], [np.pi / 2, -np.pi / 2]),
         ("acos", [0, -1], [np.pi / 2, np.pi]),

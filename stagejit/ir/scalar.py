@@ -5,8 +5,10 @@
 | `add sub mul div neg abs sqrt floor ceil trunc rint copysign` | IEEE 754; integers wrap, and `div` truncates |
 | `rem` | C's remainder. Integer `div` and `rem` must not be given a divisor of 0 or -1 |
 | `maximum minimum` | NaN wins |
-| `lt le eq ne and or xor not shift_right select cast` | as in NumPy |
-| `exp log tanh sin pow` and their kin | within 4 ulp |
+| `lt le eq ne and or xor not select cast` | as in NumPy |
+| `shift_left shift_right` | as in NumPy, but the count must be at least 0 and below the width |
+| `bitcast` | a float's bits as the unsigned integer of its width, or the reverse |
+| `exp log tanh sin pow erfc` and their kin | within 4 ulp |
 | `require` | passes its first operand on, and fails the call where the second is false |
 | `literal`, `parameter`, `load` | a number; a number given at launch; an operand's element |
 """

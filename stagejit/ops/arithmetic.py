@@ -146,7 +146,7 @@ minimum = elementwise(
 )
 
 
-def _by_squaring(multiply: Any, x: Any, exponent: int) -> Any:
+def by_squaring(multiply: Any, x: Any, exponent: int) -> Any:
     squares = [x]
     for _ in range(exponent.bit_length() - 1):
         squares.append(multiply(squares[-1], squares[-1]))
@@ -165,10 +165,10 @@ def _integer_power_rule(ap: Apply, g: Any, _out: Any, x: Any, exponent: int) -> 
 # `x ** exponent` for a fixed exponent that is not negative.
 integer_power: Primitive = elementwise(
     "integer_power",
-    lambda x, exponent: _by_squaring(np.multiply, x, exponent) if exponent else np.ones_like(x),
+    lambda x, exponent: by_squaring(np.multiply, x, exponent) if exponent else np.ones_like(x),
     _integer_power_rule,
     body=lambda b, x, exponent: (
-        _by_squaring(lambda p, q: b("mul", p, q), x, exponent) if exponent else b.literal(1, x.dtype)
+        by_squaring(lambda p, q: b("mul", p, q), x, exponent) if exponent else b.literal(1, x.dtype)
     ),
     cost=2,
     examples=tuple(Example(((3, 5),), {"exponent": exponent}) for exponent in (0, 1, 2, 5)),

@@ -10,7 +10,8 @@ from stagejit.ir.primitive import Example, Family, Primitive, Rules
 from stagejit.ir.types import BOOL, Type, broadcast_shapes
 from stagejit.ops.shaping import filled, sum_to
 
-_EXAMPLE_SHAPES = ((3, 5), (5,))
+_EXAMPLE_SHAPES = ((3, 5), (5,), (3, 1))
+_HIGHEST_ORDER = 100  # beyond it, factorials in the formulas overflow
 
 
 def same_type(*operands: Value, **_attrs: Any) -> Type:
@@ -21,6 +22,18 @@ def same_type(*operands: Value, **_attrs: Any) -> Type:
 
 def boolean_type(*operands: Value) -> Type:
     return Type(BOOL, same_type(*operands).shape)
+
+
+def checked_order(order: int) -> int:
+    if type(order) is not int or not 0 <= order <= _HIGHEST_ORDER:
+        raise ValueError(f"the order of a derivative must be an integer from 0 to {_HIGHEST_ORDER}, not {order}")
+    return order
+
+
+def type_with_order(x: Value, order: int) -> Type:
+    """For a primitive that is a function's derivative of any `order`."""
+    checked_order(order)
+    return x.type
 
 
 def elementwise(

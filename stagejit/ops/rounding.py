@@ -1,9 +1,9 @@
-"""Rounding, and division that rounds down."""
+"""Rounding, and division that rounds."""
 
 import numpy as np
 
 from stagejit.ir.scalar import BodyBuilder, Scalar
-from stagejit.ops.arithmetic import mul, neg
+from stagejit.ops.arithmetic import div, mul, neg, sub
 from stagejit.ops.elementwise import elementwise, flat
 
 floor = elementwise("floor", np.floor, flat)
@@ -17,11 +17,17 @@ def _rounded_up(b: BodyBuilder, left: Scalar, y: Scalar) -> Scalar:
     return b("and", b("ne", left, 0), b("xor", b("lt", left, 0), b("lt", y, 0)))
 
 
+def _is_minus_one(b: BodyBuilder, y: Scalar) -> Scalar:
+    return b("and", b("eq", y, -1), b("lt", y, 0))
+
+
+def _safe_divisor(b: BodyBuilder, y: Scalar) -> Scalar:
+    """The processor traps on a divisor of 0, and on -1 under the least integer. NumPy gives 0, and wraps."""
+    return b("select", b("or", b("eq", y, 0), _is_minus_one(b, y)), 1, y)
+
+
 def _integer_divmod(b: BodyBuilder, x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
-    # The processor traps on a divisor of 0, and on -1 under the least integer. NumPy gives 0, and wraps.
-    by_zero = b("eq", y, 0)
-    negates = b("and", b("eq", y, -1), b("lt", y, 0))
-    divisor = b("select", b("or", by_zero, negates), 1, y)
+    by_zero, negates, divisor = b("eq", y, 0), _is_minus_one(b, y), _safe_divisor(b, y)
     quotient, left = b("div", x, divisor), b("rem", x, divisor)
     adjust = _rounded_up(b, left, y)
     quotient = b("select", adjust, b("sub", quotient, 1), quotient)
@@ -54,5 +60,19 @@ remainder = elementwise(
     lambda ap, g, _out, _x, _y: g,
     lambda ap, g, _out, x, y: ap(neg, ap(mul, g, ap(floor_divide, x, y))),
     body=lambda b, x, y: _divmod(b, x, y)[1],
+    cost=40,
+)
+
+
+def _fmod_body(b: BodyBuilder, x: Scalar, y: Scalar) -> Scalar:
+    return b("rem", x, y if x.dtype.kind == "f" else _safe_divisor(b, y))
+
+
+fmod = elementwise(
+    "fmod",
+    np.fmod,
+    lambda ap, g, _out, _x, _y: g,
+    lambda ap, g, out, x, y: ap(mul, g, ap(rint, ap(div, ap(sub, out, x), y))),
+    body=_fmod_body,
     cost=40,
 )

@@ -1,16 +1,22 @@
-"""Roots, powers, and the exponential and trigonometric functions."""
+"""Roots, powers, and the exponential and trigonometric functions.
+
+A rule is differentiated in its turn, so its form matters beyond its value: no later order may subtract
+nearly equal terms, or multiply zero by infinity, where the true derivative is an ordinary number.
+"""
 
 import math
 from collections.abc import Callable
+from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
 import scipy.special
 
-from stagejit.ir.primitive import Apply, Primitive
+from stagejit.ir.primitive import Apply, Example, Primitive
 from stagejit.ir.scalar import BodyBuilder, Scalar
-from stagejit.ops.arithmetic import add, and_, div, equal, mul, neg, sub, where
-from stagejit.ops.elementwise import elementwise
+from stagejit.ops.arithmetic import abs_, add, div, equal, less, mul, neg, sub, where
+from stagejit.ops.elementwise import elementwise, type_with_order
+from stagejit.ops.formulas import body_of, evaluation_of, polynomial
 
 _POSITIVE, _INSIDE_UNIT = (0.3, 3.0), (-0.8, 0.8)
 
@@ -19,8 +25,8 @@ def _costly(name: str, evaluate: Callable[..., Any], *rules: Callable[..., Any],
     return elementwise(name, evaluate, *rules, cost=20, **fields)
 
 
-def _one_plus_square(ap: Apply, x: Any) -> Any:
-    return ap(add, ap(mul, x, x), 1)
+def _by_formula(name: str, formula: Callable[..., Any], *rules: Callable[..., Any], **fields: Any) -> Primitive:
+    return elementwise(name, evaluation_of(formula), *rules, body=body_of(formula), **fields)
 
 
 def _one_minus_square(ap: Apply, x: Any) -> Any:
@@ -28,7 +34,9 @@ def _one_minus_square(ap: Apply, x: Any) -> Any:
 
 
 def _one_minus_square_near_one(ap: Apply, x: Any) -> Any:
-    return ap(mul, ap(sub, 1, x), ap(add, x, 1))
+    """The product is accurate near 1, but its derivative cancels near 0."""
+    product = ap(mul, ap(sub, 1, x), ap(add, x, 1))
+    return ap(where, ap(less, ap(abs_, x), 0.5), _one_minus_square(ap, x), product)
 
 
 def _evaluate_sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -43,38 +51,69 @@ def _evaluate_sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarra
 sqrt: Primitive = elementwise(
     "sqrt", np.sqrt, lambda ap, g, out, _x: ap(div, g, ap(mul, out, 2)), domain=_POSITIVE, cost=6
 )
-cbrt = _costly("cbrt", np.cbrt, lambda ap, g, out, _x: ap(div, g, ap(mul, ap(mul, out, out), 3)), domain=_POSITIVE)
-hypot = _costly(
+cbrt = _costly("cbrt", np.cbrt, lambda ap, g, out, _x: ap(div, ap(div, g, out), ap(mul, out, 3)), domain=_POSITIVE)
+
+
+def _direction_formula(x: Any, y: Any) -> Any:
+    longer = np.maximum(abs(x), abs(y))
+    x, y = (np.where(abs(side) == longer, np.sign(side), side / longer) for side in (x, y))
+    return x / np.sqrt(np.maximum(x * x + y * y, 1))
+
+
+def _over_radius(ap: Apply, numerator: Any, x: Any, y: Any) -> Any:
+    """For a numerator that is 0 at the origin, where the result is 0 too."""
+    radius = ap(hypot, x, y)
+    return ap(div, numerator, ap(where, ap(equal, radius, 0), 1, radius))
+
+
+def _turn(ap: Apply, g: Any, x: Any, y: Any) -> Any:
+    """`g * x / (x**2 + y**2)`, without the squares, which would overflow or underflow first."""
+    return ap(mul, g, _over_radius(ap, ap(_direction, x, y), x, y))
+
+
+# `x / hypot(x, y)`. The quotient rule would cancel where one side is much the longer.
+_direction: Primitive = _by_formula(
+    "direction",
+    _direction_formula,
+    lambda ap, g, _out, x, y: _turn(ap, ap(mul, g, ap(_direction, y, x)), y, x),
+    lambda ap, g, out, x, y: ap(neg, _turn(ap, ap(mul, g, out), y, x)),
+    cost=30,
+)
+hypot: Primitive = _costly(
     "hypot",
     np.hypot,
-    lambda ap, g, out, x, _y: ap(mul, g, ap(div, x, out)),
-    lambda ap, g, out, _x, y: ap(mul, g, ap(div, y, out)),
+    lambda ap, g, _out, x, y: ap(mul, g, ap(_direction, x, y)),
+    lambda ap, g, _out, x, y: ap(mul, g, ap(_direction, y, x)),
 )
 
 exp = _costly("exp", np.exp, lambda ap, g, out, _x: ap(mul, g, out))
 exp2 = _costly("exp2", np.exp2, lambda ap, g, out, _x: ap(mul, g, ap(mul, out, math.log(2))))
 expm1 = _costly("expm1", np.expm1, lambda ap, g, _out, x: ap(mul, g, ap(exp, x)))
 log = _costly("log", np.log, lambda ap, g, _out, x: ap(div, g, x), domain=_POSITIVE)
-log2 = _costly("log2", np.log2, lambda ap, g, _out, x: ap(div, g, ap(mul, x, math.log(2))), domain=_POSITIVE)
-log10 = _costly("log10", np.log10, lambda ap, g, _out, x: ap(div, g, ap(mul, x, math.log(10))), domain=_POSITIVE)
+log2 = _costly("log2", np.log2, lambda ap, g, _out, x: ap(div, ap(mul, g, 1 / math.log(2)), x), domain=_POSITIVE)
+log10 = _costly("log10", np.log10, lambda ap, g, _out, x: ap(div, ap(mul, g, 1 / math.log(10)), x), domain=_POSITIVE)
 log1p = _costly("log1p", np.log1p, lambda ap, g, _out, x: ap(div, g, ap(add, x, 1)), domain=_POSITIVE)
 
 tanh = _costly("tanh", np.tanh, lambda ap, g, out, _x: ap(mul, g, _one_minus_square(ap, out)))
 sigmoid = _costly(
     "sigmoid", _evaluate_sigmoid, lambda ap, g, out, _x: ap(mul, g, ap(mul, out, ap(sub, 1, out))), takes_out=True
 )
-erf = _costly(
-    "erf",
-    scipy.special.erf,
-    lambda ap, g, _out, x: ap(mul, g, ap(mul, ap(exp, ap(neg, ap(mul, x, x))), 2 / math.sqrt(math.pi))),
-)
+
+
+def _bell(ap: Apply, g: Any, x: Any, height: float) -> Any:
+    x = ap(where, ap(less, 30, ap(abs_, x)), 30, x)  # the bell is 0 here, and later orders multiply it by powers of x
+    return ap(mul, g, ap(mul, ap(exp, ap(neg, ap(mul, x, x))), height))
+
+
+erf = _costly("erf", scipy.special.erf, lambda ap, g, _out, x: _bell(ap, g, x, 2 / math.sqrt(math.pi)))
+erfc = _costly("erfc", scipy.special.erfc, lambda ap, g, _out, x: _bell(ap, g, x, -2 / math.sqrt(math.pi)))
 sinh: Primitive = _costly("sinh", np.sinh, lambda ap, g, _out, x: ap(mul, g, ap(cosh, x)))
 cosh: Primitive = _costly("cosh", np.cosh, lambda ap, g, _out, x: ap(mul, g, ap(sinh, x)))
 asinh = _costly("asinh", np.arcsinh, lambda ap, g, _out, x: ap(div, g, ap(hypot, x, 1)))
 acosh = _costly(
     "acosh",
     np.arccosh,
-    lambda ap, g, _out, x: ap(div, g, ap(mul, ap(sqrt, ap(sub, x, 1)), ap(sqrt, ap(add, x, 1)))),
+    lambda ap, g, _out, x: ap(div, ap(div, g, ap(sqrt, ap(sub, x, 1))), ap(sqrt, ap(add, x, 1))),
     domain=(1.3, 3.0),
 )
 atanh = _costly(
@@ -83,26 +122,51 @@ atanh = _costly(
 
 sin: Primitive = _costly("sin", np.sin, lambda ap, g, _out, x: ap(mul, g, ap(cos, x)))
 cos: Primitive = _costly("cos", np.cos, lambda ap, g, _out, x: ap(neg, ap(mul, g, ap(sin, x))))
-tan = _costly("tan", np.tan, lambda ap, g, out, _x: ap(mul, g, _one_plus_square(ap, out)), domain=_INSIDE_UNIT)
+tan = _costly("tan", np.tan, lambda ap, g, out, _x: ap(mul, g, ap(add, ap(mul, out, out), 1)), domain=_INSIDE_UNIT)
 
 
 def _asin_rule(ap: Apply, g: Any, _out: Any, x: Any) -> Any:
     return ap(div, g, ap(sqrt, _one_minus_square_near_one(ap, x)))
 
 
-def _over_radius_squared(ap: Apply, side: Any, y: Any, x: Any) -> Any:
-    radius = ap(hypot, y, x)  # the sum of the squares would overflow or underflow first
-    return ap(div, ap(div, side, radius), radius)
+def _atan_rule(ap: Apply, g: Any, _out: Any, x: Any) -> Any:
+    radius = ap(hypot, x, 1)  # with `1 + x * x`, later orders would underflow long before their results do
+    return ap(div, ap(div, g, radius), radius)
 
 
 asin = _costly("asin", np.arcsin, _asin_rule, domain=_INSIDE_UNIT)
 acos = _costly("acos", np.arccos, lambda ap, g, _out, x: ap(neg, _asin_rule(ap, g, _out, x)), domain=_INSIDE_UNIT)
-atan = _costly("atan", np.arctan, lambda ap, g, _out, x: ap(div, g, _one_plus_square(ap, x)))
+atan = _costly("atan", np.arctan, _atan_rule)
 atan2 = _costly(
     "atan2",
     np.arctan2,
-    lambda ap, g, _out, y, x: ap(mul, g, _over_radius_squared(ap, x, y, x)),
-    lambda ap, g, _out, y, x: ap(neg, ap(mul, g, _over_radius_squared(ap, y, y, x))),
+    lambda ap, g, _out, y, x: _turn(ap, g, x, y),
+    lambda ap, g, _out, y, x: ap(neg, _turn(ap, g, y, x)),
+)
+
+
+def _sinc_formula(x: Any, order: int) -> Any:
+    """Taylor's series near 0. Further out, where it is stable, the recurrence from `x * sinc(x) = sin(x)`."""
+    reach, odd = 1 + 0.4 * order, order % 2
+    powers = takewhile(lambda j: reach**j / math.factorial(j) > 1e-18, count(odd, 2))
+    # In units of `reach`, the coefficients stay within the range of float32.
+    weights = [(-1) ** ((j + order) // 2) * reach**j / math.factorial(j) / (j + order + 1) for j in powers]
+    scaled = x / reach
+    near, far = polynomial(scaled * scaled, weights), np.sin(x) / x
+    for n in range(1, order + 1):
+        wave = np.cos(x) if n % 2 else np.sin(x)
+        far = ((wave if n % 4 < 2 else -wave) - n * far) / x
+    return np.where(abs(x) < reach, near * scaled if odd else near, far)
+
+
+# A derivative of `sin(x) / x`.
+sinc: Primitive = _by_formula(
+    "sinc",
+    _sinc_formula,
+    lambda ap, g, _out, x, order: ap(mul, g, ap(sinc, x, order=order + 1)),
+    infer=type_with_order,
+    cost=60,
+    examples=(Example(((3, 5),), {"order": 0}, -4.0, 4.0),),
 )
 
 # The sigmoid, with a derivative that stays accurate where it rounds to 1, at the price of a second evaluation.
@@ -113,12 +177,21 @@ _softplus_slope: Primitive = _costly(
     body=lambda b, x: b("sigmoid", x),
 )
 
+# `x - y`, but equal infinities are a tie like any other.
+gap = _by_formula(
+    "gap",
+    lambda x, y: np.where(x == y, 0, x - y),
+    lambda ap, g, _out, _x, _y: g,
+    lambda ap, g, _out, _x, _y: ap(neg, g),
+    cost=3,
+)
+
 # A primitive of its own, since the stable formula's kinks would spoil the derivatives where x equals y.
 logaddexp = elementwise(
     "logaddexp",
     np.logaddexp,
-    lambda ap, g, _out, x, y: ap(mul, g, ap(_softplus_slope, ap(sub, x, y))),
-    lambda ap, g, _out, x, y: ap(mul, g, ap(_softplus_slope, ap(sub, y, x))),
+    lambda ap, g, _out, x, y: ap(mul, g, ap(_softplus_slope, ap(gap, x, y))),
+    lambda ap, g, _out, x, y: ap(mul, g, ap(_softplus_slope, ap(gap, y, x))),
     body=lambda b, x, y: b(
         "add",
         b("maximum", x, y),
@@ -126,12 +199,6 @@ logaddexp = elementwise(
     ),
     cost=45,
 )
-
-
-def _power_base_rule(ap: Apply, g: Any, _out: Any, x: Any, y: Any) -> Any:
-    # Only 0 ** 0 is guarded: guarding every zero exponent would spoil the mixed second derivative.
-    lowered = ap(where, ap(and_, ap(equal, x, 0), ap(equal, y, 0)), 0, ap(sub, y, 1))
-    return ap(mul, g, ap(mul, y, ap(power, x, lowered)))
 
 
 def _power_exponent_rule(ap: Apply, g: Any, out: Any, x: Any, _y: Any) -> Any:
@@ -150,5 +217,22 @@ def _power_body(b: BodyBuilder, x: Scalar, y: Scalar) -> Scalar:
 
 
 power: Primitive = elementwise(
-    "pow", np.power, _power_base_rule, _power_exponent_rule, body=_power_body, domain=_POSITIVE, cost=60
+    "pow",
+    np.power,
+    lambda ap, g, _out, x, y: ap(mul, g, ap(_monomial, y, x, ap(sub, y, 1))),
+    _power_exponent_rule,
+    body=_power_body,
+    domain=_POSITIVE,
+    cost=60,
+)
+
+# `factor * x ** y`, which is 0 where the factor is, even if the power is infinite: a polynomial's derivatives end.
+_monomial: Primitive = _by_formula(
+    "monomial",
+    lambda factor, x, y: factor * np.power(np.where(factor == 0, 1, x), y),
+    lambda ap, g, _out, _factor, x, y: ap(mul, g, ap(power, x, y)),
+    lambda ap, g, _out, factor, x, y: ap(mul, g, ap(_monomial, ap(mul, factor, y), x, ap(sub, y, 1))),
+    lambda ap, g, out, _factor, x, _y: _power_exponent_rule(ap, g, out, x, _y),
+    domain=(0.5, 1.5),
+    cost=60,
 )

@@ -44,7 +44,9 @@ OPERATIONS: dict[str, Callable[..., Reg]] = {
     "or": operator.or_,
     "xor": operator.xor,
     "not": operator.invert,
+    "shift_left": operator.lshift,
     "shift_right": operator.rshift,
+    "bitcast": lambda x: x.bitcast("u" if x.ty.kind == "f" else "f"),
     "select": Reg.select,
 }
 

@@ -1,24 +1,119 @@
 """Calls of a ufunc that have keywords, or that go through one of its methods."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stagejit.eager.tensor import IMPLEMENTATIONS, store
+from stagejit.eager.dynamic import current
+from stagejit.eager.numpy_api.registry import implements, require_default
+from stagejit.eager.numpy_api.special import log_sum_exp
+from stagejit.eager.numpy_api.ufuncs import as_dtype, given_dtype, tensors_of, weak_operand, where
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, operand, store
 from stagejit.errors import UnsupportedError
+from stagejit.ir.types import BOOL, supported
 
 
 def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    out = kwargs.pop("out", None)
+    outs = kwargs.pop("out", (None,) * ufunc.nout)
+    if method == "outer" and ufunc in IMPLEMENTATIONS:
+        x, y = tensors_of([operand(each) for each in inputs])
+        method, inputs = "__call__", (x.reshape(x.shape + (1,) * y.ndim), y)
+    name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
     implementation = IMPLEMENTATIONS.get(ufunc if method == "__call__" else (ufunc, method))
-    if implementation is None or (kwargs and method == "__call__"):
-        name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
-        what = f"the argument {', '.join(kwargs)} of {name}" if implementation else f"the ufunc {name}"
-        raise UnsupportedError(f"{what} is not supported on stagejit tensors")
-    if out is not None and len(out) > 1:
-        raise UnsupportedError(f"the argument out of {ufunc.__name__} is not supported on stagejit tensors")
+    if implementation is None:
+        raise UnsupportedError(f"the ufunc {name} is not supported on stagejit tensors")
+    if method == "__call__" and ufunc.signature is None:
+        return _elementwise(ufunc, inputs, outs, **kwargs)
     result = implementation(*inputs, **kwargs)
-    return result if out is None else store(out[0], result, ufunc)
+    if outs[0] is None:
+        return result
+    if outs[0].shape != result.shape and method != "__call__":
+        raise ValueError(f"the output of {name} has shape {outs[0].shape}, but the result has shape {result.shape}")
+    return store(outs[0], result, ufunc)
 
 
 IMPLEMENTATIONS["ufunc"] = _call
+
+
+def _loop(ufunc: np.ufunc, values: list[Any], outs: tuple[Any, ...], options: dict[str, Any]) -> tuple[np.dtype, ...]:
+    """The dtypes that the operands are converted to. NumPy itself judges the options, on empty arrays."""
+    given = [given_dtype(x) for x in values]
+    samples = [current(x) if isinstance(kind, type) else np.empty(0, kind) for x, kind in zip(values, given)]
+    with np.errstate(all="ignore"):
+        ufunc(*samples, out=tuple(None if out is None else np.empty(0, out.dtype) for out in outs), **options)
+    if options["dtype"] is None:
+        return ()
+    signature = (None,) * ufunc.nin + (np.dtype(options["dtype"]),) * ufunc.nout
+    if getattr(np, ufunc.__name__, None) is not ufunc:  # SciPy's have one dtype throughout, and can't be asked
+        return signature[-1:] * ufunc.nin
+    return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature, casting="unsafe")[: ufunc.nin]
+
+
+def _elementwise(
+    ufunc: np.ufunc,
+    inputs: Any,
+    outs: tuple[Any, ...],
+    dtype: Any = None,
+    casting: str = "same_kind",
+    order: str = "K",
+    subok: bool = True,
+    signature: Any = None,
+    **masking: Any,
+) -> Any:
+    require_default(ufunc.__name__, order=(order, "K", "C"), subok=(subok, True), signature=(signature, None))
+    values = [weak_operand(x) for x in inputs]
+    if loop := _loop(ufunc, values, outs, {"dtype": dtype, "casting": casting}):
+        values = [as_dtype(x, supported(each)) for x, each in zip(values, loop)]
+    arrays = iter(tensors_of([x for x in values if not isinstance(x, int | float)]))
+    inputs = [x if isinstance(x, int | float) else next(arrays) for x in values]
+    if not any(isinstance(x, Tensor) for x in inputs):  # only `out` or `where` is a tensor
+        inputs[0] = Tensor(inputs[0])
+    mask = masking.get("where", True)
+    results = IMPLEMENTATIONS[ufunc](*inputs) if mask is True else _masked(ufunc, inputs, mask)
+    delivered = []
+    for result, out in zip(results if ufunc.nout > 1 else [results], outs):
+        result = result if out is None else result.astype(out.dtype, copy=False)
+        if mask is not True:  # without `out`, NumPy leaves these elements uninitialised
+            result = where(mask, result, np.zeros((), result.dtype) if out is None else out)
+        delivered.append(result if out is None else store(out, result, ufunc))
+    return tuple(delivered) if ufunc.nout > 1 else delivered[0]
+
+
+def _masked(ufunc: np.ufunc, inputs: list[Any], mask: Any) -> Any:
+    """The elements left out get harmless operands, so that they raise nothing and put no NaN in a gradient."""
+    if operand(mask).dtype != BOOL:
+        raise TypeError(f"the argument where of {ufunc.__name__} must be boolean")
+    with np.errstate(all="ignore"):
+        return IMPLEMENTATIONS[ufunc](*[where(mask, x, True) if isinstance(x, Tensor) else x for x in inputs])
+
+
+def _reduction(ufunc: np.ufunc, compute: Callable[[Tensor, Any, bool], Any]) -> None:
+    def reduce(array: Tensor, axis: Any = 0, dtype: Any = None, keepdims: bool = False) -> Any:
+        result_dtype = ufunc.reduce(np.ones(1, array.dtype), dtype=dtype).dtype
+        return compute(array.astype(supported(result_dtype), copy=False), axis, keepdims)
+
+    reduce.__name__ = f"{ufunc.__name__}.reduce"
+    implements((ufunc, "reduce"))(reduce)
+
+
+def _skipping_nan(extremum: Callable[..., Any], loser: float, a: Tensor, axis: Any, keepdims: bool) -> Any:
+    if a.dtype.kind != "f":
+        return extremum(a, axis, keepdims=keepdims)
+    found = extremum(where(a == a, a, loser), axis, keepdims=keepdims)
+    return where((a == a).any(axis, keepdims=keepdims), found, np.nan)
+
+
+def _log2_sum_exp2(a: Tensor, axis: Any, keepdims: bool) -> Any:
+    return log_sum_exp(a * math.log(2), axis, keepdims) / math.log(2)
+
+
+_reduction(np.logaddexp, log_sum_exp)
+_reduction(np.logaddexp2, _log2_sum_exp2)
+_reduction(np.fmax, partial(_skipping_nan, np.max, -np.inf))
+_reduction(np.fmin, partial(_skipping_nan, np.min, np.inf))
+_reduction(np.logical_and, lambda a, axis, keepdims: a.all(axis, keepdims=keepdims))
+_reduction(np.logical_or, lambda a, axis, keepdims: a.any(axis, keepdims=keepdims))
+_reduction(np.logical_xor, lambda a, axis, keepdims: a.sum(axis, keepdims=keepdims) % 2 == 1)

@@ -1,20 +1,22 @@
 """Elementwise functions, with NumPy's own promotion."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
-import scipy.special
 
+from stagejit.devices import HOST
 from stagejit.eager.dynamic import Dynamic, current
 from stagejit.eager.handle import read_in_mode
 from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.tape import record
+from stagejit.eager.placement import device_name, placed_like
+from stagejit.eager.tape import Var, owned, record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, number_as, operand, wrap
 from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import PRIMITIVES, Family, Primitive
-from stagejit.ir.types import BOOL, DTYPES, Type, supported
+from stagejit.ir.types import BOOL, DTYPES, FLOAT64, Type, supported
 from stagejit.ops import arithmetic as ops
 from stagejit.ops import transcendental
 from stagejit.ops.shaping import filled
@@ -47,23 +49,28 @@ def promoted(values: Sequence[Any]) -> list[Any]:
 
 
 @cache
-def _loop_dtype(ufunc: np.ufunc, *given: Any) -> np.dtype:
-    first, *others = ufunc.resolve_dtypes((*given, None))[:-1]
-    if first not in DTYPES or any(other != first for other in others):
+def loop_dtypes(ufunc: np.ufunc, *given: Any) -> tuple[np.dtype, ...]:
+    """What `ufunc` converts operands of these dtypes, or these types of Python number, to."""
+    dtypes = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))[: ufunc.nin]
+    if not DTYPES.issuperset(dtypes):
         names = " and ".join(np.dtype(each).name for each in given)
         raise UnsupportedError(f"{ufunc.__name__} of {names} is not supported; convert with .astype first")
-    return first
+    return dtypes
+
+
+def given_dtype(value: Any) -> Any:
+    """Of a weak operand, as `loop_dtypes` takes it."""
+    return _weak_kind(value) or value.dtype
 
 
 def _common(ufunc: np.ufunc, x: Any, y: Any) -> np.dtype:
-    given: list[Any] = [_weak_kind(x) or x.dtype, _weak_kind(y) or y.dtype]
-    return _loop_dtype(ufunc, *given)
+    return loop_dtypes(ufunc, _weak_kind(x) or x.dtype, _weak_kind(y) or y.dtype)[0]
 
 
 def _define(ufunc: np.ufunc, compute: Callable[..., Any]) -> None:
     def unary(x: Any) -> Tensor:
         x = operand(x)
-        return wrap(compute(converted(x, _loop_dtype(ufunc, x.dtype))))
+        return wrap(compute(converted(x, loop_dtypes(ufunc, x.dtype)[0])))
 
     def binary(x: Any, y: Any) -> Tensor:
         x, y = weak_operand(x), weak_operand(y)
@@ -73,11 +80,37 @@ def _define(ufunc: np.ufunc, compute: Callable[..., Any]) -> None:
     IMPLEMENTATIONS[ufunc] = unary if ufunc.nin == 1 else binary
 
 
+def composed(ufunc: np.ufunc) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Implements `ufunc` by a function of tensors, which get the dtypes that NumPy would convert them to."""
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*inputs: Any) -> Any:
+            values = [weak_operand(x) for x in inputs]
+            dtypes = loop_dtypes(ufunc, *map(given_dtype, values))
+            return function(*tensors_of([as_dtype(x, dtype) for x, dtype in zip(values, dtypes)]))
+
+        IMPLEMENTATIONS[ufunc] = call
+        return function
+
+    return register
+
+
+def tensors_of(values: Sequence[Any]) -> list[Tensor]:
+    """Operands as tensors. A bare ndarray joins the others on their device."""
+    like = max((x for x in values if type(x) is Var), key=lambda x: device_name(x) != HOST, default=None)
+    return [wrap(x if type(x) is Var or like is None else placed_like(owned(x), like)) for x in values]
+
+
+def applied(primitive: Primitive, *tensors: Tensor, **attrs: Any) -> Tensor:
+    return wrap(record(primitive, *map(operand, tensors), **attrs))
+
+
 for _primitive in PRIMITIVES.values():
     if _primitive.family is Family.ELEMENTWISE and isinstance(_primitive.evaluate, np.ufunc):
         _define(_primitive.evaluate, partial(record, _primitive))
 
 _define(np.positive, partial(record, ops.copy))
+_define(np.conjugate, partial(record, ops.copy))
 _define(np.fabs, partial(record, ops.abs_))
 _define(np.square, partial(record, ops.integer_power, exponent=2))
 _define(np.deg2rad, lambda x: record(ops.mul, x, np.pi / 180))
@@ -85,9 +118,12 @@ _define(np.rad2deg, lambda x: record(ops.mul, x, 180 / np.pi))
 _define(np.radians, lambda x: record(ops.mul, x, np.pi / 180))
 _define(np.degrees, lambda x: record(ops.mul, x, 180 / np.pi))
 _define(np.isnan, lambda x: record(ops.not_equal, x, x))
-IMPLEMENTATIONS[np.divmod] = lambda x, y: (np.floor_divide(x, y), np.remainder(x, y))
-IMPLEMENTATIONS[np.isinf] = lambda x: abs(x) == np.inf
-IMPLEMENTATIONS[np.isfinite] = lambda x: abs(x) < np.inf
+composed(np.isinf)(lambda x: abs(x) == np.inf)
+composed(np.isfinite)(lambda x: abs(x) < np.inf)
+composed(np.divmod)(divmod)
+composed(np.fmax)(lambda x, y: np.maximum(where(x != x, y, x), where(y != y, x, y)))
+composed(np.fmin)(lambda x, y: np.minimum(where(x != x, y, x), where(y != y, x, y)))
+composed(np.heaviside)(lambda x, at_zero: where(x == 0, at_zero, np.maximum(np.sign(x), 0)))
 IMPLEMENTATIONS[np.logical_not] = lambda x: wrap(record(ops.not_, converted(operand(x), BOOL)))
 
 
@@ -100,18 +136,14 @@ IMPLEMENTATIONS[np.logical_or] = partial(_logical, ops.or_)
 IMPLEMENTATIONS[np.logical_xor] = partial(_logical, ops.xor)
 
 
-def _special(primitive: Primitive, x: Any) -> Tensor:
-    """SciPy's ufuncs can't be asked for their dtypes, so a sample tells."""
-    x = operand(x)
-    dtype = x.dtype if x.dtype.kind == "f" else primitive.evaluate(np.zeros(1, x.dtype)).dtype
-    return wrap(record(primitive, converted(x, dtype)))
+@composed(np.logaddexp2)
+def _logaddexp2(x: Tensor, y: Tensor) -> Tensor:
+    shift = np.maximum(x.detach(), y.detach())  # scaling first would round away a small difference
+    scaled = [applied(transcendental.gap, each, shift) * math.log(2) for each in (x, y)]
+    return shift + np.logaddexp(*scaled) / math.log(2)
 
 
-IMPLEMENTATIONS[scipy.special.expit] = partial(_special, transcendental.sigmoid)
-IMPLEMENTATIONS[scipy.special.erf] = partial(_special, transcendental.erf)
-
-
-def _is_beyond(number: Any, other: Any) -> bool:
+def is_beyond(number: Any, other: Any) -> bool:
     """Whether `number` is a Python int that the integer dtype of `other` can't hold."""
     if type(number) is not int or _weak_kind(other) or other.dtype.kind not in "iu":
         return False
@@ -129,9 +161,9 @@ def _compare_mixed_signs(primitive: Primitive, x: Any, y: Any) -> Any:
 def _compare(primitive: Primitive, swap: bool, x: Any, y: Any) -> Tensor:
     """NumPy compares integers exactly, even where their common dtype would round or overflow."""
     x, y = (weak_operand(y), weak_operand(x)) if swap else (weak_operand(x), weak_operand(y))
-    if _is_beyond(x, y):
+    if is_beyond(x, y):
         return wrap(filled(record, primitive.evaluate(x, 0), Type(BOOL, y.shape)))
-    if _is_beyond(y, x):
+    if is_beyond(y, x):
         return wrap(filled(record, primitive.evaluate(0, y), Type(BOOL, x.shape)))
     dtypes = getattr(x, "dtype", None), getattr(y, "dtype", None)
     if any(each is not None and each.kind == "i" for each in dtypes) and _UINT64 in dtypes:
@@ -167,25 +199,22 @@ def _power(x: Any, y: Any) -> Tensor:
     return wrap(record(transcendental.power, x, as_dtype(y, dtype)))
 
 
-@implements(np.reciprocal)
+@implements(np.float_power)
+def _float_power(x: Any, y: Any) -> Tensor:
+    base = as_dtype(weak_operand(x), FLOAT64)
+    return _power(wrap(base) if type(base) is Var else base, y)
+
+
+@composed(np.reciprocal)
 def _reciprocal(x: Tensor) -> Tensor:
-    if x.dtype.kind != "f":
-        raise UnsupportedError("reciprocal of integers is not supported; convert with .astype first")
-    return 1 / x
+    if x.dtype.kind == "f":
+        return 1 / x
+    with np.errstate(all="ignore"):
+        of_zero = np.reciprocal(np.zeros((), x.dtype))  # an infinity, converted as this processor does
+    return where(x == 0, of_zero, where(abs(x) == 1, x, 0))
 
 
 @implements(np.where)
 def where(condition: Any, x: Any, y: Any) -> Tensor:
     branches = promoted([weak_operand(x), weak_operand(y)])
     return wrap(record(ops.where, converted(operand(condition), BOOL), *branches))
-
-
-@implements(np.clip)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
-    """As in PyTorch, the gradient passes at the bounds themselves."""
-    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
-    result = a if isinstance(a, Tensor) else Tensor(a)
-    for bound, beyond in ((low, np.less), (high, np.greater)):
-        if bound is not None and not (_is_beyond(bound, result) and beyond(bound, 0)):
-            result = where(beyond(result, bound) | np.not_equal(bound, bound), bound, result)
-    return result.copy() if result is a else result

@@ -14,6 +14,7 @@ FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "exp2": exponential.exp2,
     "expm1": exponential.expm1,
     "erf": exponential.erf,
+    "erfc": exponential.erfc,
     "log": logarithm.log,
     "log2": logarithm.log2,
     "log10": logarithm.log10,

@@ -1,4 +1,4 @@
-"""The exponentials, and erf, which is computed through one."""
+"""The exponentials, and erf and erfc, which are computed through one."""
 
 import math
 
@@ -37,7 +37,7 @@ EXPM1 = {
     ),
 }
 
-# erfc(a) = exp(-a - a P(a)) for 0 <= a <= 4 (float32) or 6 (float64). Error of erf @ERFERR.
+# erfc(a) = exp(-a - a P(a)) for 0 <= a <= 4 (float32) or 6 (float64).
 _LOG_ERFC = {
     32: (
         0.12837921,
@@ -73,6 +73,46 @@ _LOG_ERFC = {
         8.741655961529043e-12,
         -4.765612816926071e-13,
         1.182591594036436e-14,
+    ),
+}
+
+# (1 + 2a) exp(a^2) erfc(a) = 1 + u P(2u - 1), for u = a / (a + 2) (float32) or a / (a + 4) (float64). Chebyshev fits.
+_SCALED_ERFC = {
+    32: (
+        0.55395675,
+        -0.7394849,
+        0.40742472,
+        -0.07930823,
+        -0.029125853,
+        0.012957627,
+        0.0043766606,
+        -0.0015960626,
+        -0.00089261297,
+        -7.040734e-05,
+    ),
+    64: (
+        0.465990237251105,
+        -0.7452324709322299,
+        0.7759917751374852,
+        -0.6397976666280901,
+        0.437719534554622,
+        -0.2502538645588786,
+        0.1175931329525018,
+        -0.04325810185188195,
+        0.010862633546966451,
+        -0.0007986939125154794,
+        -0.0007168515658757608,
+        0.00031834040791103445,
+        -1.7100635527722034e-05,
+        -3.1707002322278966e-05,
+        9.268684512042585e-06,
+        2.1737841323924993e-06,
+        -1.5866849052722586e-06,
+        -9.775485155349126e-08,
+        2.3363475160048305e-07,
+        1.1543330999448253e-08,
+        -2.771751591732678e-08,
+        -5.55443486915545e-09,
     ),
 }
 
@@ -136,3 +176,15 @@ def erf(x: Reg) -> Reg:
     fraction = _expm1_near_zero(n.fma(-LN2, -decay))
     scale = power_of_two(exponent)
     return with_sign((-scale).fma(fraction, 1 - scale), x)
+
+
+def erfc(x: Reg) -> Reg:
+    size = at_most(magnitude(x), by_width(x, 10.25, 27.3))
+    u = size / (size + by_width(x, 2, 4))
+    scaled = u.fma(polynomial(u.fma(2, -1), _SCALED_ERFC[x.ty.bits]), 1) / size.fma(2, 1)
+    # The exponential would magnify the rounding of the square. That of the leading half of the bits is exact.
+    square, leading = size * size, (size.bitcast("u") & -int(by_width(x, 2**12, 2**27))).bitcast("f")
+    rounding = (size - leading).fma(size + leading, leading * leading - square)
+    r, exponent = split_multiple_of_ln2(-square, 2 * exponent_bias(x))
+    tail = scale_in_two_steps(scaled.fma(_expm1_near_zero(r - rounding), scaled), exponent)
+    return (x < 0).select(2 - tail, tail)

@@ -1,0 +1,72 @@
+"""SciPy's ufuncs on tensors, and the sums of exponentials."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from stagejit.eager.numpy_api.ufuncs import applied, as_dtype, given_dtype, tensors_of, weak_operand, where
+from stagejit.eager.tape import record
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, wrap
+from stagejit.ir.primitive import Primitive
+from stagejit.ops import gamma, transcendental
+
+
+@cache
+def float_dtype(ufunc: np.ufunc, *given: Any) -> np.dtype:
+    """SciPy's ufuncs can't be asked for their dtypes, so a sample tells."""
+    return ufunc(*[each(1) if isinstance(each, type) else np.ones(1, each) for each in given]).dtype
+
+
+def _direct(ufunc: np.ufunc, primitive: Primitive, **attrs: Any) -> None:
+    def call(x: Any) -> Tensor:
+        x = operand(x)
+        return wrap(record(primitive, converted(x, float_dtype(ufunc, x.dtype)), **attrs))
+
+    IMPLEMENTATIONS[ufunc] = call
+
+
+def _composed(ufunc: np.ufunc, function: Callable[..., Any]) -> None:
+    def call(*inputs: Any) -> Tensor:
+        values = [weak_operand(x) for x in inputs]
+        dtype = float_dtype(ufunc, *map(given_dtype, values))
+        with np.errstate(all="ignore"):  # SciPy's own are silent
+            return function(*tensors_of([as_dtype(x, dtype) for x in values]))
+
+    IMPLEMENTATIONS[ufunc] = call
+
+
+def _times_logarithm(logarithm: np.ufunc, pole: float, x: Tensor, y: Tensor) -> Any:
+    """0 where `x` is. `y` is replaced only where its logarithm isn't finite, which leaves the slope by `x`."""
+    return x * logarithm(where((x == 0) & ((y <= pole) | (y == np.inf)), pole + 1, y))
+
+
+def _logit(p: Tensor) -> Tensor:
+    centred = 2 * p - 1
+    is_central = abs(centred) < 0.5  # where the two logarithms would cancel
+    return where(is_central, 2 * np.arctanh(where(is_central, centred, 0)), np.log(p) - np.log1p(-p))
+
+
+_direct(scipy.special.expit, transcendental.sigmoid)
+_direct(scipy.special.erf, transcendental.erf)
+_direct(scipy.special.erfc, transcendental.erfc)
+_direct(scipy.special.gammaln, gamma.gammaln)
+_direct(scipy.special.digamma, gamma.polygamma, order=0)
+_composed(scipy.special.xlogy, partial(_times_logarithm, np.log, 0))
+_composed(scipy.special.xlog1py, partial(_times_logarithm, np.log1p, -1))
+_composed(scipy.special.logit, _logit)
+_composed(scipy.special.log_expit, lambda x: -np.logaddexp(0, -x))
+
+
+def log_sum_exp(a: Tensor, axis: Any, keepdims: bool) -> Any:
+    """The maximum plus `log1p` of the other terms, which keeps small terms and their derivatives accurate."""
+    if a.size == 0:
+        return a.sum(axis, keepdims=keepdims) - np.inf
+    top = a.max(axis, keepdims=True)
+    is_top = a == top
+    is_alone = is_top.sum(axis, a.dtype, keepdims=True) == 1
+    others = where(is_top & is_alone, 0, np.exp(applied(transcendental.gap, a, top))).sum(axis, keepdims=True)
+    result = top + np.log1p(where(is_alone, others, others - 1))
+    return result if keepdims or not a.ndim else result.squeeze(axis)
