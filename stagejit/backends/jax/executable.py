@@ -1,7 +1,7 @@
 """The "jax" back end: a stage as one `jax.jit` call."""
 
 import timeit
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,34 +12,21 @@ from jax.experimental.multihost_utils import process_allgather
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.interface import Executable, KernelCost
 from stagejit.backends.jax.meshes import call_partitioned
+from stagejit.backends.jax.precision import check_precision, dtypes_in
 from stagejit.backends.jax.render import render
 from stagejit.backends.reference import ReferenceExecutable
-from stagejit.errors import UnsupportedError
 from stagejit.ir.graph import Graph, with_sizes
 from stagejit.ir.interpreter import interpret
-from stagejit.ir.types import FLOAT64
 
 _SIZES_KEPT = 32  # XLA compiles for each shape
 _PROFILED_RUNS = 7
 
 
-def check_precision(dtypes: Iterable[np.dtype]) -> None:
-    if not jax.config.jax_enable_x64 and any(dtype == FLOAT64 for dtype in dtypes):
-        raise UnsupportedError(
-            "float64 needs JAX's x64 mode, and is never narrowed. Use float32, or turn that mode on with "
-            "jax.config.update('jax_enable_x64', True) or JAX_ENABLE_X64=1."
-        )
-
-
-def dtypes_in(graph: Graph) -> set[np.dtype]:
-    return {x.dtype for x in (*graph.inputs, *graph.outputs, *(node.output for node in graph.nodes))}
-
-
-def raise_as_numpy(graph: Graph, arrays: Sequence[Any]) -> None:
+def rerun_in_numpy(graph: Graph, arrays: Sequence[Any]) -> list[Any]:
     """NumPy's own error names the value at fault. It has none for some matrices that hold a NaN."""
     with jax.enable_x64(True):  # every process has seen the same flag, and so joins in
         arrays = [x if getattr(x, "is_fully_addressable", True) else process_allgather(x, tiled=True) for x in arrays]
-    interpret(graph, list(map(np.asarray, arrays)))
+    return interpret(graph, list(map(np.asarray, arrays)))
 
 
 class Jitted:
@@ -61,7 +48,7 @@ class Jitted:
         with jax.enable_x64(True):
             outputs, succeeded = call_partitioned(self._function, arrays)
         if succeeded is not None and not succeeded:
-            raise_as_numpy(self._graph, arrays)
+            rerun_in_numpy(self._graph, arrays)
         return outputs
 
 

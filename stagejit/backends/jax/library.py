@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from stagejit.backends.jax.executable import Jitted, check_precision
+from stagejit.backends.jax.executable import Jitted
+from stagejit.backends.jax.precision import check_precision
 from stagejit.errors import DeviceError
 from stagejit.ir.graph import GraphBuilder
 from stagejit.ir.primitive import Primitive, with_typed_numbers

@@ -1,0 +1,136 @@
+"""`sj.interop.to_jax`: traces a function of tensors, and binds its graph to JAX's arrays."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, wraps
+from types import CodeType, ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+
+from stagejit.backends.counters import TOTALS
+from stagejit.backends.jax.precision import as_jax, narrowed
+from stagejit.closure.captured.facts import ABSENT
+from stagejit.closure.captured.state import CapturedState
+from stagejit.closure.guards import Miss
+from stagejit.closure.replay import Replay
+from stagejit.closure.signature import Static, static_key
+from stagejit.eager.context import GradMode, tracing
+from stagejit.eager.tape import new_var
+from stagejit.eager.tensor import Tensor, wrap
+from stagejit.errors import TracingError
+from stagejit.interop.jax_primitive import Program, bind
+from stagejit.ir.graph import Graph
+from stagejit.ir.types import Type, supported
+from stagejit.stages.stage import Options
+from stagejit.trace import trace_function
+from stagejit.tracing.records import NeedsEagerError, Result, Traced
+
+_SIGNATURES_KEPT = 64
+
+
+def _stand_in(leaf: Type | Static) -> Any:
+    """JAX's tracers have no values, so a function that asks for one is refused."""
+    if isinstance(leaf, Static):
+        return leaf.value
+    data = np.broadcast_to(np.ones((), supported(leaf.dtype)), leaf.shape)
+    return wrap(new_var((data, None))).requires_grad_(leaf.dtype.kind == "f")
+
+
+def _refuse_effects(traced: Traced, state: CapturedState) -> None:
+    changed = state.changed()
+    state.restore()
+    if traced.checks:
+        problem = f"reads a tensor's value in Python at {traced.checks[0].line}; use np.where"
+    elif traced.generators:
+        problem = "draws random numbers; pass them as an argument"
+    elif traced.updates or traced.grads_written or traced.started:
+        problem = "changes an argument or a captured tensor; return the new value"
+    elif changed:
+        problem = f"changes {changed[0].path}"
+    else:
+        return
+    raise TracingError(f"to_jax needs a pure function, and this one {problem}")
+
+
+def _is_code(value: Any) -> bool:
+    return value is ABSENT or isinstance(value, ModuleType | CodeType) or callable(value)
+
+
+class _Trace:
+    """The function for one signature and one state of what it captures."""
+
+    def __init__(self, fn: Callable[..., Any], tree: Any, signature: Sequence[Type | Static]) -> None:
+        def flat(*leaves: Any) -> list[Any]:
+            args, kwargs = jax.tree.unflatten(tree, leaves)
+            results, self._tree = jax.tree.flatten(fn(*args, **kwargs))
+            return results
+
+        TOTALS.traces += 1
+        self._stand_ins = tuple(map(_stand_in, signature))
+        try:
+            state = CapturedState(fn, self._stand_ins, {})
+            self._traced = traced = trace_function(flat, self._stand_ins, {})
+        except NeedsEagerError as error:
+            raise TracingError(f"to_jax can't trace this function: {error}") from None
+        _refuse_effects(traced, state)
+        self._replay = Replay(traced, self._stand_ins, {}, Options(nderivs=0, optimize=False), state)
+        self._has_state = bool(traced.captured) or not all(_is_code(fact.value) for fact in state._facts)
+        self._argument_count = sum(isinstance(x, Type) for x in signature)
+        graph = traced.graph
+        results = [
+            (graph.inputs if x.is_operand else graph.outputs)[x.position] for x in traced.leaves if type(x) is Result
+        ]
+        self._program = Program.of(Graph(graph.inputs, graph.nodes, tuple(results)))
+
+    def match(self) -> Any:
+        """The graph's inputs that are captured tensors, or a `Miss`."""
+        with tracing(None), GradMode(True):
+            found = self._replay.run(self._stand_ins, {}, True)
+        return found if isinstance(found, Miss) else list(map(narrowed, found.inputs[self._argument_count :]))
+
+    def fetch(self) -> list[Any]:
+        if isinstance(captured := self.match(), Miss):
+            raise TracingError(f"{captured.reason} since this function was traced; pass it as an argument")
+        return captured
+
+    def __call__(self, arrays: Sequence[Any], captured: Sequence[Any]) -> Any:
+        # What `jit` has traced, it runs without calling us again. So the program itself asks for the state.
+        if self._has_state and isinstance(jax.lax.optimization_barrier(False), jax.core.Tracer):
+            captured = io_callback(self.fetch, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in captured])
+        outputs = iter(bind(self._program, [*arrays, *map(jnp.array, captured)]))
+        return jax.tree.unflatten(self._tree, [next(outputs) if type(x) is Result else x for x in self._traced.leaves])
+
+
+def _as_arrays(leaves: Sequence[Any]) -> list[Any]:
+    """As in NumPy, a Python float takes the dtype of the arrays. Other leaves that aren't arrays are static."""
+    if any(isinstance(x, Tensor) for x in leaves):
+        raise TypeError("a function from to_jax takes JAX's or NumPy's arrays, not tensors")
+    arrays = [as_jax(x) if isinstance(x, np.ndarray | np.number | np.bool_ | float | jax.Array) else x for x in leaves]
+    floats = [x for x in arrays if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, np.floating)]
+    strong = [x.dtype for x in floats if not x.weak_type]
+    weak = {id(x) for x in floats if x.weak_type and strong}
+    return [x.astype(np.result_type(*strong)) if id(x) in weak else x for x in arrays]
+
+
+def exported(fn: Callable[..., Any]) -> Callable[..., Any]:
+    @lru_cache(_SIGNATURES_KEPT)
+    def latest(*_key: Any) -> dict[str, _Trace]:
+        return {}
+
+    @wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves = _as_arrays(leaves)
+        signature = [Type(x.dtype, x.shape) if isinstance(x, jax.Array) else Static(static_key(x), x) for x in leaves]
+        slot = latest(jax.config.jax_enable_x64, tree, *signature)
+        trace = slot.get("trace")
+        if trace is None or isinstance(captured := trace.match(), Miss):
+            with tracing(None), GradMode(True):
+                trace = slot["trace"] = _Trace(fn, tree, signature)
+            captured = trace.fetch()
+        return trace([x for x in leaves if isinstance(x, jax.Array)], captured)
+
+    return call

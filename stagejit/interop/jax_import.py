@@ -1,0 +1,99 @@
+"""`sj.interop.from_jax`: a JAX function as a node of the tape, whose backward is another such node."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from stagejit.backends.jax.precision import as_jax
+from stagejit.devices import HOST, common_device, device_of, library_of, moved
+from stagejit.eager.context import TRACER
+from stagejit.eager.handle import read_in_mode
+from stagejit.eager.opaque import trace_opaque
+from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, owned, record
+from stagejit.eager.tensor import Tensor, wrap
+from stagejit.ir.primitive import Apply
+from stagejit.ir.types import supported
+
+Flat = Callable[..., Sequence[Any]]  # from JAX's arrays to JAX's arrays
+
+
+def _for_jax(data: Any) -> Any:
+    return as_jax(data if device_of(data) == "jax" else moved(data, HOST))
+
+
+class _JaxNode(TapeNode):
+    def __init__(self, function: Flat, operands: Sequence[Var]) -> None:
+        super().__init__([x.edge for x in operands])
+        self.function = function
+        self.operands: Sequence[Var] | None = operands
+
+    def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
+        if self.operands is None:
+            raise freed_error()
+        function, count = self.function, len(needed)
+        seeded, wanted = sorted(terms), [at for at, flag in enumerate(needed) if flag]
+
+        def pull_back(*arrays: Any) -> Sequence[Any]:
+            def seeded_outputs(*varied: Any) -> list[Any]:
+                """Leaving the others out keeps their cotangents absent, where zeros could make a NaN."""
+                outputs = function(*(dict(enumerate(arrays[:count])) | dict(zip(wanted, varied))).values())
+                return [outputs[at] for at in seeded]
+
+            return jax.vjp(seeded_outputs, *(arrays[at] for at in wanted))[1](list(arrays[count:]))
+
+        cotangents = [terms[at][0] for at in seeded]
+        if ap is record:
+            gradients = _recorded(pull_back, [*self.operands, *map(owned, cotangents)])
+        else:
+            gradients = _evaluated(pull_back, [*(x.data for x in self.operands), *cotangents])
+        return list(map(dict(zip(wanted, gradients)).get, range(count)))
+
+    def release(self, terms: Terms) -> None:
+        self.operands = None
+
+
+def _evaluated(function: Flat, datas: Sequence[Any]) -> list[Any]:
+    """The results are put where the operands are."""
+    device = common_device(datas)
+    outputs = list(map(jnp.asarray, function(*map(_for_jax, datas))))
+    for output in outputs:
+        supported(output.dtype)
+    return [moved(x, device) for x in outputs]
+
+
+def _recorded(function: Flat, operands: Sequence[Var]) -> list[Var]:
+    outputs = _evaluated(function, [x.data for x in operands])
+    node = _JaxNode(function, operands) if any(x.edge for x in operands) else None
+    return [new_var((x, (node, at) if node and x.dtype.kind == "f" else None)) for at, x in enumerate(outputs)]
+
+
+def imported(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(tree: Any, *leaves: Any) -> tuple[Any, ...]:
+        """The results' nesting, and then the results."""
+        operands = {at: read_in_mode(x) for at, x in enumerate(leaves) if isinstance(x, Tensor)}
+
+        def of_arrays(*arrays: Any) -> Any:
+            args, kwargs = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | dict(zip(operands, arrays))).values())
+            return fn(*args, **kwargs)
+
+        # A backward pass runs this record again, so it sees what `fn` captures as that is now.
+        traced, types = jax.make_jaxpr(of_arrays, return_shape=True)(*(_for_jax(x.data) for x in operands.values()))
+        constants = [x if isinstance(x, jax.Array) else jnp.array(x) for x in traced.consts]
+        outputs = _recorded(jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, constants)), list(operands.values()))
+        return jax.tree.structure(types), *map(wrap, outputs)
+
+    @wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves = [Tensor(x) if isinstance(x, np.ndarray) or library_of(x) else x for x in leaves]
+        tracer, name = TRACER.get(), getattr(fn, "__name__", "from_jax")
+        nesting, *results = trace_opaque(tracer, name, apply, [tree, *leaves]) if tracer else apply(tree, *leaves)
+        return jax.tree.unflatten(nesting, results)
+
+    del call.__wrapped__  # `fn` runs on every call, so a compiled caller has nothing of it to guard
+    return call

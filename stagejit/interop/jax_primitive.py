@@ -1,0 +1,226 @@
+"""A graph as a JAX primitive. Each of its derivatives is the same primitive, on a graph that our rules derive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from stagejit.backends.jax.executable import rerun_in_numpy
+from stagejit.backends.jax.precision import check_precision, dtypes_in, narrowed
+from stagejit.backends.jax.render import render
+from stagejit.errors import UnsupportedError
+from stagejit.fuse.lowering import lower
+from stagejit.ir.graph import Graph, GraphBuilder, Value
+from stagejit.ir.primitive import Family
+from stagejit.ir.types import Type
+from stagejit.ops.arithmetic import copy
+from stagejit.ops.shaping import filled
+from stagejit.stages.activity import downstream
+from stagejit.stages.passes import remove_dead_code
+from stagejit.stages.stage import Options, Request, Stage
+
+Positions = tuple[int, ...]
+Batches = tuple[tuple[bool, ...], ...]  # for each `vmap`, outermost first, which inputs have its leading axis
+
+
+def inline(builder: GraphBuilder, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+    renamed = dict(zip(graph.inputs, inputs))
+    for node in graph.nodes:
+        builder.copy(node, renamed)
+    return [renamed.get(x, x) for x in graph.outputs]
+
+
+class Program:
+    """A graph with its derivatives. Each computes what it needs of the one before, which XLA merges under `jit`."""
+
+    def __init__(self, types: Sequence[Type], make_graph: Callable[[], Graph]) -> None:
+        self.types, self._make_graph = types, make_graph
+        self.pull_back, self.push_forward = cache(self._pull_back), cache(partial(_Tangents, self))
+        self.jitted = cache(lambda batches: jax.jit(partial(self.call, batches)))
+
+    @staticmethod
+    def of(graph: Graph) -> Program:
+        pruned = remove_dead_code(graph)
+        check_precision(dtypes_in(pruned))
+        return Program([Type(jax.dtypes.canonicalize_dtype(x.dtype), x.shape) for x in graph.outputs], lambda: pruned)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return self._make_graph()
+
+    def __repr__(self) -> str:
+        return f"<graph {id(self):x}>"
+
+    @cached_property
+    def lowered(self) -> Graph:
+        graph = lower(self.graph, optimize=True)
+        for node in graph.nodes:
+            if node.family is Family.OPAQUE:
+                raise UnsupportedError(f"to_jax can't hand JAX {node.attrs['call']}, which runs as Python")
+        return graph
+
+    @cached_property
+    def _stage(self) -> Stage:
+        builder = GraphBuilder()
+        inputs = [builder.input(x.type) for x in self.graph.inputs]
+        # Each output is a value of its own, even if it repeats another or an input.
+        graph = builder.finish([builder(copy, x) for x in inline(builder, self.graph, inputs)])
+        return Stage(graph, [x.dtype.kind == "f" for x in inputs], Options())
+
+    def _pull_back(self, seeded: Positions, needed: Positions) -> tuple[Program, Positions]:
+        """From the inputs and the `seeded` outputs' cotangents to gradients, and which inputs those are by."""
+        stage, builder = self._stage, GraphBuilder()
+        inputs = [builder.input(x.type) for x in stage.graph.inputs]
+        terms = {stage.results[at] - len(inputs): builder.input(self.types[at]) for at in seeded}
+        wanted = tuple(at in needed for at in range(len(inputs)))
+        variant = stage.next(Request(tuple(terms), wanted, recorded=(True,) * len(terms)))
+        gradients = {}
+        if variant is not None:
+            slots = [*inputs, *inline(builder, stage.graph, inputs)]
+            given = [*(slots[slot] for slot in stage.saved), *terms.values()]
+            taken = [given[at] for at in variant.takes]
+            slots = [*taken, *inline(builder, variant.stage.graph, taken)]
+            gradients = {at: slots[slot] for at, slot in enumerate(variant.gives) if slot is not None}
+        return Program.of(builder.finish(list(gradients.values()))), tuple(gradients)
+
+    def _widened(self, arrays: Sequence[Any]) -> list[Any]:
+        return [x.astype(value.dtype) for x, value in zip(arrays, self.graph.inputs)]
+
+    def _render(self, *arrays: Any) -> tuple[list[Any], Any]:
+        exact, succeeded = render(self.lowered, self._widened(arrays))
+        outputs = [x.astype(type.dtype) for x, type in zip(exact, self.types)]
+        for x, output in zip(exact, outputs):
+            if x.dtype != output.dtype:
+                succeeded = (x == output).all() & (succeeded is None or succeeded)
+        return outputs, succeeded
+
+    def call(self, batches: Batches, *arrays: Any) -> tuple[list[Any], Any]:
+        function: Callable[..., Any] = self._render
+        for batched in reversed(batches):
+            function = jax.vmap(function, [0 if flag else None for flag in batched])
+        with jax.enable_x64(True):
+            return function(*arrays)
+
+    def check(self, batches: Batches, succeeded: Any, *arrays: Any) -> np.bool_:
+        """Raises NumPy's error for the first call of the batch that failed."""
+        for place in np.argwhere(~np.asarray(succeeded)):
+            indices = [tuple(i for i, batched in zip(place, batches) if batched[at]) for at in range(len(arrays))]
+            given = self._widened([np.asarray(x)[(*index, ...)] for x, index in zip(arrays, indices)])
+            for result, type in zip(rerun_in_numpy(self.lowered, given), self.types):
+                with jax.enable_x64(result.dtype == type.dtype):
+                    narrowed(result)
+        return np.True_
+
+
+class _Tangents(Program):
+    """From a program's inputs and the tangents of those `perturbed` to the tangents of its `moved` outputs.
+
+    Reverse mode only ever transposes it, so its graph is derived when it is first run.
+    """
+
+    def __init__(self, primal: Program, perturbed: Positions) -> None:
+        self.primal, self.perturbed = primal, perturbed
+        reached = downstream(primal.graph, [primal.graph.inputs[at] for at in perturbed])
+        self.moved = tuple(at for at, x in enumerate(primal.graph.outputs) if x in reached)
+        super().__init__([primal.types[at] for at in self.moved], self._derive)
+
+    def _derive(self) -> Graph:
+        """The backward pass is linear in its cotangents, so its own backward pass by them is the forward one."""
+        count, builder = len(self.primal.graph.inputs), GraphBuilder()
+        inputs = [builder.input(x.type) for x in self.primal.graph.inputs]
+        tangents = {at: builder.input(inputs[at].type) for at in self.perturbed}
+        backward, by = self.primal.pull_back(self.moved, self.perturbed)
+        cotangents = range(count, count + len(self.moved))
+        forward, given = backward.pull_back(tuple(range(len(by))), tuple(cotangents))
+        used = {x for node in forward.graph.nodes for x in node.operands}
+        carried = downstream(backward.graph, backward.graph.inputs[count:])
+        cut = {x for node in backward.graph.nodes if node.primitive.derivative is None for x in node.operands}
+        if not (used.isdisjoint(forward.graph.inputs[count : cotangents.stop]) and cut.isdisjoint(carried)):
+            raise UnsupportedError("forward mode needs each Function's backward to be linear in its cotangents")
+        zeros = [filled(builder, 0, type) for type in self.types]
+        found = dict(zip(given, inline(builder, forward.graph, [*inputs, *zeros, *(tangents[at] for at in by)])))
+        return remove_dead_code(builder.finish([found.get(at, zero) for at, zero in zip(cotangents, zeros)]))
+
+
+_PRIMITIVE = Primitive("stagejit")
+_PRIMITIVE.multiple_results = True
+
+
+def bind(program: Program, arrays: Sequence[Any], batches: Batches = ()) -> Sequence[Any]:
+    return _PRIMITIVE.bind(*arrays, program=program, batches=batches) if program.types else []
+
+
+@_PRIMITIVE.def_impl
+def _run(*arrays: Any, program: Program, batches: Batches) -> list[Any]:
+    outputs, succeeded = program.jitted(batches)(*arrays)
+    if succeeded is not None:
+        program.check(batches, succeeded, *arrays)
+    return outputs
+
+
+def _run_staged(*arrays: Any, program: Program, batches: Batches) -> list[Any]:
+    """Only a call that fails comes back to Python. The outputs wait on that, or XLA would drop it."""
+    outputs, succeeded = program.call(batches, *arrays)
+    if succeeded is None:
+        return outputs
+    check = partial(jax.pure_callback, partial(program.check, batches), jax.ShapeDtypeStruct((), bool))
+    passed = lax.cond(succeeded.all(), lambda: np.True_, lambda: check(succeeded, *arrays))
+    return [jnp.where(passed, x, jnp.zeros_like(x)) for x in outputs]
+
+
+@_PRIMITIVE.def_abstract_eval
+def _types(*arrays: Any, program: Program, batches: Batches) -> list[Any]:
+    sizes = [
+        arrays[at].shape[sum(outer[at] for outer in batches[:level])]
+        for level, at in enumerate(batched.index(True) for batched in batches)
+    ]
+    return [jax.core.ShapedArray((*sizes, *type.shape), type.dtype) for type in program.types]
+
+
+def _with_more(batches: Batches, like: Sequence[int | None]) -> Batches:
+    """For further inputs, each batched like the one at its position, or for None like an output."""
+    return tuple((*batched, *(at is None or batched[at] for at in like)) for batched in batches)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], program: Program, batches: Batches) -> tuple[Any, Any]:
+    outputs = bind(program, primals, batches)
+    floats = [at for at, x in enumerate(program.graph.inputs) if x.dtype.kind == "f"]
+    perturbed = tuple(at for at in floats if type(tangents[at]) is not ad.Zero)
+    linear = program.push_forward(perturbed)
+    made = bind(linear, [*primals, *(tangents[at] for at in perturbed)], _with_more(batches, perturbed))
+    found = dict(zip(linear.moved, made))
+    return outputs, [found.get(at, ad.Zero(jax.typeof(x).to_tangent_aval())) for at, x in enumerate(outputs)]
+
+
+def _transpose(cotangents: Sequence[Any], *arrays: Any, program: Program, batches: Batches) -> list[Any]:
+    count = len(program.primal.graph.inputs) if isinstance(program, _Tangents) else len(arrays)
+    if not isinstance(program, _Tangents) or any(map(ad.is_undefined_primal, arrays[:count])):
+        raise UnsupportedError("a function from to_jax can't be transposed; use jax.vjp")
+    seeds = {at: x for at, x in zip(program.moved, cotangents) if type(x) is not ad.Zero}
+    places = {at: place for place, at in enumerate(program.perturbed, count) if ad.is_undefined_primal(arrays[place])}
+    backward, by = program.primal.pull_back(tuple(seeds), tuple(places))
+    seeded = _with_more(tuple(batched[:count] for batched in batches), [None] * len(seeds))
+    gradients: list[Any] = [None] * len(arrays)
+    for at, gradient in zip(by, bind(backward, [*arrays[:count], *seeds.values()], seeded)):
+        shared = [level for level, batched in enumerate(batches) if not batched[places[at]]]
+        gradients[places[at]] = gradient.sum(shared) if shared else gradient
+    return gradients
+
+
+def _batch(arrays: Sequence[Any], axes: Sequence[int | None], program: Program, batches: Batches) -> tuple[Any, Any]:
+    moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
+    return bind(program, moved, (tuple(axis is not None for axis in axes), *batches)), [0] * len(program.types)
+
+
+mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(_run_staged))
+ad.primitive_jvps[_PRIMITIVE] = _jvp
+ad.primitive_transposes[_PRIMITIVE] = _transpose
+batching.primitive_batchers[_PRIMITIVE] = _batch
