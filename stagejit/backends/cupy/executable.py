@@ -1,0 +1,192 @@
+"""The "cupy" back end: a stage as launches on the current stream of its inputs' device."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NoReturn
+
+import numpy as np
+
+from stagejit.backends.counters import TOTALS
+from stagejit.backends.cpu.timing import _describe
+from stagejit.backends.cupy.plan import Plan
+from stagejit.backends.cupy.runtime import cupy
+from stagejit.backends.interface import Executable, KernelCost
+from stagejit.errors import DeviceError
+from stagejit.fuse.launches import launches
+from stagejit.fuse.loop_ir import Launch, Product
+from stagejit.ir.graph import Graph, Node, Value, with_sizes
+from stagejit.ir.interpreter import interpret
+from stagejit.ir.layout import Layout
+from stagejit.ir.primitive import Family, Primitive
+from stagejit.ir.sizes import UndecidedError, substitute
+
+_PLANS_KEPT = 64
+_PROFILED_RUNS = 7
+
+Strides = tuple[int, ...] | None  # in elements; None is C order
+
+
+class _Unlisted(Primitive):
+    def __post_init__(self) -> None:
+        """It never reaches a tape or a file, so it stays out of `PRIMITIVES`."""
+
+
+_restride = _Unlisted(
+    "restride",
+    Family.VIEW,
+    lambda x, strides: x.type,
+    lambda x, strides: x,
+    None,
+    body=lambda layout, strides: Layout(layout.shape, strides),
+)
+
+
+def _with_strides(graph: Graph, strides: Sequence[Strides]) -> Graph:
+    """Reads its inputs where they lie, so that no view has to be copied first."""
+    inputs = tuple(x if each is None else Value(x.type) for x, each in zip(graph.inputs, strides))
+    views = [Node(_restride, (new,), {"strides": each}, (x,)) for new, x, each in zip(inputs, graph.inputs, strides)]
+    return replace(graph, inputs=inputs, nodes=(*(x for x in views if x.attrs["strides"] is not None), *graph.nodes))
+
+
+def _sized(launch: Launch, sizes: tuple[int, ...]) -> Launch:
+    fields = {name: value for name, value in vars(launch).items() if name not in ("body", "parameters")}
+    return replace(launch, **substitute(fields, sizes))
+
+
+def _is_one_number(array: np.ndarray) -> bool:
+    return array.size == 1 or (array.size > 0 and not any(array.strides))
+
+
+def _in_elements(value: Value, strides: Any, sizes: tuple[int, ...]) -> Strides:
+    """From an input's entry in the key of a plan."""
+    if isinstance(strides, bool):
+        return (0,) * len(value.shape) if strides else None
+    if any(stride % value.dtype.itemsize for stride in strides):
+        raise DeviceError("the elements of this CuPy array are not aligned; pass a copy of it")
+    shape, own = substitute(value.shape, sizes), tuple(stride // value.dtype.itemsize for stride in strides)
+    is_dense = 0 in shape or all(a == b or n == 1 for a, b, n in zip(own, Layout.dense(shape).strides, shape))
+    return None if is_dense else own
+
+
+def upload(array: np.ndarray, blocking: bool = False) -> Any:
+    """To the current device. Pinned memory is read after the call returns, by when its owner may have changed it."""
+    return cupy.asarray(array if blocking else array.copy(), order="C", blocking=blocking)
+
+
+class CupyExecutable:
+    def __init__(self, graph: Graph, fuse: bool) -> None:
+        self._graph, self._fuse = graph, fuse
+        self._constants: dict[tuple[int, int], tuple[np.ndarray, Any]] = {}
+        self._general: dict[tuple[Strides, ...], list[Launch]] = {}
+        self._plan = lru_cache(_PLANS_KEPT)(self._make_plan)
+
+    def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> list[Any]:
+        TOTALS.native_calls += 1
+        return self.launch(arrays, sizes)
+
+    def launch(self, arrays: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
+        """The results are on the host if all of `arrays` are."""
+        devices = {x.data.device_id for x in arrays if isinstance(x, cupy.ndarray)}
+        if len(devices) > 1:
+            names = " and ".join(f"cuda:{device}" for device in sorted(devices))
+            raise DeviceError(f"the tensors are on different devices, {names}; move them with .to")
+        if not devices:
+            return [x.get() for x in self._launch(arrays, sizes)[1]]
+        if (device := devices.pop()) == cupy.cuda.get_device_id():
+            return self._launch(arrays, sizes)[1]
+        with cupy.cuda.Device(device):
+            return self._launch(arrays, sizes)[1]
+
+    def _launch(
+        self, arrays: Sequence[Any], sizes: tuple[int, ...], after_step: Callable[[], None] | None = None
+    ) -> tuple[Plan, list[Any]]:
+        layouts = tuple([x.strides if isinstance(x, cupy.ndarray) else _is_one_number(x) for x in arrays])
+        plan, types = self._plan(cupy.cuda.get_device_id(), sizes, layouts)
+        arguments = [
+            x.data if type(layout) is tuple else _from_host(x, layout, at in plan.by_value)
+            for at, (x, layout) in enumerate(zip(arrays, layouts))
+        ]
+        outputs = [cupy.ndarray(shape, dtype) for dtype, shape in types]
+        try:
+            failed = plan.run([*arguments, *[x.data for x in outputs]], after_step)
+        except np.linalg.LinAlgError as error:
+            self._explain(arrays, sizes, error)
+        if failed:
+            self._explain(arrays, sizes, IndexError("an index is out of bounds"))
+        return plan, outputs
+
+    def _explain(self, arrays: Sequence[Any], sizes: tuple[int, ...], otherwise: Exception) -> NoReturn:
+        """NumPy's own error names the value at fault."""
+        interpret(self._graph, [x.get() if isinstance(x, cupy.ndarray) else x for x in arrays], sizes)
+        raise otherwise
+
+    def _make_plan(self, device: int, sizes: tuple[int, ...], layouts: tuple[Any, ...]) -> tuple[Plan, Any]:
+        """A layout is a device array's strides in bytes, or whether a host array is one number."""
+        graph = self._graph
+
+        def constant(array: np.ndarray) -> Any:
+            if (device, id(array)) not in self._constants:  # a later call may be on another stream
+                self._constants.setdefault((device, id(array)), (array, upload(array, blocking=True)))
+            return self._constants[device, id(array)][1]
+
+        strides = tuple(_in_elements(value, layout, sizes) for value, layout in zip(graph.inputs, layouts))
+        numbers = [position for position, layout in enumerate(layouts) if layout is True]
+        plan = Plan(self._launches(strides, sizes), sizes, len(graph.inputs) + len(graph.outputs), numbers, constant)
+        return plan, [substitute(x.type, sizes) for x in graph.outputs]
+
+    def _launches(self, strides: tuple[Strides, ...], sizes: tuple[int, ...]) -> list[Launch]:
+        """Fusing before the sizes are known gives every size the same kernels."""
+        graph = _with_strides(self._graph, strides)
+        if not sizes:
+            return launches(graph, self._fuse)
+        with suppress(UndecidedError):
+            if (general := self._general.get(strides)) is None:
+                if len(self._general) >= _PLANS_KEPT:
+                    self._general.clear()
+                general = self._general[strides] = launches(graph, self._fuse)
+            sized = [_sized(launch, sizes) for launch in general]
+            if all(launch.points for launch in sized):
+                return sized
+        return launches(with_sizes(graph, sizes), self._fuse)
+
+    def profile(self, *arrays: Any) -> list[KernelCost]:
+        device = next((x.data.device_id for x in arrays if isinstance(x, cupy.ndarray)), None)
+        with cupy.cuda.Device(device):
+            arrays = tuple(x if isinstance(x, cupy.ndarray) else upload(x) for x in arrays)
+            runs = [self._timed(arrays) for _ in range(_PROFILED_RUNS)]
+        return min(runs, key=lambda costs: sum(cost.seconds for cost in costs))
+
+    def _timed(self, arrays: Sequence[Any]) -> list[KernelCost]:
+        events = []
+
+        def mark() -> None:
+            events.append(cupy.cuda.Event())
+            events[-1].record()
+
+        mark()
+        plan, _ = self._launch(arrays, (), mark)
+        events[-1].synchronize()
+        seconds = [0.0] * len(plan.launches)
+        for origin, (start, end) in zip(plan.origins, pairwise(events)):
+            seconds[origin] += cupy.cuda.get_elapsed_time(start, end) / 1e3
+        return [_cost(launch, time) for launch, time in zip(plan.launches, seconds)]
+
+
+def _from_host(array: np.ndarray, is_one_number: Any, by_value: bool) -> Any:
+    if is_one_number:
+        number = array.flat[0]
+        return number if by_value else upload(np.array(number)).data
+    return upload(array).data
+
+
+def _cost(launch: Launch, seconds: float) -> KernelCost:
+    name, operations = _describe(launch)
+    moved = sum(launch.footprint(access) for access in launch.operands)
+    return KernelCost(name, seconds, operations * launch.points, moved, isinstance(launch, Product))
+
+
+def cupy_backend(graph: Graph, results: int, fuse: bool) -> Executable:
+    return CupyExecutable(graph, fuse)

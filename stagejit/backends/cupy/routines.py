@@ -1,0 +1,100 @@
+"""Library calls, by CuPy's own scans, sorting and linear algebra."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stagejit.backends.cupy.loop_schedule import KernelStep, flat_geometry
+from stagejit.backends.cupy.runtime import cupy
+from stagejit.backends.cupy.source import Kernel, KernelBuilder, element
+from stagejit.errors import UnsupportedError
+from stagejit.fuse.loop_ir import Access, Routine
+from stagejit.ir.types import FLOAT64, INT64
+from stagejit.ops.linalg import cofactors_by_elimination
+
+
+def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *matrices: function(*[x.astype(FLOAT64, copy=False) for x in matrices])
+
+
+def _raising(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Left to itself, CuPy returns nonsense for a singular matrix. Asking it to look waits for the device."""
+
+    def call(*matrices: Any) -> Any:
+        with import_module("cupyx").errstate(linalg="raise"):
+            return function(*matrices)
+
+    return call
+
+
+def _eigh(a: Any) -> Any:
+    values, vectors = cupy.linalg.eigh(a)
+    return cupy.concatenate([values[..., None, :], vectors], axis=-2)
+
+
+# Storing a result converts it, which wraps the 64-bit scans of narrow integers as NumPy's narrow ones wrap.
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "cumsum": lambda x: cupy.cumsum(x, axis=-1),
+    "cumprod": lambda x: cupy.cumprod(x, axis=-1),
+    "argsort": lambda x: cupy.argsort(x, axis=-1),  # always stable
+    "solve": _in_float64(_raising(cupy.linalg.solve)),
+    "cholesky": _in_float64(_raising(cupy.linalg.cholesky)),
+    "det": _in_float64(cupy.linalg.det),
+    "slogdet": _in_float64(lambda a: cupy.stack(list(cupy.linalg.slogdet(a)), axis=-1)),
+    "cofactor": _in_float64(lambda a: cofactors_by_elimination(cupy, a)),
+    "eigh": _in_float64(_eigh),
+    "eigvalsh": _in_float64(cupy.linalg.eigvalsh),
+}
+
+
+class RoutineStep(NamedTuple):
+    routine: Routine
+
+    @property
+    def operands(self) -> tuple[Access, ...]:
+        return self.routine.operands
+
+    def bind(self, _functions: Mapping[Any, Any]) -> Callable[..., None]:
+        routine, function = self.routine, _FUNCTIONS[self.routine.name]
+        batch = routine.shape if routine.points > 1 else ()  # CuPy's batched routines suit only small matrices
+        types = [((*batch, *core), access.buffer.dtype) for core, access in zip(routine.cores, routine.operands)]
+
+        def call(*pointers: Any) -> None:
+            out, *arguments = [cupy.ndarray(*each, pointer) for each, pointer in zip(types, pointers)]
+            out[...] = function(*arguments)
+
+        return call
+
+
+@cache
+def _search_kernel(dtype: np.dtype, right: bool) -> Kernel:
+    """CuPy's own search takes one table, where a batch has one for each row of keys."""
+    fn = KernelBuilder()
+    places, tables, keys = fn.operand(INT64, "*"), fn.operand(dtype, "const*"), fn.operand(dtype, "const*")
+    total, width, length = (fn.number(name, INT64) for name in ("total", "width", "length"))
+    with fn.grid_loop(total) as position:
+        key, start = fn.let(dtype, element(keys, position)), fn.let(INT64, f"{position} / {width} * {length}")
+        low, high = fn.let(INT64, 0), fn.let(INT64, length)
+        with fn.block(f"while ({low} < {high})"):
+            middle = fn.let(INT64, f"({low} + {high}) / 2")
+            entry = fn.let(dtype, element(tables, f"{start} + {middle}"))
+            a, b = (key, entry) if right else (entry, key)
+            is_less = f"({a} < {b} || ({b} != {b} && {a} == {a}))"
+            fn.emit(f"if ({'!' * right}{is_less}) {low} = {middle} + 1; else {high} = {middle};")
+        fn.assign(element(places, position), low)
+    return fn.finish()
+
+
+def schedule_routine(routine: Routine) -> KernelStep | RoutineStep:
+    if routine.name == "searchsorted":
+        _, (length,), (width,) = routine.cores
+        kernel = _search_kernel(routine.operands[1].buffer.dtype, routine.attrs["right"])
+        total = math.prod([*routine.shape, width])
+        return KernelStep(routine.operands, kernel, *flat_geometry(total), tuple(map(np.int64, (total, width, length))))
+    if routine.name not in _FUNCTIONS:
+        raise UnsupportedError(f"the cupy back end has no routine {routine.name!r}")
+    return RoutineStep(routine)

@@ -1,0 +1,65 @@
+"""Compiles and loads kernels. Importing this raises unless CuPy is there, and has a device to work on."""
+
+import hashlib
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from stagejit.backends.counters import TOTALS
+from stagejit.backends.cpu import disk_cache
+from stagejit.backends.cupy.instructions import PRELUDE
+from stagejit.backends.cupy.source import Kernel
+from stagejit.errors import DeviceError
+
+# Without contraction a value has the same bits in every kernel that computes it, which the mask of `max` relies on.
+OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
+
+_loaded: dict[tuple[int, str], Any] = {}
+_lock = threading.Lock()
+
+
+def _import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(
+            'CUDA needs CuPy, which could not be imported: pip install "stagejit[cuda]" for CUDA 12, '
+            "or pip install cupy-cuda13x for CUDA 13"
+        ) from error
+    try:
+        problem = "" if cupy.cuda.runtime.getDeviceCount() else "no device"
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        problem = str(error)
+    if problem:
+        raise DeviceError(
+            f"CuPy finds no GPU to use ({problem}): install an NVIDIA driver for CuPy's version of CUDA, "
+            "and check CUDA_VISIBLE_DEVICES"
+        )
+    return cupy
+
+
+cupy = _import_cupy()
+
+
+def load_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, Any]:
+    """Their functions on the current device. Those that are new to it are compiled in one batch."""
+    cuda, distinct = cupy.cuda, dict.fromkeys(kernels)
+    device = cuda.get_device_id()
+    with _lock:
+        if new := {kernel.name: kernel for kernel in distinct if (device, kernel.name) not in _loaded}:
+            module = cuda.Module()
+            module.load(_machine_code(list(new.values())))
+            _loaded.update({(device, name): module.get_function(name) for name in new})
+    return {kernel: _loaded[device, kernel.name] for kernel in distinct}
+
+
+def _machine_code(kernels: list[Kernel]) -> bytes:
+    cuda, source = cupy.cuda, "\n".join([PRELUDE, *(kernel.source for kernel in kernels)])
+    target = cuda.Device().compute_capability, cuda.nvrtc.getVersion(), OPTIONS
+    key = hashlib.sha256(f"{target}{source}".encode()).hexdigest()
+    if (code := disk_cache.read(key)) is None:
+        # `RawModule` would add --ftz=true, and flush to zero the subnormal numbers that NumPy keeps.
+        code, _ = cuda.compiler.compile_using_nvrtc(source, OPTIONS)
+        TOTALS.kernels_compiled += len(kernels)
+        disk_cache.write(key, code)
+    return code

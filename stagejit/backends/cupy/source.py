@@ -1,0 +1,122 @@
+"""A small typed builder of CUDA C."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+THREADS = 256  # in a block, at most
+
+
+def c_type(dtype: np.dtype) -> str:
+    """As the prelude names it."""
+    return "bool" if dtype.kind == "b" else f"{dtype.kind}{8 * dtype.itemsize}"
+
+
+class Expr(NamedTuple):
+    """Its text binds tightly enough to stand beside any binary operator."""
+
+    text: str
+    dtype: np.dtype
+
+    def __str__(self) -> str:
+        return self.text
+
+    def to(self, dtype: np.dtype) -> "Expr":
+        """C's conversion."""
+        return self if dtype == self.dtype else Expr(f"({c_type(dtype)}){self}", dtype)
+
+
+def literal(number: float, dtype: np.dtype) -> Expr:
+    """Integers wrap."""
+    if dtype.kind == "b":
+        return Expr("true" if number else "false", dtype)
+    if dtype.kind != "f":
+        bits = int(number) % 2 ** (8 * dtype.itemsize)
+        return Expr(f"({c_type(dtype)}){bits if bits < 2**31 else f'{bits:#x}ULL'}", dtype)
+    with np.errstate(over="ignore"):
+        rounded = np.array(number, dtype)
+    if np.isfinite(rounded):
+        return Expr(f"({c_type(dtype)})({float(rounded).hex()})", dtype)
+    return Expr(f"bitcast<{c_type(dtype)}>({literal(int(rounded.view(bits_of(dtype))), bits_of(dtype))})", dtype)
+
+
+def bits_of(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+class Kernel(NamedTuple):
+    """Its parameters are its operands, and then the `numbers`. The name is a digest of the rest of the source."""
+
+    name: str
+    source: str
+    numbers: tuple[Expr, ...]
+
+
+class KernelBuilder:
+    def __init__(self) -> None:
+        self._operands: list[str] = []
+        self._numbers: dict[Expr, None] = {}
+        self._lines: list[str] = []
+        self._depth = 1
+        self._names = count()
+
+    def operand(self, dtype: np.dtype, declarator: str) -> Expr:
+        """`declarator` is what stands between the type and the name, such as "const*"."""
+        made = Expr(f"a{len(self._operands)}", dtype)
+        self._operands.append(" ".join(filter(None, [c_type(dtype), declarator, made.text])))
+        return made
+
+    def number(self, name: str, dtype: np.dtype) -> Expr:
+        """A parameter, declared when it is first used."""
+        self._numbers[Expr(name, dtype)] = None
+        return Expr(name, dtype)
+
+    def emit(self, statement: str) -> None:
+        self._lines.append("  " * self._depth + statement)
+
+    def let(self, dtype: np.dtype, value: object) -> Expr:
+        made = Expr(f"v{next(self._names)}", dtype)
+        self.emit(f"{c_type(dtype)} {made} = {value};")
+        return made
+
+    def assign(self, target: Expr, value: Expr) -> None:
+        self.emit(f"{target} = {value.to(target.dtype)};")
+
+    def shared(self, dtype: np.dtype) -> Expr:
+        """An array with an element for each thread of the block."""
+        made = Expr(f"v{next(self._names)}", dtype)
+        self.emit(f"__shared__ {c_type(dtype)} {made}[{THREADS}];")
+        return made
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.emit(f"{header} {{")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.emit("}")
+
+    @contextmanager
+    def loop(self, start: object, stop: Expr, step: object) -> Iterator[Expr]:
+        index = Expr(f"v{next(self._names)}", stop.dtype)
+        with self.block(f"for ({c_type(index.dtype)} {index} = {start}; {index} < {stop}; {index} += {step})"):
+            yield index
+
+    def grid_loop(self, stop: Expr) -> AbstractContextManager[Expr]:
+        """The threads of the grid take the positions in turn."""
+        return self.loop("blockIdx.x * blockDim.x + threadIdx.x", stop, "gridDim.x * blockDim.x")
+
+    def finish(self) -> Kernel:
+        parameters = [*self._operands, *(f"{c_type(x.dtype)} {x}" for x in self._numbers)]
+        text = "\n".join([f"({', '.join(parameters)}) {{", *self._lines, "}"])
+        name = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+        source = f'extern "C" __global__ void __launch_bounds__({THREADS}) {name}{text}'
+        return Kernel(name, source, tuple(self._numbers))
+
+
+def element(array: Expr, index: object) -> Expr:
+    return Expr(f"{array}[{index}]", array.dtype)
