@@ -171,6 +171,23 @@ def supplied_by_getattr():
     return lambda x: config.c * x**3, lambda: config.entries.update(c=5.0)
 
 
+def in_a_class_attribute_that_the_object_hides():
+    class Model:
+        c = 1.0
+
+        def __call__(self, x):
+            return type(self).c * self.c * x**3
+
+    model = Model()
+    model.c = 1.0
+    return model, lambda: setattr(Model, "c", 5.0)
+
+
+def in_a_structured_scalar():
+    record = np.array([(1.0,)], [("c", float)])[0]
+    return lambda x: record["c"] * x**3, lambda: record.__setitem__("c", 5.0)
+
+
 def in_a_thread_local():
     state = threading.local()
     state.c = 1.0
@@ -237,6 +254,8 @@ def behind_a_compiled_method():
         behind_a_method_named_like_a_lists,
         absent_from_a_class,
         supplied_by_getattr,
+        in_a_class_attribute_that_the_object_hides,
+        in_a_structured_scalar,
         in_a_thread_local,
         under_a_computed_name,
         absent_at_first,

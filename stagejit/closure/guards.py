@@ -42,7 +42,7 @@ def miss_if(source: Source, condition: str, reason: str) -> None:
 
 def guard_static(source: Source, name: str, expected: Static, reason: str = _ARGUMENTS_DIFFER) -> None:
     differs = f"{source.call(static_key, name)} != {source.constant(expected.key)}"
-    if isinstance(expected.value, set):  # the one value that is compared by content, and can change
+    if isinstance(expected.value, set | np.void):  # these are compared by content, and can change
         miss_if(source, differs, reason)
     else:
         miss_if(source, f"{name} is not {source.constant(expected.value)} and {differs}", reason)

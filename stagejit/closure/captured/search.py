@@ -236,6 +236,8 @@ class Search:
             return None
         owners = [owner for owner in self._user_classes(value) if name in vars(owner)]
         is_own = not isinstance(value, type) and name in getattr(value, "__dict__", ())
+        for owner in owners if is_own else ():  # `type(self).name` looks past the object's own
+            self._explore(self._fact(owner, Link.OWN_ATTRIBUTE, name, path))
         if is_own or isinstance(found, MemberDescriptorType) or (owners and not hasattr(found, "__get__")):
             return self._fact(value, Link.ATTRIBUTE, name, path)
         if owners and not isinstance(value, type | Stateful) and hasattr(value, "__dict__"):
