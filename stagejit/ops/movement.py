@@ -20,6 +20,10 @@ def inverse(axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(axes)), key=axes.__getitem__))
 
 
+def permuted(ap: Apply, x: Any, axes: Sequence[int]) -> Any:
+    return x if list(axes) == sorted(axes) else ap(transpose, x, axes=tuple(axes))
+
+
 def _transpose_type(x: Value, axes: tuple[int, ...]) -> Type:
     if sorted(axes) != list(range(len(x.shape))):
         raise ValueError("axes don't match array")

@@ -1,30 +1,27 @@
-"""`t[index]` and `t[index] = value`."""
+"""`t[index]`, and the parts of it that writes by an index share."""
 
 import math
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
-from stagejit.eager.context import TRACER
-from stagejit.eager.dynamic import Dynamic, as_size
-from stagejit.eager.handle import Step, follow, put, write
+from stagejit.eager.dynamic import Dynamic, as_size, for_user
+from stagejit.eager.handle import Step, follow
+from stagejit.eager.numpy_api.arguments import as_array, holds_tensor, known, positions
 from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.numpy_api.shapes import span_of, view
-from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
-from stagejit.eager.tape import Var, owned, record
+from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.layout import Span, whole, window_shape
 from stagejit.ir.sizes import Size
 from stagejit.ir.types import INT64, Shape, broadcast_shapes
-from stagejit.ops.arithmetic import add, copy, less, mul, sub, where
-from stagejit.ops.indexing import gather, scatter_max
-from stagejit.ops.movement import slice_, transpose
-from stagejit.ops.shaping import broadcast, reshape, reshaped
+from stagejit.ops.arithmetic import add, mul
+from stagejit.ops.indexing import gather
+from stagejit.ops.movement import permuted, slice_
+from stagejit.ops.shaping import reshape, reshaped
 
 
-class _Selection(NamedTuple):
+class Selection(NamedTuple):
     """An index as a view of `shape`, whose axes are then indexed by `arrays`."""
 
     steps: list[Step]
@@ -32,12 +29,24 @@ class _Selection(NamedTuple):
     arrays: dict[int, Any]
     position: int  # of the arrays' common shape in the result
 
+    @property
+    def table_axes(self) -> list[int]:
+        """The order of the view's axes in which the indexed ones come first."""
+        return [*self.arrays, *(axis for axis in range(len(self.shape)) if axis not in self.arrays)]
+
+    def result_axes(self, rank: int) -> list[int]:
+        """The order that puts the axes of gathered rows, whose index has this rank, where NumPy has them."""
+        others = range(rank, rank + len(self.shape) - len(self.arrays))
+        return [*others[: self.position], *range(rank), *others[self.position :]]
+
 
 def _is_array(item: Any) -> bool:
     return isinstance(item, Var | np.ndarray)
 
 
-def _index_array(sequence: Any) -> np.ndarray:
+def index_array(sequence: Any) -> Any:
+    if holds_tensor(sequence):
+        return as_array(sequence)
     array = np.asarray(sequence)
     return array if array.size else array.astype(INT64)
 
@@ -48,7 +57,7 @@ def _item(item: Any) -> Any:
     if isinstance(item, np.integer) or (type(item) is Dynamic and isinstance(item, int)):
         return as_size(item)
     if not isinstance(item, Tensor | np.ndarray):
-        item = _index_array(item)
+        item = index_array(item)
     if item.dtype.kind not in "biu":
         raise IndexError("only integers, slices, ellipsis, None and integer or boolean arrays are valid indices")
     array = operand(item)
@@ -56,9 +65,7 @@ def _item(item: Any) -> Any:
 
 
 def _mask_positions(mask: Any, sizes: Shape) -> list[np.ndarray]:
-    data = mask.data if isinstance(mask, Var) else mask
-    if not isinstance(data, np.ndarray) and (tracer := TRACER.get()):
-        data = tracer.observe(data)  # the result's size depends on it
+    data = known(wrap(mask)) if isinstance(mask, Var) else mask
     if data.shape != sizes:
         raise IndexError(f"boolean index of shape {data.shape} did not match indexed axes of shape {sizes}")
     return list(np.atleast_1d(data).nonzero())
@@ -70,7 +77,7 @@ def _axes_taken(item: Any) -> int:
     return len(item.shape) if _is_array(item) and item.dtype.kind == "b" else 1
 
 
-def _select(shape: Shape, index: Any) -> _Selection:
+def select(shape: Shape, index: Any) -> Selection:
     items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
     spare = len(shape) - sum(map(_axes_taken, items))
     if spare < 0:
@@ -108,93 +115,41 @@ def _select(shape: Shape, index: Any) -> _Selection:
     if (sliced := window_shape(tuple(window))) != tuple(sizes) or not (steps or arrays):
         steps.append(Step(reshape, {"shape": tuple(sizes)}, sliced))
     adjacent = arrays and max(picks) - min(picks) == len(picks) - 1
-    return _Selection(steps, tuple(sizes), arrays, picks[min(picks)] if adjacent else 0)
+    return Selection(steps, tuple(sizes), arrays, picks[min(picks)] if adjacent else 0)
 
 
-def _permuted(x: Any, axes: list[int]) -> Any:
-    return x if axes == sorted(axes) else record(transpose, x, axes=tuple(axes))
-
-
-def _flat_index(arrays: list[Any], sizes: Shape) -> Any:
+def flat_index(selection: Selection) -> Any:
+    """The rows of `table_of` that the arrays select."""
+    arrays = selection.arrays
     if len(arrays) == 1:
-        return arrays[0]
+        return next(iter(arrays.values()))
     try:
-        broadcast_shapes(*[array.shape for array in arrays])
+        broadcast_shapes(*[array.shape for array in arrays.values()])
     except ValueError as error:
         raise IndexError(f"shape mismatch between indexing arrays: {error}") from None
-    flat = np.zeros((), INT64)
-    for array, size in zip(arrays, sizes):
+    flat = None
+    for axis, array in arrays.items():
+        size = selection.shape[axis]
         # Looking an index up in a range checks its bounds and wraps it if it is negative.
-        flat = record(
-            add, record(mul, flat, operator.index(size)), record(gather, np.arange(operator.index(size)), array)
-        )
+        checked = record(gather, operand(positions(size)), array)
+        flat = checked if flat is None else record(add, record(mul, flat, operand(for_user(size))), checked)
     return flat
 
 
-def _gathered(x: Any, selection: _Selection) -> Any:
-    steps, shape, arrays, position = selection
-    table = _permuted(follow(record, x, steps), [*arrays, *(a for a in range(len(shape)) if a not in arrays)])
-    indexed, rest = table.shape[: len(arrays)], table.shape[len(arrays) :]
-    index = _flat_index(list(arrays.values()), indexed)
-    result = record(gather, reshaped(record, table, (math.prod(indexed), *rest)), index)
-    rank = len(index.shape)
-    others = list(range(rank, rank + len(rest)))
-    return _permuted(result, [*others[:position], *range(rank), *others[position:]])
+def table_of(x: Any, selection: Selection) -> Any:
+    """`x` with one row for each combination of indices."""
+    moved, count = permuted(record, follow(record, x, selection.steps), selection.table_axes), len(selection.arrays)
+    return reshaped(record, moved, (math.prod(moved.shape[:count]), *moved.shape[count:]))
 
 
 @implements("getitem")
-def _getitem(x: Tensor, index: Any) -> Tensor:
-    selection = _select(shape_of(x), index)
+def getitem(x: Any, index: Any) -> Tensor:
+    """`x` may be an ndarray if the index has an array."""
+    selection = select(shape_of(x), index)
     if selection.arrays:
-        return wrap(_gathered(operand(x), selection))
-    if selection.shape or index is ... or (isinstance(index, tuple) and ... in index):
+        rows = flat_index(selection)
+        gathered = record(gather, table_of(operand(x), selection), rows)
+        return wrap(permuted(record, gathered, selection.result_axes(len(rows.shape))))
+    if selection.shape or index is ... or (isinstance(index, tuple) and any(item is ... for item in index)):
         return view(x, selection.steps)
     return wrap(follow(record, operand(x), selection.steps))  # one element is a copy, as in NumPy
-
-
-def _stretched(value: Any, shape: Shape) -> Any:
-    while len(value.shape) > len(shape) and value.shape[0] == 1:
-        value = reshaped(record, value, value.shape[1:])
-    try:
-        return record(broadcast, value, shape=shape)
-    except ValueError:
-        raise ValueError(f"could not broadcast input array from shape {value.shape} into shape {shape}") from None
-
-
-def _scattered(old: Var, selection: _Selection, value: Any) -> Any:
-    """Where an element is indexed more than once, the last value stays, and only it has a gradient."""
-    size = operator.index(math.prod(old.shape))
-    places = _gathered(np.arange(size).reshape(old.shape), selection)
-    count = operator.index(math.prod(places.shape))
-    values = reshaped(record, _stretched(value, places.shape), (count,))
-    if count == 0:
-        return record(copy, old)
-    writers = np.arange(1, count + 1).reshape(places.shape)
-    last = reshaped(record, record(scatter_max, writers, places, rows=size), old.shape)
-    return record(where, record(less, 0, last), record(gather, values, record(sub, last, 1)), old)
-
-
-@implements("setitem")
-def _setitem(x: Tensor, index: Any, value: Any) -> None:
-    old, value = operand(x), as_dtype(weak_operand(value), x.dtype)
-    is_mask = isinstance(index, Tensor | np.ndarray) and index.dtype.kind == "b"
-    if is_mask and not value.shape and shape_of(index) == shape_of(x)[: index.ndim]:
-        mask = reshaped(record, operand(index), shape_of(index) + (1,) * (x.ndim - index.ndim))
-        new = record(where, mask, value, old)
-    elif (selection := _select(shape_of(x), index)).arrays:
-        new = _scattered(old, selection, value)
-    else:
-        new = put(record, old, selection.steps, _stretched(value, selection.shape))
-    write(x, owned(new))
-
-
-@implements(np.take)
-def _take(a: Tensor, indices: Any, axis: int | None = None) -> Tensor:
-    if not isinstance(indices, Tensor):
-        indices = _index_array(indices)
-    if indices.dtype.kind not in "biu":
-        raise TypeError(f"the indices of take must be integers, not {indices.dtype}")
-    if indices.dtype.kind == "b":
-        indices = indices.astype(INT64)
-    source = a.ravel() if axis is None else a
-    return source[(slice(None),) * normalize_axis_index(axis or 0, source.ndim) + (indices,)]

@@ -1,16 +1,18 @@
-"""Matrix products."""
+"""Products of vectors, matrices and tensors."""
 
 import math
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from stagejit.eager.numpy_api.arguments import array_operand, as_array, stored
+from stagejit.eager.numpy_api.einsum import contract
 from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.numpy_api.ufuncs import promoted
 from stagejit.eager.tape import record
-from stagejit.eager.tensor import Tensor, converted, operand, wrap
-from stagejit.errors import UnsupportedError
-from stagejit.ir.types import BOOL, INT64, Shape, broadcast_shapes
+from stagejit.eager.tensor import Tensor, converted, shape_of, wrap
+from stagejit.ir.types import BOOL, INT64, Shape, broadcast_shapes, with_rank
 from stagejit.ops.contraction import matmul
 from stagejit.ops.shaping import broadcast, reshaped
 
@@ -43,7 +45,7 @@ def _product(x: Any, y: Any) -> Any:
 
 @implements(np.matmul)
 def _matmul(x: Any, y: Any) -> Tensor:
-    x, y = operand(x), operand(y)
+    x, y = array_operand(x), array_operand(y)
     if x.dtype != y.dtype:
         x, y = promoted([x, y])
     if x.dtype.kind == "b":
@@ -51,16 +53,82 @@ def _matmul(x: Any, y: Any) -> Tensor:
     return wrap(_product(x, y))
 
 
+@implements(np.tensordot)
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
+    a, b = as_array(a), as_array(b)
+    first, second = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
+    first, second = normalize_axis_tuple(first, a.ndim), normalize_axis_tuple(second, b.ndim)
+    if [shape_of(a)[axis] for axis in first] != [shape_of(b)[axis] for axis in second]:
+        raise ValueError(f"shape-mismatch for sum: axes {first} of {a.shape} and axes {second} of {b.shape}")
+    left = tuple(range(a.ndim))
+    right = tuple(first[second.index(axis)] if axis in second else a.ndim + axis for axis in range(b.ndim))
+    return contract([a, b], [left, right], tuple(label for label in left + right if label not in first))
+
+
 @implements(np.dot)
-def _dot(a: Any, b: Any) -> Any:
-    if np.ndim(a) == 0 or np.ndim(b) == 0:
-        a, b = (x if isinstance(x, Tensor) else np.asarray(x) for x in (a, b))
-        return a * b
-    if np.ndim(a) > 1 and np.ndim(b) > 2:
-        raise UnsupportedError("numpy.dot with a stack of matrices on the right is not supported; use @")
-    return _matmul(a, b)
+def _dot(a: Any, b: Any, out: Any = None) -> Tensor:
+    a, b = as_array(a), as_array(b)
+    if not a.ndim or not b.ndim:
+        return stored(_tensordot(a, b, 0), out)
+    return stored(_tensordot(a, b, (-1, -2)) if b.ndim > 2 else _matmul(a, b), out)
+
+
+@implements(np.inner)
+def _inner(a: Any, b: Any, /) -> Tensor:
+    a, b = as_array(a), as_array(b)
+    return _tensordot(a, b, (-1, -1) if a.ndim and b.ndim else 0)
+
+
+@implements(np.vdot)
+def _vdot(a: Any, b: Any, /) -> Tensor:
+    return _matmul(as_array(a).reshape(-1), as_array(b).reshape(-1))
 
 
 @implements(np.outer)
-def _outer(a: Any, b: Any) -> Any:
-    return np.ravel(a)[:, None] * np.ravel(b)
+def _outer(a: Any, b: Any, out: Any = None) -> Tensor:
+    return stored(as_array(a).reshape(-1, 1) * as_array(b).reshape(-1), out)
+
+
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Tensor:
+    a, b = as_array(a), as_array(b)
+    pairs = list(zip(with_rank(shape_of(a), b.ndim), with_rank(shape_of(b), a.ndim)))
+    left = a.reshape([n for size, _ in pairs for n in (size, 1)])
+    right = b.reshape([n for _, size in pairs for n in (1, size)])
+    return (left * right).reshape(list(map(math.prod, pairs)))
+
+
+def _along_core(subscripts: str, x: Any, y: Any, axis_of_y: int = -1) -> Any:
+    """A product that broadcasts its leading axes, but not the one that it sums."""
+    x, y = as_array(x), as_array(y)
+    if not x.ndim or y.ndim < -axis_of_y or shape_of(x)[-1] != shape_of(y)[axis_of_y]:
+        raise ValueError(f"shapes {x.shape} and {y.shape} have a mismatch in their core dimension")
+    return np.einsum(subscripts, x, y)
+
+
+@implements(np.vecdot)
+def _vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+    return _along_core("...i,...i", *(np.moveaxis(as_array(x), axis, -1) for x in (x1, x2)))
+
+
+if hasattr(np, "matvec"):  # from NumPy 2.2
+    implements(np.matvec)(lambda x1, x2, /: _along_core("...ij,...j", x1, x2))
+    implements(np.vecmat)(lambda x1, x2, /: _along_core("...i,...ij", x1, x2, -2))
+
+
+@implements(np.cross)
+def _cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Any:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = np.moveaxis(as_array(a), axisa, -1), np.moveaxis(as_array(b), axisb, -1)
+    if a.shape[-1] not in (2, 3) or b.shape[-1] not in (2, 3):
+        raise ValueError("incompatible dimensions for cross product (dimension must be 2 or 3)")
+    u, v = ([x[..., i] if i < x.shape[-1] else 0 for i in range(3)] for x in (a, b))
+
+    def component(i: int, j: int) -> Any:
+        return u[i] * v[j] - u[j] * v[i]
+
+    if a.shape[-1] == b.shape[-1] == 2:
+        return component(0, 1)
+    parts = np.broadcast_arrays(component(1, 2), component(2, 0), component(0, 1))
+    return np.stack(parts, normalize_axis_index(axisc, parts[0].ndim + 1))

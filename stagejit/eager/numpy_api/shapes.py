@@ -2,8 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,13 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.dynamic import as_size
 from stagejit.eager.handle import Step, follow, is_contiguous, local, read, read_in_mode, share, steps_copy
+from stagejit.eager.numpy_api.arguments import as_array
 from stagejit.eager.numpy_api.registry import implements, require_default
-from stagejit.eager.numpy_api.ufuncs import promoted
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
-from stagejit.ir.layout import Span, along
+from stagejit.ir.layout import Span
 from stagejit.ir.sizes import Size
-from stagejit.ir.types import Shape
+from stagejit.ir.types import Shape, broadcast_shapes
 from stagejit.ops import movement, shaping
 
 
@@ -26,6 +25,11 @@ def view(x: Tensor, steps: Sequence[Step]) -> Tensor:
     result = wrap(follow(record, read_in_mode(x), steps))
     share(result, local(x), steps, detached=not GRAD_ENABLED.get() and read(x).edge is not None)
     return result
+
+
+def read_only(shape: Shape) -> Step:
+    """A step that moves nothing, and through which no write passes."""
+    return Step(shaping.broadcast, {"shape": shape}, shape)
 
 
 def span_of(selection: slice, size: int) -> Span:
@@ -48,7 +52,8 @@ def span_of(selection: slice, size: int) -> Span:
 
 
 def as_shape(shape: Any) -> Shape:
-    return tuple(map(as_size, shape)) if isinstance(shape, Iterable) else (as_size(shape),)
+    is_sequence = isinstance(shape, Iterable) and getattr(shape, "ndim", 1)
+    return tuple(map(as_size, shape)) if is_sequence else (as_size(shape),)
 
 
 def as_sizes(shape: Any) -> Shape:
@@ -56,7 +61,7 @@ def as_sizes(shape: Any) -> Shape:
     sizes = as_shape(shape)
     if any(size < 0 for size in sizes):
         raise ValueError(f"negative dimensions are not allowed, but the shape is {sizes}")
-    return sizes
+    return tuple(size if size > 1 else int(size > 0) for size in sizes)  # 0 and 1 are never symbolic
 
 
 @implements(np.shape)
@@ -70,26 +75,32 @@ def _ndim(a: Tensor) -> int:
 
 
 @implements(np.size)
-def _size(a: Tensor, axis: int | None = None) -> int:
-    return math.prod(a.shape) if axis is None else a.shape[axis]
+def _size(a: Tensor, axis: Any = None) -> int:
+    return math.prod(a.shape if axis is None else [a.shape[each] for each in normalize_axis_tuple(axis, a.ndim)])
 
 
 @implements(np.reshape)
-def reshape(a: Tensor, shape: Any, order: str = "C") -> Tensor:
-    require_default("reshape", order=(order, "C"))
+def reshape(a: Tensor, shape: Any, order: str = "C", *, copy: bool | None = None) -> Tensor:
+    if order == "F":
+        return reshape(a.T, as_shape(shape)[::-1], copy=copy).T
+    require_default("reshape", order=(order, "C", None))  # "A" and "K" depend on strides, which a tensor hasn't
     asked, size = as_shape(shape), math.prod(shape_of(a))
     known = math.prod(n for n in asked if n != -1)
     shape = tuple(size // known if n == -1 and known != 0 else n for n in asked)
     if asked.count(-1) > 1 or math.prod(shape) != size or any(n < 0 for n in shape):
         raise ValueError(f"cannot reshape array of size {size} into shape {asked}")
     steps = [Step(shaping.reshape, {"shape": shape}, shape_of(a))]
-    if steps_copy(local(a), steps):
+    if copy or steps_copy(local(a), steps):
+        if copy is False:
+            raise ValueError("Unable to avoid creating a copy while reshaping.")
         return wrap(record(shaping.reshape, operand(a), shape=shape))
     return view(a, steps)
 
 
 @implements(np.ravel)
 def _ravel(a: Tensor, order: str = "C") -> Tensor:
+    if order == "F":
+        return _ravel(a.T)
     flat = reshape(a, a.size, order)
     return flat if is_contiguous(local(a)) else flat.copy()
 
@@ -137,9 +148,38 @@ def _moveaxis(a: Tensor, source: Any, destination: Any) -> Tensor:
     return transpose(a, [moved[axis] if axis in moved else next(others) for axis in range(a.ndim)])
 
 
+@implements(np.rollaxis)
+def _rollaxis(a: Tensor, axis: int, start: int = 0) -> Tensor:
+    axis = normalize_axis_index(axis, a.ndim)
+    start = start if start == a.ndim else normalize_axis_index(start, a.ndim)
+    return _moveaxis(a, axis, start - (axis < start))
+
+
 @implements(np.broadcast_to)
 def _broadcast_to(array: Tensor, shape: Any) -> Tensor:
     return view(array, [Step(shaping.broadcast, {"shape": as_sizes(shape)}, shape_of(array))])
+
+
+@implements(np.broadcast_arrays)
+def _broadcast_arrays(*args: Any) -> tuple[Any, ...]:
+    arrays = list(map(as_array, args))
+    shape = broadcast_shapes(*map(shape_of, arrays))
+    return tuple(x if shape_of(x) == shape else np.broadcast_to(x, shape) for x in arrays)
+
+
+def _at_least(*indices: Any) -> Callable[..., Any]:
+    """`indices` holds, for each rank that is too low, the index that adds the missing axes."""
+
+    def widened(*arys: Any) -> Any:
+        results = tuple(x[indices[x.ndim]] if x.ndim < len(indices) else x for x in map(as_array, arys))
+        return results[0] if len(results) == 1 else results
+
+    return widened
+
+
+implements(np.atleast_1d)(_at_least(None))
+implements(np.atleast_2d)(_at_least((None, None), None))
+implements(np.atleast_3d)(_at_least((None, None, None), (None, ..., None), (..., None)))
 
 
 @implements(np.flip)
@@ -148,64 +188,18 @@ def _flip(m: Tensor, axis: Any = None) -> Tensor:
     return m[tuple(slice(None, None, -1 if position in axes else 1) for position in range(m.ndim))]
 
 
-@implements(np.array_split)
-def _array_split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    shape = shape_of(ary)
-    axis = normalize_axis_index(axis, len(shape))
-    if np.ndim(indices_or_sections):
-        cuts = [0, *indices_or_sections, shape[axis]]
-    elif (sections := int(indices_or_sections)) > 0:
-        length, longer = shape[axis] // sections, operator.index(shape[axis] % sections)
-        cuts = [part * length + min(part, longer) for part in range(sections + 1)]
-    else:
-        raise ValueError("number sections must be larger than 0.")
-    windows = [along(shape, axis, span_of(slice(start, stop), shape[axis])) for start, stop in pairwise(cuts)]
-    return [view(ary, [Step(movement.slice_, {"window": window}, shape)]) for window in windows]
+@implements(np.flipud)
+def _flipud(m: Tensor) -> Tensor:
+    return _flip(m, 0)
 
 
-@implements(np.split)
-def _split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
-    parts = _array_split(ary, indices_or_sections, axis)
-    if np.ndim(indices_or_sections) == 0 and shape_of(parts[0]) != shape_of(parts[-1]):
-        raise ValueError("array split does not result in an equal division")
-    return parts
+@implements(np.fliplr)
+def _fliplr(m: Tensor) -> Tensor:
+    return _flip(m, 1)
 
 
-def _join(parts: Sequence[Any], axis: int) -> Tensor:
-    axis = normalize_axis_index(axis, len(parts[0].shape))
-    return wrap(record(movement.concatenate, *promoted(parts), axis=axis))
-
-
-def _reshaped_operands(arrays: Any, new_shape: Any) -> list[Any]:
-    return [shaping.reshaped(record, x, new_shape(x.shape)) for x in map(operand, arrays)]
-
-
-@implements(np.concatenate)
-def _concatenate(arrays: Any, axis: int | None = 0) -> Tensor:
-    if axis is None:
-        return _join(_reshaped_operands(arrays, lambda shape: (math.prod(shape),)), 0)
-    return _join(list(map(operand, arrays)), axis)
-
-
-@implements(np.stack)
-def _stack(arrays: Any, axis: int = 0) -> Tensor:
-    if len(set(map(shape_of, arrays))) > 1:
-        raise ValueError("all input arrays must have the same shape")
-    axis = normalize_axis_index(axis, np.ndim(arrays[0]) + 1)
-    return _join(_reshaped_operands(arrays, lambda shape: (*shape[:axis], 1, *shape[axis:])), axis)
-
-
-@implements(np.hstack)
-def _hstack(tup: Any) -> Tensor:
-    parts = _reshaped_operands(tup, lambda shape: shape or (1,))
-    return _join(parts, min(1, len(parts[0].shape) - 1))
-
-
-@implements(np.vstack)
-def _vstack(tup: Any) -> Tensor:
-    return _join(_reshaped_operands(tup, lambda shape: (1,) * (2 - len(shape)) + shape), 0)
-
-
-@implements(np.column_stack)
-def _column_stack(tup: Any) -> Tensor:
-    return _join(_reshaped_operands(tup, lambda shape: shape + (1,) * (2 - len(shape))), 1)
+@implements(np.rot90)
+def _rot90(m: Tensor, k: int = 1, axes: Any = (0, 1)) -> Tensor:
+    first, second = normalize_axis_tuple(axes, m.ndim)
+    flipped = _flip(m, [(), second, (first, second), first][k % 4])
+    return _swapaxes(flipped, first, second) if k % 2 else flipped

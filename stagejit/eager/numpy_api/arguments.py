@@ -1,0 +1,79 @@
+"""What array functions do with their arguments before and after the work itself."""
+
+from typing import Any
+
+import numpy as np
+
+from stagejit.devices import library_of, to_host
+from stagejit.eager.context import TRACER
+from stagejit.eager.dynamic import Dynamic
+from stagejit.eager.handle import read
+from stagejit.eager.tape import new_var
+from stagejit.eager.tensor import Tensor, as_supported_array, operand, shape_of, wrap
+from stagejit.ir.graph import Value
+from stagejit.ir.sizes import Size
+
+
+def holds_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(map(holds_tensor, value)))
+
+
+def as_array(value: Any) -> Any:
+    """A tensor or an ndarray. An ndarray stays one: it needs no copy, and may meet a tensor on any device."""
+    if isinstance(value, Tensor):
+        return value
+    if type(value) is Dynamic:
+        return wrap(operand(value))
+    return np.stack(list(map(as_array, value))) if holds_tensor(value) else as_supported_array(value)
+
+
+def array_operand(value: Any) -> Any:
+    """Like `operand`, but for a nested list of tensors too."""
+    return operand(as_array(value))
+
+
+def as_tensor(value: Any, beside: Any = None) -> Tensor:
+    """On the device of `beside`, if that is a tensor."""
+    result: Any = as_array(value)
+    result = result if isinstance(result, Tensor) else wrap(result)
+    return result.to(beside.device) if isinstance(beside, Tensor) and library_of(read(beside).data) else result
+
+
+def known(value: Any) -> Any:
+    """A tensor's data on the host, where a size depends on it. A trace guards it like a branch."""
+    if not isinstance(value, Tensor):
+        return value
+    data, tracer = read(value).data, TRACER.get()
+    return tracer.observe(data) if tracer and isinstance(data, Value) else to_host(data)
+
+
+def positions(size: int) -> Any:
+    """`np.arange(size)`, which is a tensor where the size is symbolic."""
+    if type(size) is Size and (tracer := TRACER.get()):
+        return wrap(new_var((tracer.host_input(np.arange, (size,), (size,)), None)))
+    return np.arange(size)
+
+
+def positions_along(shape: tuple[int, ...], axis: int) -> Any:
+    """The positions on one axis, which broadcast against `shape`."""
+    return positions(shape[axis])[(slice(None),) + (None,) * (len(shape) - axis - 1)]
+
+
+def sliced(x: Any, axis: int, start: Any = None, stop: Any = None, step: int | None = None) -> Any:
+    return x[(slice(None),) * axis + (slice(start, stop, step),)]
+
+
+def check_cast(source: np.dtype, target: np.dtype, casting: Any) -> None:
+    if not np.can_cast(source, target, casting):
+        raise TypeError(f"Cannot cast array data from {source!r} to {target!r} according to the rule {casting!r}")
+
+
+def stored(result: Tensor, out: Any) -> Any:
+    """`result`, written to `out` if that is given."""
+    if out is None:
+        return result
+    if shape_of(out) != shape_of(result):
+        raise ValueError(f"the result has shape {result.shape}, but out has shape {np.shape(out)}")
+    check_cast(result.dtype, out.dtype, "same_kind")
+    out[...] = result
+    return out

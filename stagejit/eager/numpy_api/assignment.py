@@ -1,0 +1,169 @@
+"""`t[index] = value`, `ufunc.at`, and the functions that write in place."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from stagejit.eager.context import GRAD_ENABLED
+from stagejit.eager.handle import put, write
+from stagejit.eager.numpy_api.arguments import as_array, check_cast, holds_tensor, known, positions
+from stagejit.eager.numpy_api.indexing import Selection, flat_index, select, table_of
+from stagejit.eager.numpy_api.registry import implements
+from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
+from stagejit.eager.tape import owned, record, stopped
+from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
+from stagejit.errors import ConversionError, UnsupportedError
+from stagejit.ir.primitive import Primitive
+from stagejit.ir.types import Shape
+from stagejit.ops.arithmetic import add, copy, less, overwrite, sub, where
+from stagejit.ops.indexing import gather, scatter_add, scatter_max
+from stagejit.ops.movement import inverse, permuted
+from stagejit.ops.shaping import broadcast, reshaped
+
+# From a table, a vector of its rows and one update for each, to the new table.
+_Combine = Callable[[Any, Any, Any], Any]
+
+
+def _value_as(value: Any, dtype: np.dtype) -> Any:
+    return as_dtype(weak_operand(as_array(value) if holds_tensor(value) else value), dtype)
+
+
+def _stretched(value: Any, shape: Shape) -> Any:
+    while len(value.shape) > len(shape) and value.shape[0] == 1:
+        value = reshaped(record, value, value.shape[1:])
+    try:
+        return record(broadcast, value, shape=shape)
+    except ValueError:
+        raise ValueError(f"could not broadcast input array from shape {value.shape} into shape {shape}") from None
+
+
+def _scattered(old: Any, selection: Selection, value: Any, combine: _Combine) -> Any:
+    table, rows = table_of(old, selection), flat_index(selection)
+    shape, axes, count = rows.shape + table.shape[1:], selection.result_axes(len(rows.shape)), math.prod(rows.shape)
+    updates = permuted(record, _stretched(value, tuple(shape[axis] for axis in axes)), inverse(axes))
+    if count == 0:
+        return record(copy, old)
+    new = combine(table, reshaped(record, rows, (count,)), reshaped(record, updates, (count, *table.shape[1:])))
+    axes = selection.table_axes
+    new = permuted(record, reshaped(record, new, tuple(selection.shape[axis] for axis in axes)), inverse(axes))
+    return put(record, old, selection.steps, new) if selection.steps else new
+
+
+def _last_writers(rows: Any, count: int) -> Any:
+    """For each of `count` rows, its last position in `rows`, or -1."""
+    writers = record(add, operand(positions(rows.shape[0])), 1)
+    return record(sub, record(scatter_max, writers, rows, rows=count), 1)
+
+
+def _replaced(table: Any, rows: Any, updates: Any) -> Any:
+    """Where a row is indexed more than once, the last value stays, and only it has a gradient."""
+    last = _last_writers(rows, table.shape[0])
+    untouched = reshaped(record, record(less, last, 0), last.shape + (1,) * (len(table.shape) - 1))
+    return record(where, untouched, table, record(gather, updates, last))
+
+
+@implements("setitem")
+def _setitem(x: Tensor, index: Any, value: Any) -> None:
+    old, value = operand(x), _value_as(value, x.dtype)
+    is_mask = isinstance(index, Tensor | np.ndarray) and index.dtype.kind == "b"
+    if is_mask and not value.shape and shape_of(index) == shape_of(x)[: index.ndim]:
+        mask = reshaped(record, operand(index), shape_of(index) + (1,) * (x.ndim - index.ndim))
+        new = record(where, mask, value, old)
+    elif (selection := select(shape_of(x), index)).arrays:
+        new = _scattered(old, selection, value, _replaced)
+    else:
+        new = put(record, old, selection.steps, _stretched(value, selection.shape))
+    write(x, owned(new))
+
+
+def plain(value: Any, name: str) -> Any:
+    """What may be written into an ndarray: anything that has no gradient to lose."""
+    if not isinstance(value, Tensor):
+        return value
+    if GRAD_ENABLED.get() and value.requires_grad:
+        raise ConversionError(
+            f"{name} would write a tensor that requires grad into an ndarray, and so cut its gradient. "
+            "Make the target a tensor, with np.zeros_like(t, shape=...) or sj.tensor."
+        )
+    return value.numpy()
+
+
+def _accumulated(primitive: Primitive, table: Any, rows: Any, updates: Any) -> Any:
+    return record(primitive, table, record(scatter_add, updates, rows, rows=table.shape[0]))
+
+
+def _extreme(is_max: bool, table: Any, rows: Any, updates: Any) -> Any:
+    """As in `max`, ties share the gradient equally."""
+    size, width = math.prod(table.shape), math.prod(table.shape[1:])
+    elements = reshaped(record, operand(positions(size)), (table.shape[0], width))
+    places = np.concatenate([wrap(elements), wrap(record(gather, elements, rows))], None)
+    values = np.concatenate([wrap(table), wrap(updates)], None)
+    # Scattering in order leaves the greatest last. A NaN sorts last, and so wins.
+    keys = values.detach()
+    order = np.argsort(keys if is_max else -keys if keys.dtype.kind == "f" else ~keys)
+    best: Any = keys[order[wrap(_last_writers(operand(places[order]), size))]]
+    result = operand(best)
+    if keys.dtype.kind == "f":
+        chosen = (keys == best[places]) | (keys != keys)
+        total, ties = (
+            wrap(record(scatter_add, operand(x), operand(places), rows=size))
+            for x in (np.where(chosen, values, 0), chosen.astype(keys.dtype))
+        )
+        result = record(overwrite, operand(total / ties), stopped(result.data))
+    return reshaped(record, result, table.shape)
+
+
+def _define_at(ufunc: np.ufunc, combine: _Combine) -> None:
+    name = f"{ufunc.__name__}.at"
+
+    @implements((ufunc, "at"))
+    def at(a: Any, indices: Any, b: Any, /) -> None:
+        b = as_array(b)
+        if not isinstance(a, Tensor):
+            items = indices if isinstance(indices, tuple) else (indices,)
+            return ufunc.at(a, tuple(plain(item, name) for item in items), plain(b, name))
+        dtype = ufunc.resolve_dtypes((a.dtype, b.dtype, None))[-1]
+        if not (np.can_cast(dtype, a.dtype, "same_kind") or {a.dtype.kind, b.dtype.kind} == {"i", "u"}):
+            raise UnsupportedError(f"{name} of {b.dtype} values into {a.dtype} is not supported; convert them first")
+        if (selection := select(shape_of(a), indices)).arrays:
+            write(a, owned(_scattered(operand(a), selection, _value_as(b, a.dtype), combine)))
+        else:
+            a[indices] = ufunc(a[indices], b)
+        return None
+
+
+_define_at(np.add, partial(_accumulated, add))
+_define_at(np.subtract, partial(_accumulated, sub))
+_define_at(np.maximum, partial(_extreme, True))
+_define_at(np.minimum, partial(_extreme, False))
+
+
+@implements(np.bincount)
+def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
+    x = as_array(x)
+    if x.ndim != 1 or minlength < 0:
+        raise ValueError("bincount takes a one-dimensional array, and a minlength that isn't negative")
+    if x.size and x.dtype.kind == "f":
+        raise TypeError(f"Cannot cast array data from {x.dtype!r} to dtype('int64') according to the rule 'safe'")
+    x = x.astype(np.int64, copy=False)
+    weights = np.ones_like(x) if weights is None else as_array(weights).astype(float, copy=False)
+    if shape_of(weights) != shape_of(x):
+        raise ValueError("The weights and list don't have the same length.")
+    if x.size and known(x.min() < 0):
+        raise ValueError("'list' argument must have no negative elements")
+    # Where `minlength` holds every bin, one trace serves all data.
+    length = int(known(x.max())) + 1 if x.size and known(x.max() >= minlength) else int(minlength)
+    return wrap(record(scatter_add, operand(weights), operand(x), rows=length))
+
+
+@implements(np.copyto)
+def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    if not isinstance(dst, Tensor):
+        return np.copyto(dst, plain(src, "copyto"), casting, plain(where, "copyto"))
+    check_cast(np.result_type(dst.dtype, src) if type(src) in (int, float) else as_array(src).dtype, dst.dtype, casting)
+    value = wrap(_stretched(_value_as(src, dst.dtype), shape_of(dst)))
+    dst[...] = value if where is True else np.where(where, value, dst)
+    return None

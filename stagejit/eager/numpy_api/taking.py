@@ -1,0 +1,104 @@
+"""Functions that take or put elements by their positions, and those that find positions."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from stagejit.eager.numpy_api.arguments import as_array, as_tensor, known, positions_along, stored
+from stagejit.eager.numpy_api.assignment import plain
+from stagejit.eager.numpy_api.indexing import getitem, index_array
+from stagejit.eager.numpy_api.registry import implements
+from stagejit.eager.numpy_api.ufuncs import where
+from stagejit.eager.tensor import Tensor, shape_of
+from stagejit.ir.types import INT64
+
+
+def with_axis(a: Any, axis: int | None) -> tuple[Any, int]:
+    """An array and one of its axes, where None stands for the only axis of the flattened array."""
+    a = as_array(a)
+    a = a.reshape(-1) if axis is None or not a.ndim else a
+    return a, normalize_axis_index(axis or 0, a.ndim)
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Tensor:
+    (a, axis), indices = with_axis(a, axis), index_array(indices)
+    if indices.dtype.kind not in "biu":
+        raise TypeError(f"the indices of take must be integers, not {indices.dtype}")
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"clipmode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
+    indices, size = indices.astype(INT64, copy=False), a.shape[axis]
+    if mode != "raise" and size > 0:
+        indices = indices % size if mode == "wrap" else np.minimum(np.maximum(indices, 0), size - 1)
+    return stored(getitem(a, (slice(None),) * axis + (np.asarray(indices) if np.isscalar(indices) else indices,)), out)
+
+
+def _index_along(arr: Any, indices: Any, axis: int) -> tuple[Any, ...]:
+    indices, shape = as_array(indices), shape_of(arr)
+    if indices.dtype.kind not in "iu":
+        raise IndexError("`indices` must be an integer array")
+    if indices.ndim != arr.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    return tuple(indices if each == axis else positions_along(shape, each) for each in range(len(shape)))
+
+
+@implements(np.take_along_axis)
+def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
+    arr, axis = with_axis(arr, axis)
+    return getitem(arr, _index_along(arr, indices, axis))
+
+
+@implements(np.put_along_axis)
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
+    if not isinstance(arr, Tensor):
+        return np.put_along_axis(arr, plain(indices, "put_along_axis"), plain(values, "put_along_axis"), axis)
+    target, position = with_axis(arr, axis)
+    target[_index_along(target, indices, position)] = values
+    if target is not arr:  # the flattened array may be a copy
+        arr[...] = target.reshape(arr.shape)
+    return None
+
+
+def _truth(a: Any) -> np.ndarray:
+    """Only which elements are zero is guarded, not their values."""
+    return np.asarray(known(as_array(a).astype(bool, copy=False)))
+
+
+@implements(np.nonzero)
+def _nonzero(a: Tensor) -> tuple[Tensor, ...]:
+    return tuple(as_tensor(found, a) for found in np.nonzero(_truth(a)))
+
+
+@implements(np.flatnonzero)
+def _flatnonzero(a: Tensor) -> Tensor:
+    return as_tensor(np.flatnonzero(_truth(a)), a)
+
+
+@implements(np.argwhere)
+def _argwhere(a: Tensor) -> Tensor:
+    return as_tensor(np.argwhere(_truth(a)), a)
+
+
+@implements(np.where)
+def _where(condition: Any, /, *branches: Any) -> Any:
+    if len(branches) == 1:
+        raise ValueError("either both or neither of x and y should be given")
+    return where(condition, *branches) if branches else _nonzero(condition)
+
+
+@implements(np.count_nonzero)
+def _count_nonzero(a: Tensor, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return a.astype(bool, copy=False).sum(axis, keepdims=keepdims)
+
+
+@implements(np.compress)
+def _compress(condition: Any, a: Any, axis: int | None = None, out: Any = None) -> Tensor:
+    if (truth := _truth(condition)).ndim != 1:
+        raise ValueError("condition must be a 1-d array")
+    return take(a, np.flatnonzero(truth), axis, out)
+
+
+@implements(np.extract)
+def _extract(condition: Any, arr: Any) -> Tensor:
+    return take(arr, np.flatnonzero(_truth(condition)))
