@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.devices import library_of, to_host
-from stagejit.eager.context import TRACER
+from stagejit.devices import library_of
 from stagejit.eager.dynamic import Dynamic
 from stagejit.eager.handle import read
-from stagejit.eager.tape import new_var
+from stagejit.eager.placement import placed_like
+from stagejit.eager.tape import owned, record
 from stagejit.eager.tensor import Tensor, as_supported_array, operand, shape_of, wrap
-from stagejit.ir.graph import Value
 from stagejit.ir.sizes import Size
+from stagejit.ir.types import INT64, Type
+from stagejit.ops.shaping import filled
 
 
 def holds_tensor(value: Any) -> bool:
@@ -22,7 +23,7 @@ def as_array(value: Any) -> Any:
     """A tensor or an ndarray. An ndarray stays one: it needs no copy, and may meet a tensor on any device."""
     if isinstance(value, Tensor):
         return value
-    if type(value) is Dynamic:
+    if type(value) is Dynamic or library_of(value):
         return wrap(operand(value))
     return np.stack(list(map(as_array, value))) if holds_tensor(value) else as_supported_array(value)
 
@@ -32,25 +33,21 @@ def array_operand(value: Any) -> Any:
     return operand(as_array(value))
 
 
-def as_tensor(value: Any, beside: Any = None) -> Tensor:
-    """On the device of `beside`, if that is a tensor."""
-    result: Any = as_array(value)
-    result = result if isinstance(result, Tensor) else wrap(result)
-    return result.to(beside.device) if isinstance(beside, Tensor) and library_of(read(beside).data) else result
+def as_tensor(value: Any, beside: Tensor) -> Tensor:
+    """Anything but a tensor is copied to the device of `beside`."""
+    value = as_array(value)
+    return value if isinstance(value, Tensor) else wrap(placed_like(owned(value), read(beside)))
 
 
 def known(value: Any) -> Any:
     """A tensor's data on the host, where a size depends on it. A trace guards it like a branch."""
-    if not isinstance(value, Tensor):
-        return value
-    data, tracer = read(value).data, TRACER.get()
-    return tracer.observe(data) if tracer and isinstance(data, Value) else to_host(data)
+    return value._observed() if isinstance(value, Tensor) else value
 
 
 def positions(size: int) -> Any:
     """`np.arange(size)`, which is a tensor where the size is symbolic."""
-    if type(size) is Size and (tracer := TRACER.get()):
-        return wrap(new_var((tracer.host_input(np.arange, (size,), (size,)), None)))
+    if type(size) is Size:
+        return np.cumsum(wrap(filled(record, 1, Type(INT64, (size,))))) - 1
     return np.arange(size)
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.context import GRAD_ENABLED
-from stagejit.eager.handle import put, write
+from stagejit.eager.handle import put, read, write
 from stagejit.eager.numpy_api.arguments import as_array, check_cast, holds_tensor, known, positions
 from stagejit.eager.numpy_api.indexing import Selection, flat_index, select, table_of
 from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
+from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import owned, record, stopped
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.errors import ConversionError, UnsupportedError
@@ -27,8 +28,10 @@ from stagejit.ops.shaping import broadcast, reshaped
 _Combine = Callable[[Any, Any, Any], Any]
 
 
-def _value_as(value: Any, dtype: np.dtype) -> Any:
-    return as_dtype(weak_operand(as_array(value) if holds_tensor(value) else value), dtype)
+def value_for(target: Tensor, value: Any, dtype: np.dtype | None = None) -> Any:
+    """`value` as an operand to store in `target`. A scalar goes to its device before it is broadcast."""
+    value = as_dtype(weak_operand(as_array(value) if holds_tensor(value) else value), dtype or target.dtype)
+    return value if value.shape else placed_like(owned(value), read(target))
 
 
 def _stretched(value: Any, shape: Shape) -> Any:
@@ -67,7 +70,7 @@ def _replaced(table: Any, rows: Any, updates: Any) -> Any:
 
 @implements("setitem")
 def _setitem(x: Tensor, index: Any, value: Any) -> None:
-    old, value = operand(x), _value_as(value, x.dtype)
+    old, value = operand(x), value_for(x, value)
     is_mask = isinstance(index, Tensor | np.ndarray) and index.dtype.kind == "b"
     if is_mask and not value.shape and shape_of(index) == shape_of(x)[: index.ndim]:
         mask = reshaped(record, operand(index), shape_of(index) + (1,) * (x.ndim - index.ndim))
@@ -99,8 +102,9 @@ def _extreme(is_max: bool, table: Any, rows: Any, updates: Any) -> Any:
     """As in `max`, ties share the gradient equally."""
     size, width = math.prod(table.shape), math.prod(table.shape[1:])
     elements = reshaped(record, operand(positions(size)), (table.shape[0], width))
-    places = np.concatenate([wrap(elements), wrap(record(gather, elements, rows))], None)
-    values = np.concatenate([wrap(table), wrap(updates)], None)
+    parts = elements, record(gather, elements, rows), table, updates
+    tensors = [wrap(placed_like(owned(part), table)) for part in parts]
+    places, values = np.concatenate(tensors[:2], None), np.concatenate(tensors[2:], None)
     # Scattering in order leaves the greatest last. A NaN sorts last, and so wins.
     keys = values.detach()
     order = np.argsort(keys if is_max else -keys if keys.dtype.kind == "f" else ~keys)
@@ -129,7 +133,7 @@ def _define_at(ufunc: np.ufunc, combine: _Combine) -> None:
         if not (np.can_cast(dtype, a.dtype, "same_kind") or {a.dtype.kind, b.dtype.kind} == {"i", "u"}):
             raise UnsupportedError(f"{name} of {b.dtype} values into {a.dtype} is not supported; convert them first")
         if (selection := select(shape_of(a), indices)).arrays:
-            write(a, owned(_scattered(operand(a), selection, _value_as(b, a.dtype), combine)))
+            write(a, owned(_scattered(operand(a), selection, value_for(a, b), combine)))
         else:
             a[indices] = ufunc(a[indices], b)
         return None
@@ -164,6 +168,6 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
     if not isinstance(dst, Tensor):
         return np.copyto(dst, plain(src, "copyto"), casting, plain(where, "copyto"))
     check_cast(np.result_type(dst.dtype, src) if type(src) in (int, float) else as_array(src).dtype, dst.dtype, casting)
-    value = wrap(_stretched(_value_as(src, dst.dtype), shape_of(dst)))
+    value = wrap(_stretched(value_for(dst, src), shape_of(dst)))
     dst[...] = value if where is True else np.where(where, value, dst)
     return None

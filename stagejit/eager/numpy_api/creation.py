@@ -1,48 +1,171 @@
-"""Functions that make a tensor like another."""
+"""Functions that make a tensor like another, or from a few numbers."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from stagejit.eager.numpy_api.registry import implements, require_default
+from stagejit.eager.dynamic import Dynamic, as_size
+from stagejit.eager.numpy_api.arguments import as_array, check_cast, holds_tensor, known, positions
+from stagejit.eager.numpy_api.assignment import value_for
+from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.numpy_api.shapes import as_sizes
-from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
+from stagejit.eager.placement import on_device, placed_like
 from stagejit.eager.tape import owned, record
-from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
+from stagejit.eager.tensor import Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.types import supported
-from stagejit.ops.arithmetic import cast, copy
+from stagejit.ops.arithmetic import copy
+from stagejit.ops.movement import transpose
 from stagejit.ops.shaping import broadcast
+
+
+def _made(value: Any, order: str | None, device: str | None = None) -> Tensor:
+    """A new tensor. One in Fortran order is the transposed view of another."""
+    if order not in ("C", "F", "A", "K", None):
+        raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
+    value = value if device is None else on_device(owned(value), device)
+    if order == "F":
+        return wrap(record(transpose, value, axes=tuple(reversed(range(len(value.shape)))))).T
+    return wrap(value)
 
 
 @implements(np.copy)
 def _copy(a: Tensor, order: str = "K") -> Tensor:
-    require_default("copy", order=(order, "K", "C"))
-    return wrap(record(copy, operand(a)))
+    return _made(record(copy, operand(a)), order)
 
 
 @implements(np.astype)
-def _astype(x: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
-    if x.dtype == np.dtype(dtype):
-        return _copy(x) if copy else x
-    return wrap(record(cast, operand(x), dtype=supported(np.dtype(dtype))))
+def _astype(
+    x: Tensor, dtype: Any, order: str = "K", casting: str = "unsafe", *, copy: bool = True, device: str | None = None
+) -> Tensor:
+    x, dtype = x if device is None else x.to(device), supported(np.dtype(dtype))
+    if x.dtype == dtype:
+        return _copy(x, order) if copy or order == "F" else x
+    check_cast(x.dtype, dtype, casting)
+    return _made(converted(operand(x), dtype), order)
 
 
 @implements(np.full_like)
-def _full_like(a: Tensor, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
-    value = owned(as_dtype(weak_operand(fill_value), a.dtype if dtype is None else supported(np.dtype(dtype))))
-    return wrap(record(broadcast, value, shape=shape_of(a) if shape is None else as_sizes(shape)))
+def _full_like(
+    a: Tensor, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None, device: str | None = None
+) -> Tensor:
+    value = owned(value_for(a, fill_value, None if dtype is None else supported(np.dtype(dtype))))
+    shape = shape_of(a) if shape is None else as_sizes(shape)
+    return _made(record(broadcast, placed_like(value, operand(a)), shape=shape), order, device)
 
 
-@implements(np.zeros_like, np.empty_like)
-def _zeros_like(a: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
-    return _full_like(a, 0, dtype, shape=shape)
+def _filled_like(number: int) -> Callable[..., Tensor]:
+    def like(a: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None, device: str | None = None) -> Tensor:
+        return _full_like(a, number, dtype, order, shape=shape, device=device)
+
+    return like
 
 
-@implements(np.ones_like)
-def _ones_like(a: Tensor, dtype: Any = None, *, shape: Any = None) -> Tensor:
-    return _full_like(a, 1, dtype, shape=shape)
+implements(np.zeros_like)(_filled_like(0))
+implements(np.ones_like)(_filled_like(1))
+
+
+@implements(np.empty_like)
+def _empty_like(
+    prototype: Tensor, dtype: Any = None, order: str = "K", *, shape: Any = None, device: str | None = None
+) -> Tensor:
+    return _full_like(prototype, 0, dtype, order, shape=shape, device=device)
+
+
+# NumPy calls the functions from here to `_arange` only when they are given `like=tensor`.
+
+
+@implements(np.array)
+def _array(object: Any, dtype: Any = None, *, copy: bool | None = True, order: str = "K", ndmin: int = 0) -> Tensor:
+    if not holds_tensor(object) and type(object) is not Dynamic:
+        if copy is False:
+            raise ValueError("Unable to avoid copy while creating a tensor from an array")
+        object, copy = wrap(as_array(np.array(object, dtype))), None
+    x = as_array(object)
+    result = _astype(x, x.dtype if dtype is None else dtype, order, copy=bool(copy))
+    if copy is False and result is not object:
+        raise ValueError("Unable to avoid copy while creating an array as requested")
+    return result[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else result
+
+
+@implements(np.asarray, np.asanyarray)
+def _asarray(a: Any, dtype: Any = None, order: str = "K", *, copy: bool | None = None) -> Tensor:
+    return _array(a, dtype, copy=copy, order=order)
+
+
+@implements(np.full)
+def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: str | None = None) -> Tensor:
+    return _made(record(broadcast, operand(_array(fill_value, dtype)), shape=as_sizes(shape)), order, device)
+
+
+def _filled(number: float) -> Callable[..., Tensor]:
+    def new(shape: Any, dtype: Any = None, order: str = "C", *, device: str | None = None) -> Tensor:
+        return _full(shape, number, dtype, order, device=device)
+
+    return new
+
+
+implements(np.zeros, np.empty)(_filled(0.0))
+implements(np.ones)(_filled(1.0))
+
+
+@implements(np.eye)
+def _eye(
+    N: int, M: int | None = None, k: int = 0, dtype: Any = float, order: str = "C", *, device: str | None = None
+) -> Tensor:
+    rows, columns = map(positions, as_sizes((N, N if M is None else M)))
+    return _made(operand((rows[:, None] + k == columns).astype(dtype)), order, device)
+
+
+implements(np.identity)(lambda n, dtype=None: _eye(n, dtype=dtype))
+implements(np.tri)(lambda N, M=None, k=0, dtype=float: np.tril(_full((N, N if M is None else M), 1.0, dtype), k))
+
+
+@implements(np.arange)
+def _arange(*bounds: Any, dtype: Any = None, **named_bounds: Any) -> Tensor:
+    if len(bounds) == 1 and not named_bounds and isinstance(bounds[0], int) and bounds[0] > 1:
+        return _array(positions(as_size(bounds[0])), dtype)
+    given = [*bounds, *named_bounds.values()]
+    if any(isinstance(x, Tensor) and x.requires_grad for x in given):
+        raise TypeError("arange has no gradient by its bounds; use linspace, or .detach() them")
+    return _array(np.arange(*map(known, bounds), dtype=dtype, **{name: known(x) for name, x in named_bounds.items()}))
+
+
+@implements(np.linspace)
+def _linspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
+) -> Any:
+    if (num := operator.index(num)) < 0:
+        raise ValueError(f"Number of samples, {num}, must be non-negative.")
+    start, stop = (x if isinstance(x, int | float) else as_array(x) for x in (start, stop))
+    common = np.result_type(*[getattr(x, "dtype", 1.0) for x in (start, stop)], 1.0)
+    start, stop = (x if isinstance(x, int | float) else x.astype(common, copy=False) for x in (start, stop))
+    distance, parts = stop - start, num - 1 if endpoint else num
+    step = distance / parts if parts > 0 else np.nan
+    counts = np.arange(num, dtype=common).reshape(num, *[1] * distance.ndim)
+    result = counts * (step if parts > 0 else distance) + start
+    if endpoint and num > 1:
+        result = np.where(np.arange(num).reshape(counts.shape) == parts, stop, result)
+    if dtype is not None:
+        result = (np.floor(result) if np.dtype(dtype).kind in "iu" else result).astype(dtype)
+    result = np.moveaxis(result, 0, axis)
+    return (result, step) if retstep else result
+
+
+@implements(np.logspace)
+def _logspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0, dtype: Any = None, axis: int = 0
+) -> Any:
+    if np.ndim(base):
+        start, stop, base = np.broadcast_arrays(*map(as_array, (start, stop, base)))
+    result = np.moveaxis(np.power(base, np.linspace(start, stop, num, endpoint)), 0, axis)
+    return result if dtype is None else result.astype(dtype)
 
 
 @implements(np.result_type)
 def _result_type(*values: Any) -> np.dtype:
     return np.result_type(*[x.dtype if isinstance(x, Tensor) else x for x in values])
+
+
+implements(np.can_cast)(lambda from_, to, casting="safe": np.can_cast(from_.dtype, to, casting))

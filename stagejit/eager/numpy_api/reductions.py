@@ -1,4 +1,4 @@
-"""Sums, products, extrema and statistics."""
+"""Sums, products, extrema and means."""
 
 import math
 import operator
@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from stagejit.eager.numpy_api.registry import implements, require_default
-from stagejit.eager.numpy_api.ufuncs import where
+from stagejit.eager.numpy_api.arguments import as_array, positions, positions_along, stored
+from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.tape import record
-from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, wrap
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.primitive import Primitive
 from stagejit.ir.types import BOOL, FLOAT64, INT64, supported
 from stagejit.ops.arithmetic import copy
@@ -21,15 +21,13 @@ from stagejit.ops.shaping import reshaped, sum_
 _TOTAL_DTYPES = {"b": INT64, "i": INT64, "u": np.dtype(np.uint64)}
 
 
-def _axes(a: Tensor, axis: Any) -> tuple[int, ...]:
-    if not a.shape and axis in (0, -1):  # NumPy's reductions let these name the absent axis of a scalar
+def _axes(a: Any, axis: Any) -> tuple[int, ...]:
+    if not a.ndim and axis in (0, -1):  # NumPy's reductions let these name the absent axis of a scalar
         return ()
     return tuple(range(a.ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
 
 
-def _reduce(primitive: Primitive, a: Tensor, axis: Any, dtype: Any, out: Any, keepdims: bool) -> Tensor:
-    if out is not None:
-        require_default(primitive.name, out=(out, None))
+def _reduce(primitive: Primitive, a: Any, axis: Any, dtype: Any, keepdims: bool) -> Tensor:
     x, axes = converted(operand(a), supported(np.dtype(dtype))), _axes(a, axis)
     if primitive is prod and x.dtype.kind == "f":
         operator.index(math.prod(x.shape[i] for i in axes))  # its derivative halves these axes, so they are fixed
@@ -39,74 +37,130 @@ def _reduce(primitive: Primitive, a: Tensor, axis: Any, dtype: Any, out: Any, ke
     return wrap(result)
 
 
-def _total(primitive: Primitive) -> Callable[..., Tensor]:
-    def total(a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Tensor:
-        dtype = _TOTAL_DTYPES.get(a.dtype.kind, a.dtype) if dtype is None else dtype
-        return _reduce(primitive, a, axis, dtype, out, keepdims)
+def _mask(where: Any, a: Any) -> Any:
+    if (where := as_array(where)).dtype != BOOL:
+        raise TypeError(f"where must be boolean, not {where.dtype}")
+    return where if shape_of(where) == shape_of(a) else np.broadcast_to(where, a.shape)
+
+
+def masked(a: Any, where: Any, fill: Any) -> Any:
+    a = as_array(a)
+    return a if where is True else np.where(_mask(where, a), a, np.array(fill, a.dtype))
+
+
+def _start(initial: Any, dtype: Any) -> Any:
+    if np.ndim(initial):
+        raise ValueError("initial must be a scalar")
+    return as_array(initial).astype(dtype)
+
+
+def _total(primitive: Primitive, ufunc: np.ufunc) -> Callable[..., Any]:
+    def total(
+        a: Any,
+        axis: Any = None,
+        dtype: Any = None,
+        out: Any = None,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        a = masked(a, where, ufunc.identity)
+        if dtype is None:
+            dtype = _TOTAL_DTYPES.get(a.dtype.kind, a.dtype) if out is None else np.result_type(a.dtype, out.dtype)
+        result = _reduce(primitive, a, axis, dtype, keepdims)
+        return stored(result if initial is None else ufunc(result, _start(initial, dtype)), out)
 
     return total
 
 
-def _extremum(primitive: Primitive, dtype: np.dtype | None = None) -> Callable[..., Tensor]:
-    def extremum(a: Tensor, axis: Any = None, out: Any = None, keepdims: bool = False) -> Tensor:
-        return _reduce(primitive, a, axis, a.dtype if dtype is None else dtype, out, keepdims)
+def _least_or_most(dtype: np.dtype, is_least: bool) -> Any:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if is_least else np.iinfo(dtype).max
+    return not is_least if dtype.kind == "b" else -np.inf if is_least else np.inf
+
+
+def _extremum(primitive: Primitive, ufunc: np.ufunc) -> Callable[..., Any]:
+    def extremum(
+        a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        a = as_array(a)
+        if initial is None:
+            if where is not True:
+                raise ValueError(f"{ufunc.__name__} has no identity, so to use a where mask one has to specify initial")
+            return stored(_reduce(primitive, a, axis, a.dtype, keepdims), out)
+        start = _start(initial, a.dtype)
+        if count_of(a, axis) == 0:
+            return stored(_reduce(sum_, a, axis, a.dtype, keepdims) + start, out)
+        candidates = masked(a, where, _least_or_most(a.dtype, primitive is max_))
+        return stored(ufunc(_reduce(primitive, candidates, axis, a.dtype, keepdims), start), out)
 
     return extremum
 
 
-_sum = implements(np.sum)(_total(sum_))
-_prod = implements(np.prod)(_total(prod))
-_max = implements(np.max, np.amax)(_extremum(max_))
-_min = implements(np.min, np.amin)(_extremum(min_))
-implements(np.any)(_extremum(sum_, BOOL))
-implements(np.all)(_extremum(prod, BOOL))
+def _truth(primitive: Primitive) -> Callable[..., Tensor]:
+    def truth(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True) -> Tensor:
+        return stored(_reduce(primitive, masked(a, where, primitive is prod), axis, BOOL, keepdims), out)
+
+    return truth
+
+
+_sum = implements(np.sum)(_total(sum_, np.add))
+implements(np.prod)(_total(prod, np.multiply))
+_max = implements(np.max, np.amax)(_extremum(max_, np.maximum))
+_min = implements(np.min, np.amin)(_extremum(min_, np.minimum))
+implements(np.any)(_truth(sum_))
+implements(np.all)(_truth(prod))
 
 
 def _over_first_axis(function: Any) -> Callable[..., Tensor]:
     return lambda a, axis=0, **kwargs: IMPLEMENTATIONS[function](a, axis, **kwargs)
 
 
-for _ufunc, _function in ((np.add, np.sum), (np.multiply, np.prod), (np.maximum, np.max), (np.minimum, np.min)):
+for _ufunc, _function in (
+    *((np.add, np.sum), (np.multiply, np.prod), (np.maximum, np.max), (np.minimum, np.min)),
+    *((np.logical_or, np.any), (np.logical_and, np.all)),
+):
     IMPLEMENTATIONS[_ufunc, "reduce"] = _over_first_axis(_function)
 
 
-def _count(a: Tensor, axis: Any) -> int:
-    return math.prod(a.shape[position] for position in _axes(a, axis))
+def count_of(a: Any, axis: Any, keepdims: bool = False, where: Any = True) -> Any:
+    """How many elements a reduction takes: a number or, with a mask, an array."""
+    if where is True:
+        return math.prod(a.shape[position] for position in _axes(a, axis))
+    return np.sum(_mask(where, a), axis, keepdims=keepdims)
+
+
+def divided(total: Any, count: Any) -> Any:
+    """In the dtype of `total`."""
+    if not isinstance(count, int | float) and total.dtype.kind == "f":
+        count = count.astype(total.dtype)
+    return (total / count).astype(total.dtype, copy=False)
 
 
 @implements(np.mean)
-def _mean(a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False) -> Tensor:
+def mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False, *, where: Any = True
+) -> Tensor:
+    a = as_array(a)
     if dtype is None:
         dtype = a.dtype if a.dtype.kind == "f" else FLOAT64
-    return (_sum(a, axis, dtype, out, keepdims) / _count(a, axis)).astype(dtype, copy=False)
+    return stored(divided(_sum(a, axis, dtype, None, keepdims, where=where), count_of(a, axis, keepdims, where)), out)
 
 
-@implements(np.var)
-def _var(
-    a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: bool = False
-) -> Tensor:
-    deviation = a - _mean(a, axis, dtype, keepdims=True)
-    return _sum(deviation**2, axis, dtype, out, keepdims) / (1.0 * max(_count(a, axis) - ddof, 0))
-
-
-@implements(np.std)
-def _std(
-    a: Tensor, axis: Any = None, dtype: Any = None, out: Any = None, ddof: float = 0, keepdims: bool = False
-) -> Any:
-    return np.sqrt(_var(a, axis, dtype, out, ddof, keepdims))
+@implements(np.ptp)
+def _ptp(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Tensor:
+    return stored(_max(a, axis, keepdims=keepdims) - _min(a, axis, keepdims=keepdims), out)
 
 
 def _first_position_of(extremum: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def position(a: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        x = a.detach()
-        operator.index(_count(x, axis))  # the positions are a constant
-        if axis is None:
-            places = np.arange(x.size).reshape(x.shape)
+    def position(a: Tensor, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
+        x = a.detach() if isinstance(a, Tensor) else Tensor(a)
+        if axis is None or not x.ndim:
+            places = positions(math.prod(shape_of(x))).reshape(x.shape)
         else:
-            axis = normalize_axis_index(axis, x.ndim)
-            places = np.arange(x.shape[axis]).reshape((x.shape[axis],) + (1,) * (x.ndim - axis - 1))
+            places = positions_along(shape_of(x), normalize_axis_index(axis, x.ndim))
         found = (x == extremum(x, axis, keepdims=True)) | (x != x)
-        return _min(where(found, places, places.size), axis, keepdims=keepdims)
+        return _min(np.where(found, places, np.iinfo(INT64).max), axis, out, keepdims)
 
     return position
 

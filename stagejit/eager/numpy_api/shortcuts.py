@@ -1,7 +1,7 @@
 """Shortcuts for the commonest eager calls: arithmetic on plain float tensors, and their sums.
 
 On small arrays the general path's promotion and bookkeeping take several times as long as NumPy does.
-Anything unusual (a trace, a stale view, mixed dtypes, a large array) takes that path instead.
+Anything unusual (a trace, a stale view, mixed dtypes, a device, a large array) takes that path instead.
 """
 
 from collections.abc import Callable
@@ -44,6 +44,8 @@ def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Call
         elif type(y) in (float, int) and type(x) is Tensor and a.dtype.kind == "f":
             b, b_edge = np.array(y, a.dtype), None
         else:
+            return general(x, y)
+        if type(a) is not np.ndarray or type(b) is not np.ndarray:
             return general(x, y)
         dtype = a.dtype
         if dtype is not b.dtype or dtype.kind != "f" or a.size + b.size >= POOLED_ELEMENTS or TRACER.get():

@@ -62,7 +62,7 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> No
 
 def _truth(a: Any) -> np.ndarray:
     """Only which elements are zero is guarded, not their values."""
-    return np.asarray(known(as_array(a).astype(bool, copy=False)))
+    return known(as_array(a).astype(bool, copy=False))
 
 
 @implements(np.nonzero)
