@@ -2,11 +2,10 @@
 
 import itertools
 import operator
-import re
 
 import numpy as np
 import pytest
-import scipy.special
+from expressions import ARRAYS, each_of, function_of, smooth
 from harness import (
     all_modes,
     as_tensors,
@@ -24,19 +23,6 @@ from stagejit.errors import UnsupportedError
 from stagejit.ir.types import DTYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-
-ARRAYS = {
-    "x": normal(2, 3, 4),
-    "m": normal(3, 4),
-    "v": normal(4),
-    "s": np.array(0.7),
-    "e": np.zeros((0, 3)),
-    "f": normal(3, 4, seed=1).astype(np.float32),
-    "n": np.array([[3, -7, 0, 5], [1, 2, -128, 127], [4, 4, -1, 9]], np.int8),
-    "u": np.array([0, 1, 200, 2**63 + 1], np.uint64),
-    "i": np.array([2, 0, -1, 2]),
-    "b": normal(3, 4, seed=2) > 0,
-}
 
 # Each line is a group of expressions over the names above. A group compiles as one function.
 EXPRESSIONS = """
@@ -96,18 +82,6 @@ UFUNCS = [x for x in IMPLEMENTATIONS if isinstance(x, np.ufunc) and x.signature 
 SORTED_DTYPES = sorted(DTYPES, key=str)
 
 
-def function_of(expressions):
-    """A function that gives the list of their values, and the arrays that it takes."""
-    source = expressions.replace(";", ",")
-    names = [name for name in ARRAYS if re.search(rf"(?<![\w.\"]){name}\b", source)]
-    fn = eval(f"lambda {', '.join(names)}: [{source}]", {"np": np, "special": scipy.special})
-    return fn, [ARRAYS[name] for name in names]
-
-
-def each_of(table):
-    return [expression for line in table.strip().splitlines() for expression in line.split("; ")]
-
-
 @pytest.mark.parametrize("expression", each_of(EXPRESSIONS))
 def test_eager_value_matches_numpy(expression):
     fn, arrays = function_of(expression)
@@ -121,19 +95,6 @@ def test_eager_value_matches_numpy(expression):
 def test_compiled_values_match_numpy(expressions, backend):
     fn, arrays = function_of(expressions)
     assert_same(on_hits(fn, backend)(*arrays), fn(*arrays))
-
-
-def smooth(expressions):
-    """Those that give float64 from float64 alone, without a NaN."""
-
-    def keeps(expression):
-        fn, arrays = function_of(expression)
-        with np.errstate(all="ignore"):
-            result = np.asarray(fn(*arrays)[0])
-        floats = {x.dtype for x in arrays if x.dtype.kind == "f"}
-        return floats == {result.dtype} == {np.dtype(float)} and np.all(np.abs(result) < 30)
-
-    return "; ".join(filter(keeps, expressions.split("; ")))
 
 
 @pytest.mark.parametrize(
@@ -233,17 +194,17 @@ def test_ufunc_writes_to_out(jit):
 @pytest.mark.parametrize(
     ("expression", "name"),
     [
-        ("np.linalg.svd(m)", "numpy.linalg.svd"),
         ("np.fft.fft(v)", "numpy.fft.fft"),
-        ("np.nextafter(v, 1)", "nextafter"),
         ("special.zeta(v)", "zeta"),
         ("np.subtract.reduceat(v, [0])", "subtract.reduceat"),
-        ("np.add(v, v, where=True)", "where"),
-        ("np.sum(v, initial=1)", "initial"),
-        ("np.add.reduce(v, initial=1)", "initial"),
-        ("m.reshape(4, 3, order='F')", "order"),
-        ("np.dot(m, x.mT)", "dot"),
-        ("np.reciprocal(n)", "reciprocal"),
+        ("m.reshape(4, 3, order='A')", "order"),
+        ("m.ravel('K')", "order"),
+        ("np.pad(v, 1, 'median')", "mode"),
+        ("np.pad(v, 1, 'mean', stat_length=2)", "stat_length"),
+        ("np.pad(v, 9, 'reflect', reflect_type='odd')", "reflect_type"),
+        ("np.einsum('ij', m, order='F')", "order"),
+        ("np.nanmax(v, initial=1)", "initial"),
+        ("np.add.at(i * 1, [0], 0.5)", "add.at"),
     ],
 )
 def test_what_is_not_covered_raises_and_names_itself(expression, name, jit):
