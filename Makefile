@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor bench-sizes
 
-.PHONY: help demo test lint bench bench-report $(BENCHMARKS)
+.PHONY: help demo test lint bench bench-report $(BENCHMARKS) has-gpu test-gpu bench-gpu
 # Two installs would share one environment, and two benchmarks the same cores.
 .NOTPARALLEL:
 
@@ -20,6 +20,7 @@ help:
 	@echo "make lint   check style, types and layers"
 	@echo "make bench  time stagejit beside PyTorch and JAX, and write $(RESULTS)/report.md"
 	@echo "            its parts: $(BENCHMARKS) bench-report"
+	@echo "make test-gpu, make bench-gpu  the same on a CUDA device, with what $(PYTHON) has installed"
 
 demo: $(VENV)/examples.stamp
 	$(BIN)/python examples/burgers.py
@@ -58,6 +59,18 @@ bench-report: $(VENV)/bench.stamp
 		--first-calls $(RESULTS)/first_calls.json --scaling $(RESULTS)/scaling.json --floor $(RESULTS)/floor.json \
 		--chart $(CHART) > $(RESULTS)/report.md
 	@cat $(RESULTS)/report.md
+
+# These install nothing, and stop unless CuPy finds a device.
+ON_GPU := PYTHONPATH="$(CURDIR)" XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTHON)
+
+has-gpu:
+	@$(ON_GPU) benchmarks/gpu.py --card
+
+test-gpu: has-gpu
+	STAGEJIT_TEST_BACKENDS=cupy JAX_PLATFORMS=cpu $(ON_GPU) -m pytest $(PYTEST_FLAGS)
+
+bench-gpu: has-gpu
+	$(ON_GPU) benchmarks/gpu.py --json $(RESULTS)/gpu.json
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \

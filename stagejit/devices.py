@@ -14,7 +14,7 @@ _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 
 
 class ArrayLibrary(Protocol):
-    """All that the tape knows of CuPy or JAX."""
+    """All that the tape knows of CuPy or JAX. One whose arrays have shards adds `laid_out_like(array, other)`."""
 
     backend: str  # that compiles for its arrays by default
     mixes_with_host: bool  # whether a host tensor may meet one of its own in an operation

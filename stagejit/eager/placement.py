@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from stagejit.devices import HOST, device_of, library_for, library_of, moved
 from stagejit.eager.context import TRACER
 from stagejit.eager.tape import Edge, TapeNode, Terms, Var, new_var, owned, record
@@ -41,7 +43,11 @@ def on_device(var: Var, device: str) -> Var:
 
 def placed_like(var: Var, other: Var) -> Var:
     """A gradient may have been computed from constants alone, or on the device that a host tensor was sent to."""
-    return var if type(var[0]) is type(other[0]) or TRACER.get() else on_device(var, device_of(other[0]))
+    if type(var[0]) is type(other[0]) is np.ndarray or TRACER.get():
+        return var
+    data, edge = on_device(var, device_of(other[0]))
+    lay_out = getattr(library_of(data), "laid_out_like", None)  # where arrays have shards
+    return new_var((lay_out(data, other[0]) if lay_out else data, edge))
 
 
 def adopted(array: Any) -> Any:

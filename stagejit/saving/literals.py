@@ -19,6 +19,7 @@ MOST_DEPTH = 32
 _MOST_AXES = 64
 _MOST_TERMS, _MOST_DEGREE, _MOST_QUOTIENTS = 64, 8, 8
 _MOST_EXPONENT = 1024
+_MOST_ORDER = 32  # of a derivative that is a primitive of its own
 _TYPE_NAMES = {kind: name for name, kind in NUMBER_TYPES.items()}
 
 
@@ -106,8 +107,8 @@ def read_shape(value: Any, symbols: int) -> Shape:
 
 
 def write_attribute(value: Any) -> Any:
-    if isinstance(value, np.dtype):
-        return value.name
+    if isinstance(value, np.dtype | bool):
+        return value if isinstance(value, bool) else value.name
     return [write_attribute(each) for each in value] if isinstance(value, tuple | list) else write_size(value)
 
 
@@ -118,6 +119,10 @@ def read_attributes(value: Any, names: tuple[str, ...], symbols: int) -> Attrs:
                 return read_dtype(content)
             case "exponent":
                 return integer(content, 0, _MOST_EXPONENT)
+            case "order":
+                return integer(content, 0, _MOST_ORDER)
+            case "right":
+                return typed(content, bool)
             case "axis":
                 return integer(content, 0, _MOST_AXES - 1)
             case "axes":

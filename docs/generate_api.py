@@ -1,0 +1,88 @@
+"""Writes docs/api.md from the public names' signatures and docstrings."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+import stagejit as sj
+from stagejit.closure.compile import CompiledFunction
+
+PAGE = Path(__file__).with_name("api.md")
+MODULES = {
+    "sj": (sj, "guide.md"),
+    "sj.func": (sj.func, "func.md"),
+    "sj.optim": (sj.optim, "optim.md"),
+    "sj.special": (sj.special, "functions.md"),
+    "sj.nn": (sj.nn, "nn.md"),
+    "sj.random": (sj.random, "nn.md"),
+    "sj.interop": (sj.interop, "jax.md"),
+    "sj.testing": (sj.testing, "testing.md"),
+}
+HEADER = """# API reference
+
+These names are public, and all others are private. [Supported functions](functions.md) lists the NumPy and SciPy
+calls that work on tensors. `python docs/generate_api.py` writes this page from the code.
+"""
+
+
+class _Shown(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _default(value: Any) -> Any:
+    if isinstance(value, type) and issubclass(value, np.generic):
+        return _Shown(f"np.{value.__name__}")
+    return _Shown("...") if " at 0x" in repr(value) else value
+
+
+def _call(name: str, value: Any) -> str:
+    is_error = isinstance(value, type) and issubclass(value, BaseException)
+    if is_error or not callable(value):
+        return name
+    has_own_init = isinstance(value, type) and value.__init__ is not object.__init__
+    parameters = [
+        each.replace(annotation=each.empty, default=_default(each.default))
+        for each in inspect.signature(value.__init__ if has_own_init else value).parameters.values()
+        if each.name != "self"
+    ]
+    return f"{name}{inspect.Signature(parameters)}"
+
+
+def _row(name: str, value: Any) -> str:
+    summary = re.sub(r"\s+", " ", inspect.cleandoc(value.__doc__ or "").split("\n\n")[0])
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in (f"`{_call(name, value)}`", summary)) + " |"
+
+
+def _table(title: str, intro: str, members: dict[str, Any]) -> Iterator[str]:
+    yield from (f"## {title}", "", intro, "", "| Name | Meaning |", "|---|---|")
+    yield from (_row(name, value) for name, value in members.items())
+    yield ""
+
+
+def _members(kind: type) -> dict[str, Any]:
+    names = sorted(name for name in vars(kind) if not name.startswith("_"))
+    return {name: getattr(kind, name) for name in names}
+
+
+def page() -> str:
+    lines = [HEADER]
+    for title, (module, guide) in MODULES.items():
+        public = {name: getattr(module, name) for name in module.__all__}
+        members = {name: value for name, value in public.items() if not isinstance(value, ModuleType)}
+        lines += _table(f"`{title}`", f"See [{guide}]({guide}).", members)
+    as_in_numpy = {name for name in _members(sj.Tensor) if hasattr(np.ndarray, name)} - {"data", "device"}
+    intro = f"As on an ndarray: the operators, {', '.join(f'`{name}`' for name in sorted(as_in_numpy))}."
+    lines += _table("`sj.Tensor`", intro, {x: y for x, y in _members(sj.Tensor).items() if x not in as_in_numpy})
+    intro = "What `sj.compile` gives. `.hits` counts the calls that replayed a trace."
+    lines += _table("A compiled function", intro, _members(CompiledFunction))
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
