@@ -42,7 +42,7 @@ class GemmStep(NamedTuple):
 
     def bind(self, _functions: Mapping[Any, Any]) -> Callable[..., None]:
         cublas, handle = cupy.cuda.cublas, cupy.cuda.get_cublas_handle  # a handle belongs to one thread
-        (batch, rows, columns, inner), (c, a, b), dtype = self.shape, self.matrices, self.operands[0].buffer.dtype
+        (batch, rows, columns, inner), (_, a, b), dtype = self.shape, self.matrices, self.operands[0].buffer.dtype
         gemm = getattr(cublas, f"{'s' if dtype.itemsize == 4 else 'd'}gemm{'StridedBatched' if batch > 1 else ''}")
         factors = np.array([1, self.accumulates], dtype)
         alpha, beta = factors.ctypes.data, factors[1:].ctypes.data
