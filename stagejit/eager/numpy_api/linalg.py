@@ -1,0 +1,189 @@
+"""`np.linalg`, apart from the norms."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+
+from stagejit.eager.numpy_api.arguments import array_operand, as_array, stored
+from stagejit.eager.numpy_api.registry import implements
+from stagejit.eager.tape import record
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, wrap
+from stagejit.ir.types import FLOAT64, Shape, broadcast_shapes
+from stagejit.ops import linalg as ops
+from stagejit.ops.arithmetic import stop_gradient
+from stagejit.ops.movement import inverse, transpose
+from stagejit.ops.shaping import broadcast, reshaped
+
+# NumPy doesn't export the named tuples that it returns.
+_EighResult: Any = type(np.linalg.eigh(np.empty((0, 0))))
+_SlogdetResult: Any = type(np.linalg.slogdet(np.empty((0, 0))))
+
+
+def _check_square(shape: Shape) -> None:
+    if len(shape) < 2:
+        raise LinAlgError(f"{len(shape)}-dimensional array given. Array must be at least two-dimensional")
+    if operator.index(shape[-2]) != operator.index(shape[-1]):  # derivatives hold identities, so the size is fixed
+        raise LinAlgError("Last 2 dimensions of the array must be square")
+
+
+def _floating(x: Any) -> Any:
+    return x if x.dtype.kind == "f" else converted(x, FLOAT64)
+
+
+def _matrices(a: Any) -> Any:
+    x = array_operand(a)
+    _check_square(x.shape)
+    return _floating(x)
+
+
+def _with_batch(x: Any, batch: Shape) -> Any:
+    return x if x.shape[:-2] == batch else record(broadcast, x, shape=batch + x.shape[-2:])
+
+
+def _solved_by_one(a: Any, b: Any) -> Any:
+    """A whole stack of right-hand sides shares one factorisation."""
+    rank = len(b.shape)
+    axes = (rank - 2, *range(rank - 2), rank - 1)
+    moved = record(transpose, b, axes=axes)
+    solution = record(ops.solve, a, reshaped(record, moved, (moved.shape[0], math.prod(moved.shape[1:]))))
+    return record(transpose, reshaped(record, solution, moved.shape), axes=inverse(axes))
+
+
+@implements(np.linalg.solve)
+def _solve(a: Any, b: Any) -> Tensor:
+    a, b = _matrices(a), _floating(array_operand(b))
+    if a.dtype != b.dtype:
+        a, b = converted(a, FLOAT64), converted(b, FLOAT64)
+    if not b.shape or b.shape[-2:][0] != a.shape[-1]:
+        raise ValueError(f"solve: shapes {a.shape} and {b.shape} have a mismatch in their core dimension")
+    if len(a.shape) == 2 < len(b.shape):
+        return wrap(_solved_by_one(a, b))
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    columns = reshaped(record, b, (*b.shape, 1)) if len(b.shape) == 1 else b
+    solution = record(ops.solve, _with_batch(a, batch), _with_batch(columns, batch))
+    return wrap(reshaped(record, solution, batch + b.shape[-2:]))
+
+
+@implements(np.linalg.inv)
+def _inv(a: Tensor) -> Tensor:
+    return wrap(ops.inverted(record, _matrices(a)))
+
+
+@implements(np.linalg.det)
+def _det(a: Tensor) -> Tensor:
+    return wrap(record(ops.det, _matrices(a)))
+
+
+@implements(np.linalg.slogdet)
+def _slogdet(a: Tensor) -> Any:
+    both = record(ops.slogdet, _matrices(a))
+    return _SlogdetResult(wrap(record(stop_gradient, both))[..., 0].copy(), wrap(both)[..., 1].copy())
+
+
+@implements(np.linalg.cholesky)
+def _cholesky(a: Tensor, /, *, upper: bool = False) -> Tensor:
+    if upper:
+        return wrap(ops.flipped(record, record(ops.cholesky, ops.flipped(record, _matrices(a)))))
+    return wrap(record(ops.cholesky, _matrices(a)))
+
+
+def _with_triangle_below(a: Tensor, triangle: str) -> Any:
+    if triangle.upper() not in ("L", "U"):
+        raise ValueError("UPLO argument must be 'L' or 'U'")
+    return _matrices(a) if triangle.upper() == "L" else ops.flipped(record, _matrices(a))
+
+
+@implements(np.linalg.eigvalsh)
+def _eigvalsh(a: Tensor, UPLO: str = "L") -> Tensor:
+    return wrap(record(ops.eigvalsh, _with_triangle_below(a, UPLO)))
+
+
+@implements(np.linalg.eigh)
+def _eigh(a: Tensor, UPLO: str = "L") -> Any:
+    x = _with_triangle_below(a, UPLO)
+    packed = record(ops.eigh, x)
+    values = wrap(record(ops.eigvalsh, x)) if x.edge else wrap(packed)[..., 0, :].copy()
+    return _EighResult(values, wrap(ops.eigenvectors(record, packed)))
+
+
+@implements(np.linalg.matrix_power)
+def _matrix_power(a: Tensor, n: int) -> Tensor:
+    _check_square(array_operand(a).shape)
+    try:
+        n = operator.index(n)
+    except TypeError:
+        raise TypeError("exponent must be an integer") from None
+    if n <= 0:
+        return _matrix_power(_inv(a), -n) if n else np.zeros_like(a) + np.eye(a.shape[-1], dtype=a.dtype)
+    if n == 1:
+        return a
+    half = _matrix_power(a, n // 2)
+    return half @ half @ a if n % 2 else half @ half
+
+
+@implements(np.linalg.multi_dot)
+def _multi_dot(arrays: Sequence[Any], *, out: Any = None) -> Tensor:
+    arrays = list(map(as_array, arrays))
+    if len(arrays) < 2:
+        raise ValueError("Expecting at least two arrays.")
+    if len(arrays) == 2:
+        return stored(IMPLEMENTATIONS[np.dot](*arrays), out)
+    for position, x in enumerate(arrays):
+        if x.ndim != 2 and (x.ndim != 1 or 0 < position < len(arrays) - 1):
+            raise LinAlgError(f"{x.ndim}-dimensional array given. Array must be two-dimensional")
+    first, *_, last = arrays
+    sizes = [math.prod(first.shape[:-1]), *(x.shape[0] for x in arrays[1:]), math.prod(last.shape[1:])]
+
+    @cache
+    def cheapest(start: int, stop: int) -> tuple[int, int]:
+        """The multiplications that the product of `arrays[start:stop]` takes, and where to split it."""
+        splits = [
+            (cheapest(start, at)[0] + cheapest(at, stop)[0] + sizes[start] * sizes[at] * sizes[stop], at)
+            for at in range(start + 1, stop)
+        ]
+        return min(splits, default=(0, start))
+
+    def product(start: int, stop: int) -> Any:
+        split = cheapest(start, stop)[1]
+        return arrays[start] if split == start else product(start, split) @ product(split, stop)
+
+    return stored(product(0, len(arrays)), out)
+
+
+@implements(np.linalg.outer)
+def _outer(x1: Any, x2: Any, /) -> Tensor:
+    x1, x2 = as_array(x1), as_array(x2)
+    if x1.ndim != 1 or x2.ndim != 1:
+        raise ValueError(f"Input arrays must be one-dimensional, but they are {x1.ndim=} and {x2.ndim=}.")
+    return IMPLEMENTATIONS[np.outer](x1, x2)
+
+
+@implements(np.linalg.cross)
+def _cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+    x1, x2 = as_array(x1), as_array(x2)
+    if x1.shape[axis] != 3 or x2.shape[axis] != 3:
+        raise ValueError("Both input arrays must be (arrays of) 3-dimensional vectors")
+    return IMPLEMENTATIONS[np.cross](x1, x2, axis=axis)
+
+
+@implements(np.linalg.trace)
+def _trace(x: Tensor, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
+    return IMPLEMENTATIONS[np.trace](x, offset, -2, -1, dtype)
+
+
+@implements(np.linalg.diagonal)
+def _diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
+    return IMPLEMENTATIONS[np.diagonal](x, offset, -2, -1)
+
+
+def _forward(alias: Any, function: Any) -> None:
+    IMPLEMENTATIONS[alias] = lambda *args, **kwargs: IMPLEMENTATIONS[function](*args, **kwargs)
+
+
+for _name in ("matmul", "matrix_transpose", "tensordot", "vecdot"):
+    _forward(getattr(np.linalg, _name), getattr(np, _name))
