@@ -260,13 +260,17 @@ def test_a_gaussian_likelihood_is_one_native_call_for_any_batch():
         assert sj.counters().native_calls == before + 1
 
 
-def test_large_matrices_take_lapacks_blocked_paths():
+def test_large_and_triangular_matrices():
     def fn(a):
-        return [la.inv(a), la.cholesky(a), la.eigh(a).eigenvalues, la.slogdet(a).logabsdet]
+        nearly_lower = np.tril(a) + np.eye(150, k=149)
+        solutions = [la.solve(each, a[:, :2]) for each in (np.tril(a), np.triu(a), nearly_lower, nearly_lower.T)]
+        return [la.inv(a), la.cholesky(a), la.eigh(a).eigenvalues, la.slogdet(a).logabsdet, *solutions]
 
     a = positive(150, 150)
     for pair in zip(on_hits(fn, "cpu")(a), fn(a)):
         assert_close(*pair, 1e-10)
+    with pytest.raises(la.LinAlgError, match="Singular"):
+        on_hits(la.inv, "cpu")(np.triu(a, 1))
 
 
 def test_listings_and_profiles_show_each_routine():

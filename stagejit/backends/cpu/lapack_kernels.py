@@ -1,4 +1,4 @@
-"""Kernels for one matrix of a stack. They make the calls of LAPACK that NumPy makes, in float64 as it does.
+"""Kernels for one matrix of a stack. Like NumPy, they call LAPACK in float64.
 
 Each copies its matrix into the workspace in Fortran's order, and gives whether it failed, if it can.
 """
@@ -11,10 +11,11 @@ from functools import cache
 from importlib import import_module
 
 from stagejit.backends.cpu import jit
-from stagejit.backends.cpu.assembly import F64, I32, PTR, Function, Reg, Variable
+from stagejit.backends.cpu.assembly import BOOL, F64, I32, PTR, Function, Reg, Variable
 from stagejit.backends.cpu.sequence_kernels import Dense, counting
 
-_FUNCTIONS = ("dgesv", "dgetrf", "dpotrf", "dsyevd")  # their addresses are a kernel's static arguments
+_FUNCTIONS = ("dgesv", "dgetrf", "dpotrf", "dsyevd", "dtrtrs")  # their addresses are a kernel's static arguments
+_LEAST_TRIANGULAR = 16  # rows; a smaller matrix is factored sooner than it is inspected
 _EIGEN_BLOCK = 70  # words of workspace for each row, enough for LAPACK's blocked reduction
 
 
@@ -62,11 +63,26 @@ def _loaded(work: Dense, a: Dense) -> tuple[Reg, Dense]:
 
 
 def solve(fn: Function, out: Dense, a: Dense, b: Dense, work: Dense) -> Reg:
+    """A triangular matrix, such as a Cholesky factor, needs no factorisation."""
     n, solution = _loaded(work, a)
     _, pivots = _loaded(solution, b)
-    failed = _fails(fn, "dgesv", n, b.shape[1], work, n.max(1), pivots, solution, n.max(1))
-    _transpose(out, solution, b.shape[1], n)
-    return failed
+    columns, failed = b.shape[1], Variable(fn.const(BOOL, 0))
+    is_upper, is_lower = _is_triangular(a, n), _is_triangular(work, n)
+    with fn.when(is_upper | is_lower):
+        half = is_upper.select(fn.integer(ord("U")), ord("L"))
+        failed.set(_fails(fn, "dtrtrs", half, "N", "N", n, columns, work, n, solution, n))
+    with fn.when(~(is_upper | is_lower)):
+        failed.set(_fails(fn, "dgesv", n, columns, work, n.max(1), pivots, solution, n.max(1)))
+    _transpose(out, solution, columns, n)
+    return failed.get()
+
+
+def _is_triangular(x: Dense, n: Reg) -> Reg:
+    """Whether it is large, and each of its runs of `n` is zero before the diagonal."""
+    found = Variable(n >= _LEAST_TRIANGULAR)
+    with counting(1, n) as i, n.fn.when(found.get()), counting(0, i) as j:
+        found.set(found.get() & x[i * n + j].eq(0))
+    return found.get()
 
 
 def _factored(fn: Function, a: Dense, work: Dense) -> tuple[Reg, Dense, Reg]:

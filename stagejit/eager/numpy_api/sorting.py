@@ -100,7 +100,7 @@ def _quantile_of(name: str, whole: int) -> Callable[..., Tensor]:
         else:
             above = np.minimum(at.astype(INT64) + 1, last)
             below, dtype = np.maximum(above - 1, 0), np.result_type(rows.dtype, 1.0 if is_weak else (q / 1).dtype)
-            low, high = rows[below].astype(dtype), rows[above].astype(dtype)
+            low, high = (rows[each] if rows.dtype.kind == "f" else rows[each].astype(dtype) for each in (below, above))
             share = (at - below).astype(dtype).reshape(at.shape + (1,) * (rows.ndim - 1))
             result = np.where(share < 0.5, low + (high - low) * share, high - (high - low) * (1 - share))
         return stored(_unless_nan(result, rows[-1]), out)
