@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.context import TRACER
+from stagejit.eager.batcher import Batcher
+from stagejit.eager.context import TRACER, running_trace
 from stagejit.eager.dynamic import Dynamic, as_size, current
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, as_supported_array, shape_of, wrap
@@ -50,6 +51,11 @@ def _frozen(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
+def _repeated(stream: np.random.Generator, count: int, method: Callable[..., Any], arguments: Any) -> np.ndarray:
+    """For the draws whose elements aren't independent."""
+    return np.stack([method(stream, *arguments) for _ in range(count or 1)])[:count]
+
+
 class Generator:
     """NumPy's `Generator`, with the same streams, but giving tensors. Make one with `default_rng`."""
 
@@ -57,7 +63,7 @@ class Generator:
         seed = _frozen(seed)
         self._stream = _stream_for(current(seed))
         self._calls: threading.local | None = None
-        if tracer := TRACER.get():
+        if tracer := running_trace():
             # Each call would make a generator of its own, so each replay starts a stream, private to its thread.
             self._calls = threading.local()
             tracer.host_input(self._start_stream, (seed,), (), self)
@@ -76,7 +82,7 @@ class Generator:
         return self._numpy.bit_generator.state
 
     def set_state(self, state: Any) -> None:
-        if isinstance(TRACER.get(), Tracer):
+        if isinstance(running_trace(), Tracer):
             raise NeedsEagerError("it sets a random generator's state; seeding it would compile")
         self._numpy.bit_generator.state = state
 
@@ -88,13 +94,23 @@ class Generator:
 
     def _draw(self, method: Callable[..., Any], shape: Shape, *arguments: Any) -> Tensor:
         tracer = TRACER.get()
+        if isinstance(tracer, Batcher):
+            return tracer.draw(
+                lambda count: self._draw(_repeated, (count, *shape), count, method, arguments),
+                lambda: self._draw(method, shape, *arguments),
+            )
         if tracer is None:
             return wrap(self._sample(method, *current(arguments)))
         return wrap(new_var((tracer.host_input(self._sample, (method, *arguments), shape, self), None)))
 
     def _distribution(self, name: str, parameters: tuple[Any, ...], size: Any, *options: Any) -> Tensor:
-        shape = _shape(size, *parameters)
-        return self._draw(getattr(np.random.Generator, name), shape, *_frozen(parameters), shape, *options)
+        shape, parameters = _shape(size, *parameters), _frozen(parameters)
+        if isinstance(batcher := TRACER.get(), Batcher):
+            return batcher.draw(
+                lambda count: self._distribution(name, parameters, (count, *shape), *options),
+                lambda: self._distribution(name, parameters, shape, *options),
+            )
+        return self._draw(getattr(np.random.Generator, name), shape, *parameters, shape, *options)
 
     def random(self, size: Any = None, dtype: Any = np.float64) -> Tensor:
         return self._distribution("random", (), size, dtype)
@@ -161,7 +177,7 @@ def default_rng(seed: Any = None) -> Generator:
 def seed(seed: int) -> Generator:
     """Restarts `default_generator`, which initialises layers and draws `Dropout`'s masks, and returns it."""
     seed = seed if type(seed) is Dynamic else operator.index(seed)
-    if tracer := TRACER.get():
+    if tracer := running_trace():
         tracer.host_input(default_generator._start_stream, (seed,), (), default_generator)
     else:
         default_generator._start_stream(current(seed))

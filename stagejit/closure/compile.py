@@ -10,15 +10,16 @@ from functools import partial, update_wrapper
 from typing import Any, NamedTuple, Protocol, Self, TypeVar, overload
 
 from stagejit.backends import check_backend
+from stagejit.closure.batched_call import call_batched
 from stagejit.closure.cache import TraceCache
 from stagejit.closure.device_arguments import as_tensors, call_with_tensors, has_device_arrays
 from stagejit.closure.eager_call import call_eagerly
 from stagejit.closure.guards import Miss
 from stagejit.closure.listing import Listing, ran_stages, stage_listing
 from stagejit.closure.profile import Profile, profile_stages
-from stagejit.closure.replay import Fallback, Replay
+from stagejit.closure.replay import Fallback, Match, Replay
 from stagejit.closure.signature import Signature
-from stagejit.eager.context import TRACER
+from stagejit.eager.context import TRACER, running_trace
 from stagejit.errors import TracingError
 from stagejit.stages.stage import Options
 
@@ -71,6 +72,10 @@ def function_behind(fn: Any) -> Any:
     return (fn._compiled_function() or fn) if isinstance(fn, Compilable) else fn
 
 
+def _turned_away(miss: Miss) -> Fallback:
+    return Fallback(f"a fresh trace turned its own call away: {miss.reason or 'the arguments changed'}")
+
+
 class CompiledFunction:
     """Traces its function once for each signature, and replays the compiled stages after that."""
 
@@ -88,15 +93,18 @@ class CompiledFunction:
         return self._cache.traces
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if TRACER.get() is not None:
-            return call_eagerly(self.__wrapped__, args, kwargs)  # which inlines it into that trace
-        for replay in self._cache.recent:
-            result = replay.run(args, kwargs, False)
-            if type(result) is not Miss:
-                is_hit = True
-                break
+        if TRACER.get() is None:
+            for replay in self._cache.recent:
+                result = replay.run(args, kwargs, False)
+                if type(result) is not Miss:
+                    is_hit = True
+                    break
+            else:
+                result, is_hit = self._call_slowly(args, kwargs)
+        elif running_trace() is None:
+            result, is_hit = call_batched(self._match, *as_tensors(args, kwargs))
         else:
-            result, is_hit = self._call_slowly(args, kwargs)
+            return call_eagerly(self.__wrapped__, args, kwargs)  # which inlines it into that trace
         if type(result) is Fallback:
             self._fallbacks[result.reason] += 1
             return call_eagerly(self.__wrapped__, args, kwargs)
@@ -108,9 +116,17 @@ class CompiledFunction:
             return call_with_tensors(self, args, kwargs), False  # which counts its own hit
         replay, is_hit = self._replay_for(args, kwargs)
         result = replay if isinstance(replay, Fallback) else replay.run(args, kwargs, False)
-        if isinstance(result, Miss):
-            result = Fallback(f"a fresh trace turned its own call away: {result.reason or 'the arguments changed'}")
-        return result, is_hit
+        return _turned_away(result) if isinstance(result, Miss) else result, is_hit
+
+    def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Replay, Match, bool] | Fallback:
+        for recent in self._cache.recent:
+            if type(match := recent.run(args, kwargs, True)) is Match:
+                return recent, match, True
+        replay, is_hit = self._replay_for(args, kwargs)
+        if isinstance(replay, Fallback):
+            return replay
+        match = replay.run(args, kwargs, True)
+        return _turned_away(match) if isinstance(match, Miss) else (replay, match, is_hit)
 
     def _replay_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Replay | Fallback, bool]:
         if not self._enabled or os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from stagejit.closure.compiled_stage import CompiledStage
-from stagejit.eager.tape import Edge, TapeNode, Terms, freed_error, new_var, next_order, record
+from stagejit.eager.batcher import Batcher, Lane
+from stagejit.eager.context import TRACER
+from stagejit.eager.tape import Edge, TapeNode, Terms, Var, freed_error, new_var, next_order, owned, record, stopped
 from stagejit.ir.primitive import Apply
 
 
@@ -36,7 +38,7 @@ class Closure(TapeNode):
             for term in terms[index]:
                 seeded += [index]
                 cotangents += [term]
-        datas, edges = zip(*cotangents) if ap is record else (cotangents, None)
+        datas, edges = zip(*map(owned, cotangents)) if ap is record else (cotangents, None)
         request = (tuple(seeded), needed, taps, edges and tuple(map(bool, edges)))
         variant = compiled.variants.get(request) or compiled.variant(request)
         if variant is None:
@@ -45,11 +47,15 @@ class Closure(TapeNode):
             raise freed_error()
         following, take, give = variant
         arrays = take([*self.saved, *datas])
-        slots = [*arrays, *(following.run(*arrays, sizes=self.sizes) if self.sizes else following.run(*arrays))]
+        edges = edges and take([*compiled.pick_saved(self.slot_edges()), *edges])
+        if TRACER.get() is not None:
+            slots = [*arrays, *_outputs(following, arrays, edges, self.sizes)]
+        else:
+            slots = [*arrays, *(following.run(*arrays, sizes=self.sizes) if self.sizes else following.run(*arrays))]
         if edges is None:
             return give([*slots, None])
         # A stage that records nothing may still pass a cotangent on, with its edge.
-        node = Closure(following, take([*compiled.pick_saved(self.slot_edges()), *edges]), slots, self.sizes)
+        node = Closure(following, edges, slots, self.sizes)
         return [None if pair is None else new_var(pair) for pair in give([*zip(slots, node.slot_edges()), None])]
 
     def release(self, terms: Terms) -> None:
@@ -61,3 +67,28 @@ class Closure(TapeNode):
             if len(self.spent) < stage.part_count:
                 return
         self.saved = None
+
+
+def run_on_tape(compiled: CompiledStage, inputs: Sequence[Var], sizes: tuple[int, ...]) -> list[Var]:
+    """The results of a stage, under any number of `vmap`s."""
+    datas, edges = [x.data for x in inputs], [x.edge for x in inputs]
+    slots = [*datas, *_outputs(compiled, datas, edges, sizes)]
+    slot_edges = Closure(compiled, edges, slots, sizes).slot_edges()
+    return [new_var((slots[slot], slot_edges[slot])) for slot in compiled.stage.results]
+
+
+def _outputs(
+    compiled: CompiledStage, datas: Sequence[Any], edges: Sequence[Edge | None] | None, sizes: tuple[int, ...]
+) -> Sequence[Any]:
+    """Lanes go to a batched copy of the stage, which is a closure on the tape outside. No `edges`, no recording."""
+    batcher = TRACER.get()
+    if not isinstance(batcher, Batcher):
+        return compiled.run(*datas, sizes=sizes) if sizes else compiled.run(*datas)
+    with batcher.outside():
+        if not any(map(batcher.owns, datas)):
+            return _outputs(compiled, datas, edges, sizes)
+        outer, flags = zip(*[batcher.opened(new_var(x)) for x in zip(datas, edges or [None] * len(datas))])
+        inputs = [stopped(x.data) for x in outer] if edges is None else outer
+        batched = compiled.batched(flags, tuple(x.edge is not None for x in inputs), batcher.size, sizes)
+        results = run_on_tape(batched.compiled, inputs, (*sizes, batcher.size) if batched.takes_size else ())
+    return [Lane(batcher, var, flag) for var, flag in zip(results, batched.is_batched)]

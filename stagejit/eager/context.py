@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar, cast
 
 import numpy as np
 
 from stagejit.ir.graph import Value
-from stagejit.ir.primitive import Apply
+from stagejit.ir.primitive import Apply, Attrs, Primitive
 from stagejit.ir.sizes import JUDGE, Judge
 from stagejit.ir.types import Shape
 
@@ -68,6 +68,14 @@ class Tracing(Apply, Judge, Protocol):
         """A backward pass is about to visit the `reached` nodes, for these edges or for every leaf."""
 
 
+class Batching:
+    """A running `vmap`. It takes a tracer's place, but may enclose or lie within others."""
+
+    def recorded(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
+        """The result's data. It sees the operands as `record` does, since it records on the tape outside."""
+        raise NotImplementedError
+
+
 GRAD_ENABLED: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 TRACER: ContextVar[Tracing | None] = ContextVar("tracer", default=None)
 SCOPE: ContextVar[str] = ContextVar("scope", default="")
@@ -119,6 +127,11 @@ def tracing(tracer: Tracing | None) -> Iterator[None]:
     finally:
         TRACER.reset(tokens[0])
         JUDGE.reset(tokens[1])
+
+
+def running_trace() -> Tracing | None:
+    """The trace, whatever `vmap`s lie within it."""
+    return cast("Tracing | None", JUDGE.get())
 
 
 @contextmanager

@@ -114,7 +114,7 @@ def _depends(nodes: Sequence[Node], sources: Sequence[Value]) -> set[Value]:
     return found
 
 
-def _cut_out(
+def cut_out(
     name: str, nodes: Sequence[Node], given: Sequence[Value], results: int, gradients: Sequence[Value | None]
 ) -> tuple[TracedBackward, list[Value]]:
     """The part of `nodes` that makes `gradients`, and the values besides those `given` that it reads."""
@@ -158,5 +158,5 @@ def with_backward(
         raise TracingError(f"{name}.backward reads a cotangent's value; use np.where, or remove @sj.traceable")
     if _effects(tracer) != effects:
         raise TracingError(f"{name}.backward updates a tensor or draws random numbers; remove @sj.traceable")
-    call, others = _cut_out(name, nodes, [*stand_ins, *operands], len(results), gradients)
+    call, others = cut_out(name, nodes, [*stand_ins, *operands], len(results), gradients)
     return tracer(custom_gradient, *operands, *others, call=call)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from stagejit.eager.context import GRAD_ENABLED, TRACER, GradMode, no_grad
+from stagejit.eager.batched_call import seen_from_outside, var_of
+from stagejit.eager.batcher import Batcher, Lane
+from stagejit.eager.context import GRAD_ENABLED, TRACER, GradMode, no_grad, running_trace
 from stagejit.eager.custom_gradient import GraphTracer, may_trace_through, with_backward
 from stagejit.eager.handle import local, read, read_in_mode, write
-from stagejit.eager.opaque import trace_opaque
+from stagejit.eager.opaque import TRANSPOSING, trace_opaque
 from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, owned, record, stopped
-from stagejit.eager.tensor import Tensor, as_supported_array, converted, wrap
-from stagejit.errors import GradientError, UnsupportedError
+from stagejit.eager.tensor import Tensor, converted, wrap
+from stagejit.errors import GradientError, TracingError, UnsupportedError
 from stagejit.ir.primitive import Apply
 from stagejit.ir.types import Type, broadcast_shapes
 from stagejit.ops.shaping import filled, sum_to
@@ -39,8 +43,9 @@ class Context:
         self._dirty = tensors
 
 
-def _var(value: Any) -> Var:
-    return read(value) if isinstance(value, Tensor) else owned(as_supported_array(value))
+def _left_the_tape(terms: Terms, gradients: Sequence[Var | None]) -> bool:
+    found = [g.edge for g in gradients if g is not None]
+    return bool(found) and not any(found) and any(owned(each[0]).edge for each in terms.values())
 
 
 class _FunctionNode(TapeNode):
@@ -60,7 +65,7 @@ class _FunctionNode(TapeNode):
         # An output is saved as its data and position, since its edge would make a reference cycle.
         positions = {id(x): index for index, x in enumerate(results) if _among(x, dirty) or not _among(x, args)}
         self.saved: list[Any] | None = [
-            (_var(x), positions.get(id(x))) if isinstance(x, _ARRAYS) else (x, None) for x in context.saved_tensors
+            (var_of(x), positions.get(id(x))) if isinstance(x, _ARRAYS) else (x, None) for x in context.saved_tensors
         ]
         context.saved_tensors = ()
 
@@ -75,8 +80,8 @@ class _FunctionNode(TapeNode):
             raise freed_error()
         cotangents = []
         for index, type in enumerate(self.output_types):
-            given = terms[index][0] if index in terms else type and filled(record, 0, type)
-            cotangents.append(None if given is None else wrap(given))
+            given = terms[index][0] if index in terms else type and filled(ap, 0, type)
+            cotangents.append(None if given is None else wrap(given if ap is record else new_var((given, None))))
         # A copy for each pass, so that the saved outputs' edges never become reachable from this node.
         context = Context(needed)
         vars(context).update(vars(self.context))
@@ -85,7 +90,7 @@ class _FunctionNode(TapeNode):
             for x, index in self.saved
         )
         with GradMode(ap is record):
-            returned = self.function.backward(context, *cotangents)
+            returned = self._run_backward(context, cotangents)
         gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(gradients) < len(needed) or any(extra is not None for extra in gradients[len(needed) :]):
             name = self.function.__name__
@@ -93,10 +98,32 @@ class _FunctionNode(TapeNode):
         fitted = [
             self._fit(g, i) if needed[i] and g is not None else None for i, g in enumerate(gradients[: len(needed)])
         ]
+        if ap is record and TRANSPOSING.get() and _left_the_tape(terms, fitted):
+            raise GradientError(
+                f"jvp needs {self.function.__name__}.backward to be written in tensor operations, "
+                "but a gradient doesn't depend on the cotangents. For one that is zero, return None."
+            )
         return fitted if ap is record else [g and g.data for g in fitted]
 
+    def _run_backward(self, context: Context, cotangents: Sequence[Any]) -> Any:
+        """Given a batch of cotangents, a backward that needs their values is run on each in turn."""
+        batcher, saved = TRACER.get(), context.saved_tensors
+        if not isinstance(batcher, Batcher) or vars(self.function).get("_traceable"):
+            return self.function.backward(context, *cotangents)
+        with suppress(TracingError):
+            return self.function.backward(copy(context), *[x if x is None else wrap(read(x)) for x in cotangents])
+
+        def on_one(*values: Any) -> tuple[Any, ...]:
+            own = copy(context)
+            own.saved_tensors = values[: len(saved)]
+            returned = self.function.backward(own, *values[len(saved) :])
+            gradients = returned if isinstance(returned, tuple | list) else [returned]
+            return tuple(g if g is None else wrap(var_of(g)) for g in gradients)
+
+        return trace_opaque(batcher, f"{self.function.__name__}.backward", on_one, [*saved, *cotangents])
+
     def _fit(self, gradient: Any, index: int) -> Var:
-        var, type = _var(gradient), self.input_types[index]
+        var, type = var_of(gradient), self.input_types[index]
         assert type is not None
         try:
             fits = broadcast_shapes(type.shape, var.shape) == var.shape
@@ -136,9 +163,11 @@ class Function:
         _check_methods(cls)
         tracer = TRACER.get()
         if tracer is None:
-            return _apply(cls, args, None)
-        if vars(cls).get("_traceable") and isinstance(tracer, GraphTracer) and may_trace_through():
-            return _apply(cls, args, tracer)
+            return _apply(cls, args)
+        if isinstance(tracer, Batcher) and not any(isinstance(x, Tensor) and tracer.owns(read(x)) for x in args):
+            return _apply_outside(tracer, cls, args)
+        if vars(cls).get("_traceable") and isinstance(running_trace(), GraphTracer | None) and may_trace_through():
+            return _apply(cls, args)
         return trace_opaque(tracer, cls.__name__, cls.apply, args)
 
 
@@ -176,7 +205,21 @@ def _check_writes(name: str, before: list[tuple[Tensor, Var]], dirty: Sequence[A
             raise UnsupportedError(f"inplace {name} not supported: its forward wrote to an input without mark_dirty")
 
 
-def _apply(function: type[Function], args: Sequence[Any], tracer: GraphTracer | None) -> Any:
+def _apply_outside(batcher: Batcher, function: type[Function], args: Sequence[Any]) -> Any:
+    """A call that is the same for every example is made once."""
+    given = {id(x): read(x) for x in args if isinstance(x, Tensor)}
+    with batcher.outside():
+        outer = {key: wrap(var) for key, var in given.items()}
+        returned = function.apply(*[outer.get(id(x), x) for x in args])
+        results = returned if isinstance(returned, tuple) else [returned]
+        if any(_among(x, results) for x in outer.values()):
+            raise UnsupportedError(f"inplace {function.__name__} not supported under vmap; work on a copy")
+        found = [read(x) if isinstance(x, Tensor) else x for x in results]
+    results = tuple(wrap(x) if type(x) is Var else x for x in found)
+    return results if isinstance(returned, tuple) else results[0]
+
+
+def _apply(function: type[Function], args: Sequence[Any]) -> Any:
     before = [(x, read(x)) for x in args if isinstance(x, Tensor)]
     context = Context(tuple(GRAD_ENABLED.get() and isinstance(x, Tensor) and x.requires_grad for x in args))
     with no_grad():
@@ -185,10 +228,7 @@ def _apply(function: type[Function], args: Sequence[Any], tracer: GraphTracer | 
     results = [np.asarray(x) if isinstance(x, float) else x for x in results]
     dirty = vars(context).pop("_dirty", ())
     _check_writes(function.__name__, before, dirty, results)
-    datas = {index: _var(x).data for index, x in enumerate(results) if isinstance(x, _ARRAYS)}
-    node = _FunctionNode(function, context, args, results, dirty) if any(context.needs_input_grad) else None
-    if tracer and datas and GRAD_ENABLED.get():
-        datas = _with_traced_backward(tracer, function.__name__, node, args, datas)
+    node, datas = _linked(function, context, args, results, dirty)
     for index, data in datas.items():
         var = node.output(data, index) if node else stopped(data)
         if not _among(results[index], dirty):
@@ -196,6 +236,25 @@ def _apply(function: type[Function], args: Sequence[Any], tracer: GraphTracer | 
         elif node:
             write(results[index], var)
     return tuple(results) if isinstance(returned, tuple) else results[0]
+
+
+def _linked(
+    function: type[Function], context: Context, args: Sequence[Any], results: Sequence[Any], dirty: Sequence[Tensor]
+) -> tuple[_FunctionNode | None, dict[int, Any]]:
+    """The tape's node for a call, and the data of the results, through which whatever lies outside sees it too."""
+    datas = {index: var_of(x).data for index, x in enumerate(results) if isinstance(x, _ARRAYS)}
+    tracer = TRACER.get() if datas and GRAD_ENABLED.get() else None
+    outer = seen_from_outside(tracer, function, context, args, results, dirty) if isinstance(tracer, Batcher) else None
+    node = _FunctionNode(function, context, args, results, dirty) if any(context.needs_input_grad) else None
+    if isinstance(tracer, Batcher) and outer:
+        with tracer.outside():
+            above, wholes = _linked(*outer, ())
+            datas = {at: Lane(tracer, above.output(x, at) if above else stopped(x), True) for at, x in wholes.items()}
+        if node:
+            node.replace_outputs(datas)
+    elif tracer and isinstance(tracer, GraphTracer):
+        datas = _with_traced_backward(tracer, function.__name__, node, args, datas)
+    return node, datas
 
 
 def _with_traced_backward(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from stagejit.eager.context import GRAD_ENABLED, TRACER, Tracing
+from stagejit.eager.context import GRAD_ENABLED, TRACER, Batching, Tracing
 from stagejit.eager.tape import Leaf, Var, plain_apply, record, stopped, with_data
 from stagejit.errors import AliasError, GradientError, TracingError
 from stagejit.ir.interpreter import evaluate
@@ -77,7 +77,9 @@ def local(handle: _H) -> _H:
     tracer = TRACER.get()
     if handle._tracer is tracer:
         return handle
-    if tracer is None or handle._tracer is not None:
+    if tracer is None or (handle._tracer is not None and not isinstance(tracer, Batching)):
+        if isinstance(handle._tracer, Batching):
+            raise TracingError("this tensor was made under vmap, and has escaped. Return it from the mapped function.")
         raise TracingError(
             "this tensor was made while a compiled function was being traced, and has escaped from it. "
             "Return it from that function instead."

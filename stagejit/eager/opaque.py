@@ -6,7 +6,9 @@ runs a backward pass on the same tape, so one primitive serves every order.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,8 +25,20 @@ from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
 from stagejit.ir.types import TAPE, Type
 from stagejit.trees import flatten
 
+TRANSPOSING: ContextVar[bool] = ContextVar("transposing", default=False)
 
-class _PrivateTape(NamedTuple):
+
+@contextmanager
+def transposable_backwards(required: bool = True) -> Iterator[None]:
+    """Inside it, a `Function`'s backward that leaves the tape raises. Its transpose would silently be zero."""
+    token = TRANSPOSING.set(required)
+    try:
+        yield
+    finally:
+        TRANSPOSING.reset(token)
+
+
+class PrivateTape(NamedTuple):
     """The `Var` of each operand and of each result of one call."""
 
     operands: Sequence[Var | None]
@@ -37,7 +51,7 @@ class Callback:
 
     name: str
     types: tuple[Type, ...]
-    run: Callable[[Sequence[np.ndarray], bool], _PrivateTape]
+    run: Callable[[Sequence[np.ndarray], bool], PrivateTape]
 
     def __str__(self) -> str:
         return self.name
@@ -47,9 +61,17 @@ def _leaf(array: np.ndarray, requires_grad: bool) -> Tensor:
     return Tensor(array, requires_grad=requires_grad)  # a copy, since the array may be the user's
 
 
+def boxed(content: Any) -> np.ndarray:
+    handle = np.empty((), object)
+    handle[()] = content
+    return handle
+
+
 def check_supported(call: Callback, inplace: bool) -> None:
     if inplace:
-        raise UnsupportedError(f"inplace {call} not supported in compiled code; work on a copy, or use @sj.traceable")
+        raise UnsupportedError(
+            f"inplace {call} not supported in compiled code or under vmap; work on a copy, or use @sj.traceable"
+        )
 
 
 def _evaluate(*arrays: np.ndarray, call: Callback, recorded: bool, inplace: bool) -> tuple[np.ndarray, ...]:
@@ -60,9 +82,7 @@ def _evaluate(*arrays: np.ndarray, call: Callback, recorded: bool, inplace: bool
     if len(tape.results) != len(call.types) or [(x.dtype, x.shape) for x in results] != list(call.types):
         expected = ", ".join(map(str, call.types))
         raise TracingError(f"{call.name} must return what it did when it was traced: {expected}")
-    handle = np.empty((), object)
-    handle[()] = tape
-    return (*results, handle)
+    return (*results, boxed(tape))
 
 
 class _Derivative:
@@ -81,14 +101,17 @@ class _Derivative:
         given = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
         wanted = [index for index, flag in enumerate(needed) if flag]
 
-        def run(arrays: Sequence[np.ndarray], recorded: bool) -> _PrivateTape:
+        was_transposing = TRANSPOSING.get()  # a compiled `jvp` has long returned when this runs
+
+        def run(arrays: Sequence[np.ndarray], recorded: bool) -> PrivateTape:
             tape = arrays[0].item()
             seeds = [read(_leaf(array, recorded)) for array in arrays[len(arrays) - len(given) :]]
             ends = [tape.results[index] for index in given]
             targets = [tape.operands[index].edge for index in wanted]
             roots = [(end.edge, seed) for end, seed in zip(ends, seeds) if end and end.edge]
-            found = backpropagate(roots, set(filter(None, targets)), recorded, retain_graph=True)
-            return _PrivateTape([None, *tape.operands, *seeds], [found.get(edge) for edge in targets])
+            with transposable_backwards(was_transposing or TRANSPOSING.get()):
+                found = backpropagate(roots, set(filter(None, targets)), recorded, retain_graph=True)
+            return PrivateTape([None, *tape.operands, *seeds], [found.get(edge) for edge in targets])
 
         types = tuple(Type(operands[index].dtype, operands[index].shape) for index in wanted)
         call = Callback(f"{attrs['call']}.backward", types, run)
@@ -127,9 +150,9 @@ def trace_opaque(tracer: Tracing, name: str, function: Callable[..., Any], args:
     def tensors(returned: Any) -> list[Var]:
         return [read(x) for x in (returned if isinstance(returned, tuple) else [returned]) if isinstance(x, Tensor)]
 
-    def run(arrays: Sequence[np.ndarray], recorded: bool) -> _PrivateTape:
+    def run(arrays: Sequence[np.ndarray], recorded: bool) -> PrivateTape:
         leaves, returned = call(arrays, recorded)
-        return _PrivateTape(list(map(read, leaves)), tensors(returned))
+        return PrivateTape(list(map(read, leaves)), tensors(returned))
 
     arrays = [tracer.concrete(x.data) for x in operands]
     with tracing(None):

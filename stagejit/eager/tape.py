@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.devices import common_device, library_of
-from stagejit.eager.context import TRACER
+from stagejit.eager.context import TRACER, Batching
 from stagejit.errors import GradientError
 from stagejit.ir.interpreter import evaluate
 from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
@@ -157,7 +157,10 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
             numbers = numbers or type(operand) is not np.ndarray
     if numbers:
         datas = with_typed_numbers(datas)
-    result = (TRACER.get() or evaluate)(primitive, *datas, **attrs)
+    if (tracer := TRACER.get()) is not None and isinstance(tracer, Batching):
+        result = tracer.recorded(primitive, operands, attrs)
+    else:
+        result = (tracer or evaluate)(primitive, *datas, **attrs)
     if type(result) is not np.ndarray and library_of(result):
         common_device([operand[0] for operand in operands if type(operand) is Var])
     if not any(edges) or primitive.derivative is None:
@@ -186,4 +189,6 @@ def with_data(var: Var, data: Any) -> Var:
     """`var`'s place on the tape, holding other data."""
     if var.edge is None:
         return stopped(data)
+    if isinstance(tracer := TRACER.get(), Batching):  # it keeps its place on the tape outside too
+        return new_var((tracer.recorded(overwrite, (var, stopped(data)), {}), var.edge))
     return new_var((plain_apply()(overwrite, var.data, stopped(data).data), var.edge))

@@ -1,1 +1,6 @@
-"""Function transforms over nested arguments."""
+"""Transforms that turn a function into its derivative, or into its batched form. They nest in any order."""
+
+from stagejit.func.batched import vmap
+from stagejit.func.derivatives import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+
+__all__ = ["grad", "hessian", "hvp", "jacobian", "jvp", "value_and_grad", "vjp", "vmap"]

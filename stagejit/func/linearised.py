@@ -1,0 +1,127 @@
+"""One run of a function on a tape of its own, from which every derivative is taken."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stagejit.eager.batcher import Batcher, Lane
+from stagejit.eager.context import GRAD_ENABLED, TRACER, enable_grad, running_trace
+from stagejit.eager.engine import backpropagate
+from stagejit.eager.handle import read
+from stagejit.eager.placement import placed_like
+from stagejit.eager.tape import Var, new_var, plain_apply, record, stopped
+from stagejit.eager.tensor import Tensor, converted, wrap
+from stagejit.errors import TracingError
+from stagejit.func.conventions import Perturbation, as_var, is_numeric, is_watched, leaves_like
+from stagejit.ops.arithmetic import copy
+from stagejit.ops.shaping import filled
+from stagejit.tracing.records import NeedsEagerError
+from stagejit.tracing.tracer import Tracer
+from stagejit.trees import flatten, paths, unflatten
+
+
+def constant_like(number: float, var: Var) -> Var:
+    return placed_like(new_var((filled(plain_apply(), number, var), None)), var)
+
+
+class Floats:
+    """The floating-point arrays in a nested value. A None keeps its place, and has no derivative."""
+
+    def __init__(self, value: Any, name: str) -> None:
+        leaves, self._tree = flatten(value)
+        self._present = [leaf is not None for leaf in leaves]
+        self.vars: list[Var] = []
+        for at, leaf in enumerate(leaves):
+            if is_numeric(leaf) and (var := as_var(leaf)).dtype.kind == "f":
+                self.vars.append(var)
+            elif leaf is not None:
+                path, kind = list(paths(self._tree, name))[at], getattr(leaf, "dtype", type(leaf).__name__)
+                raise TypeError(f"only floating-point arrays and numbers have derivatives, but {path} is {kind}")
+
+    def nested(self, items: Sequence[Any]) -> Any:
+        """`items` in the places of the arrays."""
+        given = iter(items)
+        return unflatten(self._tree, (next(given) if is_present else None for is_present in self._present))
+
+    def tensors(self, vars: Sequence[Var]) -> Any:
+        return self.nested(list(map(wrap, vars)))
+
+    def matched(self, value: Any, name: str) -> list[Var]:
+        """The tangents or cotangents in `value`, one for each of the arrays."""
+        found = [leaf for leaf, is_present in zip(leaves_like(self._tree, value, name), self._present) if is_present]
+        if any(leaf is None for leaf in found):
+            raise TypeError(f"{name} has None in the place of an array")
+        given = list(map(as_var, found))
+        for var, own in zip(given, self.vars):
+            if var.shape != own.shape:
+                raise ValueError(f"{name} has an array of shape {var.shape} in the place of one of shape {own.shape}")
+        return [placed_like(converted(var, own.dtype), own) for var, own in zip(given, self.vars)]
+
+
+def _perturbed(var: Var) -> Var:
+    """The same value at a new place on the tape, so that no other use of it is taken for this one."""
+    if var.edge is not None:
+        return record(copy, var)
+    batcher = TRACER.get()
+    # The lane spares the tape outside from recording what nobody there can differentiate.
+    data = Lane(batcher, var, False) if isinstance(batcher, Batcher) and not batcher.owns(var) else var.data
+    return new_var((data, (Perturbation(), 0)))
+
+
+def _settled(var: Var, keeps_edge: bool) -> Tensor:
+    return wrap(var if keeps_edge else stopped(var.data))
+
+
+class Linearised:
+    """`fn(primals)` has been run. Its results stay on the tape only if something outside could differentiate them."""
+
+    def __init__(self, fn: Callable[[Any], Any], primals: Any, has_aux: bool = False, name: str = "primals") -> None:
+        self.inputs, self._tracer = Floats(primals, name), TRACER.get()
+        starts = list(map(_perturbed, self.inputs.vars))
+        self._targets = [var.edge for var in starts if var.edge]
+        try:
+            with enable_grad():
+                returned, aux = fn(self.inputs.tensors(starts)), None
+                if has_aux:
+                    if not isinstance(returned, tuple | list) or len(returned) != 2:
+                        raise TypeError("with has_aux=True, the function must return a pair: (result, aux)")
+                    returned, aux = returned
+                self.outputs = Floats(returned, "result")
+        finally:
+            for node, _ in self._targets:
+                if type(node) is Perturbation:
+                    node.is_live = False
+        self._is_watched = GRAD_ENABLED.get() and is_watched(var.edge for var in self.outputs.vars)
+        leaves, tree = flatten(aux)
+        kept = GRAD_ENABLED.get() and is_watched(read(x).edge for x in leaves if isinstance(x, Tensor))
+        self.aux = unflatten(tree, (_settled(read(x), kept) if isinstance(x, Tensor) else x for x in leaves))
+
+    def value(self) -> Any:
+        return self.outputs.nested([_settled(var, self._is_watched) for var in self.outputs.vars])
+
+    def pull_back(
+        self, cotangents: Sequence[Var | None], retain_graph: bool = True, create_graph: bool = True
+    ) -> list[Var | None]:
+        """The gradient by each input that has one. An output whose cotangent is None is left out."""
+        self._check_tracer()
+        seeds = [(var.edge, given) for var, given in zip(self.outputs.vars, cotangents) if var.edge and given]
+        records = create_graph and (self._is_watched or is_watched(given.edge for _, given in seeds))
+        # What is watched may be differentiated from outside, which needs the saved values.
+        found = backpropagate(seeds, set(self._targets), records, retain_graph or records or self._is_watched)
+        return [found.get(edge) for edge in self._targets]
+
+    def gradients(self, cotangents: Sequence[Var | None], retain_graph: bool = True) -> list[Var]:
+        return self.completed(self.pull_back(cotangents, retain_graph, GRAD_ENABLED.get()))
+
+    def completed(self, gradients: Sequence[Var | None]) -> list[Var]:
+        """With zeros for the inputs that weren't used."""
+        return [placed_like(x, own) if x else constant_like(0, own) for x, own in zip(gradients, self.inputs.vars)]
+
+    def _check_tracer(self) -> None:
+        tracer = TRACER.get()
+        while tracer is not self._tracer and isinstance(tracer, Batcher):
+            tracer = tracer.parent
+        if tracer is self._tracer:
+            return
+        if self._tracer is None and isinstance(running_trace(), Tracer):
+            raise NeedsEagerError("it calls the function of a vjp that was taken outside")
+        raise TracingError("the function that vjp returns can't be taken into or out of a trace, or out of vmap")
