@@ -58,7 +58,8 @@ def call_batched(find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         Var(data, None) if each.operand is None else read(operands[each.operand])
         for each, data in zip(traced.inputs, match.inputs)
     ]
-    outputs = list(map(wrap, run_on_tape(replay.compiled, inputs, match.sizes)))
+    made = run_on_tape(replay.compiled, [x.data for x in inputs], [x.edge for x in inputs], match.sizes)
+    outputs = list(map(wrap, made))
 
     def tensor(result: Any) -> Any:
         return (operands if result.is_operand else outputs)[result.position] if isinstance(result, Result) else result

@@ -8,7 +8,7 @@ from typing import Any
 from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.eager.batcher import Batcher, Lane
 from stagejit.eager.context import TRACER
-from stagejit.eager.tape import Edge, TapeNode, Terms, Var, freed_error, new_var, next_order, owned, record, stopped
+from stagejit.eager.tape import Edge, TapeNode, Terms, Var, freed_error, new_var, next_order, owned, record
 from stagejit.ir.primitive import Apply
 
 
@@ -69,18 +69,19 @@ class Closure(TapeNode):
         self.saved = None
 
 
-def run_on_tape(compiled: CompiledStage, inputs: Sequence[Var], sizes: tuple[int, ...]) -> list[Var]:
-    """The results of a stage, under any number of `vmap`s."""
-    datas, edges = [x.data for x in inputs], [x.edge for x in inputs]
+def run_on_tape(
+    compiled: CompiledStage, datas: Sequence[Any], edges: Sequence[Edge | None] | None, sizes: tuple[int, ...]
+) -> list[Var]:
+    """The results of a stage, under any number of `vmap`s. Without `edges`, no tape records it."""
     slots = [*datas, *_outputs(compiled, datas, edges, sizes)]
-    slot_edges = Closure(compiled, edges, slots, sizes).slot_edges()
+    slot_edges = [None] * len(slots) if edges is None else Closure(compiled, edges, slots, sizes).slot_edges()
     return [new_var((slots[slot], slot_edges[slot])) for slot in compiled.stage.results]
 
 
 def _outputs(
     compiled: CompiledStage, datas: Sequence[Any], edges: Sequence[Edge | None] | None, sizes: tuple[int, ...]
 ) -> Sequence[Any]:
-    """Lanes go to a batched copy of the stage, which is a closure on the tape outside. No `edges`, no recording."""
+    """Lanes go to a batched copy of the stage, which is a closure on the tape outside."""
     batcher = TRACER.get()
     if not isinstance(batcher, Batcher):
         return compiled.run(*datas, sizes=sizes) if sizes else compiled.run(*datas)
@@ -88,7 +89,8 @@ def _outputs(
         if not any(map(batcher.owns, datas)):
             return _outputs(compiled, datas, edges, sizes)
         outer, flags = zip(*[batcher.opened(new_var(x)) for x in zip(datas, edges or [None] * len(datas))])
-        inputs = [stopped(x.data) for x in outer] if edges is None else outer
-        batched = compiled.batched(flags, tuple(x.edge is not None for x in inputs), batcher.size, sizes)
-        results = run_on_tape(batched.compiled, inputs, (*sizes, batcher.size) if batched.takes_size else ())
+        requires_grad = tuple(edges is not None and x.edge is not None for x in outer)
+        batched = compiled.batched(flags, requires_grad, batcher.size, sizes)
+        sizes = (*sizes, batcher.size) if batched.takes_size else ()
+        results = run_on_tape(batched.compiled, [x.data for x in outer], edges and [x.edge for x in outer], sizes)
     return [Lane(batcher, var, flag) for var, flag in zip(results, batched.is_batched)]
