@@ -157,6 +157,11 @@ CALLS = {
         np.fmax.reduce(np.sqrt(x), 1),
         np.fmin.reduce(np.sqrt(x) + np.sqrt(y)),
         np.add.reduce(x, out=y.copy()),
+        np.hypot.reduce(x, None),
+        np.hypot.reduce(x[:1], keepdims=True),
+        np.lcm.reduce(x.astype("i2"), -1),
+        np.bitwise_and.reduce(x.astype("u1")[:0]),
+        np.bitwise_xor.reduce(x.astype(int), (1, 0)),
     ],
 }
 
@@ -187,6 +192,7 @@ REFUSED = {
     "signature": (UnsupportedError, "signature", lambda x: np.sin(x, signature="d->d")),
     "initial": (UnsupportedError, "initial", lambda x: np.logaddexp.reduce(x, initial=1)),
     "method": (UnsupportedError, "add.reduceat", lambda x: np.add.reduceat(x, [0])),
+    "no identity": (ValueError, "no identity", lambda x: np.lcm.reduce(x[:0].astype(int))),
     "complex number": (UnsupportedError, "complex", lambda x: x * 1j),
     "complex array": (UnsupportedError, "complex", lambda x: np.fmax(x, Y + 1j)),
     "complex dtype": (UnsupportedError, "complex", lambda x: np.sqrt(x, dtype=complex)),

@@ -37,7 +37,7 @@ def _sinc(x: Tensor) -> Tensor:
 
 @implements(np.round, np.around)
 def _round(a: Any, decimals: int = 0, out: Any = None) -> Tensor:
-    decimals = operator.index(decimals)
+    a, decimals = a if isinstance(a, Tensor) else Tensor(a), operator.index(decimals)
     scale = 10.0 ** abs(decimals)
     if decimals >= 0 and a.dtype.kind in "iu":
         result = a.copy()
@@ -49,8 +49,8 @@ def _round(a: Any, decimals: int = 0, out: Any = None) -> Tensor:
 
 
 @implements(np.nan_to_num)
-def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
-    result = x = x if isinstance(x, Tensor) else Tensor(x)
+def _nan_to_num(x: Tensor, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    result = x
     if x.dtype.kind == "f":
         most = float(np.finfo(x.dtype).max)
         for found, number, default in ((x != x, nan, 0.0), (x == np.inf, posinf, most), (x == -np.inf, neginf, -most)):
@@ -75,7 +75,7 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
 
 @implements(np.isclose)
 def _isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Any:
-    a, b = (x if isinstance(x, Tensor | int | float) else operand(x) for x in (a, b))
+    a, b = tensors_of([weak_operand(a), weak_operand(b)])
     b = b * 1.0  # integers would wrap in the difference
     with np.errstate(invalid="ignore"):
         close = ((abs(a - b) <= atol + rtol * abs(b)) & (abs(b) < np.inf)) | (a == b)

@@ -1,11 +1,13 @@
 """Calls of a ufunc that have keywords, or that go through one of its methods."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from stagejit.eager.dynamic import current
 from stagejit.eager.numpy_api.registry import implements, require_default
@@ -67,8 +69,7 @@ def _elementwise(
     values = [weak_operand(x) for x in inputs]
     if loop := _loop(ufunc, values, outs, {"dtype": dtype, "casting": casting}):
         values = [as_dtype(x, supported(each)) for x, each in zip(values, loop)]
-    arrays = iter(tensors_of([x for x in values if not isinstance(x, int | float)]))
-    inputs = [x if isinstance(x, int | float) else next(arrays) for x in values]
+    inputs = tensors_of(values)
     if not any(isinstance(x, Tensor) for x in inputs):  # only `out` or `where` is a tensor
         inputs[0] = Tensor(inputs[0])
     mask = masking.get("where", True)
@@ -95,7 +96,6 @@ def _reduction(ufunc: np.ufunc, compute: Callable[[Tensor, Any, bool], Any]) -> 
         result_dtype = ufunc.reduce(np.ones(1, array.dtype), dtype=dtype).dtype
         return compute(array.astype(supported(result_dtype), copy=False), axis, keepdims)
 
-    reduce.__name__ = f"{ufunc.__name__}.reduce"
     implements((ufunc, "reduce"))(reduce)
 
 
@@ -110,6 +110,21 @@ def _log2_sum_exp2(a: Tensor, axis: Any, keepdims: bool) -> Any:
     return log_sum_exp(a * math.log(2), axis, keepdims) / math.log(2)
 
 
+def _by_halving(ufunc: np.ufunc, a: Tensor, axis: Any, keepdims: bool) -> Any:
+    """For a ufunc that may take its operands in any order."""
+    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
+    kept = [i for i in range(a.ndim) if i not in axes]
+    shape, count = [a.shape[i] for i in kept], operator.index(math.prod(a.shape[i] for i in axes))
+    rows = a.transpose(*axes, *kept).reshape((count, *shape))
+    if ufunc.identity is not None or not count:  # NumPy starts from the identity, and raises where it needs one
+        rows = np.concatenate([np.full_like(a, ufunc.reduce(np.empty(0, a.dtype)), shape=(1, *shape)), rows])
+    while (half := len(rows) // 2) > 0:
+        rows = np.concatenate([ufunc(rows[:half], rows[half : 2 * half]), rows[2 * half :]])
+    return rows.reshape([1 if i in axes else size for i, size in enumerate(a.shape)] if keepdims else shape).copy()
+
+
+for _ufunc in (np.hypot, np.gcd, np.lcm, np.bitwise_and, np.bitwise_or, np.bitwise_xor):
+    _reduction(_ufunc, partial(_by_halving, _ufunc))
 _reduction(np.logaddexp, log_sum_exp)
 _reduction(np.logaddexp2, _log2_sum_exp2)
 _reduction(np.fmax, partial(_skipping_nan, np.max, -np.inf))

@@ -95,10 +95,11 @@ def composed(ufunc: np.ufunc) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
-def tensors_of(values: Sequence[Any]) -> list[Tensor]:
-    """Operands as tensors. A bare ndarray joins the others on their device."""
+def tensors_of(values: Sequence[Any]) -> list[Any]:
+    """Weak operands as tensors and Python numbers. A bare ndarray joins the others on their device."""
     like = max((x for x in values if type(x) is Var), key=lambda x: device_name(x) != HOST, default=None)
-    return [wrap(x if type(x) is Var or like is None else placed_like(owned(x), like)) for x in values]
+    placed = [placed_like(owned(x), like) if like and type(x) is np.ndarray and x.shape else x for x in values]
+    return [x if _weak_kind(x) else wrap(x) for x in placed]
 
 
 def applied(primitive: Primitive, *tensors: Tensor, **attrs: Any) -> Tensor:
