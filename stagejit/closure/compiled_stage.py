@@ -37,8 +37,8 @@ class BatchedStage(NamedTuple):
 
 
 class CompiledStage:
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+    def __init__(self, stage: Stage, is_batched: bool = False) -> None:
+        self.stage, self.is_batched = stage, is_batched
         self.pick_saved = picker(stage.saved)
         flags = stage.requires_grad[len(stage.graph.inputs) :]
         self.output_edges = [index if flag else None for index, flag in enumerate(flags)]
@@ -58,7 +58,9 @@ class CompiledStage:
         if request not in self.variants:
             found = self.stage.next(Request(*request))
             made = found and CompiledVariant(
-                CompiledStage(found.stage), picker(found.takes), picker([-1 if x is None else x for x in found.gives])
+                CompiledStage(found.stage, self.is_batched),
+                picker(found.takes),
+                picker([-1 if x is None else x for x in found.gives]),
             )
             self.variants.setdefault(request, made)
         return self.variants[request]
@@ -84,7 +86,7 @@ class CompiledStage:
     def _batch(self, graph: Graph, flags: Sequence[bool], requires_grad: Sequence[bool], size: Any) -> BatchedStage:
         graph, is_batched = batched_graph(graph, flags, size)
         stage = Stage(graph, requires_grad, self.stage.options)
-        return BatchedStage(CompiledStage(stage), is_batched, not isinstance(size, int))
+        return BatchedStage(CompiledStage(stage, True), is_batched, not isinstance(size, int))
 
     def descendants(self) -> Iterator[tuple[Request | None, CompiledStage]]:
         """This stage and every variant that has been derived from it."""
