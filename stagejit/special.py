@@ -11,6 +11,7 @@ import numpy as np
 import scipy.special
 from scipy.special import digamma, erf, erfc, expit, gammaln, log_expit, logit, xlog1py, xlogy
 
+from stagejit.eager.numpy_api.arguments import as_array, holds_tensor
 from stagejit.eager.numpy_api.special import log_sum_exp
 from stagejit.eager.numpy_api.ufuncs import applied, promoted, tensors_of, weak_operand, where
 from stagejit.eager.tensor import Tensor
@@ -38,13 +39,14 @@ __all__ = [
 _Axes = int | tuple[int, ...] | None
 
 
-def _floating(x: Tensor) -> Tensor:
+def _floating(x: Any) -> Tensor:
+    x = as_array(x)
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
 def polygamma(n: Any, x: Any) -> Any:
     """The `n`th derivative of `digamma`. With a tensor, `n` is one integer, and float32 stays float32."""
-    if not isinstance(x, Tensor):
+    if not holds_tensor(x):
         return scipy.special.polygamma(n, x)
     if np.ndim(n):
         raise UnsupportedError("the order of polygamma of a tensor must be one integer")
@@ -53,11 +55,12 @@ def polygamma(n: Any, x: Any) -> Any:
 
 def logsumexp(a: Any, axis: _Axes = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
     """`log(sum(b * exp(a)))` without overflow. With `return_sign`, that of the sum's magnitude, and its sign."""
-    if not isinstance(a, Tensor) and not isinstance(b, Tensor):
+    if not holds_tensor([a, b]):
         return scipy.special.logsumexp(a, axis, b, keepdims, return_sign)
     if b is None and not return_sign:
         return log_sum_exp(_floating(a), axis, keepdims)
-    a, b = map(_floating, tensors_of(promoted([weak_operand(a), weak_operand(1 if b is None else b)])))
+    given = [weak_operand(as_array(x) if holds_tensor(x) else x) for x in (a, 1 if b is None else b)]
+    a, b = map(_floating, tensors_of(promoted(given)))
     with np.errstate(divide="ignore", invalid="ignore"):
         shift, total = _shifted_sum(a, b, axis)
         results = shift + np.log(abs(total) if return_sign else total), np.sign(where(shift == -np.inf, 0, total))
@@ -76,7 +79,7 @@ def _shifted_sum(a: Tensor, b: Tensor, axis: _Axes) -> tuple[Any, Any]:
 
 def softmax(x: Any, axis: _Axes = None) -> Any:
     """`exp(x) / sum(exp(x))` over `axis`, or over all of `x`, without overflow."""
-    if not isinstance(x, Tensor):
+    if not holds_tensor(x):
         return scipy.special.softmax(x, axis)
     x = _floating(x)
     terms = np.exp(x - x.detach().max(axis, keepdims=True))  # the result doesn't depend on the shift, at any order
@@ -85,7 +88,7 @@ def softmax(x: Any, axis: _Axes = None) -> Any:
 
 def log_softmax(x: Any, axis: _Axes = None) -> Any:
     """The logarithm of `softmax`, which stays finite where that underflows."""
-    if not isinstance(x, Tensor):
+    if not holds_tensor(x):
         return scipy.special.log_softmax(x, axis)
     x = _floating(x)
     top = x.detach().max(axis, keepdims=True)

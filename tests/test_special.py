@@ -74,6 +74,8 @@ def sums(lib, a, b, edges):
         lib.logsumexp(a.astype(int), 0),
         lib.logsumexp(a[0, 0]),
         lib.logsumexp(a[:0], 0),
+        lib.logsumexp([a[0], b], 0),
+        lib.softmax([b[0], 1.0]),
         lib.logsumexp(a, 1, b),
         lib.logsumexp(A, 1, b, keepdims=True, return_sign=True),
         lib.logsumexp(a[0, 0], b=2),

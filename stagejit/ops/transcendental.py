@@ -147,6 +147,8 @@ atan2 = _costly(
 
 def _sinc_formula(x: Any, order: int) -> Any:
     """Taylor's series near 0. Further out, where it is stable, the recurrence from `x * sinc(x) = sin(x)`."""
+    if not order:
+        return np.where(x == 0, 1, np.sin(x) / x)
     reach, odd = 1 + 0.4 * order, order % 2
     powers = takewhile(lambda j: reach**j / math.factorial(j) > 1e-18, count(odd, 2))
     # In units of `reach`, the coefficients stay within the range of float32.

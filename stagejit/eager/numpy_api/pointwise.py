@@ -6,15 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.eager.numpy_api.arguments import stored
 from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.numpy_api.ufuncs import applied, is_beyond, promoted, tensors_of, weak_operand, where
-from stagejit.eager.tensor import Tensor, operand, store
+from stagejit.eager.tensor import Tensor, operand
 from stagejit.ir.types import BOOL
 from stagejit.ops.transcendental import sinc
-
-
-def _delivered(result: Any, out: Any, ufunc: np.ufunc) -> Any:
-    return result if out is None else store(out, result, ufunc)
 
 
 @implements(np.clip)
@@ -27,7 +24,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min:
     for bound, beyond in ((low, np.less), (high, np.greater)):
         if bound is not None and not (is_beyond(bound, result) and beyond(bound, 0)):
             result = where(beyond(result, bound) | np.not_equal(bound, bound), bound, result)
-    return _delivered(result.copy() if result is a else result, out, np.minimum)
+    return stored(result.copy() if result is a else result, out)
 
 
 @implements(np.sinc)
@@ -45,7 +42,7 @@ def _round(a: Any, decimals: int = 0, out: Any = None) -> Tensor:
         result = np.rint(a * scale) / scale if decimals else np.rint(a)
     else:
         result = (np.rint(a / scale) * scale).astype(a.dtype, copy=False)
-    return _delivered(result, out, np.rint)
+    return stored(result, out)
 
 
 @implements(np.nan_to_num)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from stagejit.eager.dynamic import current
+from stagejit.eager.numpy_api.arguments import stored
 from stagejit.eager.numpy_api.registry import implements, require_default
 from stagejit.eager.numpy_api.special import log_sum_exp
 from stagejit.eager.numpy_api.ufuncs import as_dtype, given_dtype, tensors_of, weak_operand, where
@@ -29,12 +30,7 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[st
         raise UnsupportedError(f"the ufunc {name} is not supported on stagejit tensors")
     if method == "__call__" and ufunc.signature is None:
         return _elementwise(ufunc, inputs, outs, **kwargs)
-    result = implementation(*inputs, **kwargs)
-    if outs[0] is None:
-        return result
-    if outs[0].shape != result.shape and method != "__call__":
-        raise ValueError(f"the output of {name} has shape {outs[0].shape}, but the result has shape {result.shape}")
-    return store(outs[0], result, ufunc)
+    return stored(implementation(*inputs, **kwargs), outs[0])
 
 
 IMPLEMENTATIONS["ufunc"] = _call
@@ -129,6 +125,4 @@ _reduction(np.logaddexp, log_sum_exp)
 _reduction(np.logaddexp2, _log2_sum_exp2)
 _reduction(np.fmax, partial(_skipping_nan, np.max, -np.inf))
 _reduction(np.fmin, partial(_skipping_nan, np.min, np.inf))
-_reduction(np.logical_and, lambda a, axis, keepdims: a.all(axis, keepdims=keepdims))
-_reduction(np.logical_or, lambda a, axis, keepdims: a.any(axis, keepdims=keepdims))
 _reduction(np.logical_xor, lambda a, axis, keepdims: a.sum(axis, keepdims=keepdims) % 2 == 1)
