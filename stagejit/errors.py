@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("numpy", "scipy"))
@@ -16,6 +17,14 @@ def user_line() -> str:
             break
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def scipy_hint() -> str:
+    """What to add to the message when it is a function of `scipy.special` that converts a tensor."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    if any(name.startswith("scipy.special") for name in callers):
+        return " Only the ufuncs of scipy.special take tensors: sj.special has logsumexp, softmax and the others."
+    return ""
 
 
 class UnsupportedError(NotImplementedError, TypeError):

@@ -83,4 +83,5 @@ def ran_stages(replay: Replay) -> Iterator[str]:
             optimize = stage.options.optimize
             groups = sum(len(nodes) > 1 for nodes in fusion_groups(lower(stage.graph, optimize))) if optimize else 0
             saved = sum(stage.slots[slot].type.nbytes for slot in stage.saved)
-            yield f"{variant_name(stage, request)}: fusion groups: {groups}, saved bytes: {saved}"
+            name = variant_name(stage, request) + " under vmap" * compiled.is_batched
+            yield f"{name}: fusion groups: {groups}, saved bytes: {saved}"

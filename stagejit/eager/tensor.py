@@ -15,13 +15,17 @@ from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
 from stagejit.eager.placement import adopted, device_name, on_device, placed_like
 from stagejit.eager.tape import Edge, Leaf, Var, new_var, owned, plain_apply, record, stopped
-from stagejit.errors import ConversionError, DeviceError, GradientError, TracingError, UnsupportedError
+from stagejit.errors import ConversionError, DeviceError, GradientError, TracingError, UnsupportedError, scipy_hint
 from stagejit.ir.types import Shape, broadcast_shapes, supported
 from stagejit.ops.arithmetic import add, cast
 from stagejit.ops.shaping import filled
 
 # By NumPy function or ufunc, by (ufunc, method), or by the name of an operator that NumPy has no function for.
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
+
+# NumPy drops their argument `like` before it dispatches, so only the tensor itself knows the device.
+_TAKE_LIKE = {np.array, np.asarray, np.asanyarray, np.zeros, np.ones, np.empty, np.full}
+_TAKE_LIKE |= {np.eye, np.identity, np.tri, np.arange}
 
 UNREAD: Any = object()  # the `.grad` of a proxy, until the traced function asks for it
 
@@ -48,7 +52,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
 
 def _equality(ufunc: np.ufunc) -> Callable[[Tensor, Any], Any]:
     def compare(self: Tensor, other: Any) -> Any:
-        if isinstance(other, Tensor | np.ndarray | np.number | np.bool_ | int | float | list | tuple):
+        if isinstance(other, Tensor | np.ndarray | np.number | np.bool_ | int | float | complex | list | tuple):
             return IMPLEMENTATIONS[ufunc](self, other)
         return NotImplemented
 
@@ -190,9 +194,10 @@ class Tensor(Handle):
         data = to_host(read(self).data)
         if not isinstance(data, np.ndarray):
             raise TracingError(
-                "converting a traced tensor to an ndarray would freeze its value into the compiled function. "
+                "converting a traced tensor to an ndarray would freeze its value into the compiled function, "
+                "or drop its batch under vmap. "
                 "That also happens in `array[t]` and `array += t`: "
-                "make the array a tensor, with sj.tensor or np.zeros_like."
+                "make the array a tensor, with sj.tensor or np.zeros_like." + scipy_hint()
             )
         array = data.view()
         array.flags.writeable = False
@@ -205,7 +210,7 @@ class Tensor(Handle):
         if self.requires_grad and GRAD_ENABLED.get():
             raise ConversionError(
                 "converting a tensor that requires grad to an ndarray, or storing it in one, would cut its "
-                "gradient. Call .detach() first if that is what you want."
+                "gradient. Call .detach() first if that is what you want." + scipy_hint()
             )
         return np.array(array, dtype, copy=copy)
 
@@ -266,7 +271,8 @@ class Tensor(Handle):
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func not in IMPLEMENTATIONS:
             raise UnsupportedError(f"{func.__module__}.{func.__name__} is not supported on stagejit tensors")
-        return IMPLEMENTATIONS[func](*args, **kwargs)
+        result = IMPLEMENTATIONS[func](*args, **kwargs)
+        return result.to(self.device) if func in _TAKE_LIKE and "device" not in kwargs else result
 
     # As on an ndarray
 

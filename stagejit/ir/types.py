@@ -34,6 +34,8 @@ TAPE = Type(np.dtype(object), ())  # the handle of an opaque node's private tape
 
 def supported(dtype: np.dtype) -> np.dtype:
     if dtype not in DTYPES:
+        if dtype.kind == "c":
+            raise UnsupportedError(f"complex numbers ({dtype}) are not supported; keep the two parts in real arrays")
         raise UnsupportedError(
             f"dtype {dtype} is not supported; convert the data to float32, float64, an integer type or bool"
         )

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from stagejit import special
 from stagejit.eager.tensor import Tensor
 from stagejit.nn.arguments import as_tensor
 from stagejit.nn.module import Module
@@ -13,9 +14,7 @@ from stagejit.random import default_generator
 
 def log_softmax(x: Any, dim: int = -1) -> Tensor:
     """`x - log(sum(exp(x)))` along the axis `dim`, without overflow."""
-    x = as_tensor(x)
-    shifted = x - x.max(dim, keepdims=True).detach()  # the result doesn't depend on the shift, at any order
-    return shifted - np.log(np.exp(shifted).sum(dim, keepdims=True))
+    return special.log_softmax(as_tensor(x), dim)
 
 
 def dropout(x: Any, p: float) -> Any:

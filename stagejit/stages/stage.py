@@ -47,7 +47,11 @@ class Variant(NamedTuple):
 
 
 class Stage:
-    def __init__(self, graph: Graph, requires_grad: Sequence[bool], options: Options) -> None:
+    """`ends` are the outputs that users see. A batched stage's others are what the unbatched one saves."""
+
+    def __init__(
+        self, graph: Graph, requires_grad: Sequence[bool], options: Options, ends: Sequence[int] | None = None
+    ) -> None:
         self.number, self.options = graph.stage, options
         for node in graph.nodes:  # before dead code goes, since a write is an effect
             if node.primitive is opaque:
@@ -75,6 +79,8 @@ class Stage:
 
         self.result_count = len(results)  # the outputs after these are only saved
         self.results = tuple(slot_of[value] for value in graph.outputs)
+        seen = self.results if ends is None else [self.results[index] for index in ends]
+        self.ends = tuple(dict.fromkeys(slot - len(inputs) for slot in seen if slot >= len(inputs)))
         self.saved = tuple(slot_of[value] for value in saved)
         self.requires_grad = tuple(value in active for value in self.slots)
         self.is_recorded = bool(path)
@@ -117,7 +123,7 @@ class Stage:
                 f"this function was compiled with nderivs={self.number}, and is being differentiated "
                 f"{self.number + 1} time(s). Pass nderivs={self.number + 1}, or nderivs=None for any order."
             )
-        saved, results = [self.slots[slot] for slot in self.saved], graph.outputs[: self.result_count]
+        saved, results = [self.slots[slot] for slot in self.saved], [graph.outputs[index] for index in self.ends]
         builder, gradients = derive(graph, saved, seeded, targets, results)
         derived = remove_dead_code(builder.finish(list(gradients.values())))
         used = {*derived.outputs, *(operand for node in derived.nodes for operand in node.operands)}
