@@ -64,6 +64,39 @@ def test_setitem_gradient(index):
     assert_gradients_match_differences(fn, [X, normal(*X[index].shape[-1:])], order=2)
 
 
+def random_index(rng):
+    def item():
+        bound = [None, *range(-4, 5)]
+        return [
+            int(rng.integers(-3, 3)),
+            slice(rng.choice(bound), rng.choice(bound), rng.choice([None, 2, -1, -2])),
+            rng.integers(-3, 3, [(), (2,), (1,), (2, 1), (0,)][rng.integers(5)]),
+            rng.random([(), (3,), (4,), (3, 4), (4, 3)][rng.integers(5)]) < 0.6,
+            *(slice(None), None, ...),
+        ][rng.integers(7)]
+
+    return tuple(item() for _ in range(rng.integers(5)))
+
+
+def test_random_indices_read_write_and_accumulate_as_in_numpy():
+    def fn(x, index, value):
+        assigned, added = x.copy(), x.copy()
+        assigned[index] = value
+        np.add.at(added, index, value)
+        return x[index], assigned, added
+
+    rng, data = np.random.default_rng(0), normal(3, 4, 3, 3)
+    for index in (random_index(rng) for _ in range(500)):
+        wrapped = tuple(sj.tensor(x) if isinstance(x, np.ndarray) and rng.integers(2) else x for x in index)
+        try:
+            value = rng.normal(size=data[index].shape)
+        except IndexError:
+            with pytest.raises(IndexError):
+                sj.tensor(data)[wrapped]
+        else:
+            assert_same(fn(sj.tensor(data), wrapped, value), fn(data, index, value))
+
+
 @all_modes
 @named(BAD_INDICES)
 def test_bad_index_raises_index_error(index, jit):
@@ -131,7 +164,9 @@ x.ravel(); x.flatten(); x.T.reshape(-1); x[:, 1].reshape(-1); x[:, 1].reshape(3,
 x[0, 0, ::-1].ravel(); x[0, :, 0].reshape(-1); x.T.ravel(); x[1].ravel(); x.copy(); x.astype(float); +x; x * 1
 x.astype(float, copy=False); np.flip(x, 1); np.split(x, 2, 1)[1]; x[None].squeeze(); np.moveaxis(x, 0, 2)
 np.expand_dims(x.T, 1); np.take(x, 1, 0); x.sum(()); np.concatenate([x]); np.clip(x, None, None); x ** 1
-x.T.copy().T; x[True]
+x.T.copy().T; x[True]; np.einsum('ijk->kij', x); np.einsum('iij->ij', x[:, :3]); np.rot90(x); np.atleast_3d(x[0])
+np.roll(x, 0); np.tile(x, 1); np.repeat(x, 1, 0); np.pad(x, 0); np.pad(x, 0, 'edge'); np.unstack(x)[1]; np.block([x])
+x.T.ravel('F'); x.ravel('F'); x.T.reshape(5, 12, order='F'); np.meshgrid(x[0, 0])[0]; np.diff(x, 0); np.einsum('ijk->ij', x)
 """
 
 

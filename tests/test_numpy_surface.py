@@ -127,7 +127,7 @@ def check_ufunc(ufunc, operands):
         with pytest.raises(TypeError):
             ufunc(*tensors)
         return
-    if expected.dtype in DTYPES and (ufunc is not np.reciprocal or expected.dtype.kind == "f"):
+    if expected.dtype in DTYPES:
         assert_same(ufunc(*tensors), expected)
     else:
         with pytest.raises(UnsupportedError, match=ufunc.__name__):

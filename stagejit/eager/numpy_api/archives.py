@@ -1,7 +1,7 @@
-"""Lets `np.savez(path, **module.state_dict())` take tensors."""
+"""Lets `np.savez(path, **module.state_dict())`, and the other functions that only write data out, take tensors."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ def _plain(value: Any) -> Any:
     return value.numpy() if isinstance(value, Tensor) else value
 
 
-def _save(write: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    write(*map(_plain, args), **{name: _plain(x) for name, x in kwargs.items()})
+def _on_data(write: Callable[..., Any]) -> Callable[..., Any]:
+    return wraps(write)(lambda *args, **kwargs: write(*map(_plain, args), **{k: _plain(x) for k, x in kwargs.items()}))
 
 
-IMPLEMENTATIONS.update({write: partial(_save, write) for write in (np.savez, np.savez_compressed)})
+for _write in (np.save, np.savez, np.savez_compressed, np.savetxt, np.array2string):
+    IMPLEMENTATIONS[_write] = _on_data(_write)

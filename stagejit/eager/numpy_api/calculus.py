@@ -124,6 +124,15 @@ def _polyval(p: Any, x: Any) -> Any:
     return result
 
 
+def _aligned(*polynomials: Any) -> list[Any]:
+    arrays = [np.atleast_1d(as_array(p)) for p in polynomials]
+    return [np.pad(p, (max(map(len, arrays)) - len(p), 0)) for p in arrays]
+
+
+implements(np.polyadd)(lambda a1, a2: operator.add(*_aligned(a1, a2)))
+implements(np.polysub)(lambda a1, a2: operator.sub(*_aligned(a1, a2)))
+
+
 @implements(np.polyder)
 def _polyder(p: Any, m: int = 1) -> Any:
     if m < 0:

@@ -163,6 +163,18 @@ def _logspace(
     return result if dtype is None else result.astype(dtype)
 
 
+@implements(np.geomspace)
+def _geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0) -> Any:
+    start, stop = (as_array(x).astype(float, copy=False) for x in (start, stop))
+    if np.any((start == 0) | (stop == 0)):
+        raise ValueError("Geometric sequence cannot include zero")
+    result = start * np.exp(np.linspace(0, np.log(stop / start), num, endpoint))
+    if endpoint and num > 1:
+        result[-1] = stop
+    result = np.moveaxis(result, 0, axis)
+    return result if dtype is None else result.astype(dtype)
+
+
 @implements(np.result_type)
 def _result_type(*values: Any) -> np.dtype:
     return np.result_type(*[x.dtype if isinstance(x, Tensor) else x for x in values])

@@ -28,7 +28,6 @@ Labels = tuple[int, ...]  # one for each axis; those that an ellipsis stands for
 
 _LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
-_TINY_PRODUCT = 64  # multiplications; a stack of smaller matrix products is quicker as one fused loop
 
 
 class _Factor(NamedTuple):
@@ -61,7 +60,7 @@ def _multiplied(x: _Factor, y: _Factor, kept: Collection[int], sizes: dict[int, 
     batch, inner = [label for label in shared if label in kept], [label for label in shared if label not in kept]
     rows, columns = ([label for label in factor.labels if label not in shared] for factor in (x, y))
     m, k, n = map(estimate, (x.size(rows), x.size(inner), y.size(columns)))
-    if k <= 1 or m == n == 1 or (batch and (min(m, n) == 1 or m * k * n <= _TINY_PRODUCT)):
+    if k <= 1 or m == n == 1:  # an outer or an inner product fuses with its neighbours
         labels = tuple(dict.fromkeys([*larger.labels, *x.labels, *y.labels]))
         return _Factor(record(mul, x.aligned(labels), y.aligned(labels)), labels).summed(kept)
     stack = [batch] if batch else []

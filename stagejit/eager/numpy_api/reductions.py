@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -113,13 +114,16 @@ implements(np.all)(_truth(prod))
 
 
 def _over_first_axis(function: Any) -> Callable[..., Tensor]:
-    return lambda a, axis=0, **kwargs: IMPLEMENTATIONS[function](a, axis, **kwargs)
+    @wraps(IMPLEMENTATIONS[function])
+    def reduce(a: Any, axis: Any = 0, dtype: Any = None, **kwargs: Any) -> Tensor:
+        if function in (np.sum, np.prod):
+            return IMPLEMENTATIONS[function](a, axis, dtype, **kwargs)
+        return IMPLEMENTATIONS[function](a if dtype is None else a.astype(dtype), axis, **kwargs)
+
+    return reduce
 
 
-for _ufunc, _function in (
-    *((np.add, np.sum), (np.multiply, np.prod), (np.maximum, np.max), (np.minimum, np.min)),
-    *((np.logical_or, np.any), (np.logical_and, np.all)),
-):
+for _ufunc, _function in ((np.add, np.sum), (np.multiply, np.prod), (np.maximum, np.max), (np.minimum, np.min)):
     IMPLEMENTATIONS[_ufunc, "reduce"] = _over_first_axis(_function)
 
 

@@ -5,6 +5,7 @@ Anything unusual (a trace, a stale view, mixed dtypes, a device, a large array) 
 """
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,7 @@ def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Call
 
 
 def _whole(general: Callable[..., Tensor], is_mean: bool) -> Callable[..., Tensor]:
+    @wraps(general)
     def reduce(a: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or TRACER.get() or (var := read_in_mode(a)).dtype.kind != "f" or not var.shape:
             return general(a, *args, **kwargs)

@@ -69,18 +69,25 @@ for _skipping, _plain in ((np.nansum, np.sum), (np.nanprod, np.prod), (np.nanmea
     implements(_skipping)(_skipping_nan(_plain))
 
 
-def _nan_extremum(function: Any, loser: float) -> Callable[..., Tensor]:
-    def extremum(a: Any, axis: Any = None, out: Any = None, keepdims: bool = False) -> Tensor:
-        if (a := as_array(a)).dtype.kind != "f":
-            return function(a, axis, out, keepdims)
-        found = function(masked(a, a == a, loser), axis, keepdims=keepdims)
-        return stored(masked(found, np.any(a == a, axis, keepdims=keepdims), np.nan), out)
-
-    return extremum
+def _nan_extremum(ufunc: np.ufunc) -> Callable[..., Tensor]:
+    return lambda a, axis=None, out=None, keepdims=False: stored(ufunc.reduce(a, axis, keepdims=keepdims), out)
 
 
-implements(np.nanmax)(_nan_extremum(np.max, -np.inf))
-implements(np.nanmin)(_nan_extremum(np.min, np.inf))
+def _nan_position(function: Any, loser: float) -> Callable[..., Tensor]:
+    def position(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
+        if a.dtype.kind == "f":
+            if a.size and np.all(a != a, axis).any():
+                raise ValueError("All-NaN slice encountered")
+            a = masked(a, a == a, loser)
+        return function(a, axis, out, keepdims=keepdims)
+
+    return position
+
+
+implements(np.nanmax)(_nan_extremum(np.fmax))
+implements(np.nanmin)(_nan_extremum(np.fmin))
+implements(np.nanargmax)(_nan_position(np.argmax, -np.inf))
+implements(np.nanargmin)(_nan_position(np.argmin, np.inf))
 
 
 def _weights_for(a: Any, weights: Any, axis: Any) -> Any:

@@ -1,14 +1,18 @@
 """Functions that take or put elements by their positions, and those that find positions."""
 
+import math
+from itertools import compress
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from stagejit.eager.dynamic import for_user
 from stagejit.eager.numpy_api.arguments import as_array, as_tensor, known, positions_along, stored
 from stagejit.eager.numpy_api.assignment import plain
 from stagejit.eager.numpy_api.indexing import getitem, index_array
-from stagejit.eager.numpy_api.registry import implements
+from stagejit.eager.numpy_api.registry import implements, require_default
+from stagejit.eager.numpy_api.shapes import as_sizes
 from stagejit.eager.numpy_api.ufuncs import where
 from stagejit.eager.tensor import Tensor, shape_of
 from stagejit.ir.types import INT64
@@ -21,17 +25,23 @@ def with_axis(a: Any, axis: int | None) -> tuple[Any, int]:
     return a, normalize_axis_index(axis or 0, a.ndim)
 
 
-@implements(np.take)
-def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Tensor:
-    (a, axis), indices = with_axis(a, axis), index_array(indices)
+def _bounded(indices: Any, size: int, mode: str) -> Any:
+    """Indices as int64, brought within an axis unless `mode` is "raise"."""
+    indices = index_array(indices)
     if indices.dtype.kind not in "biu":
-        raise TypeError(f"the indices of take must be integers, not {indices.dtype}")
+        raise TypeError(f"the indices must be integers, not {indices.dtype}")
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError(f"clipmode must be one of 'clip', 'raise', or 'wrap' (got {mode!r})")
-    indices, size = indices.astype(INT64, copy=False), a.shape[axis]
+    indices = indices.astype(INT64, copy=False)
     if mode != "raise" and size > 0:
         indices = indices % size if mode == "wrap" else np.minimum(np.maximum(indices, 0), size - 1)
-    return stored(getitem(a, (slice(None),) * axis + (np.asarray(indices) if np.isscalar(indices) else indices,)), out)
+    return as_array(indices)
+
+
+@implements(np.take)
+def take(a: Any, indices: Any, axis: int | None = None, out: Any = None, mode: str = "raise") -> Tensor:
+    a, axis = with_axis(a, axis)
+    return stored(getitem(a, (slice(None),) * axis + (_bounded(indices, a.shape[axis], mode),)), out)
 
 
 def _index_along(arr: Any, indices: Any, axis: int) -> tuple[Any, ...]:
@@ -58,6 +68,63 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> No
     if target is not arr:  # the flattened array may be a copy
         arr[...] = target.reshape(arr.shape)
     return None
+
+
+@implements(np.put)
+def _put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
+    if not isinstance(a, Tensor):
+        return np.put(a, plain(ind, "put"), plain(v, "put"), mode)
+    flat, places, values = a.flatten(), _bounded(ind, a.size, mode), as_array(v)
+    if values.size:
+        flat[places] = np.resize(values, places.shape)
+        a[...] = flat.reshape(a.shape)
+    return None
+
+
+@implements(np.choose)
+def _choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
+    a = _bounded(a, len(choices), mode)
+    if mode == "raise" and np.any((a < 0) | (a >= len(choices))):
+        raise ValueError("invalid entry in choice array")
+    result: Any = choices[0]
+    for number, choice in enumerate(choices):
+        result = where(a == number, choice, result)
+    return stored(result, out)
+
+
+@implements(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]:
+    require_default("unravel_index", order=(order, "C"))
+    indices, sizes = _bounded(indices, 0, "raise"), [for_user(size) for size in as_sizes(shape)]
+    if np.any((indices < 0) | (indices >= math.prod(sizes))):
+        raise ValueError(f"an index is out of bounds for an array of shape {shape}")
+    return tuple(indices // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
+
+
+@implements(np.ix_)
+def _ix(*args: Any) -> tuple[Any, ...]:
+    lines = list(map(index_array, args))
+    if any(x.ndim != 1 for x in lines):
+        raise ValueError("Cross index must be 1 dimensional")
+    lines = [np.flatnonzero(x) if x.dtype.kind == "b" else x for x in lines]
+    return np.meshgrid(*lines, indexing="ij", sparse=True)
+
+
+@implements(np.isin)
+def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Tensor:
+    found = np.any(as_array(element)[..., None] == as_array(test_elements).reshape(-1), -1)
+    return ~found if invert else found
+
+
+@implements(np.unique)
+def _unique(
+    ar: Tensor, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False, axis: Any = None
+) -> Any:
+    """The gradient goes to the first of equal elements."""
+    _, *found = np.unique(known(ar), True, True, True, axis)
+    wanted = compress(found, (return_index, return_inverse, return_counts))
+    values, extras = take(ar, found[0], axis), [as_tensor(x, ar) for x in wanted]
+    return (values, *extras) if extras else values
 
 
 def _truth(a: Any) -> np.ndarray:
