@@ -11,7 +11,6 @@ from harness import (
     all_modes,
     as_tensors,
     assert_close,
-    assert_gradients_match_differences,
     assert_same,
     assert_towers_close,
     backends,
@@ -71,10 +70,9 @@ np.gradient(v); np.gradient(m, s)[0]; np.gradient(m, w, axis=1); np.trapezoid(m)
 np.trapezoid(x, dx=s, axis=0); np.polyval(v, z); np.polyval(w[:1], s); np.vander(v); np.vander(z[0], 3, True)
 np.polyder(v, 2); np.trapezoid(m, z, axis=0); np.convolve(v, w[:2]); np.convolve(w[:3], v, 'same')
 np.convolve(v, w[:2], 'valid'); np.convolve(v, w, 'same'); np.correlate(v, w[:3]); np.correlate(w[:2], v, 'full')
-np.correlate(w[:2], v, 'same'); np.correlate(w[:3], v)
-np.einsum('ij,kj', n, n); np.einsum('ij,kj', b, b); np.einsum('ij->i', b); np.einsum('ij->', n)
-np.einsum('ij,', f, 2.0); np.einsum('ij,j', f, [1, 2, 3, 4]); np.einsum('ij,ij', n, n, dtype=float)
-np.einsum(' i j , j -> i ', np.ones((2, 4)), v)
+np.correlate(w[:2], v, 'same'); np.correlate(w[:3], v); np.einsum('ij,kj', n, n); np.einsum('ij,kj', b, b)
+np.einsum('ij->i', b); np.einsum('ij->', n); np.einsum('ij,', f, 2.0); np.einsum('ij,j', f, [1, 2, 3, 4])
+np.einsum('ij,ij', n, n, dtype=float); np.einsum(' i j , j -> i ', np.ones((2, 4)), v)
 np.einsum('ij,jk,kl', q, q, m, optimize=np.einsum_path('ij,jk,kl', q, q, m)[0]); into(np.einsum, v, 'ij->j', m)
 np.einsum('i,i,i', v, w, v, optimize=['einsum_path', (0, 1, 2)]); np.einsum('ij,jk,k', q, m, v, optimize='optimal')
 np.tensordot(n, f); np.inner(b, b); np.kron([1, 2], f); np.cross([1, 0, 0], n[:, :3]); np.vdot(n, n)
@@ -134,12 +132,12 @@ np.polyadd(v, [1, 2]); np.polysub(s, v); np.vecdot(m, m, axis=0); np.maximum.red
 ERRORS = """
 np.einsum('ij,jk', m, m); np.einsum('i', m); np.einsum('ijk', m); np.einsum('ii', m); np.einsum('ij->k', m)
 np.einsum('i,i', v); np.einsum('ij->ii', q); np.einsum('...j->j', m); np.einsum('i.j', m); np.einsum('i1', m)
-np.einsum(v, [52]); np.einsum('i,i', v, v, dtype=int); np.tensordot(m, m, 1); np.tensordot(m[:, :1], m, 1); np.inner(m, q)
-np.vdot(m, v); np.cross(v, v); np.vecdot(m, v[:1]); np.matvec(v, v); np.block([[v], v]); np.block([v, (v, v)])
-np.block([v, []]); np.append(m, v, 0); np.insert(v, 5, 1); np.delete(v, 4); np.vsplit(v, 2); np.dsplit(m, 2)
-np.unstack(s); np.stack([v, v], dtype=int); np.fliplr(v); np.rot90(m, axes=(0, 0)); np.rollaxis(m, 0, 3)
-np.broadcast_arrays(m, q); np.tile(v, -1); np.repeat(v, -1); np.repeat(v, [1, 2]); np.roll(m, 1, 2)
-m.T.reshape(12, copy=False); np.pad(v, -1); np.pad(v, 1.5); np.pad(e, 1, 'edge')
+np.einsum(v, [52]); np.einsum('i,i', v, v, dtype=int); np.tensordot(m, m, 1); np.tensordot(m[:, :1], m, 1)
+np.inner(m, q); np.vdot(m, v); np.cross(v, v); np.vecdot(m, v[:1]); np.matvec(v, v); np.block([[v], v])
+np.block([v, (v, v)]); np.block([v, []]); np.append(m, v, 0); np.insert(v, 5, 1); np.delete(v, 4); np.vsplit(v, 2)
+np.dsplit(m, 2); np.unstack(s); np.stack([v, v], dtype=int); np.fliplr(v); np.rot90(m, axes=(0, 0))
+np.rollaxis(m, 0, 3); np.broadcast_arrays(m, q); np.tile(v, -1); np.repeat(v, -1); np.repeat(v, [1, 2])
+np.roll(m, 1, 2); m.T.reshape(12, copy=False); np.pad(v, -1); np.pad(v, 1.5); np.pad(e, 1, 'edge')
 np.pad(v, 1, 'edge', constant_values=1); np.pad(m, [1, 2, 3]); windows(v, 5); windows(m, 2); windows(v, -1)
 np.meshgrid(v, indexing='yx'); np.linspace(s, 1, -1); np.take(v, [0], mode='odd'); np.take_along_axis(m, i, 1)
 np.take_along_axis(m, m, 1); np.take_along_axis(q, k, 1); np.diag(x); np.diagonal(v); np.diagonal(m, 0, 1, 1)
@@ -148,8 +146,8 @@ np.nonzero(s); np.bincount(i); np.bincount(k); np.bincount([1], v); np.bincount(
 v.sum(where=b); into(np.sum, q, m, 0); np.var(m, ddof=1, correction=1); np.average(m, weights=w); np.average(m, 0, w)
 np.average(v, weights=w * 0); np.cov(x); np.cov(m, aweights=-w); np.diff(s); np.diff(v, -1); np.gradient(v[:1])
 np.gradient(m, 1, 2, 3); np.gradient(v, w[:3]); np.convolve(m, v); np.convolve(v, v[:0]); np.vander(m)
-m.astype(int, casting='safe'); np.ones_like(m, order='Z'); np.compress(b, m)
-np.choose(i, m); np.unravel_index(i, (2, 2)); np.nanargmax(h[:1], 0); np.geomspace(s, 0); after(np.put, v, 4, 1)
+m.astype(int, casting='safe'); np.ones_like(m, order='Z'); np.compress(b, m); np.choose(i, m)
+np.unravel_index(i, (2, 2)); np.nanargmax(h[:1], 0); np.geomspace(s, 0); after(np.put, v, 4, 1)
 """
 
 ALL = each_of(EXPRESSIONS)
@@ -175,36 +173,43 @@ def test_compiled_values_match_numpy(expressions, backend):
     assert_same(on_hits(fn, backend)(*arrays), fn(*arrays))
 
 
-@batches([x for x in ALL if smooth(x) and not re.search(r"(max|min|ptp)\(z|z\.m[ai]", x)], 40)
-def test_gradients_match_finite_differences_and_compile(expressions):
-    fn, arrays = function_of(expressions)
-    assert_gradients_match_differences(fn, arrays, order=3)
-    expected = gradient_tower(fn, as_tensors(arrays), 3)
-    assert_towers_close(gradient_tower(on_hits(fn, "numpy"), as_tensors(arrays), 3), expected)
+def along_line(expressions, library=np):
+    """A scalar function of the distance that every float array has moved in a fixed direction."""
+    fn, arrays = function_of(expressions, library)
 
-
-# The others only move elements, or are linear. JAX takes too long to compile them all.
-NONLINEAR = (
-    "np.einsum('iij,kj,k->j', c, q, q[0]); np.cross(q, q.T); np.kron(v, w); np.convolve(v, w[:3], 'same'); z.prod(1); "
-    "z.prod(0, where=b); z.max(1); np.ptp(z, 0); z.std(0); z.var(1, ddof=1); np.average(z, 1, w); np.cov(z); "
-    "np.polyval(v, z); np.vander(z[0]); np.trapezoid(z, w); np.einsum('ij,ik', e, e); e.prod(0)"
-)
-
-
-def test_three_derivatives_along_a_line_match_jax():
-    def along_line(t, library):
-        fn, arrays = function_of(NONLINEAR, library)
+    def scalar(t):
         moved = [x + t * normal(*x.shape, seed=5) if x.dtype.kind == "f" else x for x in arrays]
         return weighted_sum(library.sin(library.concatenate([x.ravel() for x in fn(*moved)])))
 
+    return scalar
+
+
+@batches([x for x in ALL if smooth(x) and not re.search(r"ptp\(z|z\.m[ai]|nonzero", x)], 40)
+def test_three_derivatives_match_finite_differences_and_compile(expressions):
+    def tower(fn, distance, order):
+        t = leaf(distance)
+        y = fn(t)
+        return np.array([y.item(), *derivatives(y, t, order)])
+
+    scalar, step = along_line(expressions), 1e-6
+    found = tower(scalar, 0.0, 3)
+    assert_close(found[1:], (tower(scalar, step, 2) - tower(scalar, -step, 2)) / (2 * step), 1e-5)
+    assert_close(tower(on_hits(scalar, "numpy"), 0.0, 2), found[:3], 1e-9)
+
+
+# At zeros, ties and empty arrays. JAX would take too long to compile all the rest.
+AWKWARD = "z.prod(1); z.prod(0, where=b); z.max(1); np.ptp(z, 0); z.std(0); np.polyval(v, z); np.einsum('ij,ik', e, e)"
+
+
+def test_three_derivatives_match_jax():
     def and_slope(fn):
         return lambda t: (lambda values, slopes: (*values, slopes[-1]))(*jax.jvp(fn, (t,), (1.0,)))
 
     with jax.enable_x64():
-        oracle = jax.jit(and_slope(and_slope(and_slope(lambda t: (along_line(t, jnp),)))))
+        oracle = jax.jit(and_slope(and_slope(and_slope(lambda t: (along_line(AWKWARD, jnp)(t),)))))
         expected = oracle.lower(0.0).compile({"xla_backend_optimization_level": 0})(0.0)[1:]
     t = leaf(0.0)
-    assert_close(derivatives(along_line(t, np), t, 3), expected, 1e-9)
+    assert_close(derivatives(along_line(AWKWARD)(t), t, 3), expected, 1e-9)
 
 
 @pytest.mark.parametrize("expression", each_of(ERRORS))

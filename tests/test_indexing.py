@@ -159,14 +159,14 @@ def test_assignment_casts_and_broadcasts(jit):
 
 # Some of these are views in NumPy and some are copies, and a write must tell them apart in the same way.
 DERIVED = """
-x[1]; x[:, ::-2]; x[0, 0, 0]; x[0, 0, 0, ...]; x[[0, 1]]; x[np.array(1)]; x.T; x.mT[1:][0]; x.reshape(12, 5)
-x.ravel(); x.flatten(); x.T.reshape(-1); x[:, 1].reshape(-1); x[:, 1].reshape(3, 5, 1); x[0, :, 0].ravel()
-x[0, 0, ::-1].ravel(); x[0, :, 0].reshape(-1); x.T.ravel(); x[1].ravel(); x.copy(); x.astype(float); +x; x * 1
-x.astype(float, copy=False); np.flip(x, 1); np.split(x, 2, 1)[1]; x[None].squeeze(); np.moveaxis(x, 0, 2)
-np.expand_dims(x.T, 1); np.take(x, 1, 0); x.sum(()); np.concatenate([x]); np.clip(x, None, None); x ** 1
-x.T.copy().T; x[True]; np.einsum('ijk->kij', x); np.einsum('iij->ij', x[:, :3]); np.rot90(x); np.atleast_3d(x[0])
-np.roll(x, 0); np.tile(x, 1); np.repeat(x, 1, 0); np.pad(x, 0); np.pad(x, 0, 'edge'); np.unstack(x)[1]; np.block([x])
-x.T.ravel('F'); x.ravel('F'); x.T.reshape(5, 12, order='F'); np.meshgrid(x[0, 0])[0]; np.diff(x, 0); np.einsum('ijk->ij', x)
+x[1]; x[:, ::-2]; x[0, 0, 0]; x[0, 0, 0, ...]; x[[0, 1]]; x[np.array(1)]; x.T; x.mT[1:][0]; x.reshape(12, 5); x.ravel()
+x.flatten(); x.T.reshape(-1); x[:, 1].reshape(-1); x[:, 1].reshape(3, 5, 1); x[0, :, 0].ravel(); x[0, 0, ::-1].ravel()
+x[0, :, 0].reshape(-1); x.T.ravel(); x[1].ravel(); x.copy(); x.astype(float); +x; x * 1; x.astype(float, copy=False)
+np.flip(x, 1); np.split(x, 2, 1)[1]; x[None].squeeze(); np.moveaxis(x, 0, 2); np.expand_dims(x.T, 1); np.take(x, 1, 0)
+x.sum(()); np.concatenate([x]); np.clip(x, None, None); x ** 1; x.T.copy().T; x[True]; np.einsum('ijk->kij', x)
+np.einsum('iij->ij', x[:, :3]); np.rot90(x); np.atleast_3d(x[0]); np.roll(x, 0); np.tile(x, 1); np.repeat(x, 1, 0)
+np.pad(x, 0); np.pad(x, 0, 'edge'); np.unstack(x)[1]; np.block([x]); x.T.ravel('F'); x.ravel('F')
+x.T.reshape(5, 12, order='F'); np.meshgrid(x[0, 0])[0]; np.diff(x, 0); np.einsum('ijk->ij', x)
 """
 
 
