@@ -1,4 +1,4 @@
-"""Several arrays as one vector. No gradient passes through these."""
+"""Several arrays as one vector."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,19 +11,20 @@ from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor
 
 
-def _bare(x: Any) -> Any:
-    """A host tensor's ndarray, whose views cost a small part of what a tensor's do."""
+def bare(x: Any) -> Any:
+    """A host tensor's ndarray, whose views are much cheaper. No gradient passes through it."""
     is_host = isinstance(x, Tensor) and TRACER.get() is None and isinstance(read(x).data, np.ndarray)
     return read(x).data if is_host else x
 
 
 def joined(arrays: Sequence[Any]) -> Tensor:
-    return Tensor(np.concatenate([_bare(x).reshape(-1) for x in arrays]))
+    """A new leaf."""
+    return Tensor(np.concatenate([bare(x).reshape(-1) for x in arrays]))
 
 
 def pieces(vector: Any, like: Sequence[Any]) -> Iterator[Any]:
     """Undoes `joined`, but for the dtypes. The pieces are views."""
-    vector, start = _bare(vector), 0
+    start = 0
     for shape in (x.shape for x in like):
         stop = start + math.prod(shape)
         yield vector[start:stop].reshape(shape)

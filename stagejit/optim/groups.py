@@ -83,6 +83,9 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
     def __repr__(self) -> str:
         return repr(dict(self))
 
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
     def _number(self, key: str) -> Any:
         """A 0-d float64 tensor, or a tuple of them."""
         return _as_tensor(self._entries[key])

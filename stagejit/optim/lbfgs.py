@@ -11,7 +11,7 @@ from stagejit.closure.compile import compile
 from stagejit.eager.context import TRACER, enable_grad, no_grad
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor
-from stagejit.optim.flat import joined, pieces
+from stagejit.optim.flat import bare, joined, pieces
 from stagejit.optim.groups import ParamGroup, assign
 from stagejit.optim.line_search import Trial, strong_wolfe
 from stagejit.optim.optimizer import Optimizer, State, checked, placed, zeros_like
@@ -188,7 +188,7 @@ class LBFGS(Optimizer):
 
     def _move_to(self, vector: Any) -> None:
         params = self.param_groups[0]["params"]
-        for parameter, piece in zip(params, pieces(vector, params)):
+        for parameter, piece in zip(params, pieces(bare(vector), params)):
             assign(parameter, piece)
 
     def _initial_state(self, parameter: Tensor, group: ParamGroup) -> State:

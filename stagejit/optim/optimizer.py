@@ -17,7 +17,7 @@ State = dict[str, Any]
 
 def checked(name: str, value: Any, below: float = np.inf) -> Any:
     """A setting that must not be negative, as a float or as the tensor that it was."""
-    if isinstance(value, str) or np.size(value) != 1:
+    if isinstance(value, str | list | tuple) or getattr(value, "size", 1) != 1:
         raise ValueError(f"Invalid {name}: {value!r} is not one number")
     if not 0 <= value < below:
         raise ValueError(f"Invalid {name}: {value} is not in [0, {below})")
