@@ -10,6 +10,7 @@ import matplotlib.image
 import numpy as np
 import pytest
 import scipy.io
+from harness import assert_close, on_hits
 
 import stagejit as sj
 
@@ -40,7 +41,7 @@ def test_exact_solution_matches_the_published_one(burgers):
 
 
 def test_exact_solution_solves_the_equation(burgers):
-    x, t = burgers.collocation_points(np.random.default_rng(0), 200)
+    _, (x, t) = burgers.training_points(np.random.default_rng(0), burgers.QUICK)
     u, h = burgers.exact_solution, 1e-6
     u_t = (u(x, t + h) - u(x, t - h)) / (2 * h)
     u_x = (u(x + h, t) - u(x - h, t)) / (2 * h)
@@ -48,25 +49,30 @@ def test_exact_solution_solves_the_equation(burgers):
     np.testing.assert_allclose(u_t + u(x, t) * u_x, burgers.VISCOSITY * u_xx, atol=1e-3)
 
 
-def test_network_meets_the_conditions_whatever_its_weights(burgers):
-    params = burgers.as_params(burgers.initial_weights(np.random.default_rng(0)))
-    x, t = np.array([-0.7, 0.2, -1.0, 1.0]), np.array([0.0, 0.0, 0.4, 0.9])
-    with sj.no_grad():
-        u = burgers.network(params, x, t).numpy()
+def test_the_papers_data_lie_on_the_edges_and_obey_the_conditions(burgers):
+    rng = np.random.default_rng(0)
+    (x, t, u), points = burgers.training_points(rng, burgers.PAPER)
+    assert (len(set(zip(x, t))), points.shape) == (100, (2, 10_000))
+    assert ((t == 0) | (abs(x) == 1)).all()
     np.testing.assert_allclose(u, burgers.exact_solution(x, t), atol=1e-12)
+    assert sum(x.size for x in burgers.initial_params(rng, burgers.PAPER.layers)) == 3021
 
 
 def test_compiled_gradient_matches_eager_and_finite_differences(burgers):
     rng = np.random.default_rng(0)
-    weights, points = burgers.initial_weights(rng), burgers.collocation_points(rng, 150)
-    _, gradient = burgers.loss_and_gradient(burgers.network, points, weights)
-    _, eager = burgers.loss_and_gradient(burgers.network.__wrapped__, points, weights)
-    np.testing.assert_allclose(gradient, eager, rtol=1e-9, atol=1e-12)
+    params = burgers.initial_params(rng, 2, np.float64)
+    points = [sj.tensor(x) for x in burgers.training_points(rng, burgers.QUICK)]
+    burgers.loss_and_gradient(params, *points)
+    eager = [x.grad for x in params]
+    on_hits(burgers.loss_and_gradient, "cpu")(params, *points)
+    for parameter, expected in zip(params, eager):
+        assert parameter.grad is not expected
+        assert_close(parameter.grad, expected, 1e-9)
 
-    step = 1e-6 * rng.normal(size=weights.shape)
-    above, below = (burgers.loss_and_gradient(burgers.network, points, weights + x)[0] for x in (step, -step))
-    assert (above - below) / 2 == pytest.approx(gradient @ step, rel=1e-6)
-    assert "fallback" not in burgers.network.jit_debug_info()
+    steps = [1e-6 * rng.normal(size=x.shape) for x in params]
+    moved = ([x + sign * step for x, step in zip(params, steps)] for sign in (1, -1))
+    above, below = (burgers.loss_and_gradient(x, *points).item() for x in moved)
+    assert (above - below) / 2 == pytest.approx(sum((x * step).sum().item() for x, step in zip(eager, steps)), rel=1e-6)
 
 
 def test_quick_run_learns_and_saves_a_plot(tmp_path):
