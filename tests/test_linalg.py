@@ -280,3 +280,12 @@ def test_listings_and_profiles_show_each_routine():
     assert rows["det 4x3x3"].flops == 4 * 2 * 3**3 // 3
     assert rows["det 4x3x3"].bytes >= 4 * 10 * 8
     assert rows["cofactor 4x3x3"].seconds > 0 and rows["cumsum 4"].launches == 1
+
+
+def test_a_repeated_matrix_is_factored_once():
+    def fn(a, b):
+        return la.solve(np.broadcast_to(a, (4, 3, 3)), b)
+
+    compiled, arrays = on_hits(fn, "cpu"), [positive(3, 3), normal(4, 3, 2)]
+    assert_towers_close(*(gradient_tower(each, as_tensors(arrays), 2) for each in (compiled, fn)))
+    assert "solve 3x8" in [row.name for row in compiled.compiled.profile(*arrays).kernels]

@@ -1,10 +1,13 @@
 """The library family: routines on the trailing axes of their operands, whose leading axes are one batch."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+from stagejit.ir.graph import Rewriter, Value
 from stagejit.ir.primitive import Derivative, Example, Family, Primitive
 from stagejit.ir.types import Type
+from stagejit.ops.shaping import reshaped, unbroadcast
 
 CORE_AXES: dict[str, int] = {}  # by routine, how many trailing axes of each operand it works on
 
@@ -16,6 +19,7 @@ def routine(
     evaluate: Callable[..., Any],
     derivative: Derivative | None,
     *examples: Example,
+    rewrite: Callable[..., Any] | None = None,
 ) -> Primitive:
     """Declares a primitive whose operands share a dtype and a batch."""
 
@@ -28,4 +32,13 @@ def routine(
         return infer(first, *others, **attrs)
 
     CORE_AXES[name] = core_axes
-    return Primitive(name, Family.LIBRARY, checked, evaluate, derivative, body=name, cost=16, examples=examples)
+    return Primitive(name, Family.LIBRARY, checked, evaluate, derivative, name, rewrite=rewrite, examples=examples)
+
+
+def shared_item(rw: Rewriter, x: Value, core_axes: int) -> Value | None:
+    """The one item that a whole batch repeats, as `vmap` makes of an operand that it doesn't map."""
+    if len(x.shape) == core_axes:
+        return None
+    source, core = unbroadcast(rw, x), x.shape[-core_axes:]
+    is_shared = math.prod(source.shape[:-core_axes]) == 1 and source.shape[-core_axes:] == core
+    return reshaped(rw, source, core) if is_shared else None

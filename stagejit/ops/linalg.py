@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.ir.graph import Rewriter, Value
 from stagejit.ir.layout import Span, along
 from stagejit.ir.primitive import Apply, Attrs, Derivative, Example, Primitive, Rules
 from stagejit.ir.types import Shape, Type
 from stagejit.ops.arithmetic import abs_, add, div, less_equal, mul, neg, sub, where
 from stagejit.ops.contraction import matmul
-from stagejit.ops.library import routine
-from stagejit.ops.movement import slice_, transpose
+from stagejit.ops.library import routine, shared_item
+from stagejit.ops.movement import inverse, slice_, transpose
 from stagejit.ops.reductions import max_
 from stagejit.ops.shaping import broadcast, reshaped, sum_
 
@@ -29,6 +30,7 @@ def _on_matrices(
     evaluate: Callable[..., Any],
     derivative: Derivative,
     examples: tuple[Example, ...] = _EXAMPLES,
+    rewrite: Callable[..., Any] | None = None,
 ) -> Primitive:
     """`core_shape` gives that of one result from each operand's number of columns."""
 
@@ -39,7 +41,7 @@ def _on_matrices(
             raise ValueError(f"{name}: the matrix must be square, and any other must have as many rows")
         return Type(a.dtype, a.shape[:-2] + core_shape(*[x.shape[-1] for x in (a, *others)]))
 
-    return routine(name, 2, infer, evaluate, derivative, *examples)
+    return routine(name, 2, infer, evaluate, derivative, *examples, rewrite=rewrite)
 
 
 def flipped(ap: Apply, x: Any) -> Any:
@@ -93,6 +95,20 @@ class _SolveDerivative:
         return by_a, by_b if needed[1] else None
 
 
+def solved_by_one(ap: Apply, a: Any, b: Any) -> Any:
+    """A whole stack of right-hand sides shares one factorisation."""
+    rank = len(b.shape)
+    axes = (rank - 2, *range(rank - 2), rank - 1)
+    moved = ap(transpose, b, axes=axes)
+    solution = ap(solve, a, reshaped(ap, moved, (moved.shape[0], math.prod(moved.shape[1:]))))
+    return ap(transpose, reshaped(ap, solution, moved.shape), axes=inverse(axes))
+
+
+def _rewrite_solve(rw: Rewriter, a: Value, b: Value) -> Value | None:
+    shared = shared_item(rw, a, 2)
+    return shared and solved_by_one(rw, shared, b)
+
+
 # Raises `LinAlgError` if a matrix is singular.
 solve: Primitive = _on_matrices(
     "solve",
@@ -100,6 +116,7 @@ solve: Primitive = _on_matrices(
     np.linalg.solve,
     _SolveDerivative(),
     (Example((_POSITIVE, _POSITIVE[::-1, :, :2]), {}), Example(((3, 1, 1), (3, 1, 2)), {}, 1.0, 2.0)),
+    _rewrite_solve,
 )
 
 

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.ir.graph import Rewriter, Value
 from stagejit.ir.layout import Span, along
 from stagejit.ir.primitive import Apply, Example, Primitive, Rules
 from stagejit.ir.types import INT64, Type
 from stagejit.ops.arithmetic import add, mul
-from stagejit.ops.library import routine
+from stagejit.ops.library import routine, shared_item
 from stagejit.ops.movement import concatenate, pad, slice_
-from stagejit.ops.shaping import filled
+from stagejit.ops.shaping import filled, reshaped
 
 
 def _part(ap: Apply, x: Any, start: int, length: int, step: int = 1) -> Any:
@@ -68,12 +69,18 @@ def _evaluate_searchsorted(table: np.ndarray, keys: np.ndarray, right: bool) -> 
     return places
 
 
+def _rewrite_searchsorted(rw: Rewriter, table: Value, keys: Value, right: bool) -> Value | None:
+    shared = shared_item(rw, table, 1)
+    return shared and reshaped(rw, rw(searchsorted, shared, reshaped(rw, keys, (keys.type.size,)), right=right), keys.shape)
+
+
 # For each key, how many elements of the sorted table are less than it or, with `right`, not greater.
-searchsorted = routine(
+searchsorted: Primitive = routine(
     "searchsorted",
     1,
     lambda table, keys, right: Type(INT64, keys.shape),
     _evaluate_searchsorted,
     None,
     *(Example((np.array([[0, 1, 1], [2, 4, 5]]), np.arange(8).reshape(2, 4)), {"right": x}) for x in (False, True)),
+    rewrite=_rewrite_searchsorted,
 )

@@ -88,7 +88,7 @@ def _is_triangular(x: Dense, n: Reg) -> Reg:
 def _factored(fn: Function, a: Dense, work: Dense) -> tuple[Reg, Dense, Reg]:
     """Leaves the LU factors in `work`. Gives the size, the pivots' rows, and whether a pivot is zero."""
     n, pivots = _loaded(work, a)
-    return n, pivots._replace(ty=I32), _fails(fn, "dgetrf", n, n, work, n.max(1), pivots)
+    return n, Dense(pivots.start, I32), _fails(fn, "dgetrf", n, n, work, n.max(1), pivots)
 
 
 def _sign_and_logarithm(fn: Function, a: Dense, work: Dense) -> tuple[Reg, Reg]:

@@ -74,7 +74,7 @@ class RoutineSpec(NamedTuple):
         shapes = [tuple(next(sizes) for _ in range(rank)) for rank in self.ranks]
         status = Variable(fn.integer(0))
         with fn.loop(0, batch) as item:
-            arrays = [sequences.Dense(*each).after(item * by) for *each, by in zip(starts, self.types, shapes, strides)]
+            arrays = [x.after(item * by) for x, by in zip(map(sequences.Dense, starts, self.types, shapes), strides)]
             if (failed := _KERNELS[self.name].render(fn, *arrays, **dict(self.attrs))) is not None:
                 status.set(failed.select(1, status.get()))
         return fn.finish(status.get())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from stagejit.backends.cpu.assembly import F64, I64, Function, Reg, Ty, Variable
 from stagejit.backends.cpu.instructions import OPERATIONS
@@ -10,21 +10,22 @@ from stagejit.backends.cpu.instructions import OPERATIONS
 _LARGEST = 2**63 - 1
 
 
-class Dense(NamedTuple):
+@dataclass(frozen=True)
+class Dense:
     """An array in memory, in C order."""
 
     start: Reg
     ty: Ty
     shape: tuple[Reg, ...] = ()
 
-    def __getitem__(self, index: int | Reg) -> Reg:  # type: ignore[override]
+    def __getitem__(self, index: int | Reg) -> Reg:
         return self.start.offset(index, self.ty.itemsize).load(self.ty)
 
     def __setitem__(self, index: int | Reg, value: Reg) -> None:
         self.start.offset(index, self.ty.itemsize).store(value.to(self.ty))
 
     def after(self, count: int | Reg) -> "Dense":
-        return self._replace(start=self.start.offset(count, self.ty.itemsize))
+        return replace(self, start=self.start.offset(count, self.ty.itemsize))
 
 
 @contextmanager
@@ -55,7 +56,7 @@ def _rank(x: Reg) -> Reg:
 def argsort(fn: Function, out: Dense, x: Dense, work: Dense) -> None:
     """Merges runs of doubling width, of pairs of a rank and a position, between the two halves of `work`."""
     (length,) = x.shape
-    work = work._replace(ty=I64)
+    work = Dense(work.start, I64)
     with counting(0, length) as index:
         work[2 * index], work[2 * index + 1] = _rank(x[index]), index
     half, run = Variable(fn.integer(0)), Variable(fn.integer(1))

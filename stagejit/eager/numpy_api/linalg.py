@@ -16,7 +16,6 @@ from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, wrap
 from stagejit.ir.types import FLOAT64, Shape, broadcast_shapes
 from stagejit.ops import linalg as ops
 from stagejit.ops.arithmetic import stop_gradient
-from stagejit.ops.movement import inverse, transpose
 from stagejit.ops.shaping import broadcast, reshaped
 
 # NumPy doesn't export the named tuples that it returns.
@@ -45,15 +44,6 @@ def _with_batch(x: Any, batch: Shape) -> Any:
     return x if x.shape[:-2] == batch else record(broadcast, x, shape=batch + x.shape[-2:])
 
 
-def _solved_by_one(a: Any, b: Any) -> Any:
-    """A whole stack of right-hand sides shares one factorisation."""
-    rank = len(b.shape)
-    axes = (rank - 2, *range(rank - 2), rank - 1)
-    moved = record(transpose, b, axes=axes)
-    solution = record(ops.solve, a, reshaped(record, moved, (moved.shape[0], math.prod(moved.shape[1:]))))
-    return record(transpose, reshaped(record, solution, moved.shape), axes=inverse(axes))
-
-
 @implements(np.linalg.solve)
 def _solve(a: Any, b: Any) -> Tensor:
     a, b = _matrices(a), _floating(array_operand(b))
@@ -62,7 +52,7 @@ def _solve(a: Any, b: Any) -> Tensor:
     if not b.shape or b.shape[-2:][0] != a.shape[-1]:
         raise ValueError(f"solve: shapes {a.shape} and {b.shape} have a mismatch in their core dimension")
     if len(a.shape) == 2 < len(b.shape):
-        return wrap(_solved_by_one(a, b))
+        return wrap(ops.solved_by_one(record, a, b))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     columns = reshaped(record, b, (*b.shape, 1)) if len(b.shape) == 1 else b
     solution = record(ops.solve, _with_batch(a, batch), _with_batch(columns, batch))

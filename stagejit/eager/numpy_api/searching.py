@@ -52,7 +52,7 @@ def _periodic(xp: Any, fp: Any, period: Any) -> tuple[Any, Any]:
 @implements(np.interp)
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
     """At a knot, the derivatives are those of the segment that starts there or, at the last, that ends there."""
-    beside = next((each for each in (x, xp, fp) if isinstance(each, Tensor)), None)
+    beside = next(each for each in (x, xp, fp) if isinstance(each, Tensor))
     x, xp, fp = (as_tensor(each, beside).astype(FLOAT64, copy=False) for each in (x, xp, fp))
     if xp.ndim != 1 or fp.ndim != 1:
         raise ValueError("Data points must be 1-D sequences")
