@@ -289,3 +289,16 @@ def test_a_repeated_matrix_is_factored_once():
     compiled, arrays = on_hits(fn, "cpu"), [positive(3, 3), normal(4, 3, 2)]
     assert_towers_close(*(gradient_tower(each, as_tensors(arrays), 2) for each in (compiled, fn)))
     assert "solve 3x8" in [row.name for row in compiled.compiled.profile(*arrays).kernels]
+
+
+def test_small_matrices_are_singular_exactly_where_numpy_finds_them_so():
+    inverse, det = on_hits(la.inv, "cpu"), on_hits(la.det, "cpu")
+    stack = np.random.default_rng(0).integers(-2, 3, (300, 3, 3)) / 3
+    for a in stack:
+        if la.det(a) == 0:
+            with pytest.raises(la.LinAlgError):
+                inverse(a)
+        else:
+            np.testing.assert_allclose(inverse(a), la.inv(a), rtol=1e-12, atol=1e-12)
+    assert 10 < (la.det(stack) == 0).sum() < 100
+    np.testing.assert_allclose(det(stack), la.det(stack), rtol=1e-12)

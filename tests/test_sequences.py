@@ -213,3 +213,11 @@ def test_rows_are_shared_among_tiles_and_threads(shape, threads):
             assert_close(*pair, 1e-10)
     finally:
         sj.set_num_threads(before)
+
+
+def test_a_mapped_search_may_share_its_table():
+    tables, keys = np.sort(normal(3, 5)), normal(3, 4)
+    for table, axis in ((tables, 0), (tables[0], None)):
+        mapped = sj.func.vmap(np.searchsorted, in_dims=(axis, 0))
+        expected = np.array([np.searchsorted(*pair) for pair in zip(np.broadcast_to(table, (3, 5)), keys)])
+        assert_same([mapped(table, keys), on_hits(mapped, "cpu")(table, keys)], [expected, expected])

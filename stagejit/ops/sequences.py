@@ -71,7 +71,9 @@ def _evaluate_searchsorted(table: np.ndarray, keys: np.ndarray, right: bool) -> 
 
 def _rewrite_searchsorted(rw: Rewriter, table: Value, keys: Value, right: bool) -> Value | None:
     shared = shared_item(rw, table, 1)
-    return shared and reshaped(rw, rw(searchsorted, shared, reshaped(rw, keys, (keys.type.size,)), right=right), keys.shape)
+    return shared and reshaped(
+        rw, rw(searchsorted, shared, reshaped(rw, keys, (keys.type.size,)), right=right), keys.shape
+    )
 
 
 # For each key, how many elements of the sorted table are less than it or, with `right`, not greater.

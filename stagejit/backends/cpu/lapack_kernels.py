@@ -15,7 +15,8 @@ from stagejit.backends.cpu.assembly import BOOL, F64, I32, PTR, Function, Reg, V
 from stagejit.backends.cpu.sequence_kernels import Dense, counting
 
 _FUNCTIONS = ("dgesv", "dgetrf", "dpotrf", "dsyevd", "dtrtrs")  # their addresses are a kernel's static arguments
-_LEAST_TRIANGULAR = 16  # rows; a smaller matrix is factored sooner than it is inspected
+_SMALL = 8  # rows
+_LEAST_PIVOT = 1e-7  # as a share of the largest element
 _EIGEN_BLOCK = 70  # words of workspace for each row, enough for LAPACK's blocked reduction
 
 
@@ -55,31 +56,68 @@ def _transpose(target: Dense, source: Dense, rows: Reg, columns: Reg) -> None:
         target[j * rows + i] = source[i * columns + j]
 
 
-def _loaded(work: Dense, a: Dense) -> tuple[Reg, Dense]:
-    """The number of rows, and the workspace that is left."""
-    rows, columns = a.shape
-    _transpose(work, a, rows, columns)
-    return rows, work.after(rows * columns)
+def _load(work: Dense, *matrices: Dense) -> None:
+    for matrix in matrices:
+        rows, columns = matrix.shape
+        _transpose(work, matrix, rows, columns)
+        work = work.after(rows * columns)
+
+
+def _eliminated(work: Dense, n: Reg, columns: Reg, pivots: Dense) -> Reg:
+    """Factors a small matrix as `dgetrf` does, along with any further `columns`. Gives whether it could.
+
+    A call of LAPACK takes several times as long, but only LAPACK can say if NumPy would find a matrix singular.
+    """
+    fn = n.fn
+    sound, largest = Variable(fn.const(BOOL, 1)), Variable(fn.const(F64, 0))
+    with counting(0, n * n) as at:
+        largest.set(work[at].intrinsic("fabs").max(largest.get()))
+    with counting(0, n) as k:
+        column, best = work.after(k * n), Variable(k)
+        with counting(k + 1, n) as i:
+            best.set((column[i].intrinsic("fabs") > column[best.get()].intrinsic("fabs")).select(i, best.get()))
+        pivots[k], pivot = best.get() + 1, column[best.get()]
+        sound.set(sound.get() & (pivot.intrinsic("fabs") > _LEAST_PIVOT * largest.get()))
+        with counting(0, columns) as j:
+            work[j * n + k], work[j * n + best.get()] = work[j * n + best.get()], work[j * n + k]
+        with counting(k + 1, n) as i:
+            column[i] = factor = column[i] / pivot
+            with counting(k + 1, columns) as j:
+                work[j * n + i] -= factor * work[j * n + k]
+    return sound.get()
+
+
+def _substitute_back(solution: Dense, upper: Dense, n: Reg, columns: Reg) -> None:
+    with _elements(n, columns) as (step, j):
+        k, x = n - 1 - step, solution.after(j * n)
+        x[k] = found = x[k] / upper[k * n + k]
+        with counting(0, k) as i:
+            x[i] -= upper[k * n + i] * found
 
 
 def solve(fn: Function, out: Dense, a: Dense, b: Dense, work: Dense) -> Reg:
-    """A triangular matrix, such as a Cholesky factor, needs no factorisation."""
-    n, solution = _loaded(work, a)
-    _, pivots = _loaded(solution, b)
-    columns, failed = b.shape[1], Variable(fn.const(BOOL, 0))
-    is_upper, is_lower = _is_triangular(a, n), _is_triangular(work, n)
-    with fn.when(is_upper | is_lower):
-        half = is_upper.select(fn.integer(ord("U")), ord("L"))
-        failed.set(_fails(fn, "dtrtrs", half, "N", "N", n, columns, work, n, solution, n))
-    with fn.when(~(is_upper | is_lower)):
-        failed.set(_fails(fn, "dgesv", n, columns, work, n.max(1), pivots, solution, n.max(1)))
+    n, columns = b.shape
+    solution, pivots = work.after(n * n), Dense(work.after(n * (n + columns)).start, I32)
+    solved, failed = Variable(fn.const(BOOL, 0)), Variable(fn.const(BOOL, 0))
+    with fn.when((n <= _SMALL) & (columns <= _SMALL)):
+        _load(work, a, b)
+        solved.set(_eliminated(work, n, n + columns, pivots))
+        _substitute_back(solution, work, n, columns)
+    with fn.when(~solved.get()):
+        _load(work, a, b)
+        is_upper, is_lower = _is_triangular(a, n), _is_triangular(work, n)
+        with fn.when(is_upper | is_lower):  # such as a Cholesky factor
+            half = is_upper.select(fn.integer(ord("U")), ord("L"))
+            failed.set(_fails(fn, "dtrtrs", half, "N", "N", n, columns, work, n, solution, n))
+        with fn.when(~(is_upper | is_lower)):
+            failed.set(_fails(fn, "dgesv", n, columns, work, n.max(1), pivots, solution, n.max(1)))
     _transpose(out, solution, columns, n)
     return failed.get()
 
 
 def _is_triangular(x: Dense, n: Reg) -> Reg:
     """Whether it is large, and each of its runs of `n` is zero before the diagonal."""
-    found = Variable(n >= _LEAST_TRIANGULAR)
+    found = Variable(n > _SMALL)
     with counting(1, n) as i, n.fn.when(found.get()), counting(0, i) as j:
         found.set(found.get() & x[i * n + j].eq(0))
     return found.get()
@@ -87,8 +125,16 @@ def _is_triangular(x: Dense, n: Reg) -> Reg:
 
 def _factored(fn: Function, a: Dense, work: Dense) -> tuple[Reg, Dense, Reg]:
     """Leaves the LU factors in `work`. Gives the size, the pivots' rows, and whether a pivot is zero."""
-    n, pivots = _loaded(work, a)
-    return n, Dense(pivots.start, I32), _fails(fn, "dgetrf", n, n, work, n.max(1), pivots)
+    n = a.shape[0]
+    pivots = Dense(work.after(n * n).start, I32)
+    factored, singular = Variable(fn.const(BOOL, 0)), Variable(fn.const(BOOL, 0))
+    with fn.when(n <= _SMALL):
+        _load(work, a)
+        factored.set(_eliminated(work, n, n, pivots))
+    with fn.when(~factored.get()):
+        _load(work, a)
+        singular.set(_fails(fn, "dgetrf", n, n, work, n.max(1), pivots))
+    return n, pivots, singular.get()
 
 
 def _sign_and_logarithm(fn: Function, a: Dense, work: Dense) -> tuple[Reg, Reg]:
@@ -111,7 +157,7 @@ def det(fn: Function, out: Dense, a: Dense, work: Dense) -> None:
 
 
 def cofactor(fn: Function, out: Dense, a: Dense, work: Dense) -> None:
-    """The row operations of `ops.linalg.cofactors_by_elimination`, on LAPACK's factors."""
+    """The row operations of `ops.linalg.cofactors_by_elimination`, on the LU factors."""
     n, pivots, _ = _factored(fn, a, work)
     adjugate = work.after(n * n + n)
     with _elements(n, n) as (i, j):
@@ -141,7 +187,8 @@ def _combine_rows(x: Dense, n: Reg, i: Reg, scale: Reg, k: Reg, factor: Reg) -> 
 
 
 def cholesky(fn: Function, out: Dense, a: Dense, work: Dense) -> Reg:
-    n, _ = _loaded(work, a)
+    n = a.shape[0]
+    _load(work, a)
     failed = _fails(fn, "dpotrf", "L", n, work, n.max(1))
     with _elements(n, n) as (i, j):
         out[i * n + j] = (j <= i).select(work[j * n + i], 0)
@@ -154,7 +201,9 @@ def eigen_words(n: int) -> int:
 
 
 def eigen(vectors: bool, fn: Function, out: Dense, a: Dense, work: Dense) -> Reg:
-    n, values = _loaded(work, a)
+    n = a.shape[0]
+    _load(work, a)
+    values = work.after(n * n)
     integers, floats = values.after(n), values.after(6 * n + 3)
     spaces = floats, 2 * n * n + _EIGEN_BLOCK * n + 1, integers, 5 * n + 3
     failed = _fails(fn, "dsyevd", "V" if vectors else "N", "L", n, work, n.max(1), values, *spaces)
