@@ -21,7 +21,6 @@ from harness import (
     normal,
     on_hits,
     operations,
-    weighted_sum,
 )
 
 import stagejit as sj
@@ -176,10 +175,14 @@ def test_compiled_values_match_numpy(expressions, backend):
 def along_line(expressions, library=np):
     """A scalar function of the distance that every float array has moved in a fixed direction."""
     fn, arrays = function_of(expressions, library)
+    directions, weights = (
+        [normal(*x.shape, seed=5) for x in arrays],
+        normal(sum(map(np.size, function_of(expressions)[0](*arrays)))),
+    )
 
     def scalar(t):
-        moved = [x + t * normal(*x.shape, seed=5) if x.dtype.kind == "f" else x for x in arrays]
-        return weighted_sum(library.sin(library.concatenate([x.ravel() for x in fn(*moved)])))
+        moved = [x + t * direction if x.dtype.kind == "f" else x for x, direction in zip(arrays, directions)]
+        return library.sin(library.concatenate([x.ravel() for x in fn(*moved)])) @ weights
 
     return scalar
 

@@ -103,7 +103,7 @@ def _extreme(is_max: bool, table: Any, rows: Any, updates: Any) -> Any:
     size, width = math.prod(table.shape), math.prod(table.shape[1:])
     elements = reshaped(record, operand(positions(size)), (table.shape[0], width))
     parts = elements, record(gather, elements, rows), table, updates
-    tensors = [wrap(placed_like(owned(part), table)) for part in parts]
+    tensors: Any = [wrap(placed_like(owned(part), table)) for part in parts]
     places, values = np.concatenate(tensors[:2], None), np.concatenate(tensors[2:], None)
     # Scattering in order leaves the greatest last. A NaN sorts last, and so wins.
     keys = values.detach()

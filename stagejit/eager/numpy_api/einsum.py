@@ -189,6 +189,8 @@ def _einsum(
     elif len(arrays) == 1 and out is None and output and set(output) == set(terms[0]):  # a view, as in NumPy
         steps, shape, labels = _without_repeats(shape_of(arrays[0]), terms[0])
         return view(arrays[0], [*steps, Step(transpose, {"axes": tuple(map(labels.index, output))}, shape)])
+    elif out is not None:
+        dtype = np.result_type(out.dtype, *[x.dtype for x in arrays])
     if isinstance(optimize, list) and optimize[0] == "einsum_path":
         optimize = optimize[1:]
     else:

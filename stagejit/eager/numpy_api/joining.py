@@ -166,16 +166,16 @@ def _dsplit(ary: Any, indices_or_sections: Any) -> list[Any]:
 
 
 @implements(np.apply_along_axis)
-def _apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: Any, **kwargs: Any) -> Any:
     axis = normalize_axis_index(axis, arr.ndim)
     lines = np.moveaxis(arr, axis, -1)
     if not (results := [as_array(func1d(lines[index], *args, **kwargs)) for index in np.ndindex(lines.shape[:-1])]):
         raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
     first, rank = results[0], arr.ndim - 1
-    stacked = _stack(results, dtype=first.dtype, casting="unsafe").reshape(lines.shape[:-1] + first.shape)
+    stacked: Any = _stack(results, dtype=first.dtype, casting="unsafe").reshape(lines.shape[:-1] + first.shape)
     return np.moveaxis(stacked, range(rank, rank + first.ndim), range(axis, axis + first.ndim))
 
 
 @implements(np.unstack)
-def _unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+def _unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple(np.moveaxis(x, axis, 0))

@@ -78,7 +78,8 @@ def _fill_diagonal(a: Tensor, val: Any, wrap: bool = False) -> None:
     if values.size == 0:
         return
     if a.ndim == 2 and not wrap:
-        diagonal = view(flat, [Step(slice_, {"window": (_diagonal_span(*shape_of(a), 0),)}, shape_of(flat))])
+        span = _diagonal_span(shape_of(a)[0], shape_of(a)[1], 0)
+        diagonal = view(flat, [Step(slice_, {"window": (span,)}, shape_of(flat))])
     else:
         diagonal = flat[:: sum(columns**power for power in range(a.ndim))]
     fits = shape_of(values) in ((1,), shape_of(diagonal))

@@ -52,7 +52,7 @@ def span_of(selection: slice, size: int) -> Span:
 
 
 def as_shape(shape: Any) -> Shape:
-    is_sequence = isinstance(shape, Iterable) and getattr(shape, "ndim", 1)
+    is_sequence = isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
     return tuple(map(as_size, shape)) if is_sequence else (as_size(shape),)
 
 
