@@ -169,13 +169,9 @@ def sameness(edges: Sequence[Edge | None]) -> list[int]:
 
 def written_and_shared(operands: Sequence[Any], written: Sequence[int]) -> bool:
     """Whether a write to one of the `written` operands would be seen through another operand."""
-    tensors = [x._sharing.storage if x._sharing else x for x in operands if isinstance(x, Tensor)]
-    if len(set(map(id, tensors))) == len(operands):
-        return False
-
-    def overlap(x: Any, y: Any) -> bool:
-        if isinstance(x, Tensor) and isinstance(y, Tensor):
-            return x is y or bool(x._sharing and y._sharing and x._sharing.storage is y._sharing.storage)
-        return isinstance(x, np.ndarray) and isinstance(y, np.ndarray) and np.may_share_memory(x, y)
-
-    return any(overlap(operands[i], other) for i in written for j, other in enumerate(operands) if j != i)
+    owners = [id(x._sharing.storage if isinstance(x, Tensor) and x._sharing else x) for x in operands]
+    if len(set(owners)) < len(owners) and any(owners.count(owners[i]) > 1 for i in written):
+        return True
+    arrays = [j for j, x in enumerate(operands) if isinstance(x, np.ndarray)]
+    targets = set(arrays).intersection(written) if len(arrays) > 1 else ()
+    return any(np.may_share_memory(operands[i], operands[j]) for i in targets for j in arrays if j != i)

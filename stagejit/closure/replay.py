@@ -14,9 +14,9 @@ from stagejit.closure.node import Closure
 from stagejit.closure.signature import ArrayKind, Signature
 from stagejit.closure.source import Source, listed
 from stagejit.devices import common_device
-from stagejit.eager.context import GradMode, Rewindable
+from stagejit.eager.context import TRACER, GradMode, Rewindable
 from stagejit.eager.handle import is_contiguous, read, share, steps_copy, write
-from stagejit.eager.tape import Var, new_var
+from stagejit.eager.tape import Var, new_var, with_data
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.ir.sizes import substitute
 from stagejit.stages.stage import Options, Stage
@@ -46,6 +46,11 @@ _SAMENESS_DIFFERS = "the inputs that are the same tensor changed, which an inner
 
 
 def _commit(target: Any, new: Var, recorded: bool) -> None:
+    if (
+        not recorded and isinstance(target, Tensor) and not (target._sharing or TRACER.get())
+    ):  # an optimiser makes dozens
+        target._var = with_data(target._var, new.data)
+        return
     with GradMode(recorded):
         if isinstance(target, Tensor):
             write(target, new)

@@ -133,7 +133,7 @@ class Subject:
     def _fresh_inputs(self, point: Point) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The leaves to differentiate by, and the tensors to pass, which the function may write to."""
         leaves = {name: Tensor(point[name], requires_grad=True) for name in self.variables(point)}
-        inputs = {name: wrap(read(leaves[name])) if name in leaves else Tensor(point[name]) for name in self._operands}
+        inputs = {name: leaves[name] if name in leaves else Tensor(point[name]) for name in self._operands}
         return leaves, inputs | {name: inputs[name].copy() for name in self._computed}
 
     def _outputs(self, function: Callable[..., Any], inputs: dict[str, Any]) -> dict[str, Any]:
