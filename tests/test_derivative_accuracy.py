@@ -219,6 +219,8 @@ KINKS = [  # as docs/derivatives.md has them
     *((lambda x, f=f: f(x, 2), [-3, 0, 2], [1, 1, 1]) for f in (np.fmod, np.remainder, np.nextafter)),
     *((f, [-3, 0, 2], [1, 1, 1]) for f in (np.positive, np.conjugate, np.real, lambda x: np.modf(x)[0])),
     (lambda x: np.fmax(x, np.nan) + np.fmin(np.nan, x), [0], [2]),
+    (lambda x: np.subtract(np.add(x, x), np.negative(x)), [0, INF], [3, 3]),
+    (lambda x: np.maximum(x, np.nan), [0], [1]),
     (lambda x: np.fmax(x, 1), [np.nan], [0]),
     (lambda y: np.fmod(-7, y), [2, 0.1], [3, 69]),
     (lambda y: np.remainder(-7, y), [2], [4]),

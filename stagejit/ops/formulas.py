@@ -24,7 +24,7 @@ class _Element(NDArrayOperatorsMixin):
         scalars = [x.scalar if type(x) is _Element else self.builder.literal(x, dtype) for x in operands]
         return _Element(self.builder, primitive.body(self.builder, *scalars))
 
-    def __array_ufunc__(self, ufunc: np.ufunc, _method: str, *operands: Any) -> "_Element":  # type: ignore[override]
+    def __array_ufunc__(self, ufunc: np.ufunc, _method: str, *operands: Any) -> "_Element":
         return self._emit(_MIRRORED[ufunc], operands[::-1]) if ufunc in _MIRRORED else self._emit(ufunc, operands)
 
     def __array_function__(self, function: Any, _types: Any, operands: Any, _kwargs: Any) -> "_Element":
@@ -44,7 +44,7 @@ def evaluation_of(formula: Callable[..., Any]) -> Callable[..., Any]:
     return evaluate
 
 
-def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+def polynomial(x: Any, coefficients: Sequence[Any]) -> Any:
     """The constant term comes first."""
     total = float(coefficients[-1])
     for coefficient in coefficients[-2::-1]:

@@ -34,7 +34,7 @@ def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     info = np.finfo(x.dtype)
     least, most, short = info.minexp, info.maxexp - 1, info.minexp + info.nmant + 1
 
-    def power_of_two(n: Tensor) -> Tensor:
+    def power_of_two(n: Any) -> Tensor:
         return applied(bitcast, (n + most).astype(unsigned(x.dtype)) << info.nmant)
 
     for _ in range(2):

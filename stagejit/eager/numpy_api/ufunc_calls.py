@@ -36,7 +36,7 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[st
 IMPLEMENTATIONS["ufunc"] = _call
 
 
-def _loop(ufunc: np.ufunc, values: list[Any], outs: tuple[Any, ...], options: dict[str, Any]) -> tuple[np.dtype, ...]:
+def _loop(ufunc: np.ufunc, values: list[Any], outs: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
     """The dtypes that the operands are converted to. NumPy itself judges the options, on empty arrays."""
     given = [given_dtype(x) for x in values]
     samples = [current(x) if isinstance(kind, type) else np.empty(0, kind) for x, kind in zip(values, given)]
@@ -106,7 +106,7 @@ def _log2_sum_exp2(a: Tensor, axis: Any, keepdims: bool) -> Any:
     return log_sum_exp(a * math.log(2), axis, keepdims) / math.log(2)
 
 
-def _by_halving(ufunc: np.ufunc, a: Tensor, axis: Any, keepdims: bool) -> Any:
+def _by_halving(ufunc: np.ufunc, a: Any, axis: Any, keepdims: bool) -> Any:
     """For a ufunc that may take its operands in any order."""
     axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
     kept = [i for i in range(a.ndim) if i not in axes]

@@ -102,7 +102,13 @@ def tensors_of(values: Sequence[Any]) -> list[Any]:
     return [x if _weak_kind(x) else wrap(x) for x in placed]
 
 
-def applied(primitive: Primitive, *tensors: Tensor, **attrs: Any) -> Tensor:
+@implements(np.where)
+def where(condition: Any, x: Any, y: Any) -> Tensor:
+    branches = promoted([weak_operand(x), weak_operand(y)])
+    return wrap(record(ops.where, converted(operand(condition), BOOL), *branches))
+
+
+def applied(primitive: Primitive, *tensors: Any, **attrs: Any) -> Any:
     return wrap(record(primitive, *map(operand, tensors), **attrs))
 
 
@@ -213,9 +219,3 @@ def _reciprocal(x: Tensor) -> Tensor:
     with np.errstate(all="ignore"):
         of_zero = np.reciprocal(np.zeros((), x.dtype))  # an infinity, converted as this processor does
     return where(x == 0, of_zero, where(abs(x) == 1, x, 0))
-
-
-@implements(np.where)
-def where(condition: Any, x: Any, y: Any) -> Tensor:
-    branches = promoted([weak_operand(x), weak_operand(y)])
-    return wrap(record(ops.where, converted(operand(condition), BOOL), *branches))
