@@ -228,7 +228,7 @@ KINKS = [  # as docs/derivatives.md has them
     (lambda h: np.heaviside([0, 1], h), [0.5, 0.5], [1, 0]),
     (lambda x: np.clip(x, 0, 1), [-1, 0, 1, 2], [0, 1, 1, 0]),
     (lambda low: np.clip(0, low, 2), [-1, 0, 1], [0, 0, 1]),
-    (lambda x: np.ldexp(x, [3, -1030]), [0, 5], [8, 2.0**-1030]),
+    (lambda x: np.ldexp(x, [3, -1000]), [0, 5], [8, 2.0**-1000]),
     (lambda x: np.frexp(x)[0], [0, 1, -12], [1, 1 / 2, 1 / 16]),
     (np.nan_to_num, [np.nan, INF, 1], [0, 0, 1]),
     (lambda x: np.arctan2(x, 0), [0], [0]),

@@ -127,3 +127,11 @@ def test_logsumexp_at_its_awkward_points(jit):
 def test_a_weight_of_zero_has_its_slope(jit):
     b = leaf([0.0, 2.0])
     assert_close(sj.grad(jit(lambda b: sj.special.logsumexp([3.0, 1.0], b=b))(b), b)[0], [np.exp(2) / 2, 0.5])
+
+
+@pytest.mark.parametrize("name", ["logsumexp", "softmax", "log_softmax"])
+def test_scipys_own_functions_point_to_ours(name):
+    theirs = getattr(scipy.special, name)
+    for fn in (theirs, sj.compile(lambda x: theirs(x))):
+        with pytest.raises(TypeError, match=r"sj\.special"):
+            fn(leaf(B))

@@ -194,6 +194,7 @@ REFUSED = {
     "method": (UnsupportedError, "add.reduceat", lambda x: np.add.reduceat(x, [0])),
     "no identity": (ValueError, "no identity", lambda x: np.lcm.reduce(x[:0].astype(int))),
     "complex number": (UnsupportedError, "complex", lambda x: x * 1j),
+    "complex comparison": (UnsupportedError, "complex", lambda x: x == 1j),
     "complex array": (UnsupportedError, "complex", lambda x: np.fmax(x, Y + 1j)),
     "complex dtype": (UnsupportedError, "complex", lambda x: np.sqrt(x, dtype=complex)),
     "condition": (TypeError, "boolean", lambda x: np.select([x], [x])),
