@@ -145,7 +145,7 @@ def test_an_output_without_a_cotangent_spreads_no_nan():
     assert func.jvp(lambda x: np.sqrt(x)[0], (np.array([4.0, 0.0]),), (np.ones(2),))[1] == 0.25
 
 
-@pytest.mark.parametrize("outside", [False])
+@pytest.mark.parametrize("outside", [False, True])
 def test_an_unselected_branch_spreads_no_nan(outside):
     def f(x):
         return np.where(abs(x) < 1e-4, 1 - x / 2 + x * x / 3, np.log1p(x) / x)

@@ -1,5 +1,7 @@
 """`sj.func.vmap`. The oracle is a loop over the examples."""
 
+import gc
+import weakref
 from itertools import product
 
 import numpy as np
@@ -256,6 +258,38 @@ def test_a_function_in_numpy(jit):
         jit(lambda x: jvp(InNumpy.apply, (x,), (x,)))(x)
 
 
+class HalfInNumpy(Scaled):
+    @staticmethod
+    def backward(ctx, g):
+        return g.numpy() * ctx.saved_tensors[1], g
+
+
+class Pair(sj.Function):
+    forward = staticmethod(lambda ctx, x, y: (2 * x, 3 * y))
+    backward = staticmethod(lambda ctx, g, h: (2 * g, 3 * h))
+
+
+@all_modes
+def test_jvp_transposes_a_backward_or_raises(jit):
+    x, one = np.array(0.0), np.array(1.0)
+    found = jit(lambda x, v: jvp(lambda a, b: Pair.apply(a, b)[0] + TracedScaled.apply(a, b), (x, v), (v, v))[1])
+    assert float(found(x, one)) == 2 + 2 + 2
+    with pytest.raises(GradientError, match="tensor operations"):
+        jit(lambda x, v: jvp(HalfInNumpy.apply, (x, v), (v, v)))(x, one)
+
+
+def test_a_batch_is_freed_without_the_collector():
+    gc.disable()
+    try:
+        x = leaf(normal(3, 2))
+        data = weakref.ref(x.numpy().base)
+        vmap(grad(lambda row, x=x: TracedScaled.apply(row, x[0]).sum()))(x)
+        del x
+        assert data() is None
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize("function", [Scaled, TracedScaled])
 def test_verify_finds_a_wrong_backward_under_vmap(function):
     with pytest.raises(sj.VerificationError):
@@ -298,6 +332,7 @@ W, ONES = leaf(2.0), np.ones((2, 3))
         (lambda: vmap(lambda x: _write_to(x[1:], 1))(ONES), TracingError, "wrote to"),
         (lambda: vmap(lambda x: (x * W).sum().backward())(ONES), TracingError, "func.grad"),
         (lambda: vmap(lambda x: sj.grad(x.sum() * W, W))(ONES * W), GradientError, "history"),
+        (lambda: vmap(lambda x: setattr(W, "grad", x[0]))(ONES), TracingError, "can't set"),
         (_escape, TracingError, "escaped"),
         (lambda: vmap(np.add)(ONES, ONES.T), ValueError, r"2 in args\[0\] and 3 in args\[1\]"),
         (lambda: vmap(np.add)(ONES, 1.0), ValueError, r"args\[1\].*None"),

@@ -85,7 +85,7 @@ class CompiledStage:
 
     def _batch(self, graph: Graph, flags: Sequence[bool], requires_grad: Sequence[bool], size: Any) -> BatchedStage:
         graph, is_batched = batched_graph(graph, flags, size)
-        stage = Stage(graph, requires_grad, self.stage.options)
+        stage = Stage(graph, requires_grad, self.stage.options, self.stage.ends)
         return BatchedStage(CompiledStage(stage, True), is_batched, not isinstance(size, int))
 
     def descendants(self) -> Iterator[tuple[Request | None, CompiledStage]]:

@@ -47,7 +47,7 @@ class Closure(TapeNode):
             raise freed_error()
         following, take, give = variant
         arrays = take([*self.saved, *datas])
-        edges = edges and take([*compiled.pick_saved(self.slot_edges()), *edges])
+        edges = edges and tuple(take([*compiled.pick_saved(self.slot_edges()), *edges]))
         if TRACER.get() is not None:
             slots = [*arrays, *_outputs(following, arrays, edges, self.sizes)]
         else:

@@ -92,15 +92,23 @@ class Batcher(Batching):
     @contextmanager
     def inside(self) -> Iterator[None]:
         with _running(self):
-            yield
-            if any(read(x).data is not data for x, data in self._initial.items()):
-                raise TracingError(
-                    "a function under vmap wrote to an argument or to a tensor from outside; work on a copy, "
-                    "and put a module that keeps running statistics in eval mode"
-                )
+            try:
+                yield
+                self._check_unchanged()
+            finally:  # each of these is in a reference cycle with the batcher
+                self._proxies, self._outer, self._initial = {}, {}, {}
+
+    def _check_unchanged(self) -> None:
+        if any(read(x).data is not data for x, data in self._initial.items()):
+            raise TracingError(
+                "a function under vmap wrote to an argument or to a tensor from outside; work on a copy, "
+                "and put a module that keeps running statistics in eval mode"
+            )
+        if any(x._grad is not UNREAD and x._grad is not self.read_grad(x) for x in self._outer):
+            raise TracingError("a function under vmap can't set the .grad of a tensor from outside")
 
     def outside(self) -> AbstractContextManager[None]:
-        return _running(self.parent)  # type: ignore[return-value]
+        return _running(self.parent)
 
     def argument(self, var: Var, is_batched: bool = True) -> Tensor:
         """The tensor inside for a value from outside."""

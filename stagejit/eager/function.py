@@ -14,6 +14,7 @@ from stagejit.eager.batched_call import seen_from_outside, var_of
 from stagejit.eager.batcher import Batcher, Lane
 from stagejit.eager.context import GRAD_ENABLED, TRACER, GradMode, no_grad, running_trace
 from stagejit.eager.custom_gradient import GraphTracer, may_trace_through, with_backward
+from stagejit.eager.engine import history
 from stagejit.eager.handle import local, read, read_in_mode, write
 from stagejit.eager.opaque import TRANSPOSING, trace_opaque
 from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, owned, record, stopped
@@ -43,9 +44,11 @@ class Context:
         self._dirty = tensors
 
 
-def _left_the_tape(terms: Terms, gradients: Sequence[Var | None]) -> bool:
-    found = [g.edge for g in gradients if g is not None]
-    return bool(found) and not any(found) and any(owned(each[0]).edge for each in terms.values())
+def _left_the_tape(cotangents: Sequence[Var | None], gradients: Sequence[Var | None]) -> bool:
+    """Whether some gradient can't be traced back to any of the cotangents."""
+    sources = {x.edge[0] for x in cotangents if x and x.edge}
+    oldest = min((node.order for node in sources), default=0)
+    return any(not g.edge or sources.isdisjoint(history([g.edge], oldest)) for g in gradients if g is not None)
 
 
 class _FunctionNode(TapeNode):
@@ -78,10 +81,10 @@ class _FunctionNode(TapeNode):
     def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
         if self.saved is None:
             raise freed_error()
-        cotangents = []
-        for index, type in enumerate(self.output_types):
-            given = terms[index][0] if index in terms else type and filled(ap, 0, type)
-            cotangents.append(None if given is None else wrap(given if ap is record else new_var((given, None))))
+        given = [terms[at][0] if at in terms else x and filled(ap, 0, x) for at, x in enumerate(self.output_types)]
+        seeds = [None if x is None else owned(x) if ap is record else new_var((x, None)) for x in given]
+        if is_transposed := ap is record and TRANSPOSING.get():  # even zeros get an edge, to trace gradients back to
+            seeds = [new_var((x.data, x.edge or (TapeNode(()), 0))) if x and x.dtype.kind == "f" else x for x in seeds]
         # A copy for each pass, so that the saved outputs' edges never become reachable from this node.
         context = Context(needed)
         vars(context).update(vars(self.context))
@@ -90,7 +93,7 @@ class _FunctionNode(TapeNode):
             for x, index in self.saved
         )
         with GradMode(ap is record):
-            returned = self._run_backward(context, cotangents)
+            returned = self._run_backward(context, seeds)
         gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(gradients) < len(needed) or any(extra is not None for extra in gradients[len(needed) :]):
             name = self.function.__name__
@@ -98,20 +101,21 @@ class _FunctionNode(TapeNode):
         fitted = [
             self._fit(g, i) if needed[i] and g is not None else None for i, g in enumerate(gradients[: len(needed)])
         ]
-        if ap is record and TRANSPOSING.get() and _left_the_tape(terms, fitted):
+        if is_transposed and _left_the_tape(seeds, fitted):
             raise GradientError(
                 f"jvp needs {self.function.__name__}.backward to be written in tensor operations, "
                 "but a gradient doesn't depend on the cotangents. For one that is zero, return None."
             )
         return fitted if ap is record else [g and g.data for g in fitted]
 
-    def _run_backward(self, context: Context, cotangents: Sequence[Any]) -> Any:
+    def _run_backward(self, context: Context, seeds: Sequence[Var | None]) -> Any:
         """Given a batch of cotangents, a backward that needs their values is run on each in turn."""
         batcher, saved = TRACER.get(), context.saved_tensors
+        cotangents = [x and wrap(x) for x in seeds]
         if not isinstance(batcher, Batcher) or vars(self.function).get("_traceable"):
             return self.function.backward(context, *cotangents)
         with suppress(TracingError):
-            return self.function.backward(copy(context), *[x if x is None else wrap(read(x)) for x in cotangents])
+            return self.function.backward(copy(context), *[x and wrap(x) for x in seeds])
 
         def on_one(*values: Any) -> tuple[Any, ...]:
             own = copy(context)

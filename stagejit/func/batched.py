@@ -26,7 +26,7 @@ def check_chunk_size(chunk_size: int | None) -> None:
 def _axis(dim: Any, rank: int, name: str) -> int:
     if isinstance(dim, bool) or not isinstance(dim, int | np.integer):
         raise TypeError(f"the axis for {name} must be an integer or None, not {dim!r}")
-    return normalize_axis_index(dim, rank, name)
+    return normalize_axis_index(int(dim), rank, name)
 
 
 def _batches(leaves: Sequence[Any], dims: Sequence[Any], names: Sequence[str]) -> tuple[dict[int, Var], int]:
