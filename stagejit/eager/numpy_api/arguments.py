@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from stagejit.devices import library_of
+from stagejit.eager.batcher import Batcher
+from stagejit.eager.context import TRACER
 from stagejit.eager.dynamic import Dynamic
 from stagejit.eager.handle import read
 from stagejit.eager.placement import placed_like
@@ -42,6 +44,15 @@ def as_tensor(value: Any, beside: Tensor) -> Tensor:
 def known(value: Any) -> Any:
     """A tensor's data on the host, where a size depends on it. A trace guards it like a branch."""
     return value._observed() if isinstance(value, Tensor) else value
+
+
+def anywhere(fault: Any) -> bool:
+    """Whether any element is true. Under `vmap` that is in any example, so it suits only checks of an input."""
+    if isinstance(fault, Tensor) and isinstance(batcher := TRACER.get(), Batcher):
+        whole = batcher.whole(read(fault))
+        with batcher.outside():
+            return anywhere(wrap(whole))
+    return bool(np.any(fault))
 
 
 def positions(size: int) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.handle import put, read, write
-from stagejit.eager.numpy_api.arguments import as_array, check_cast, holds_tensor, known, positions
+from stagejit.eager.numpy_api.arguments import anywhere, as_array, check_cast, holds_tensor, known, positions
 from stagejit.eager.numpy_api.indexing import Selection, flat_index, select, table_of
 from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
@@ -156,10 +156,10 @@ def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
     weights = np.ones_like(x) if weights is None else as_array(weights).astype(float, copy=False)
     if shape_of(weights) != shape_of(x):
         raise ValueError("The weights and list don't have the same length.")
-    if x.size and known(x.min() < 0):
+    if anywhere(x < 0):
         raise ValueError("'list' argument must have no negative elements")
     # Where `minlength` holds every bin, one trace serves all data.
-    length = int(known(x.max())) + 1 if x.size and known(x.max() >= minlength) else int(minlength)
+    length = int(known(x.max())) + 1 if anywhere(x >= minlength) else int(minlength)
     return wrap(record(scatter_add, operand(weights), operand(x), rows=length))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.dynamic import Dynamic, as_size
-from stagejit.eager.numpy_api.arguments import as_array, check_cast, holds_tensor, known, positions
+from stagejit.eager.numpy_api.arguments import anywhere, as_array, check_cast, holds_tensor, known, positions
 from stagejit.eager.numpy_api.assignment import value_for
 from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.numpy_api.shapes import as_sizes
@@ -166,7 +166,7 @@ def _logspace(
 @implements(np.geomspace)
 def _geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0) -> Any:
     start, stop = (as_array(x).astype(float, copy=False) for x in (start, stop))
-    if np.any((start == 0) | (stop == 0)):
+    if anywhere((start == 0) | (stop == 0)):
         raise ValueError("Geometric sequence cannot include zero")
     result = start * np.exp(np.linspace(0, np.log(stop / start), num, endpoint))
     if endpoint and num > 1:

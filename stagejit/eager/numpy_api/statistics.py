@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from stagejit.eager.numpy_api import reductions
-from stagejit.eager.numpy_api.arguments import as_array, known, stored
+from stagejit.eager.numpy_api.arguments import anywhere, as_array, stored
 from stagejit.eager.numpy_api.reductions import count_of, divided, masked
 from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.tensor import Tensor, shape_of
@@ -76,7 +76,7 @@ def _nan_extremum(ufunc: np.ufunc) -> Callable[..., Tensor]:
 def _nan_position(function: Any, loser: float) -> Callable[..., Tensor]:
     def position(a: Any, axis: int | None = None, out: Any = None, *, keepdims: bool = False) -> Tensor:
         if a.dtype.kind == "f":
-            if a.size and np.all(a != a, axis).any():
+            if a.size and anywhere(np.all(a != a, axis)):
                 raise ValueError("All-NaN slice encountered")
             a = masked(a, a == a, loser)
         return function(a, axis, out, keepdims=keepdims)
@@ -112,7 +112,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fal
         weights = _weights_for(a, as_array(weights), axis)
         dtype = np.result_type(a.dtype, weights.dtype, a.dtype if a.dtype.kind == "f" else float)
         scale = np.sum(weights, axis, dtype, keepdims=keepdims)
-        if known(np.any(scale == 0)):
+        if anywhere(scale == 0):
             raise ZeroDivisionError("Weights sum to zero, can't be normalized")
         result = np.sum(a.astype(dtype, copy=False) * weights, axis, keepdims=keepdims) / scale
     return (result, np.full_like(result, scale)) if returned else result
@@ -128,9 +128,9 @@ def _observation_weights(weights: Any, count: int, name: str) -> Any:
     weights = as_array(weights).astype(float)
     if weights.shape != (count,):
         raise RuntimeError(f"incompatible numbers of samples and {name}")
-    if name == "fweights" and known(np.any(weights != np.floor(weights))):
+    if name == "fweights" and anywhere(weights != np.floor(weights)):
         raise TypeError("fweights must be integer")
-    if known(np.any(weights < 0)):
+    if anywhere(weights < 0):
         raise ValueError(f"{name} cannot be negative")
     return weights
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from stagejit.eager.dynamic import for_user
-from stagejit.eager.numpy_api.arguments import as_array, as_tensor, known, positions_along, stored
+from stagejit.eager.numpy_api.arguments import anywhere, as_array, as_tensor, known, positions_along, stored
 from stagejit.eager.numpy_api.assignment import plain
 from stagejit.eager.numpy_api.indexing import getitem, index_array
 from stagejit.eager.numpy_api.registry import implements, require_default
@@ -84,7 +84,7 @@ def _put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
 @implements(np.choose)
 def _choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
     a = _bounded(a, len(choices), mode)
-    if mode == "raise" and np.any((a < 0) | (a >= len(choices))):
+    if mode == "raise" and anywhere((a < 0) | (a >= len(choices))):
         raise ValueError("invalid entry in choice array")
     result: Any = choices[0]
     for number, choice in enumerate(choices):
@@ -96,7 +96,7 @@ def _choose(a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Tenso
 def _unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]:
     require_default("unravel_index", order=(order, "C"))
     indices, sizes = _bounded(indices, 0, "raise"), [for_user(size) for size in as_sizes(shape)]
-    if np.any((indices < 0) | (indices >= math.prod(sizes))):
+    if anywhere((indices < 0) | (indices >= math.prod(sizes))):
         raise ValueError(f"an index is out of bounds for an array of shape {shape}")
     return tuple(indices // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
 
