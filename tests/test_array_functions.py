@@ -271,6 +271,14 @@ def test_sizes_that_depend_on_data_are_guarded(backend):
             assert_same(compiled(2 * v, i), fn(2 * v, i))
 
 
+def test_inputs_are_checked_in_every_example_under_vmap():
+    average = sj.func.vmap(lambda x, weights: np.average(x, weights=weights))
+    x, weights = normal(2, 3), np.array([[1.0, 2, 3], [0, 1, 1]])
+    assert_close(average(x, weights), np.average(x, 1, weights))
+    with pytest.raises(ZeroDivisionError):
+        average(x, weights * [1, 0, 0])
+
+
 def test_tensors_can_be_written_out(tmp_path):
     x = leaf([0.5, 2.0])
     np.save(tmp_path / "x.npy", x)
@@ -296,6 +304,10 @@ def test_a_diagonal_and_windows_see_writes_but_take_none(jit):
         return [x.copy() for x in views]
 
     assert_same(jit(fn)(sj.tensor(ARRAYS["q"])), fn(ARRAYS["q"]))
+    q = sj.tensor(np.eye(2))
+    returned = jit(lambda q: q.diagonal())(q)
+    q += 1
+    assert_close(returned, [2, 2])
     with pytest.raises(AliasError, match="read-only"):
         jit(lambda q: q.diagonal().fill(0))(sj.tensor(ARRAYS["q"]))
 

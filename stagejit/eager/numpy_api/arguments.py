@@ -32,7 +32,7 @@ def as_array(value: Any) -> Any:
 
 def array_operand(value: Any) -> Any:
     """Like `operand`, but for a nested list of tensors too."""
-    return operand(as_array(value))
+    return operand(as_array(value) if isinstance(value, list | tuple) else value)
 
 
 def as_tensor(value: Any, beside: Tensor) -> Tensor:

@@ -106,9 +106,9 @@ def _extreme(is_max: bool, table: Any, rows: Any, updates: Any) -> Any:
     tensors: Any = [wrap(placed_like(owned(part), table)) for part in parts]
     places, values = np.concatenate(tensors[:2], None), np.concatenate(tensors[2:], None)
     # Scattering in order leaves the greatest last. A NaN sorts last, and so wins.
-    keys = values.detach()
+    keys: Any = wrap(stopped(operand(values).data))
     order = np.argsort(keys if is_max else -keys if keys.dtype.kind == "f" else ~keys)
-    best: Any = keys[order[wrap(_last_writers(operand(places[order]), size))]]
+    best = keys[order[wrap(_last_writers(operand(places[order]), size))]]
     result = operand(best)
     if keys.dtype.kind == "f":
         chosen = (keys == best[places]) | (keys != keys)

@@ -125,6 +125,8 @@ def _over_first_axis(function: Any) -> Callable[..., Tensor]:
 
 for _ufunc, _function in ((np.add, np.sum), (np.multiply, np.prod), (np.maximum, np.max), (np.minimum, np.min)):
     IMPLEMENTATIONS[_ufunc, "reduce"] = _over_first_axis(_function)
+IMPLEMENTATIONS[np.logical_or, "reduce"] = _over_first_axis(np.any)
+IMPLEMENTATIONS[np.logical_and, "reduce"] = _over_first_axis(np.all)
 
 
 def count_of(a: Any, axis: Any, keepdims: bool = False, where: Any = True) -> Any:
