@@ -79,6 +79,8 @@ class Batching:
 GRAD_ENABLED: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 TRACER: ContextVar[Tracing | None] = ContextVar("tracer", default=None)
 SCOPE: ContextVar[str] = ContextVar("scope", default="")
+# There, constants and the gradients made of them are on the host, whatever device the user's tensors are on.
+IN_BACKWARD: ContextVar[bool] = ContextVar("in_backward", default=False)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _EARLIER_MODES: ContextVar[tuple[bool, ...]] = ContextVar("earlier_modes", default=())

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.context import TRACER
+from stagejit.eager.context import IN_BACKWARD, TRACER
 from stagejit.eager.masked import masked_backward, unmask
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
 from stagejit.ir.interpreter import POOLED_ELEMENTS, evaluate
@@ -81,11 +81,21 @@ def _take_wanted(ap: Apply, node: TapeNode, terms: Terms, wanted: list[int], fou
     return taps
 
 
-@np.errstate(all="ignore")
 def backpropagate(
     seeds: Sequence[tuple[Edge, Var]], targets: Collection[Edge] | None, create_graph: bool, retain_graph: bool
 ) -> dict[Edge, Var]:
     """The gradient by each of `targets` that has one, or by every leaf."""
+    token = IN_BACKWARD.set(True)
+    try:
+        return _sweep(seeds, targets, create_graph, retain_graph)
+    finally:
+        IN_BACKWARD.reset(token)
+
+
+@np.errstate(all="ignore")
+def _sweep(
+    seeds: Sequence[tuple[Edge, Var]], targets: Collection[Edge] | None, create_graph: bool, retain_graph: bool
+) -> dict[Edge, Var]:
     wanted: dict[TapeNode, list[int]] = {}
     for node, index in targets or ():
         wanted[node] = sorted([*wanted[node], index]) if node in wanted else [index]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.devices import common_device, library_of
-from stagejit.eager.context import TRACER, Batching
+from stagejit.eager.context import IN_BACKWARD, TRACER, Batching
 from stagejit.errors import GradientError
 from stagejit.ir.interpreter import evaluate
 from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
@@ -161,7 +161,7 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
         result = tracer.recorded(primitive, operands, attrs)
     else:
         result = (tracer or evaluate)(primitive, *datas, **attrs)
-    if type(result) is not np.ndarray and library_of(result):
+    if type(result) is not np.ndarray and library_of(result) and not IN_BACKWARD.get():
         common_device([operand[0] for operand in operands if type(operand) is Var])
     if not any(edges) or primitive.derivative is None:
         if type(result) is tuple:
