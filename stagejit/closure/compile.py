@@ -6,7 +6,9 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
-from functools import partial, update_wrapper
+from functools import cached_property, partial, update_wrapper
+from operator import attrgetter
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol, Self, TypeVar, overload
 
 from stagejit.backends import check_backend
@@ -175,12 +177,30 @@ class CompiledFunction:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A copy starts with no traces."""
-        if is_importable(self):
-            return self.__wrapped__.__qualname__
-        return CompiledFunction, (self.__wrapped__, self._options, self._enabled)
+        if not is_importable(self):
+            return CompiledFunction, (self.__wrapped__, self._options, self._enabled)
+        if self.__module__ == "__main__" and isinstance(self.__wrapped__, FunctionType):
+            return _from_main, (self._original, self._options, self._enabled)
+        return self.__wrapped__.__qualname__
+
+    @cached_property
+    def _original(self) -> FunctionType:
+        """The function under a name of its own, which pickle refers to. cloudpickle sends it whole instead."""
+        fn: Any = self.__wrapped__
+        twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+        twin.__kwdefaults__, twin.__module__ = fn.__kwdefaults__, fn.__module__
+        twin.__qualname__ = f"{fn.__qualname__}._original"
+        return twin
 
     def __repr__(self) -> str:
         return f"<compiled {self.__wrapped__!r}>"
+
+
+def _from_main(fn: FunctionType, options: Options, enabled: bool) -> CompiledFunction:
+    """This process's own function, with its traces, where `fn` came by name."""
+    if is_importable(fn):
+        return attrgetter(fn.__qualname__.removesuffix("._original"))(sys.modules["__main__"])
+    return CompiledFunction(fn, options, enabled)
 
 
 class _BoundFunction:

@@ -272,7 +272,7 @@ class Tensor(Handle):
         if func not in IMPLEMENTATIONS:
             raise UnsupportedError(f"{func.__module__}.{func.__name__} is not supported on stagejit tensors")
         result = IMPLEMENTATIONS[func](*args, **kwargs)
-        return result.to(self.device) if func in _TAKE_LIKE and "device" not in kwargs else result
+        return result.to(self.device) if func in _TAKE_LIKE and kwargs.get("device") is None else result
 
     # As on an ndarray
 
