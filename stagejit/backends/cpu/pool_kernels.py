@@ -3,6 +3,7 @@
 The parts of a task are claimed from a counter, by the workers and by the caller alike. So a worker that
 is slow to wake delays nothing, and results don't depend on who ran which part. A worker spins briefly
 after its last part, and then sleeps on a lock of CPython's, which needs no GIL.
+Beside a library that has an OpenMP team, that team's threads take the workers' place.
 """
 
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg, Variable
@@ -10,6 +11,7 @@ from stagejit.backends.cpu.target import host
 
 # Words of the pool. Those that threads contend for have a cache line each.
 ACQUIRE, RELEASE, WORKERS, OWNED = 0, 1, 2, 8
+TEAM_MEMBER, TEAM_NUMBER, TEAM_SIZE, RUN_IN_TEAM = 3, 4, 5, 6
 UNCLAIMED, RUN_PART, TASK, ARRAYS = 16, 17, 18, 19
 UNFINISHED, STATUS = 24, 25
 SEATS, SEAT_WORDS = 32, 8
@@ -48,9 +50,40 @@ def _run_unclaimed(pool: Reg) -> None:
         again.set(part > 1)
 
 
+def team_member_function() -> Function:
+    """Thread `i` of the team always runs the same parts, whose data are then in its own cache."""
+    fn = Function(PTR)
+    (job,) = fn.parameters
+    pool = job.word(0, PTR)
+    number, size = (fn.emit(I64, f"sext {fn.call(pool.word(at, PTR), I32)} to i64") for at in (TEAM_NUMBER, TEAM_SIZE))
+    with fn.loop(0, (job.word(4) - number + size - 1) / size) as turn:
+        part = number + turn * size
+        _modify(job, 5, "or", fn.call(job.word(1, PTR), I64, job.word(2, PTR), job.word(3, PTR), part))
+    return fn.finish()
+
+
+def _run_in_team(pool: Reg, *task: Reg) -> Reg:
+    fn = pool.fn
+    job = fn.allocate("[6 x i64]")
+    for index, value in enumerate((pool, *task, fn.integer(0))):
+        job.offset(index, 8).store(value)
+    # The team keeps its own size: another one would have the runtime end or start threads.
+    fn.call(pool.word(RUN_IN_TEAM, PTR), None, pool.word(TEAM_MEMBER, PTR), job, fn.const(I32, 0), fn.const(I32, 0))
+    return job.word(5)
+
+
 def caller_function() -> Function:
     fn = Function(PTR, PTR, PTR, PTR, I64)
-    pool, run_part, task, arrays, parts = fn.parameters
+    status, has_team = Variable(fn.integer(0)), fn.parameters[0].word(RUN_IN_TEAM).ne(0)
+    with fn.when(has_team):
+        status.set(_run_in_team(*fn.parameters))
+    with fn.when(~has_team):
+        status.set(_run_in_pool(*fn.parameters))
+    return fn.finish(status.get())
+
+
+def _run_in_pool(pool: Reg, run_part: Reg, task: Reg, arrays: Reg, parts: Reg) -> Reg:
+    fn = pool.fn
     status = Variable(fn.integer(0))
     owns = _modify(pool, OWNED, "xchg", 1).eq(0)
     with fn.when(owns):
@@ -75,7 +108,7 @@ def caller_function() -> Function:
             again.set(_read(pool, UNFINISHED) > 0)
         status.set(status.get() | _modify(pool, STATUS, "xchg", 0))
         _modify(pool, OWNED, "xchg", 0)
-    return fn.finish(status.get())
+    return status.get()
 
 
 def worker_function() -> Function:

@@ -28,6 +28,11 @@ class _Pool:
     def __init__(self) -> None:
         self.table = jit.forever(aligned_bytes(8 * (words.SEATS + words.SEAT_WORDS * MOST_THREADS)).view(np.int64))
         self.chosen: int | None = None
+        self.is_forked = False
+        self.reset()
+
+    def reset_in_child(self) -> None:
+        self.is_forked = True  # an OpenMP team doesn't survive a fork either, and waiting for it would hang
         self.reset()
 
     def reset(self) -> None:
@@ -36,6 +41,15 @@ class _Pool:
         self._lock = threading.Lock()
         self.size = self.chosen or _available_cores()
         self.workers = 0
+
+    def join_team(self, runtime: ctypes.CDLL) -> None:
+        """From now on, tasks run on the threads of this OpenMP runtime. Ours go to sleep, and no more are started."""
+        functions = runtime.omp_get_thread_num, runtime.omp_get_num_threads, runtime.GOMP_parallel
+        addresses = [jit.load(words.team_member_function()), *(ctypes.cast(x, ctypes.c_void_p).value for x in functions)]
+        with self._lock:
+            for index, address in enumerate(addresses, words.TEAM_MEMBER):  # the last one is the switch
+                self.table[index] = address
+            self.workers = MOST_THREADS
 
     def start_workers(self, count: int) -> None:
         with self._lock:
@@ -60,7 +74,7 @@ def entry_points() -> list[int]:
 POOL = _Pool()
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=POOL.reset)
+    os.register_at_fork(after_in_child=POOL.reset_in_child)
 
 
 def set_num_threads(count: int) -> None:

@@ -1,0 +1,295 @@
+"""Runs each node of Dynamo's graph on fake tensors, and records the ATen operators that autograd sees for it.
+
+These are the operators that have a derivative formula, so no derivative has changed on the way to them. A node
+that can't be translated keeps its place in Dynamo's graph, and so runs exactly as it would eagerly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from stagejit.interop.torch.fallback import LeftToPyTorchError
+from stagejit.interop.torch.operators import DECOMPOSITIONS, DTYPES, VIEWS
+
+aten = torch.ops.aten
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PURE_MODULES = ("torch", "torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft", "torch._tensor")
+_PURE_MODULES += ("torch.functional", "torch.nn.functional", "_operator", "math", "builtins")
+_EFFECTS = ("requires_grad_", "retain_grad", "detach_", "backward", "setattr", "register_hook", "share_memory_")
+_SIZE_QUERIES = ("size", "numel", "nelement", "sym_size", "sym_numel", "len")
+_TRANSFORMS = ("functorch", "forward_ad", "dual_level")
+
+
+@dataclass(eq=False)
+class Ref:
+    """A tensor of the captured program. Tensors that share memory have the same `storage`."""
+
+    dtype: torch.dtype
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    storage: int
+    problem: str | None  # why no stage can hold it
+    view_of: Call | None = None
+
+
+@dataclass(eq=False)
+class Call:
+    """One ATen operator, with a `Ref` for each tensor."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+
+    @property
+    def is_inplace(self) -> bool:
+        return torch.Tag.inplace_view not in self.op.tags and self.op._schema.name.endswith("_")
+
+
+@dataclass(eq=False)
+class Captured:
+    """One node. It is compiled if it has no `reason`; an empty reason is not worth a line in the log."""
+
+    node: Node
+    grad_enabled: bool
+    operands: dict[Ref, bool]  # and whether each required grad before it
+    value: Any = None
+    results: dict[Ref, bool] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+    saves: set[int] = field(default_factory=set)  # the storages that eager code keeps for the backward pass
+    reason: str | None = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.node)
+
+    @property
+    def writes(self) -> set[int]:
+        return {ref.storage for call in self.calls if call.is_inplace for ref in refs_in(call.args[0])}
+
+
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def refs_in(value: Any) -> list[Ref]:
+    return [x for x in tree_leaves(value) if isinstance(x, Ref)]
+
+
+def symbols_of(value: Any) -> set[Any]:
+    """Dynamo's symbols in numbers and in the sizes of tensors."""
+    numbers = [n for x in tree_leaves(_as_tuple(value)) for n in (x.shape if isinstance(x, Ref) else [x])]
+    return {symbol for x in numbers if isinstance(x, SYMBOLIC) for symbol in x.node.expr.free_symbols}
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(value) if isinstance(value, torch.Size) else value
+
+
+def _problem(tensor: torch.Tensor) -> str | None:
+    if type(tensor) is not FakeTensor or tensor.is_nested or tensor.layout != torch.strided:
+        return "a tensor is not a plain dense one"
+    if tensor.device.type != "cpu":
+        return f"the device {tensor.device.type} is not supported"
+    return None if tensor.dtype in DTYPES else f"the dtype {tensor.dtype} is not supported"
+
+
+class _Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.current: Any = None
+        self._refs: dict[int, tuple[Ref, torch.Tensor]] = {}
+        self._storages: list[Any] = []  # kept, so that no address is used twice
+        self.saved: list[tuple[torch.Tensor, int]] = []
+
+    def ref(self, tensor: torch.Tensor, is_new: bool = False) -> Ref:
+        if is_new or id(tensor) not in self._refs:
+            is_dense = tensor.layout == torch.strided and not tensor.is_nested
+            self._storages.append(tensor.untyped_storage() if is_dense else tensor)
+            shape, strides = (tuple(tensor.shape), tensor.stride()) if is_dense else ((), ())
+            ref = Ref(tensor.dtype, shape, strides, self._storages[-1]._cdata, _problem(tensor))
+            self._refs[id(tensor)] = ref, tensor
+        return self._refs[id(tensor)][0]
+
+    def refs(self, value: Any) -> Any:
+        return tree_map_only(torch.Tensor, self.ref, value)
+
+    def flags(self, value: Any) -> dict[Ref, bool]:
+        return {self.ref(x): x.requires_grad for x in tree_leaves(value) if isinstance(x, torch.Tensor)}
+
+    def note_saved(self, tensor: torch.Tensor) -> torch.Tensor:
+        self.current.saves.add(self.ref(tensor).storage)
+        self.saved.append((tensor, 0 if tensor.is_inference() else tensor._version))
+        return tensor
+
+    def refuse(self, reason: str) -> None:
+        if self.current.reason is None:
+            self.current.reason = reason
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        if op.namespace == "prim" or op.__name__.startswith(("sym_", "is_")):
+            return op(*args, **kwargs)
+        if self.current.reason is None and (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
+            return result
+        if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            given = args, kwargs  # a literal's own data
+        else:
+            given = self.refs((args, kwargs))
+        result = op(*args, **kwargs)
+        reshapes = torch.Tag.inplace_view in op.tags
+        if reshapes:
+            self.ref(result, is_new=True)
+        call = Call(op, *given, self.refs(result))
+        if op in VIEWS:
+            for ref in refs_in(call.result):
+                ref.view_of = call
+        self._check(call, reshapes)
+        self.current.calls.append(call)
+        return result
+
+    def _decomposed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A composite operator gets here only in inference mode, which skips autograd."""
+        decomposition = DECOMPOSITIONS.get(op, op.decompose if torch.is_inference_mode_enabled() else None)
+        with self:
+            return decomposition(*args, **kwargs) if decomposition else NotImplemented
+
+    def _check(self, call: Call, reshapes: bool) -> None:
+        # Autograd doesn't track what these make, so they must act on a temporary.
+        if (reshapes or call.op.__name__.startswith("unsafe_")) and call.args[0] in self.current.operands:
+            self.refuse(f"{call.op} is not supported")
+        if call.op is not aten.detach.default and torch.is_grad_enabled() != self.current.grad_enabled:
+            self.refuse("it changes the grad mode")
+
+
+def _is_pure(node: Node) -> bool:
+    """Whether all that the node does is seen by the dispatcher."""
+    if name_of(node) in _EFFECTS:
+        return False
+    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(node.target).startswith("aten.")
+    return node.op == "call_method" or getattr(node.target, "__module__", None) in _PURE_MODULES
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (*SYMBOLIC, int, float, torch.Size))
+
+
+def _stand_in(example: Any, requires_grad: bool) -> Any:
+    """Dynamo's own fake tensor shows the state at the end of the graph, so a new one is made."""
+    if not isinstance(example, torch.Tensor) or example.layout != torch.strided or example.is_nested:
+        return example
+    fake = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+    if not requires_grad:
+        return fake
+    with torch.inference_mode(False), torch.enable_grad():
+        return _Intermediate.apply(fake.requires_grad_())
+
+
+class _Intermediate(torch.autograd.Function):
+    """Gives a tensor with the same strides that is no leaf, and so may be written to."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+class _Capture(Interpreter):
+    def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self.extra_traceback = False
+        self._given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs))
+        self.recorder = _Recorder()
+        self.captured: list[Captured] = []
+        self.binders: dict[Any, Node] = {}  # for each symbol, a node whose value it is
+
+    def run_node(self, node: Node) -> Any:
+        recorder, example = self.recorder, node.meta.get("example_value")
+        operands = recorder.flags([self.env[x] for x in node.all_input_nodes])
+        each = recorder.current = Captured(node, torch.is_grad_enabled(), operands)
+        self.captured.append(each)
+        if _is_number(example):
+            value = example
+            self._place_number(each, value)
+        elif node.op in ("placeholder", "get_attr"):
+            given = self._given[node] if node in self._given else super().run_node(node)
+            is_tensor, each.reason = isinstance(given, torch.Tensor), ""
+            value = _stand_in(given if example is None else example, given.requires_grad) if is_tensor else given
+        elif node.op == "output":
+            value, each.reason = None, ""
+        else:
+            value = self._run_operator(each, example)
+        each.value, each.results = recorder.refs(value), recorder.flags(value)
+        return value
+
+    def _place_number(self, each: Captured, value: Any) -> None:
+        """One that follows from earlier symbols needs no tensor. Any other node may bind a symbol."""
+        node = each.node
+        is_formula = _is_pure(node) and (not each.operands or each.name.partition(".")[0] in _SIZE_QUERIES)
+        if node.op != "placeholder" and is_formula and symbols_of(value) <= self.binders.keys():
+            each.operands = {}
+            return
+        each.reason = ""
+        if isinstance(value, SYMBOLIC) and value.node.expr.is_Symbol:
+            self.binders.setdefault(value.node.expr, node)
+
+    def _run_operator(self, each: Captured, example: Any) -> Any:
+        node, recorder = each.node, self.recorder
+        if any(word in f"{getattr(node.target, '__module__', '')}.{each.name}" for word in _TRANSFORMS):
+            raise LeftToPyTorchError("it uses torch.func or forward mode")
+        if not _is_pure(node):
+            each.reason = "it is not an ATen operator"
+        with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.note_saved, lambda tensor: tensor):
+            value = super().run_node(node)
+        tensors = [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
+        if not tensors and not each.calls:
+            each.reason = ""  # such as a change of mode, or an assertion
+        elif not all(x is None or isinstance(x, torch.Tensor) for x in tree_leaves(value)):
+            recorder.refuse("it returns more than tensors")
+        elif unbacked := {x for tensor in tensors for x in free_unbacked_symbols(tensor)}:
+            if not unbacked <= {x for ref in each.operands for x in symbols_of(ref)} | self.binders.keys():
+                each.reason = "the size of its result depends on data"
+                return tree_map_only(torch.Tensor, lambda x: _stand_in(x, x.requires_grad), example)
+        return value
+
+
+def capture(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Captured], dict[Any, Node]]:
+    """The graph's nodes, and those whose values are its symbols."""
+    for x in inputs:
+        if isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, torch.nn.Parameter):
+            raise LeftToPyTorchError(f"an input is a {type(x).__name__}")
+    if torch._C._are_functorch_transforms_active():
+        raise LeftToPyTorchError("it is called inside a torch.func transform")
+    examples = [x for node in module.graph.nodes for x in tree_leaves(node.meta.get("example_value"))]
+    mode = torch._guards.TracingContext.get().fake_mode
+    interpreter = _Capture(module, inputs)
+    with ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
+        stack.enter_context(mode)
+        stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
+        if any(free_symbols(x) for x in examples if isinstance(x, torch.SymInt)):
+            stack.enter_context(enable_python_dispatcher())  # C++ composites would fix the sizes
+        interpreter.run(*inputs)
+    if any(not x.is_inference() and x._version != version for x, version in interpreter.recorder.saved):
+        raise LeftToPyTorchError("it writes to a tensor that the backward pass needs, which PyTorch will report")
+    return interpreter.captured, interpreter.binders

@@ -1,0 +1,68 @@
+"""Backward passes whose cotangents are not plain arrays: batched by a vmap, dual, sparse or lazily zero.
+
+A backward pass is linear in its cotangents, so each of these reduces to passes over plain ones.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._C import _functorch as functorch
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch.autograd import forward_ad
+
+Tensors = Sequence[Any]  # with None for those that are absent
+
+
+def _each(function: Callable[..., Any], *lists: Tensors) -> list[Any]:
+    return [None if items[0] is None else function(*items) for items in zip(*lists)]
+
+
+def pull_back_unusual(pull_back: Callable[[Tensors], Tensors], cotangents: Tensors) -> tuple[Any, ...]:
+    present = [x for x in cotangents if x is not None]
+    if torch._C._are_functorch_transforms_active():
+        return _inside_vmap(pull_back, cotangents)
+    if any(map(functorch.is_legacy_batchedtensor, present)):
+        return _with_batched_gradients(pull_back, cotangents)
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in present):
+        primals = pull_back_unusual(pull_back, _each(lambda x: forward_ad.unpack_dual(x).primal, cotangents))
+        tangents = pull_back_unusual(pull_back, _each(lambda x: forward_ad.unpack_dual(x).tangent, cotangents))
+        return tuple(_each(lambda x, t: x if t is None else forward_ad.make_dual(x, t), primals, tangents))
+    return tuple(pull_back(_each(_plain, cotangents)))
+
+
+def _plain(x: torch.Tensor) -> torch.Tensor:
+    if x._is_zerotensor():
+        return x + torch.zeros(x.shape, dtype=x.dtype)
+    return x.to_dense().resolve_neg()
+
+
+def _row_by_row(pull_back: Callable[[Tensors], Tensors], batches: Tensors) -> list[Any]:
+    size = max(len(x) for x in batches if x is not None)
+    batches = _each(lambda x: x.expand(size, *x.shape[1:]), batches)
+    rows = [pull_back_unusual(pull_back, _each(lambda x, at=at: x[at], batches)) for at in range(size)]
+    return _each(lambda *parts: torch.stack(parts), *rows)
+
+
+def _with_batched_gradients(pull_back: Callable[[Tensors], Tensors], cotangents: Tensors) -> tuple[Any, ...]:
+    """For `is_grads_batched=True` and `vectorize=True`, which use PyTorch's older vmap."""
+    level = torch._C._vmapmode_decrement_nesting() + 1
+    try:
+        found = _row_by_row(pull_back, _each(lambda x: torch._remove_batch_dim(x, level, 1, 0), cotangents))
+    finally:
+        torch._C._vmapmode_increment_nesting()
+    return tuple(_each(lambda x: torch._add_batch_dim(x, 0, level), found))
+
+
+def _inside_vmap(pull_back: Callable[[Tensors], Tensors], cotangents: Tensors) -> tuple[Any, ...]:
+    transform = retrieve_current_functorch_interpreter()
+    if transform.key() != functorch.TransformType.Vmap:
+        raise NotImplementedError(
+            "a graph that stagejit recorded outside a torch.func transform can be differentiated only inside vmap; "
+            "call the compiled function inside the transform too"
+        )
+    level, size = transform.level(), transform.batch_size()
+    batches = _each(lambda x: functorch._remove_batch_dim(x, level, size, 0), cotangents)
+    with transform.lower():
+        found = _row_by_row(pull_back, batches)
+    return tuple(_each(lambda x: functorch._add_batch_dim(x, 0, level), found))

@@ -1,0 +1,18 @@
+"""How the bridge says that something runs in PyTorch."""
+
+import logging
+
+LOGGER = logging.getLogger("stagejit.torch")
+
+
+class LeftToPyTorchError(Exception):
+    """Its message is the reason. It never reaches the user."""
+
+
+def reason_of(error: BaseException) -> str:
+    text = str(error).strip().partition("\n")[0]
+    return text if isinstance(error, LeftToPyTorchError) else f"{type(error).__name__}: {text}"
+
+
+def report(what: str, reason: str) -> None:
+    LOGGER.warning("stagejit: %s runs in PyTorch: %s", what, reason)

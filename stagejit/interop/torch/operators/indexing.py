@@ -1,0 +1,136 @@
+"""Gathers and scatters. An index that PyTorch would refuse fails the stage, and PyTorch then reports it."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from stagejit.eager.dynamic import for_user
+from stagejit.eager.tape import record
+from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
+from stagejit.interop.torch.operators.movement import sliced
+from stagejit.interop.torch.operators.pointwise import scaled
+from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require
+from stagejit.ir.types import INT64, Type
+from stagejit.ops.indexing import gather, scatter_add
+from stagejit.ops.movement import inverse
+
+_NOWHERE = 2**62
+
+
+def _not_negative(index: Any) -> Any:
+    return np.where(index < 0, _NOWHERE, cast(index, INT64))
+
+
+class _Places:
+    """The elements of `x` that index arrays pick, one array for each of `axes`. They come first in `shape`."""
+
+    def __init__(self, x: Any, indices: Sequence[Any], axes: Sequence[int], wraps: bool = False) -> None:
+        axes = [axis % x.ndim for axis in axes]
+        self._order = (*axes, *(axis for axis in range(x.ndim) if axis not in axes))
+        self._moved = shape_of(x := x.transpose(self._order))
+        sizes, rest = self._moved[: len(axes)], self._moved[len(axes) :]
+        self._table = x.reshape((math.prod(sizes), *rest))
+        indices = [cast(index, INT64) for index in indices]
+        if len(axes) == 1:
+            self._index = indices[0] if wraps else _not_negative(indices[0])
+        else:
+            counts = [for_user(size) for size in sizes]
+            indices = [np.where(i < 0, i + n, i) if wraps else i for i, n in zip(indices, counts)]
+            inside = reduce(operator.and_, [(i >= 0) & (i < n) for i, n in zip(indices, counts)])
+            flat = reduce(lambda total, pair: total * pair[1] + pair[0], zip(indices[1:], counts[1:]), indices[0])
+            self._index = np.where(inside, flat, _NOWHERE)
+        self.rank, self.shape = self._index.ndim, (*shape_of(self._index), *rest)
+
+    def read(self) -> Any:
+        return wrap(record(gather, operand(self._table), operand(self._index)))
+
+    def _restored(self, table: Any) -> Any:
+        return table.reshape(self._moved).transpose(inverse(self._order))
+
+    def added(self, values: Any) -> Any:
+        values = full(values, Type(self._table.dtype, self.shape))
+        sums = record(scatter_add, operand(values), operand(self._index), rows=shape_of(self._table)[0])
+        return self._restored(self._table + wrap(sums))
+
+    def replaced(self, values: Any) -> Any:
+        table = self._table.copy()
+        table[self._index] = full(values, Type(table.dtype, self.shape))
+        return self._restored(table)
+
+
+def _shifted(x: Any, count: int, start: int, to: int) -> Any:
+    """Moves `count` neighbouring axes."""
+    return np.moveaxis(x, range(start, start + count), range(to, to + count))
+
+
+def _subscripted(x: Any, indices: Sequence[Any]) -> tuple[_Places, int]:
+    """With the axis of the result at which the indices' shape begins."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    require(all(index.dtype.kind == "i" for index in given.values()), "a boolean index")
+    is_adjacent = max(given) - min(given) == len(given) - 1
+    return _Places(x, list(given.values()), list(given), wraps=True), min(given) if is_adjacent else 0
+
+
+@lowers("index.Tensor _unsafe_index.Tensor")
+def _index(out: Type, x: Any, indices: Sequence[Any]) -> Any:
+    places, start = _subscripted(x, indices)
+    return _shifted(places.read(), places.rank, 0, start)
+
+
+@lowers("index_put")
+def _index_put(out: Type, x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    (mask, *others) = indices
+    if mask is not None and mask.dtype.kind == "b" and not others and not values.ndim and not accumulate:
+        return np.where(mask.reshape((*shape_of(mask), *[1] * (x.ndim - mask.ndim))), cast(values, x.dtype), x)
+    places, start = _subscripted(x, indices)
+    values = values.reshape((*[1] * (len(places.shape) - values.ndim), *shape_of(values)))
+    return (places.added if accumulate else places.replaced)(_shifted(values, places.rank, start, 0))
+
+
+@lowers("index_select")
+def _index_select(out: Type, x: Any, dim: int, index: Any) -> Any:
+    return np.moveaxis(_Places(x, [index.reshape(-1)], [dim]).read(), 0, dim)
+
+
+@lowers("index_add")
+def _index_add(out: Type, x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
+    require(shape_of(source)[dim] == shape_of(index := index.reshape(-1))[0], "an index of another length")
+    return _Places(x, [index], [dim]).added(scaled(np.moveaxis(source, dim, 0), alpha))
+
+
+@lowers("embedding")
+def _embedding(
+    out: Type, weight: Any, index: Any, padding: int = -1, by_frequency: bool = False, sparse: bool = False
+) -> Any:
+    require(not (by_frequency or sparse), "a sparse or scaled gradient")
+    rows = _Places(weight, [index], [0]).read()
+    return rows if padding < 0 else np.where((index == padding)[..., None], rows.detach(), rows)
+
+
+def _along(x: Any, dim: int, index: Any) -> _Places:
+    indices = [index if axis == dim % x.ndim else positions(shape_of(index), axis) for axis in range(x.ndim)]
+    return _Places(x, indices, range(x.ndim))
+
+
+def _corner(source: Any, index: Any) -> Any:
+    for axis, size in enumerate(shape_of(index)) if isinstance(source, Tensor) else ():
+        source = sliced(source, axis, 0, size)
+    return source
+
+
+@lowers("gather")
+def _gather(out: Type, x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
+    require(not sparse_grad, "a sparse gradient")
+    return _along(x, dim, index).read()
+
+
+lowers("scatter_add")(lambda out, x, dim, index, source: _along(x, dim, index).added(_corner(source, index)))
+
+
+@lowers("scatter.src scatter.value")
+def _scatter(out: Type, x: Any, dim: int, index: Any, source: Any) -> Any:
+    return _along(x, dim, index).replaced(_corner(source, index))

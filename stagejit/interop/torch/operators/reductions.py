@@ -1,0 +1,137 @@
+"""Reductions, scans and matrix products."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stagejit import special
+from stagejit.eager.dynamic import for_user
+from stagejit.eager.tensor import shape_of
+from stagejit.interop.torch.operators.pointwise import pointwise, scaled
+from stagejit.interop.torch.operators.table import cast, lowers, positions, require
+from stagejit.ir.types import Type
+
+
+def _axes(x: Any, dims: Any) -> tuple[int, ...] | None:
+    """An empty list means all of them."""
+    return None if dims in (None, []) or not x.ndim else (dims,) if isinstance(dims, int) else tuple(dims)
+
+
+def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    def lowering(out: Type, x: Any, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+        return function(cast(x, out.dtype), _axes(x, dims)).reshape(out.shape)
+
+    return lowering
+
+
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "sum sum.dim_IntList": np.sum,
+    "mean mean.dim": np.mean,
+    "prod prod.dim_int": np.prod,
+    "amax max": np.max,
+    "amin min": np.min,
+    "any any.dim": np.any,
+    "all all.dim": np.all,
+    "logsumexp": special.logsumexp,
+}
+for _names, _function in _REDUCTIONS.items():
+    lowers(_names)(_reduction(_function))
+
+
+def first_extremum(x: Any, axis: int, extremum: Callable[..., Any]) -> tuple[Any, Any]:
+    """The value and the position of the first of any ties, which gets all of the gradient."""
+    data, places = x.detach(), positions(shape_of(x), axis)
+    found = (data == extremum(data, axis, keepdims=True)) | (data != data)
+    first = np.where(found, places, np.iinfo(np.int64).max).min(axis, keepdims=True)
+    return np.where(places == first, x, cast(0, x.dtype)).sum(axis), np.squeeze(first, axis)
+
+
+def _register_extremum(name: str, extremum: Callable[..., Any]) -> None:
+    @lowers(f"{name}.dim")
+    def with_position(out: list[Type], x: Any, dim: int, keepdim: bool = False) -> Any:
+        return [y.reshape(out[0].shape) for y in first_extremum(x, dim, extremum)]
+
+    @lowers(f"arg{name}")
+    def position(out: Type, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+        return first_extremum(x.reshape(-1) if dim is None else x, dim or 0, extremum)[1].reshape(out.shape)
+
+
+_register_extremum("max", np.max)
+_register_extremum("min", np.min)
+
+
+def _root(total: Any, order: Any = 2) -> Any:
+    """PyTorch gives a norm or a deviation of zero a gradient of zero."""
+    return np.where(total == 0, 0, np.where(total == 0, 1, total) ** (1 / order))
+
+
+@lowers("linalg_vector_norm")
+def _norm(out: Type, x: Any, order: Any = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    x, axes = cast(x, out.dtype), _axes(x, dims)
+    require(order >= 1, f"a norm of order {order}")
+    if order == math.inf:
+        return abs(x).max(axes).reshape(out.shape)
+    total = ((x if order == 2 else abs(x)) ** order).sum(axes)
+    return (total if order == 1 else _root(total, order)).reshape(out.shape)
+
+
+@lowers("var.correction")
+def _variance(out: Type, x: Any, dims: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+    return np.var(x, _axes(x, dims), ddof=1 if correction is None else correction).reshape(out.shape)
+
+
+@lowers("std.correction")
+def _deviation(out: Type, *args: Any, **kwargs: Any) -> Any:
+    return _root(_variance(out, *args, **kwargs))
+
+
+def _with_mean(spread: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda out, x, dims=None, **how: (spread(out[0], x, dims, **how), _reduction(np.mean)(out[1], x, dims))
+
+
+lowers("var_mean.correction")(_with_mean(_variance))
+lowers("std_mean.correction")(_with_mean(_deviation))
+
+
+@lowers("_weight_norm_interface")
+def _weight_norm(out: list[Type], direction: Any, length: Any, dim: int = 0) -> Any:
+    norm = np.sqrt((direction**2).sum(tuple(a for a in range(direction.ndim) if a != dim), keepdims=True))
+    return direction * (length / norm), norm.detach().reshape(out[1].shape)
+
+
+def softmax(x: Any, axis: int, zero_if_masked: bool = False) -> Any:
+    top = x.detach().max(axis, keepdims=True)  # the result doesn't depend on the shift, at any order
+    if not zero_if_masked:
+        return (weights := np.exp(x - top)) / weights.sum(axis, keepdims=True)
+    weights = np.exp(x - np.where(top == -np.inf, 0, top))
+    return weights / np.where(top == -np.inf, 1, weights.sum(axis, keepdims=True))
+
+
+@pointwise("_log_softmax")
+def _log_softmax(x: Any, dim: int, half_to_float: bool) -> Any:
+    shifted = x - x.detach().max(dim, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(dim, keepdims=True))
+
+
+pointwise("_softmax")(lambda x, dim, half_to_float: softmax(x, dim))
+pointwise("_safe_softmax")(lambda x, dim, dtype=None: softmax(x, dim, zero_if_masked=True))
+pointwise("cumsum")(lambda x, dim, dtype=None: np.cumsum(x, dim).reshape(shape_of(x)))
+pointwise("cumprod")(lambda x, dim, dtype=None: np.cumprod(x, dim).reshape(shape_of(x)))
+
+
+@lowers("mm bmm")
+def product(out: Type, x: Any, y: Any) -> Any:
+    require(x.dtype == y.dtype, "a product of different dtypes")
+    return x @ y
+
+
+@lowers("addmm")
+def _add_product(out: Type, bias: Any, x: Any, y: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    require(bias.dtype == x.dtype and beta != 0, "this use of addmm")
+    return scaled(product(out, x, y), alpha) + scaled(bias, beta)
+
+
+def count_of(x: Any, axes: Any) -> Any:
+    return for_user(math.prod(shape_of(x)[axis] for axis in axes))

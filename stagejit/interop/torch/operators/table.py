@@ -1,0 +1,88 @@
+"""The tables of operators, and what their entries share.
+
+A lowering is `(out, *args, **kwargs)`, with ATen's own arguments after the `Type` of the result, or a list of them.
+It follows PyTorch's derivative formula at ties and kinks.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch._decomp import decomposition_table
+
+from stagejit.eager.context import TRACER
+from stagejit.eager.dynamic import for_user
+from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
+from stagejit.eager.tape import new_var, record
+from stagejit.eager.tensor import Tensor, wrap
+from stagejit.interop.torch.fallback import LeftToPyTorchError
+from stagejit.ir.types import Type
+from stagejit.ops.shaping import broadcast
+
+_NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
+VIEWS: dict[Any, Any] = {}  # each with the operator that takes the same view, and leaves its operand alone
+
+_Lowering = TypeVar("_Lowering", bound=Callable[..., Any])
+
+
+def _operators(names: str) -> Iterator[tuple[Any, Any]]:
+    """Each named operator and its in-place form, if it has one, paired with the former."""
+    for name in names.split():
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        yield op, op
+        if inplace := getattr(getattr(torch.ops.aten, f"{packet}_", None), overload or "default", None):
+            yield inplace, op
+
+
+def lowers(names: str, is_view: bool = False) -> Callable[[_Lowering], _Lowering]:
+    def register(lowering: _Lowering) -> _Lowering:
+        for op, pure in _operators(names):
+            LOWERINGS[op] = lowering
+            if is_view:
+                VIEWS[op] = pure
+        return lowering
+
+    return register
+
+
+# PyTorch's tables preserve values, not derivatives: these are the entries whose derivatives survive too.
+_DECOMPOSED = """
+    addmv addr baddbmm mv dot vdot linalg_cross trace stack roll rot90 repeat tril triu eye eye.m diag_embed
+    pixel_shuffle pixel_unshuffle glu nll_loss_forward nll_loss2d_forward soft_margin_loss
+    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
+"""
+DECOMPOSITIONS = {op: decomposition_table[op] for op, pure in _operators(_DECOMPOSED) if op is pure}
+
+
+def require(holds: Any, what: str) -> None:
+    if not holds:
+        raise LeftToPyTorchError(f"{what} is not supported")
+
+
+def cast(x: Any, dtype: np.dtype) -> Any:
+    """A tensor or a number, as a tensor of `dtype`."""
+    return wrap(as_dtype(weak_operand(x), dtype))
+
+
+def full(value: Any, out: Type) -> Any:
+    return wrap(record(broadcast, as_dtype(weak_operand(value), out.dtype), shape=out.shape))
+
+
+def positions(shape: tuple[Any, ...], axis: int) -> Any:
+    """Counts along one axis, and broadcasts against `shape`."""
+    size, tracer = shape[axis], TRACER.get()
+    assert tracer is not None
+    counted = np.arange(size) if type(size) is int else tracer.host_input(np.arange, (for_user(size),), (size,))
+    return wrap(new_var((counted, None))).reshape((size, *[1] * (len(shape) - 1 - axis % len(shape))))
+
+
+def with_flat_slope(x: Tensor) -> Any:
+    """`x`, whose gradient still depends on it, with a slope of zero.
+
+    In PyTorch the second derivative of ReLU and its kin is zero rather than absent, and callers count on that.
+    """
+    return x * x**0 if x.requires_grad else x

@@ -1,0 +1,198 @@
+"""Generates the function that runs one segment: its guards, its closures, and the views among its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
+from torch.utils._sympy.printers import PythonPrinter
+
+from stagejit.closure.formulas import Formulas
+from stagejit.closure.source import Source, listed
+from stagejit.interop.torch.capture import SYMBOLIC, Captured, Ref, refs_in
+from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of, report
+from stagejit.interop.torch.first_stage import first_stage
+from stagejit.interop.torch.operators import VIEWS
+from stagejit.interop.torch.partition import independent_groups
+from stagejit.interop.torch.threads import follow_thread_count
+from stagejit.interop.torch.translation import Translation, translate
+from stagejit.ir.graph import Value
+from stagejit.ops.movement import inverse
+from stagejit.stages.stage import Options
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the segments of one graph share."""
+
+    module: GraphModule
+    captured: dict[Node, Captured]
+    binders: dict[Any, Node]
+    exposed: set[int]  # the storages that something may write to, or hook
+    options: Options
+
+
+def _root(ref: Ref, known: Any) -> Ref:
+    while ref.view_of is not None and ref not in known:
+        ref = ref.view_of.args[0]
+    return ref
+
+
+def _memory_order(ref: Ref) -> list[int]:
+    """The axes, outermost first. Those of size 1 keep their places."""
+    long = [axis for axis, size in enumerate(ref.shape) if not statically_known_true(size == 1)]
+    ordered = iter(sorted(long, key=lambda axis: -optimization_hint(ref.strides[axis])))
+    return [next(ordered) if axis in long else axis for axis in range(len(ref.shape))]
+
+
+def _is_contiguous(ref: Ref) -> bool:
+    return all(
+        statically_known_true(size == 1) or statically_known_true(stride == math.prod(ref.shape[axis + 1 :]))
+        for axis, (size, stride) in enumerate(zip(ref.shape, ref.strides))
+    )
+
+
+class Segment:
+    """Its function maps the values of the nodes `inputs` to those of `outputs`."""
+
+    def __init__(self, nodes: Sequence[Captured], context: Context) -> None:
+        self._nodes, self._context = nodes, context
+        own = {each.node for each in nodes}
+        self.inputs = list(dict.fromkeys(x for each in nodes for x in each.node.all_input_nodes if x not in own))
+        self.outputs = [each.node for each in nodes if not own.issuperset(each.node.users)]
+        self._source = Source("segment", "*inputs")
+        self._names: dict[Ref, str] = {}
+        self._reported = False
+
+    def function(self) -> Callable[..., Any]:
+        source, captured = self._source, self._context.captured
+        for position, node in enumerate(self.inputs):
+            self._name_tensors(captured[node].value, f"inputs[{position}]")
+        values = [captured[node].value for node in self.outputs]
+        self._compute(self._to_compute(refs_in(values)))
+        source.line(f"return {listed([self._expression(value) for value in values])}")
+        function = source.build()
+        function.__module__ = __name__  # FX asks for it
+        return function
+
+    def _name_tensors(self, value: Any, expression: str) -> None:
+        if isinstance(value, Ref):
+            self._names.setdefault(value, expression)
+        elif isinstance(value, tuple | list):
+            for position, item in enumerate(value):
+                self._name_tensors(item, f"{expression}[{position}]")
+
+    def _to_compute(self, results: list[Ref]) -> list[Ref]:
+        """A view is taken by PyTorch, and so aliases as it would eagerly, unless nothing could tell."""
+        families: dict[Ref, dict[Ref, None]] = {}
+        for ref in results:
+            families.setdefault(_root(ref, self._names), {})[ref] = None
+        return [
+            next(iter(family)) if len(family) == 1 and all(map(_is_contiguous, family)) else root
+            for root, family in families.items()
+            if root not in self._names
+        ]
+
+    def _compute(self, refs: list[Ref]) -> None:
+        source, translation = self._source, translate(self._nodes)
+        orders = {ref: order for ref in refs if (order := _memory_order(ref)) != sorted(order)}
+        with translation.running():
+            updated = translation.updated()
+            tensors = {ref: translation.tensors[ref] for ref in [*refs, *updated]}
+            tensors |= {ref: tensors[ref].transpose(order) for ref, order in orders.items()}
+            values = {ref: translation.value_of(tensor) for ref, tensor in tensors.items()}
+        if not values:
+            return
+        is_transformed = source.call(torch._C._are_functorch_transforms_active)
+        forward_level = f"{source.constant(torch.autograd.forward_ad)}._current_level"
+        self._give_up(f"if {is_transformed} or {forward_level} >= 0", "'it is called in torch.func or forward mode'")
+        source.line(source.call(follow_thread_count))
+        results = self._call_closures(translation, values)
+        for ref in updated:  # like PyTorch's batch norm, this leaves the version as it was
+            source.line(f"{self._names[ref]}.data.copy_({results.pop(ref)})")
+        for ref, order in orders.items():
+            results[ref] = source.assign(f"{results[ref]}.permute({inverse(order)})")
+        self._names |= results
+
+    def _call_closures(self, translation: Translation, values: dict[Ref, Value]) -> dict[Ref, str]:
+        source, context, formulas = self._source, self._context, self._guard(translation)
+        sizes = listed([f"n{number}" for number in range(len(translation.symbols))] if translation.has_sizes else [])
+        calls, results = [], {}
+        for members, saves in independent_groups(self._nodes, list(values)):
+            outputs = {ref: values[ref] for ref in members}
+            hosted, inputs = first_stage(translation, outputs, saves, context.exposed, context.options)
+            arrays = [formulas.name(x.formula) for x in inputs if x.operand is None]
+            tensors = [self._names[translation.refs[x.operand]] for x in inputs if x.operand is not None]
+            name = source.variable()
+            calls.append(f"{name} = {source.call(hosted.apply, listed([sizes, *arrays]), *tensors)}")
+            results |= {ref: f"{name}[{position}]" for position, ref in enumerate(members)}
+        # Nothing has happened yet, so PyTorch can start over, and raise its own error for a bad index.
+        source.line(f"try: {'; '.join(calls)}")
+        self._give_up("except Exception as error", source.call(reason_of, "error"))
+        return results
+
+    def _give_up(self, clause: str, reason: str = "'a size is outside the compiled range'") -> None:
+        self._source.line(f"{clause}: return {self._source.call(self._run_in_pytorch, 'inputs', reason)}")
+
+    def _guard(self, translation: Translation) -> Formulas:
+        source = self._source
+        formulas = Formulas(source, None)
+        for number, symbol in enumerate(translation.symbols):
+            source.line(f"n{number} = {self._symbol(symbol)}")
+            self._give_up(f"if n{number} < 2")
+        formulas.numbers = {at: source.assign(self._expression(x)) for at, x in enumerate(translation.numbers)}
+        for formula, holds, _ in translation.assumptions:
+            self._give_up(f"if {'not ' * holds}{formulas.name(formula)}")
+        return formulas
+
+    def _symbol(self, symbol: Any) -> str:
+        if (node := self._context.binders.get(symbol)) is None:
+            raise LeftToPyTorchError("it depends on a size that the graph doesn't name")
+        if node not in self.inputs:
+            self.inputs.append(node)
+        return f"inputs[{self.inputs.index(node)}]"
+
+    def _expression(self, value: Any) -> str:
+        source = self._source
+        if isinstance(value, Ref):
+            if value not in self._names:
+                call = value.view_of
+                assert call is not None
+                arguments = [*map(self._expression, call.args)]
+                arguments += [f"{key}={self._expression(x)}" for key, x in call.kwargs.items()]
+                self._name_tensors(call.result, source.assign(source.call(VIEWS[call.op], *arguments)))
+            return self._names[value]
+        if isinstance(value, tuple | list):
+            kind = list if isinstance(value, list) else type(value)
+            return source.call(getattr(kind, "_make", kind), listed([self._expression(item) for item in value]))
+        if not isinstance(value, SYMBOLIC):
+            return source.constant(value)
+        expression = value.node.expr
+        if expression.is_Symbol:
+            return self._symbol(expression)
+        symbols = list(expression.free_symbols)
+        text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
+        computed = source.call(eval(text, {"math": math, "torch": torch}), *map(self._symbol, symbols))
+        return source.call(value.node.pytype, computed)
+
+    @cached_property
+    def _original(self) -> Callable[..., Any]:
+        graph = Graph()
+        renamed = {node: graph.placeholder(f"input_{position}") for position, node in enumerate(self.inputs)}
+        for each in self._nodes:
+            renamed[each.node] = graph.node_copy(each.node, renamed.__getitem__)
+        graph.output(tuple(renamed[node] for node in self.outputs))
+        return GraphModule(self._context.module, graph).forward
+
+    def _run_in_pytorch(self, inputs: Sequence[Any], reason: str) -> Any:
+        results = self._original(*inputs)
+        if not self._reported:
+            self._reported = True
+            report("a compiled part", reason)
+        return results

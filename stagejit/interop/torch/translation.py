@@ -1,0 +1,168 @@
+"""Interprets captured ATen operators over our own tensors, under a tracer."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+
+from stagejit.eager.context import enable_grad, tracing
+from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError, for_user
+from stagejit.eager.handle import read, write
+from stagejit.eager.tape import new_var
+from stagejit.eager.tensor import Tensor, shape_of, wrap
+from stagejit.interop.torch.capture import SYMBOLIC, Call, Captured, Ref, refs_in
+from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
+from stagejit.interop.torch.operators import DTYPES, LOWERINGS, VIEWS
+from stagejit.ir.graph import Value
+from stagejit.ir.sizes import symbol, symbols_in
+from stagejit.ir.types import Type
+from stagejit.ops.arithmetic import stop_gradient
+from stagejit.tracing.tracer import Tracer
+
+_UNKNOWN_SIZE = 64  # stands for one that depends on data, wherever a guarded choice must be made
+_OPERATORS = {FloorDiv: operator.floordiv, Mod: operator.mod, PythonMod: operator.mod}
+
+
+class Translation(Tracer):
+    """A trace that has no data. Its symbols are Dynamo's, and its number arguments are expressions in those."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.symbols: list[Any] = []
+        self.numbers: list[Any] = []
+        self.refs: list[Ref] = []  # of the operands
+        self.tensors: dict[Ref, Tensor] = {}
+        self.initial: dict[Ref, Value] = {}
+
+    def concrete(self, data: Any) -> NoReturn:
+        raise LeftToPyTorchError("it needs the values of a tensor")
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with tracing(self), enable_grad(), np.errstate(all="ignore"):
+                yield
+        except NeedsFixedError:
+            raise LeftToPyTorchError("it needs a fixed size or number where one changes") from None
+
+    def size(self, value: Any) -> Any:
+        return self._size(value.node.expr, value.node.shape_env) if isinstance(value, torch.SymInt) else value
+
+    def _size(self, expression: Any, shape_env: Any) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Symbol and (hint := int(shape_env.backed_var_to_val.get(expression, _UNKNOWN_SIZE))) > 1:
+            if expression not in self.symbols:
+                self.symbols.append(expression)
+                self.sizes.append(hint)
+            return symbol(self.symbols.index(expression))
+        parts = [self._size(x, shape_env) for x in expression.args]
+        if expression.is_Add or expression.is_Mul:
+            return sum(parts) if expression.is_Add else math.prod(parts)
+        if expression.is_Pow and isinstance(parts[1], int) and parts[1] > 0:
+            return math.prod([parts[0]] * parts[1])
+        for kind, function in _OPERATORS.items():
+            if isinstance(expression, kind):
+                return function(*parts)
+        raise LeftToPyTorchError(f"the size {expression} is not supported")
+
+    def type_of(self, ref: Ref) -> Type:
+        if ref.problem:
+            raise LeftToPyTorchError(ref.problem)
+        return Type(DTYPES[ref.dtype], tuple(map(self.size, ref.shape)))
+
+    def _number(self, value: Any) -> Any:
+        expression = value.node.expr
+        if isinstance(value, torch.SymInt):
+            try:
+                return for_user(self.size(value))
+            except (LeftToPyTorchError, TypeError):
+                pass  # it can still be a factor or a term
+        if not expression.free_symbols:
+            return value.node.pytype(expression)
+        self.numbers.append(value)
+        hint = value.node.hint
+        return Dynamic(value.node.pytype(1 if hint is None else hint), Argument(len(self.numbers) - 1))
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, Ref):
+            return self.tensors[value]
+        if isinstance(value, torch.Tensor):
+            return Tensor(np.array(value.tolist(), DTYPES[value.dtype]).reshape(value.shape))
+        return self._number(value) if isinstance(value, SYMBOLIC) else value
+
+    def _add_operand(self, ref: Ref, requires_grad: bool) -> None:
+        dtype, shape = self.type_of(ref)
+        tensor = self.tensors[ref] = wrap(new_var((np.empty((), dtype), None)))
+        tensor._var = self._input(len(self.refs), tensor._var.data, shape, ref if requires_grad else None, tensor)
+        self.initial[ref] = tensor._var.data
+        self.refs.append(ref)
+
+    def add(self, each: Captured) -> None:
+        read_refs = set(refs_in([(call.args, call.kwargs) for call in each.calls]))
+        for ref, requires_grad in each.operands.items():
+            if ref in read_refs and ref not in self.tensors:
+                self._add_operand(ref, requires_grad and each.grad_enabled)
+        for call in each.calls:
+            self._apply(call)
+        for ref, requires_grad in each.results.items():
+            if each.grad_enabled and ref in self.tensors and (read(self.tensors[ref]).edge is None) == requires_grad:
+                raise LeftToPyTorchError("PyTorch tracks its gradient differently")
+
+    def _apply(self, call: Call) -> None:
+        if call.op not in LOWERINGS:
+            raise LeftToPyTorchError(f"{call.op} is not supported")
+        refs = refs_in(call.result)
+        types = [self.type_of(ref) for ref in refs]
+        args, kwargs = tree_map(self._argument, (call.args, call.kwargs))
+        made = LOWERINGS[call.op](types[0] if isinstance(call.result, Ref) else types, *args, **kwargs)
+        for ref, expected, result in zip(refs, types, tree_leaves(made), strict=True):
+            tensor = result if isinstance(result, Tensor) else Tensor(result)
+            tensor = tensor.astype(expected.dtype, copy=False)
+            if shape_of(tensor) != expected.shape:
+                raise LeftToPyTorchError(f"{call.op} is not supported for these sizes")
+            if call.is_inplace:
+                write(args[0], read(tensor))
+            else:  # only a view may share a handle's later writes
+                self.tensors[ref] = tensor if call.op in VIEWS else wrap(read(tensor))
+
+    @property
+    def has_sizes(self) -> bool:
+        """Whether the graph has symbols, which may instead be only numbers."""
+        shapes = [value.shape for value in self.builder.inputs]
+        return bool(symbols_in((*shapes, *(node.attrs for node in self.builder.nodes))))
+
+    def updated(self) -> list[Ref]:
+        """Batch norm's statistics are the only operands that a segment changes."""
+        return [ref for ref in self.refs if read(self.tensors[ref]).data is not self.initial[ref]]
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """Without a gradient if the tape saw none, whatever the graph's edges suggest."""
+        data, edge = read(tensor)
+        return self.value(data) if edge else self(stop_gradient, self.value(data))
+
+
+def translate(nodes: Sequence[Captured]) -> Translation:
+    translation = Translation()
+    with translation.running():
+        for each in nodes:
+            translation.add(each)
+    return translation
+
+
+def refusal(each: Captured, bound: Any) -> str | None:
+    """Why the node can't be compiled, found by translating it alone. The symbols in `bound` have known values."""
+    try:
+        translation = translate([each])
+    except Exception as error:
+        return reason_of(error)
+    needed = {*translation.symbols, *(x for number in translation.numbers for x in number.node.expr.free_symbols)}
+    return None if needed <= set(bound) else "it depends on a size that the graph doesn't name"
