@@ -77,7 +77,7 @@ def agree(fn, *args, order=2, left=(), candidate=None, **options):
     expected = tower(fn(*args), inputs, order)
     with native(*left):
         torch.manual_seed(1)
-        actual = tower((candidate or compiled(fn, **options))(*args), inputs, order)
+        actual = tower((compiled(fn, **options) if candidate is None else candidate)(*args), inputs, order)
     assert len(actual) == len(expected)
     for level, pairs in enumerate(map(zip, actual, expected)):
         for position, (got, wanted) in enumerate(pairs):

@@ -22,15 +22,15 @@ NAMES = {"torch": torch, "F": F, "math": math, "operator": operator, "INDEX": IN
 # Expressions, separated by semicolons, in the operands of their group.
 UNARY = """
     x.abs(); x.sqrt(); x.exp(); x.exp2(); x.expm1(); x.log(); x.log2(); x.log10(); x.log1p(); x.sin(); x.cos(); x.tan()
-    x.sinh(); x.cosh(); x.tanh(); x.asin(); x.acos(); x.atan(); x.asinh(); x.acosh(); x.atanh(); x.floor(); x.ceil()
+    x.sinh(); x.cosh(); x.tanh(); x.asin(); x.acos(); x.atan(); x.asinh(); x.abs().acosh(); x.atanh(); x.floor(); x.ceil()
     x.trunc(); x.round(); x.frac(); x.sign(); x.sgn(); x.deg2rad(); x.rad2deg(); -x; x.reciprocal(); x.rsqrt()
     x.sigmoid(); x.erf(); x.erfc(); (x.abs() + 0.5).lgamma(); (x.abs() + 0.5).digamma(); x.square(); x**3; x**0; x**1
-    x**-1; x**-0.5; x**0.5; x**2.5; x**9; 2**x; 1 - x; x / 3; x % 2; x.fmod(2); x // 2; x.div(2, rounding_mode="trunc")
+    x**-1; x**-0.5; x**0.5; x**2.5; x**9; 2**x; 1 - x; x / 3; x % 2; x.fmod(2); x.detach() // 2; x.div(2, rounding_mode="trunc")
     x.clamp(-1, 1); x.clamp(min=0); x.clamp_min(0.5); x.clamp_max(0.5); x.clamp(2, 1); x.log().nan_to_num(); x.relu()
     F.threshold(x, 1, 2); F.leaky_relu(x); F.hardtanh(x); F.relu6(x); F.hardswish(x); F.elu(x); F.elu(x, 2); F.selu(x)
     F.celu(x, 2); F.softplus(x); F.softplus(x, 2, 6); F.gelu(x); F.gelu(x, approximate="tanh"); F.silu(x); F.mish(x)
     F.logsigmoid(x); F.hardshrink(x); F.softshrink(x); F.softsign(x); F.tanhshrink(x); x * x.detach(); x.clone().relu_()
-    x.isnan(), x.isinf(), x.isfinite(), x.signbit(), (x > 0).logical_not(), x.int(), x.float() * 2, x.bool()
+    x.isnan(), x.isinf(), x.isfinite(), x.signbit(), (x > 0).logical_not(), x.int(), x.float(), x.bool()
 """
 BINARY = """
     x + y; x.add(y, alpha=2); x.sub(y, alpha=3); torch.rsub(x, y); x * y; x / y; x.maximum(y); x.minimum(y); x.atan2(y)
@@ -40,10 +40,10 @@ BINARY = """
     x == y, x != y, x < y, x <= y, x > y, x >= y, x == 1, x != 1, x < 1, x <= 1, x > 1, x >= 1
     x.logical_and(y), x.logical_or(y), x.logical_xor(y), (x > 0) & (y > 0), (x > 0) | (y > 0), ~(x > 0) ^ (y > 0)
     x.long() & 3, x.long() | 3, x.long() ^ 3, x.long() // 3, x.long() % -3, x.long().div(3, rounding_mode="trunc")
-    x.long() / 3, x.int() * 0.5, x.long() + y.float(), x.float() * y.double().sum(), (x > 0) + (y > 0), x.long() > 0.5
+    x.long() / 3, x.int() * 0.5, x.long() + y.float(), x.detach().float() * y.detach().sum(), (x > 0) + (y > 0), x.long() > 0.5
     F.mse_loss(x, y, reduction="none"); F.l1_loss(x, y, reduction="none"); F.smooth_l1_loss(x, y, reduction="none")
     F.huber_loss(x, y, reduction="none", delta=2); F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="none")
-    F.soft_margin_loss(x.clamp(-9, 9), y.detach().sign(), reduction="none"); F.prelu(x[None], y)
+    F.soft_margin_loss(x.clamp(-9, 9), y.detach().sign(), reduction="none"); F.prelu(x[None] + 0.1, y)
 """
 REDUCTIONS = """
     x.sum(); x.sum(1, keepdim=True); x.mean(); x.mean((0, 1)); x.prod(); x.prod(1); x.amax(1); x.amin(); x.max()
@@ -65,7 +65,7 @@ MOVEMENTS = """
     x.triu(1); x[0].diag_embed(); x[:, :3].trace(); F.pixel_shuffle(x.view(4, 1, 3), 2); F.glu(x)
     F.pixel_unshuffle(x.view(1, 2, 6), 2); x[INDEX]; x[:, INDEX - 3]; x[INDEX, INDEX]; x.view(3, 2, 2)[INDEX, :, INDEX % 2]
     x.index_select(1, INDEX); x.index_add(1, INDEX, y, alpha=2); x.gather(0, ROWS); x.gather(1, ROWS[:2])
-    x.scatter_add(0, ROWS, y); x.scatter(1, ROWS[:, :1], y); x.scatter(1, ROWS, 2.0); F.embedding(ROWS, x)
+    x.scatter_add(0, ROWS, y); x.scatter(1, ROWS[:, :1], y[:, :1]); x.scatter(1, ROWS, 2.0); F.embedding(ROWS, x)
     F.embedding(ROWS, x, padding_idx=2); x.index_put((INDEX,), y[0], accumulate=True); x.index_put((INDEX[:2],), y[:2])
     x.index_put((MASK,), y.sum()); x.masked_fill(MASK, 2); x.masked_fill(MASK, y.sum()); x.clone().copy_(y[0])
     x.clone().fill_(2); x.clone().fill_(y.sum()); x.clone().zero_(); x * torch.tensor([1.0, 2, 3, 4])

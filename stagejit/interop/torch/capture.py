@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,6 +53,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
+    grad_enabled: bool
 
     @property
     def is_inplace(self) -> bool:
@@ -156,7 +158,7 @@ class _Recorder(TorchDispatchMode):
         reshapes = torch.Tag.inplace_view in op.tags
         if reshapes:
             self.ref(result, is_new=True)
-        call = Call(op, *given, self.refs(result))
+        call = Call(op, *given, self.refs(result), torch.is_grad_enabled())
         if op in VIEWS:
             for ref in refs_in(call.result):
                 ref.view_of = call
@@ -165,8 +167,10 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _decomposed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A composite operator gets here only in inference mode, which skips autograd."""
-        decomposition = DECOMPOSITIONS.get(op, op.decompose if torch.is_inference_mode_enabled() else None)
+        """A composite gets here only where autograd is skipped: in inference mode, or inside a decomposition."""
+        has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+        is_composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+        decomposition = DECOMPOSITIONS.get(op, op.decompose if is_composite else None)
         with self:
             return decomposition(*args, **kwargs) if decomposition else NotImplemented
 
@@ -174,7 +178,7 @@ class _Recorder(TorchDispatchMode):
         # Autograd doesn't track what these make, so they must act on a temporary.
         if (reshapes or call.op.__name__.startswith("unsafe_")) and call.args[0] in self.current.operands:
             self.refuse(f"{call.op} is not supported")
-        if call.op is not aten.detach.default and torch.is_grad_enabled() != self.current.grad_enabled:
+        if call.grad_enabled and not self.current.grad_enabled:
             self.refuse("it changes the grad mode")
 
 
@@ -262,7 +266,7 @@ class _Capture(Interpreter):
         with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.note_saved, lambda tensor: tensor):
             value = super().run_node(node)
         tensors = [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
-        if not tensors and not each.calls:
+        if not tensors and all(call.op.__name__.startswith("_assert") for call in each.calls):
             each.reason = ""  # such as a change of mode, or an assertion
         elif not all(x is None or isinstance(x, torch.Tensor) for x in tree_leaves(value)):
             recorder.refuse("it returns more than tensors")

@@ -18,10 +18,12 @@ from torch.autograd import forward_ad
 from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.cotangents import pull_back_unusual
+from stagejit.interop.torch.fallback import StageError
 from stagejit.interop.torch.pruning import Pruner, exactly_needed
 
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_is_transformed = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch._C.is_grad_enabled
 
 # From a closure's sizes and saved arrays, its saved tensors and its cotangents, to what its backward returns.
@@ -38,8 +40,9 @@ def _given(cotangents: Sequence[Any]) -> tuple[bool | None, ...]:
 class HostedStage:
     """`apply((sizes, *arrays), *tensors)` runs the stage, and gives a tensor for each of `self.outputs`.
 
-    Each input comes as a tensor, as an array, or as both. The first `results` outputs are always tensors.
+    Each input comes as a tensor, as an array, or as both.
     `watched` are the slots that needn't be saved, but that must not be written to before the backward pass.
+    `private` are slots without a gradient that may be, and of which a copy is saved.
     """
 
     def __init__(
@@ -47,32 +50,32 @@ class HostedStage:
         compiled: CompiledStage,
         as_tensor: Sequence[bool],
         as_array: Sequence[bool],
-        results: int,
         watched: Sequence[int] = (),
+        private: Sequence[int] = (),
     ) -> None:
         self.compiled, stage, count = compiled, compiled.stage, len(as_tensor)
         self.inputs = [slot for slot in range(count) if as_tensor[slot]]
         later = range(count, len(stage.slots))
-        self.outputs = [slot for slot in later if slot < count + results or stage.requires_grad[slot]]
-        tensors = {*self.inputs, *self.outputs}
+        self.outputs = [slot for slot in later if slot in stage.results or stage.requires_grad[slot]]
+        tensors = {*self.inputs, *self.outputs}.difference(private)
         self._kept = [slot for slot in dict.fromkeys([*stage.saved, *watched]) if slot in tensors]
         self._steps: dict[Any, Step] = {}
         self._pruner = Pruner(stage)
-        forward = self._forward(as_array)
+        forward = self._forward(as_array, private)
         self.apply = self._function(forward) if stage.is_recorded else forward
 
-    def _forward(self, as_array: Sequence[bool]) -> Callable[..., Any]:
+    def _forward(self, as_array: Sequence[bool], private: Sequence[int]) -> Callable[..., Any]:
         stage, count = self.compiled.stage, len(as_array)
         context = ["ctx"] * stage.is_recorded
         source = Source("forward", ", ".join([*context, "given", *(f"t{slot}" for slot in self.inputs)]))
         source.line(f"{listed(['sizes', *(f'a{slot}' for slot in range(count) if as_array[slot])])} = given")
-        for slot in range(count):
-            if not as_array[slot]:
-                is_tracked = stage.requires_grad[slot] and not stage.is_recorded  # a Function turns grad mode off
-                source.line(f"a{slot} = t{slot}{'.detach()' * is_tracked}.numpy()")
+        # A Function turns grad mode off.
+        reads = {slot: ".detach()" * (stage.requires_grad[slot] and not stage.is_recorded) for slot in self.inputs}
         arrays = [f"a{slot}" for slot in range(len(stage.slots))]
+        work = [f"a{slot} = t{slot}{detach}.numpy()" for slot, detach in reads.items() if not as_array[slot]]
         run = f"{source.constant(self.compiled)}.run({', '.join([*arrays[:count], 'sizes=sizes'])})"
-        source.line(f"{listed(arrays[count:])} = {run if stage.graph.outputs else '()'}")
+        source.line(f"try: {'; '.join([*work, listed(arrays[count:]) + ' = ' + (run if arrays[count:] else '()')])}")
+        source.line(f"except Exception as error: raise {source.constant(StageError)} from error")
         for slot in self.outputs:
             if stage.options.backend not in (None, "cpu"):  # whose arrays may be strided or read-only
                 source.line(f"a{slot} = a{slot}.copy()")
@@ -83,6 +86,8 @@ class HostedStage:
                 source.line(f"ctx.to_save = {listed([f't{slot}' for slot in self._kept])}")
             if inert := [f"t{slot}" for slot in self.outputs if not stage.requires_grad[slot]]:
                 source.line(f"ctx.non_differentiable = {listed(inert)}")
+            for slot in private:
+                source.line(f"a{slot} = a{slot}.copy()")
             # A hook may move a saved tensor elsewhere, which its array must not undo.
             plain = listed(["sizes", *("None" if slot in self._kept else f"a{slot}" for slot in stage.saved)])
             whole = listed(["sizes", *(f"a{slot}" for slot in stage.saved)])
@@ -107,9 +112,9 @@ class HostedStage:
                 if not _keeps_graph():
                     ctx.arrays = None
             try:
-                if forward_ad._current_level < 0:
+                if forward_ad._current_level < 0 and not _is_transformed():
                     return (steps.get(key) or self._step(*key))(arrays, saved, cotangents)
-            except (RuntimeError, TypeError):
+            except StageError:
                 pass  # a cotangent that NumPy can't read; any other error comes again below
             return pull_back_unusual(lambda plain: self._step(_given(plain), key[1])(arrays, saved, plain), cotangents)
 
@@ -158,8 +163,7 @@ class HostedStage:
         tensors = [f"saved[{self._kept.index(slot)}]" if given[0] and slot in self._kept else None for slot in saved]
         terms = [f"cotangents[{position}]" for position, flag in enumerate(given[1:]) if flag is not None]
         arrays, tensors = variant.take(arrays + [None] * len(terms)), variant.take(tensors + terms)
-        flags = [[x is not None for x in each] for each in (tensors, arrays)]
-        following = HostedStage(variant.compiled, *flags, variant.compiled.stage.result_count)  # type: ignore[call-arg]
+        following = HostedStage(variant.compiled, [x is not None for x in tensors], [x is not None for x in arrays])
         source = Source("step", "arrays, saved, cotangents")
         call = source.call(following.apply, listed(["arrays[0]", *filter(None, arrays)]), *filter(None, tensors))
         slots = [*tensors, *[None] * len(variant.compiled.stage.graph.outputs)]

@@ -9,6 +9,10 @@ class LeftToPyTorchError(Exception):
     """Its message is the reason. It never reaches the user."""
 
 
+class StageError(RuntimeError):
+    """A stage couldn't read its inputs or run, for the reason that is this error's cause."""
+
+
 def reason_of(error: BaseException) -> str:
     text = str(error).strip().partition("\n")[0]
     return text if isinstance(error, LeftToPyTorchError) else f"{type(error).__name__}: {text}"

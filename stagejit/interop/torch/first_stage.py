@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.interop.torch.capture import Ref
 from stagejit.interop.torch.closure import HostedStage
 from stagejit.interop.torch.translation import Translation
-from stagejit.ir.graph import Constant, Graph, GraphBuilder, Value
+from stagejit.ir.graph import Graph, GraphBuilder, Value
 from stagejit.ops.arithmetic import copy
 from stagejit.stages.passes import remove_dead_code
 from stagejit.stages.stage import Options, Stage
 from stagejit.tracing.records import Input
+
+
+class FirstStage(NamedTuple):
+    hosted: HostedStage
+    inputs: list[Input]
+    results: tuple[int, ...]  # slots; those without a gradient may be repeated, or be inputs
 
 
 def first_stage(
@@ -22,38 +29,38 @@ def first_stage(
     eagerly_saved: Collection[int],
     exposed: Collection[int],
     options: Options,
-) -> tuple[HostedStage, list[Input]]:
-    """The stage that computes `outputs`, and the inputs that it takes. The two collections hold storages."""
+) -> FirstStage:
+    """The stage that computes `outputs`. The two collections hold storages."""
     graph = remove_dead_code(translation.builder.finish(list(outputs.values())))
     used = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
     inputs = {value: source for value, source in zip(graph.inputs, translation.inputs) if value in used}
-    graph = replace(graph, inputs=tuple(inputs))
+    graph, count = replace(graph, inputs=tuple(inputs)), len(inputs)
+    # A place counts through the inputs and then the outputs.
     refs = [None if x.operand is None else translation.refs[x.operand] for x in inputs.values()] + list(outputs)
-    shared = {slot for slot, ref in enumerate(refs) if ref and ref.storage in exposed}
-    watched = {slot for slot, ref in enumerate(refs) if ref and slot in shared and ref.storage in eagerly_saved}
-    # Each result is an array of its own.
-    copied = {
-        slot
-        for slot, value in enumerate(graph.outputs, len(inputs))
-        if value in inputs or isinstance(value, Constant) or graph.outputs.count(value) > 1
-    }
+    shared = {place: ref.storage in eagerly_saved for place, ref in enumerate(refs) if ref and ref.storage in exposed}
+    copied = {at for at, x in enumerate(graph.outputs, count) if x in inputs or graph.outputs.count(x) > 1}
     while True:
         stage = Stage(_with_copies(graph, copied), [x.requires_grad for x in inputs.values()], options)
-        if not (unsafe := (shared - watched - copied).intersection(stage.saved)):
+        slots = (*range(count), *stage.results[: len(outputs)])
+        # The user may write to these, since eager code doesn't keep them.
+        unsafe = {place for place, is_kept in shared.items() if not is_kept and slots[place] in stage.saved}
+        if not (tracked := {place for place in unsafe - copied if stage.requires_grad[slots[place]]}):
             break
-        copied |= unsafe  # the user may write to these, since eager code doesn't keep them
+        copied |= tracked
     tensors = [x.operand is not None for x in inputs.values()]
-    hosted = HostedStage(CompiledStage(stage), tensors, [not flag for flag in tensors], len(outputs), sorted(watched))
-    return hosted, list(inputs.values())
+    watched = [slots[place] for place, is_kept in shared.items() if is_kept]
+    private = [slots[place] for place in unsafe]
+    hosted = HostedStage(CompiledStage(stage), tensors, [not flag for flag in tensors], watched, private)
+    return FirstStage(hosted, list(inputs.values()), slots[count:])
 
 
-def _with_copies(graph: Graph, slots: Collection[int]) -> Graph:
-    """The graph reads a private copy of these inputs, which is one more result, and gives out one of these results."""
+def _with_copies(graph: Graph, places: Collection[int]) -> Graph:
+    """It reads a private copy of each such input, which is one more result, and gives out a copy of each such result."""
     builder = GraphBuilder(graph.stage, graph.inputs)
-    renamed = {value: builder(copy, value) for slot, value in enumerate(graph.inputs) if slot in slots}
+    renamed = {value: builder(copy, value) for place, value in enumerate(graph.inputs) if place in places}
     private = list(renamed.values())
     for node in graph.nodes:
         builder.copy(node, renamed)
     results = [renamed.get(value, value) for value in graph.outputs]
-    results = [builder(copy, x) if slot in slots else x for slot, x in enumerate(results, len(graph.inputs))]
+    results = [builder(copy, x) if place in places else x for place, x in enumerate(results, len(graph.inputs))]
     return builder.finish([*results, *private])

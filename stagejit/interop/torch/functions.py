@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import exc, trace_rules
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 
 from stagejit.interop.torch.fallback import report
@@ -42,4 +43,5 @@ def keep_functions_whole(module: torch.fx.GraphModule) -> None:
         raise exc.SkipFrame("stagejit keeps autograd.Functions differentiable")
     for cls in classes:
         torch.compiler.allow_in_graph(cls)
+    InstructionTranslator.current_tx().speculation_log.clear()  # the next trace takes another path
     raise exc.TensorifyScalarRestartAnalysis  # the one restart that a back end may ask for

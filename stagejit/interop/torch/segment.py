@@ -16,7 +16,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from stagejit.closure.formulas import Formulas
 from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.capture import SYMBOLIC, Captured, Ref, refs_in
-from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of, report
+from stagejit.interop.torch.fallback import LeftToPyTorchError, StageError, reason_of, report
 from stagejit.interop.torch.first_stage import first_stage
 from stagejit.interop.torch.operators import VIEWS
 from stagejit.interop.torch.partition import independent_groups
@@ -126,15 +126,19 @@ class Segment:
         calls, results = [], {}
         for members, saves in independent_groups(self._nodes, list(values)):
             outputs = {ref: values[ref] for ref in members}
-            hosted, inputs = first_stage(translation, outputs, saves, context.exposed, context.options)
+            hosted, inputs, slots = first_stage(translation, outputs, saves, context.exposed, context.options)
             arrays = [formulas.name(x.formula) for x in inputs if x.operand is None]
             tensors = [self._names[translation.refs[x.operand]] for x in inputs if x.operand is not None]
             name = source.variable()
             calls.append(f"{name} = {source.call(hosted.apply, listed([sizes, *arrays]), *tensors)}")
-            results |= {ref: f"{name}[{position}]" for position, ref in enumerate(members)}
+            named = dict(zip(hosted.inputs, tensors)) | {slot: f"{name}[{at}]" for at, slot in enumerate(hosted.outputs)}
+            for position, (ref, slot) in enumerate(zip(members, slots)):
+                is_taken = slot in hosted.inputs or slot in slots[:position]
+                results[ref] = source.variable()
+                calls.append(f"{results[ref]} = {named[slot]}{'.contiguous().clone()' * is_taken}")
         # Nothing has happened yet, so PyTorch can start over, and raise its own error for a bad index.
         source.line(f"try: {'; '.join(calls)}")
-        self._give_up("except Exception as error", source.call(reason_of, "error"))
+        self._give_up(f"except {source.constant(StageError)} as error", source.call(reason_of, "error.__cause__"))
         return results
 
     def _give_up(self, clause: str, reason: str = "'a size is outside the compiled range'") -> None:

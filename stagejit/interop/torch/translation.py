@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
 
-from stagejit.eager.context import enable_grad, tracing
+from stagejit.eager.context import GradMode, enable_grad, tracing
 from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError, for_user
 from stagejit.eager.handle import read, write
 from stagejit.eager.tape import new_var
@@ -112,7 +112,8 @@ class Translation(Tracer):
             if ref in read_refs and ref not in self.tensors:
                 self._add_operand(ref, requires_grad and each.grad_enabled)
         for call in each.calls:
-            self._apply(call)
+            with GradMode(call.grad_enabled or not each.grad_enabled):
+                self._apply(call)
         for ref, requires_grad in each.results.items():
             if each.grad_enabled and ref in self.tensors and (read(self.tensors[ref]).edge is None) == requires_grad:
                 raise LeftToPyTorchError("PyTorch tracks its gradient differently")

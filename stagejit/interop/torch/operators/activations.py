@@ -36,14 +36,19 @@ def _hardswish(x: Any) -> Any:
 
 @pointwise("elu")
 def _elu(x: Any, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Any:
-    below = np.expm1(scaled(np.where(x <= 0, x, 0), input_scale))
+    """At 0 PyTorch takes the slope from the left, and the curvature from the right."""
+    stretched = scaled(x, input_scale)
+    below = np.where(x == 0, stretched, np.expm1(np.where(x < 0, stretched, 0)))
     return np.where(x <= 0, scaled(below, alpha * scale), scaled(x, scale))
 
 
 @pointwise("softplus")
 def _softplus(x: Any, beta: Any = 1, threshold: Any = 20) -> Any:
-    stretched = scaled(x, beta)
-    return np.where(stretched > threshold, x, scaled(np.logaddexp(0, stretched), 1 / beta))
+    """At the threshold PyTorch takes the slope from the left, and the curvature from the right."""
+    stretched, edge = scaled(x, beta), cast(threshold, x.dtype)
+    tangent = np.logaddexp(0, edge) + special.expit(edge) * (stretched - edge)
+    curve = np.where(stretched == edge, tangent, np.logaddexp(0, stretched))
+    return np.where(stretched > edge, x, scaled(curve, 1 / beta))
 
 
 @pointwise("gelu")
@@ -55,7 +60,7 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
 
 pointwise("hardsigmoid")(lambda x: _hardtanh(x, -3, 3) / 6 + 0.5)
 pointwise("hardshrink")(lambda x, width=0.5: np.where(abs(x) <= width, 0, with_flat_slope(x)))
-pointwise("softshrink")(lambda x, width=0.5: np.where(abs(x) <= width, 0, x - np.sign(x) * width))
+pointwise("softshrink")(lambda x, width=0.5: np.where(abs(x) <= width, 0, with_flat_slope(x) - np.sign(x) * width))
 pointwise("celu")(lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha))
 pointwise("silu")(lambda x: x * special.expit(x))
 pointwise("mish")(lambda x: x * np.tanh(np.logaddexp(0, x)))

@@ -13,7 +13,7 @@ import torch
 from stagejit import special
 from stagejit.eager.dynamic import Dynamic, current
 from stagejit.eager.tensor import Tensor
-from stagejit.interop.torch.operators.table import DTYPES, cast, full, lowers, require
+from stagejit.interop.torch.operators.table import DTYPES, cast, full, lowers, require, with_flat_slope
 from stagejit.ir.types import BOOL, Type
 
 
@@ -98,6 +98,8 @@ def _power(x: Any, y: Any) -> Any:
     require(x.dtype.kind == "f" or type(y) is int, "a power of integers")
     if type(y) is float and y == -0.5:
         return 1 / np.sqrt(x)
+    if type(y) in (int, float) and y > 0 and y % 1 == 0:
+        return with_flat_slope(x) ** y  # a polynomial's derivatives end in zeros, not in an absent one
     return x ** (cast(y, x.dtype) if type(y) is Dynamic else y)
 
 
