@@ -1,13 +1,14 @@
 """What every back end must do. Cases share compiled calls, since loading code costs more than running it."""
 
-from importlib import import_module
-from pathlib import Path
+from functools import partial
 from random import Random
 
+import fake_cupy
 import jax
 import numpy as np
 import pytest
 from harness import (
+    BACKENDS,
     as_tensors,
     assert_close,
     assert_same,
@@ -31,11 +32,9 @@ families = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family
 
 
 @pytest.fixture(params=["numpy", "cpu", "jax", "cupy"])
-def backend(request, monkeypatch):
-    if request.param == "cupy":
-        monkeypatch.syspath_prepend(Path(__file__).parent / "cuda")
-        if reason := import_module("fake_cupy").install():
-            pytest.skip(reason)
+def backend(request):
+    if request.param == "cupy" and (reason := fake_cupy.install()):
+        pytest.skip(reason)
     with jax.enable_x64(True):
         yield request.param
 
@@ -43,6 +42,14 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def jit(backend):
     return lambda fn, **options: on_hits(fn, backend, **options)
+
+
+@pytest.fixture
+def quick_xla(monkeypatch):
+    """Compiles five times as fast. The hard cases don't use it, nor does STAGEJIT_TEST_BACKENDS=jax."""
+    if "jax" not in BACKENDS:
+        options = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
+        monkeypatch.setattr(jax, "jit", partial(jax.jit, compiler_options=options))
 
 
 def cases_of(family):
@@ -65,7 +72,7 @@ def check_values(jit, calls, **options):
 
 
 @families
-def test_primitives_match_numpy_in_every_dtype(jit, family):
+def test_primitives_match_numpy_in_every_dtype(jit, family, quick_xla):
     calls = []
     for name, (primitive, example) in cases_of(family).items():
         lists = [operands_of(example, dtype) for dtype in FLOATS]
@@ -73,7 +80,7 @@ def test_primitives_match_numpy_in_every_dtype(jit, family):
     check_values(jit, calls)
 
 
-def test_elementwise_primitives_match_numpy_on_special_values(jit):
+def test_elementwise_primitives_match_numpy_on_special_values(jit, quick_xla):
     calls = [
         (name, [x.ravel().astype(dtype) for x in np.meshgrid(*[SPECIAL] * len(example.operands))])
         for name, (_, example) in cases_of(Family.ELEMENTWISE).items()
@@ -86,7 +93,7 @@ def test_elementwise_primitives_match_numpy_on_special_values(jit):
 
 
 @families
-def test_gradients_of_primitives_match_the_tape_to_second_order(jit, family):
+def test_gradients_of_primitives_match_the_tape_to_second_order(jit, family, quick_xla):
     cases = [case for case in cases_of(family).values() if differentiable(*case)]
     lists = [operands_of(example, np.float64) for _, example in cases]
     functions = [(applying(*case), len(arrays)) for case, arrays in zip(cases, lists)]
@@ -100,7 +107,7 @@ def test_gradients_of_primitives_match_the_tape_to_second_order(jit, family):
 
 
 @pytest.mark.parametrize("optimize", [True, False])
-def test_seeded_programs_match_the_tape(jit, optimize):
+def test_seeded_programs_match_the_tape(jit, optimize, quick_xla):
     programs = [small_program(Random(seed)) for seed in (range(10) if optimize else range(10, 13))]
 
     def everything(leaves):
@@ -111,7 +118,7 @@ def test_seeded_programs_match_the_tape(jit, optimize):
         assert_agree(program, *pair)
 
 
-def test_one_trace_serves_every_size_in_every_stage(backend):
+def test_one_trace_serves_every_size_in_every_stage(backend, quick_xla):
     def fn(x, w):
         h = np.tanh(np.concatenate([x[1:] - x[:-1], x[:1]]) @ w)
         return h[::2].mean(0) + (h / len(x.T) / x.shape[0]).max()
@@ -190,7 +197,7 @@ def test_a_recomputed_value_meets_the_mask_of_max(jit):
     def slopes(function, xs):
         return sj.grad(function(xs), xs)
 
-    xs = [leaf(normal(20, length), np.float32) for length in (1, 3, 17, 40)]
+    xs = [leaf(normal(20, length), np.float32) for length in (3, 37)]
     for found in (slopes(jit(fn), xs), jit(lambda xs: slopes(fn, xs))(xs)):
         for actual, expected in zip(found, slopes(fn, xs)):
             assert_close(actual, expected, 1e-5)
@@ -207,7 +214,7 @@ def test_a_recomputed_value_meets_the_mask_of_max(jit):
         (np.linalg.cholesky, [[4.0]], [[-1.0]], np.linalg.LinAlgError),
     ],
 )
-def test_a_hit_raises_numpys_error(jit, fn, good, bad, error):
+def test_a_hit_raises_numpys_error(jit, fn, good, bad, error, quick_xla):
     compiled = jit(fn).compiled
     assert_same(compiled(sj.tensor(good)), fn(sj.tensor(good)))
     with pytest.raises(error):

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
+from jax.sharding import NamedSharding, auto_axes
+from jax.sharding import PartitionSpec as P
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.jax.precision import as_jax, narrowed
@@ -59,6 +61,16 @@ def _is_code(value: Any) -> bool:
     return value is ABSENT or isinstance(value, ModuleType | CodeType) or callable(value)
 
 
+def _bind_partitioned(program: Program, arrays: Sequence[Any]) -> Sequence[Any]:
+    """On `Explicit` mesh axes each result must state a sharding: that of an argument with as many rows, or none."""
+    sharded = [type for type in map(jax.typeof, arrays) if type.sharding.mesh.explicit_axes]
+    if not sharded:
+        return bind(program, arrays)
+    rows = {type.shape[:1]: type.sharding.spec[:1] for type in sharded if any(type.sharding.spec[:1])}
+    shardings = [NamedSharding(sharded[0].sharding.mesh, P(*rows.get(x.shape[:1], ()))) for x in program.types]
+    return auto_axes(lambda *each: bind(program, each), out_sharding=shardings)(*arrays)
+
+
 class _Trace:
     """The function for one signature and one state of what it captures."""
 
@@ -100,7 +112,7 @@ class _Trace:
         # What `jit` has traced, it runs without calling us again. So the program itself asks for the state.
         if self._has_state and isinstance(jax.lax.optimization_barrier(False), jax.core.Tracer):
             captured = io_callback(self.fetch, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in captured])
-        outputs = iter(bind(self._program, [*arrays, *map(jnp.array, captured)]))
+        outputs = iter(_bind_partitioned(self._program, [*arrays, *map(jnp.array, captured)]))
         return jax.tree.unflatten(self._tree, [next(outputs) if type(x) is Result else x for x in self._traced.leaves])
 
 

@@ -1,0 +1,97 @@
+"""Run by test_sharding.py, since JAX's devices are fixed when it starts. Arguments: none, or a port and a rank."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from harness import assert_close, hit
+from jax.sharding import AxisType, PartitionSpec
+from jaxlib import _jax
+
+import stagejit as sj
+from stagejit.eager.handle import read
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+import burgers
+import burgers_sharded as example
+
+SMALL = burgers.Settings(2, 8, 32, near_shock=4, adam_steps=0, lbfgs_steps=0)
+
+
+def join(port, rank):
+    # Left alone, Gloo would listen on whatever the host's name resolves to.
+    _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+    jax.config.update("jax_enable_preemption_service", False)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+
+
+def assert_shards(tensor, expected, mesh, parts):
+    array, expected = read(tensor).data, np.asarray(expected)
+    assert array.sharding.mesh == mesh
+    for shard in array.addressable_shards:
+        assert shard.data.size * parts == expected.size
+        assert_close(np.asarray(shard.data), expected[shard.index], 1e-10)
+
+
+def on_host(tensors, arrays):
+    return [sj.tensor(array, requires_grad=x.requires_grad) for x, array in zip(tensors, arrays)]
+
+
+def check_gradients(mesh):
+    """Against the eager tape on the host."""
+    params, data, points = example.problem(mesh, SMALL, np.float64)
+    rng = np.random.default_rng(0)
+    host_params = burgers.initial_params(rng, SMALL.layers, np.float64)
+    host_data, host_points = map(on_host, (data, points), burgers.training_points(rng, SMALL))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(example, "network", burgers.network)
+        residual = example.residual(host_params, *host_points)
+        expected = sj.grad(example.loss(host_params, host_data, host_points), [*host_params, *host_points])
+
+    assert_shards(example.residual(params, *points), residual.detach(), mesh, mesh.size)
+    example.network.graph_for(params, *data[:2])
+    with hit(example.network, 2):
+        example.loss(params, data, points).backward()
+    for at, (x, wanted) in enumerate(zip([*params, *points], expected, strict=True)):
+        assert_shards(x.grad, wanted, mesh, 1 if at < len(params) else mesh.size)
+
+    x = points[0]
+    assert_shards(sj.grad((2 * x).sum(), x)[0], np.full(x.shape, 2.0), mesh, mesh.size)
+    assert_close(x[np.array([0, -1])].sum(), host_points[0].numpy()[[0, -1]].sum())
+    with pytest.raises(IndexError, match="32"):
+        x[sj.tensor([0, 32], device="jax")]
+
+
+def check_to_jax(mesh):
+    x = jax.device_put(np.arange(8.0), jax.NamedSharding(mesh, PartitionSpec("rows")))
+    slope = jax.jit(jax.grad(sj.interop.to_jax(lambda x: (x @ x) * x.sum())))(x)
+    assert_shards(sj.tensor(slope), 56 * np.arange(8) + 140, mesh, mesh.size)
+
+
+def main():
+    if sys.argv[1:]:
+        join(*sys.argv[1:])
+    assert jax.device_count() == 4
+    explicit, auto = (jax.make_mesh((4,), ("rows",), (kind,)) for kind in (AxisType.Explicit, AxisType.Auto))
+    with jax.enable_x64(True):
+        for mesh in (explicit, auto):
+            check_gradients(mesh)
+        if not sys.argv[1:]:
+            with jax.set_mesh(explicit):
+                check_gradients(explicit)
+                check_to_jax(explicit)
+            check_to_jax(explicit)
+            check_to_jax(auto)
+    losses = example.train(explicit, SMALL, 30)  # float32, without x64 mode
+    assert losses[-1] < 0.7 * losses[0]
+    print(f"agreed in {jax.process_count()} process(es)")
+
+
+if __name__ == "__main__":
+    main()
