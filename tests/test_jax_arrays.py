@@ -48,9 +48,10 @@ def test_without_x64_mode_integers_are_exact_and_float64_raises():
     with jax.enable_x64(False):
         assert_same(on_hits(fn, "jax")(x, i), fn(x, i))
         assert_same(sj.tensor(i, device="jax") * 3, i * 3)
+        assert_same(on_hits(lambda x: (x.astype(float) + 2**40 - 2**40).astype(x.dtype), "jax")(x), x)
         for attempt in (
             lambda: double(np.array(1.0)),
-            lambda: on_hits(lambda x: x.astype(float).astype(x.dtype), "jax")(x),
+            lambda: on_hits(lambda x: x * np.array(0.1), "jax")(x),
             lambda: sj.tensor(1.0, device="jax"),
             lambda: sj.tensor(x, device="jax") * np.ones(3),
         ):

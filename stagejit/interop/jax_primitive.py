@@ -14,13 +14,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from stagejit.backends.jax.executable import rerun_in_numpy
-from stagejit.backends.jax.precision import check_precision, dtypes_in, narrowed
+from stagejit.backends.jax.precision import check_x64, narrowed
 from stagejit.backends.jax.render import render
 from stagejit.errors import UnsupportedError
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph, GraphBuilder, Value
 from stagejit.ir.primitive import Family
-from stagejit.ir.types import Type
+from stagejit.ir.types import FLOAT64, Type
 from stagejit.ops.arithmetic import copy
 from stagejit.ops.shaping import filled
 from stagejit.stages.activity import downstream
@@ -49,7 +49,7 @@ class Program:
     @staticmethod
     def of(graph: Graph) -> Program:
         pruned = remove_dead_code(graph)
-        check_precision(dtypes_in(pruned))
+        check_x64(any(x.dtype == FLOAT64 for x in graph.outputs))
         return Program([Type(jax.dtypes.canonicalize_dtype(x.dtype), x.shape) for x in graph.outputs], lambda: pruned)
 
     @cached_property

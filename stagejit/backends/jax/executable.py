@@ -12,7 +12,7 @@ from jax.experimental.multihost_utils import process_allgather
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.interface import Executable, KernelCost
 from stagejit.backends.jax.meshes import call_partitioned
-from stagejit.backends.jax.precision import check_precision, dtypes_in
+from stagejit.backends.jax.precision import check_x64, needs_x64
 from stagejit.backends.jax.render import render
 from stagejit.backends.reference import ReferenceExecutable
 from stagejit.ir.graph import Graph, with_sizes
@@ -33,7 +33,7 @@ class Jitted:
     """A graph without symbols. It runs with 64-bit types on, so that integers are exact in either mode."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._dtypes = graph, dtypes_in(graph)
+        self._graph = graph
 
         def stage(*arrays: Any) -> tuple[list[Any], Any]:
             TOTALS.kernels_compiled += 1
@@ -42,7 +42,6 @@ class Jitted:
         self._function = jax.jit(stage)
 
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Any]:
-        check_precision(self._dtypes)
         # JAX may read an ndarray in place after this call has returned, when its owner is free to change it.
         arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in arrays]
         with jax.enable_x64(True):
@@ -53,13 +52,14 @@ class Jitted:
 
 
 class JaxExecutable:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, results: int) -> None:
+        self._graph, self._needs_x64 = graph, needs_x64(graph.outputs[:results])
         self._jitted: Callable[[tuple[int, ...]], Jitted] = lru_cache(_SIZES_KEPT)(
             lambda sizes: Jitted(with_sizes(graph, sizes) if sizes else graph)
         )
 
     def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> Sequence[Any]:
+        check_x64(self._needs_x64)
         TOTALS.native_calls += 1
         outputs = self._jitted(sizes)(arrays)
         return outputs if any(isinstance(x, jax.Array) for x in arrays) else list(map(np.array, outputs))
@@ -75,4 +75,4 @@ class JaxExecutable:
 
 
 def jax_backend(graph: Graph, results: int, fuse: bool) -> Executable:
-    return JaxExecutable(graph)
+    return JaxExecutable(graph, results)

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 
 from stagejit.backends.jax.executable import Jitted
-from stagejit.backends.jax.precision import check_precision
+from stagejit.backends.jax.precision import check_x64
 from stagejit.errors import DeviceError
 from stagejit.ir.graph import GraphBuilder
 from stagejit.ir.primitive import Primitive, with_typed_numbers
-from stagejit.ir.types import Type
+from stagejit.ir.types import FLOAT64, Type
 
 
 @lru_cache(maxsize=4096)
@@ -34,10 +34,13 @@ class _JaxLibrary:
 
     def evaluate(self, primitive: Primitive, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         arrays = with_typed_numbers(operands)
-        return _operation(primitive, tuple([Type(x.dtype, x.shape) for x in arrays]), tuple(attrs.items()))(arrays)[0]
+        types = tuple([Type(x.dtype, x.shape) for x in arrays])
+        (result,) = _operation(primitive, types, tuple(attrs.items()))(arrays)
+        check_x64(result.dtype == FLOAT64 and result.ndim > 0)
+        return result
 
     def from_host(self, array: np.ndarray, device: str) -> Any:
-        check_precision([array.dtype])
+        check_x64(array.dtype == FLOAT64)
         if device != "jax":
             raise DeviceError(
                 f"there is no device {device!r}; use 'jax', and jax.device_put to choose among its devices"

@@ -1,6 +1,6 @@
 """Without its x64 mode JAX narrows 64-bit types silently. Here that is exact, or it raises."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,24 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from stagejit.errors import UnsupportedError
-from stagejit.ir.graph import Graph
+from stagejit.ir.graph import Value
 from stagejit.ir.types import FLOAT64
 
 _TURN_ON = "jax.config.update('jax_enable_x64', True) or JAX_ENABLE_X64=1"
 
 
-def check_precision(dtypes: Iterable[np.dtype]) -> None:
-    if not jax.config.jax_enable_x64 and any(dtype == FLOAT64 for dtype in dtypes):
+def check_x64(needed: bool) -> None:
+    if needed and not jax.config.jax_enable_x64:
         raise UnsupportedError(f"float64 needs JAX's x64 mode. Use float32, or turn that mode on with {_TURN_ON}")
 
 
-def dtypes_in(graph: Graph) -> set[np.dtype]:
-    return {x.dtype for x in (*graph.inputs, *graph.outputs, *(node.output for node in graph.nodes))}
+def needs_x64(results: Sequence[Value]) -> bool:
+    """Inside a stage float64 is always exact. So is a lone number beside float32 results, such as a count of steps."""
+    wide = [x for x in results if x.dtype == FLOAT64]
+    return any(x.shape for x in wide) or (bool(wide) and all(x.dtype != np.float32 for x in results))
 
 
 def narrowed(array: Any) -> Any:
     """`array` in a dtype that the user's JAX code can hold."""
-    check_precision([array.dtype])
+    check_x64(array.dtype == FLOAT64)
     if (dtype := jax.dtypes.canonicalize_dtype(array.dtype)) == array.dtype:
         return array
     if ((result := np.asarray(array).astype(dtype)) != np.asarray(array)).any():
