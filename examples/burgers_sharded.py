@@ -17,6 +17,13 @@ import stagejit as sj
 network = sj.compile(burgers.network, nderivs=3)
 
 
+def join(address: str, count: str, rank: str) -> None:
+    """Process 0 listens at `address`."""
+    jax.distributed.initialize(
+        address, int(count), int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+
+
 def placed(array: np.ndarray, mesh: Mesh, *axes: str, requires_grad: bool = False) -> sj.Tensor:
     """Split by rows over `axes`, or else replicated. Each process passes the whole array, and keeps its part."""
     shards = jax.make_array_from_callback(array.shape, NamedSharding(mesh, PartitionSpec(*axes)), array.__getitem__)
@@ -65,8 +72,7 @@ def main() -> None:
     parser.add_argument("--join", nargs=3, metavar=("HOST:PORT", "COUNT", "RANK"), help="run as one of COUNT processes")
     args = parser.parse_args()
     if args.join:
-        address, count, rank = args.join
-        jax.distributed.initialize(address, int(count), int(rank), coordinator_bind_address=address)
+        join(*args.join)
     mesh = jax.make_mesh((jax.device_count(),), ("rows",))
     losses = train(mesh, burgers.QUICK, 200) if args.quick else train(mesh, burgers.DEMO, 5000)
     if jax.process_index() == 0:

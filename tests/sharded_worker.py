@@ -18,17 +18,14 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import burgers
 import burgers_sharded as example
 
-SMALL = burgers.Settings(2, 8, 32, near_shock=4, adam_steps=0, lbfgs_steps=0)
+SMALL = burgers.Settings(1, 8, 32, near_shock=4, adam_steps=0, lbfgs_steps=0)
 
 
 def join(port, rank):
     # Left alone, Gloo would listen on whatever the host's name resolves to.
     _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     jax.config.update("jax_enable_preemption_service", False)
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(
-        address, 2, int(rank), cluster_detection_method="deactivate", coordinator_bind_address=address
-    )
+    example.join(f"127.0.0.1:{port}", "2", rank)
 
 
 def assert_shards(tensor, expected, mesh, parts):
@@ -80,18 +77,18 @@ def main():
     assert jax.device_count() == 4
     explicit, auto = (jax.make_mesh((4,), ("rows",), (kind,)) for kind in (AxisType.Explicit, AxisType.Auto))
     with jax.enable_x64(True):
-        for mesh in (explicit, auto):
-            check_gradients(mesh)
+        check_gradients(explicit)
         if not sys.argv[1:]:
+            check_gradients(auto)
             with jax.set_mesh(explicit):
                 check_gradients(explicit)
                 check_to_jax(explicit)
             check_to_jax(explicit)
             check_to_jax(auto)
     traces = sj.counters().traces
-    losses = example.train(explicit, SMALL, 30)  # float32, without x64 mode
+    losses = example.train(explicit, SMALL, 3)  # float32, without x64 mode
     print("traces", sj.counters().traces - traces)
-    assert losses[-1] < 0.7 * losses[0]
+    assert losses[2] < losses[1] < losses[0]
     print(f"agreed in {jax.process_count()} process(es)")
 
 

@@ -53,7 +53,7 @@ class Jitted:
 
 class JaxExecutable:
     def __init__(self, graph: Graph, results: int) -> None:
-        self._graph, self._needs_x64 = graph, needs_x64(graph.outputs[:results])
+        self._graph, self._needs_x64 = graph, needs_x64(graph, results)
         self._jitted: Callable[[tuple[int, ...]], Jitted] = lru_cache(_SIZES_KEPT)(
             lambda sizes: Jitted(with_sizes(graph, sizes) if sizes else graph)
         )

@@ -1,6 +1,5 @@
 """Without its x64 mode JAX narrows 64-bit types silently. Here that is exact, or it raises."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from stagejit.errors import UnsupportedError
-from stagejit.ir.graph import Value
+from stagejit.ir.graph import Graph
 from stagejit.ir.types import FLOAT64
 
 _TURN_ON = "jax.config.update('jax_enable_x64', True) or JAX_ENABLE_X64=1"
@@ -19,10 +18,11 @@ def check_x64(needed: bool) -> None:
         raise UnsupportedError(f"float64 needs JAX's x64 mode. Use float32, or turn that mode on with {_TURN_ON}")
 
 
-def needs_x64(results: Sequence[Value]) -> bool:
+def needs_x64(graph: Graph, results: int) -> bool:
     """Inside a stage float64 is always exact. So is a lone number beside float32 results, such as a count of steps."""
-    wide = [x for x in results if x.dtype == FLOAT64]
-    return any(x.shape for x in wide) or (bool(wide) and all(x.dtype != np.float32 for x in results))
+    given, dtypes = graph.inputs if graph.stage == 0 else (), {x.dtype for x in graph.outputs[:results]}
+    has_array = any(x.dtype == FLOAT64 and x.shape for x in (*given, *graph.outputs[:results]))
+    return has_array or (FLOAT64 in dtypes and np.dtype(np.float32) not in dtypes)
 
 
 def narrowed(array: Any) -> Any:
