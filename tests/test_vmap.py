@@ -4,6 +4,7 @@ import gc
 import weakref
 from itertools import product
 
+import jax
 import numpy as np
 import pytest
 from harness import all_modes, assert_close, assert_same, backends, compiled_modes, hit, leaf, normal, operations
@@ -305,6 +306,16 @@ def test_a_module_under_vmap(jit):
     assert_close(actual, expected)
     for pair in zip(*[sj.grad(total(y), parameters[:3]) for y in (actual, expected)]):
         assert_close(*pair, 1e-10)
+
+
+def test_arrays_and_constants_follow_the_other_arguments_device():
+    def f(x, w):
+        return grad(np.sum)(x), x @ w
+
+    with jax.enable_x64():
+        found = vmap(f, (0, None))(np.ones((3, 2)), sj.tensor([1.0, 2.0], device="jax"))
+        assert [x.device for x in found] == ["jax", "jax"]
+        assert_same(found, [np.ones((3, 2)), np.full(3, 3.0)])
 
 
 def _write_to(tensor, value):

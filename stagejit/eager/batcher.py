@@ -72,7 +72,7 @@ def first_example(data: Any) -> Any:
     whole = first_example(data.var.data)
     if not data.is_batched:
         return whole
-    return whole[0, ...] if len(whole) else np.zeros(whole.shape[1:], whole.dtype)
+    return whole[0, ...] if whole.shape[0] else np.zeros(whole.shape[1:], whole.dtype)
 
 
 class Batcher(Batching):

@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from stagejit.devices import library_of
 from stagejit.eager.batcher import Batcher
 from stagejit.eager.dynamic import current
+from stagejit.eager.handle import read
+from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.func.conventions import as_var, is_numeric, leaves_like, transform_of
@@ -27,6 +30,10 @@ def _axis(dim: Any, rank: int, name: str) -> int:
     if isinstance(dim, bool) or not isinstance(dim, int | np.integer):
         raise TypeError(f"the axis for {name} must be an integer or None, not {dim!r}")
     return normalize_axis_index(int(dim), rank, name)
+
+
+def _beside(var: Var, remote: Var | None) -> Var:
+    return var if remote is None or library_of(var.data) else placed_like(var, remote)
 
 
 def _batches(leaves: Sequence[Any], dims: Sequence[Any], names: Sequence[str]) -> tuple[dict[int, Var], int]:
@@ -50,9 +57,11 @@ def _mapped(fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, rand
     leaves, tree = flatten(call)
     assert tree is not None
     dims = leaves_like(tree.children[0], in_dims, "in_dims", repeats=True)
+    # As in a compiled function, arrays become tensors on the others' device. So a mapped index can be looked up in one.
+    leaves = [Tensor(x) if library_of(x) else x for x in leaves]
+    remote = next((var for x in leaves if isinstance(x, Tensor) and library_of((var := read(x)).data)), None)
+    leaves = [wrap(_beside(as_var(x), remote)) if isinstance(x, np.ndarray) else x for x in leaves]
     batches, size = _batches(leaves, dims, list(paths(tree.children[0], "args")))
-    # As in a compiled function, so that a mapped index can be looked up in them.
-    leaves = [Tensor(x) if isinstance(x, np.ndarray) and at not in batches else x for at, x in enumerate(leaves)]
     spans = [Span(0, size)]
     if chunk is not None and size > chunk:
         spans = [Span(start, min(chunk, size - start)) for start in range(0, size, chunk)]
@@ -71,7 +80,7 @@ def _mapped(fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, rand
             places = list(zip(leaves_like(result_tree, own, "out_dims", repeats=True), paths(result_tree, "result")))
             pieces.append([_collected(batcher, result, *place) for result, place in zip(results, places)])
         draws = batcher.draws
-    return unflatten(result_tree, (_joined(parts, *place) for place, *parts in zip(places, *pieces)))
+    return unflatten(result_tree, (_joined(parts, dim, name, remote) for (dim, name), *parts in zip(places, *pieces)))
 
 
 def _collected(batcher: Batcher, result: Any, dim: Any, name: str) -> Any:
@@ -87,13 +96,13 @@ def _collected(batcher: Batcher, result: Any, dim: Any, name: str) -> Any:
     return var
 
 
-def _joined(parts: Sequence[Any], dim: Any, name: str) -> Any:
+def _joined(parts: Sequence[Any], dim: Any, name: str, remote: Var | None) -> Any:
     if type(parts[0]) is not Var:
         return parts[0]
     if dim is None:
-        return wrap(parts[0])
+        return wrap(_beside(parts[0], remote))
     whole = record(concatenate, *parts, axis=0) if len(parts) > 1 else parts[0]
-    return wrap(Batch(record, 0).moved(whole, 0, _axis(dim, len(whole.shape), name)))
+    return wrap(Batch(record, 0).moved(_beside(whole, remote), 0, _axis(dim, len(whole.shape), name)))
 
 
 def vmap(
