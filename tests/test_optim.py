@@ -74,6 +74,19 @@ def test_scheduled_steps_match_pytorch_on_one_trace(name, options, backend, dtyp
     ours.assert_matches(theirs, 1e3 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize(("name", "options"), [*FIRST_ORDER[1::3], ("LBFGS", {"max_iter": 2, "history_size": 2})])
+def test_a_float32_step_has_no_float64_which_jax_may_refuse(name, options):
+    listing = str(sj.trace(Run(sj, name, np.float32, **options).step, ())[0])
+    assert "float32" in listing
+    assert "float64" not in listing
+
+
+def test_a_whole_step_passes_verify():
+    run = Run(sj, "Adam", lr=0.1)
+    run.step()
+    assert "verified" in str(sj.verify(sj.compile(lambda: run.step().detach(), nderivs=0), ()))
+
+
 @backends
 @pytest.mark.parametrize("given", [float, sj.tensor])
 def test_a_compiled_step_may_set_and_read_its_own_rate(backend, given):

@@ -12,6 +12,7 @@ from stagejit.eager.context import enable_grad
 from stagejit.eager.grad import grad
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor
+from stagejit.func import hessian
 from stagejit.optim.flat import joined, pieces
 from stagejit.trees import flatten, paths, unflatten
 
@@ -31,7 +32,7 @@ def _for_scipy(result: Tensor) -> np.ndarray:
     return np.array(to_host(read(result).data), np.float64)
 
 
-def _gradients(outputs: Sequence[Tensor], leaves: list[Tensor], weights: Any = None, **options: Any) -> list[Tensor]:
+def _gradients(outputs: Sequence[Tensor], leaves: list[Tensor], weights: Any = None, **options: Any) -> list[Any]:
     """Zero for a leaf that isn't used."""
     found = grad(outputs, leaves, weights, allow_unused=True, **options) if outputs else [None] * len(leaves)
     return [np.zeros_like(leaf) if x is None else x for leaf, x in zip(leaves, found)]
@@ -143,7 +144,12 @@ class Objective:
         return joined(_gradients([slope for slope, _ in curved], leaves, [direction for _, direction in curved]))
 
     def _hess(self, fn: Callable[..., Any], args: tuple[Any, ...], x: Any) -> Tensor:
-        return np.stack([self._hessp(fn, args, x, row) for row in np.eye(len(x))])
+        def of_vector(x: Tensor) -> Tensor:
+            return self._loss(
+                fn, args, [piece.astype(y.dtype) for piece, y in zip(pieces(x, self._arrays), self._arrays)]
+            )
+
+        return hessian(of_vector)(Tensor(x))
 
 
 def minimize(fn: Callable[..., Any], params: Any, args: Any = (), method: Any = None, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""SGD and Adam. Coefficients are worked out in float64, and then cast to the parameter's dtype."""
+"""SGD and Adam."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,15 +7,16 @@ import numpy as np
 
 from stagejit.eager.tensor import Tensor
 from stagejit.optim.groups import ParamGroup, assign
-from stagejit.optim.optimizer import Optimizer, State, checked, matches, zeros_like
-
-
-def _times(coefficient: Any, x: Any) -> Any:
-    return (coefficient if coefficient.dtype == x.dtype else coefficient.astype(x.dtype)) * x
+from stagejit.optim.optimizer import Optimizer, State, checked, matches, placed, zeros_like
 
 
 def _with_decay(grad: Tensor, parameter: Tensor, group: ParamGroup) -> Tensor:
-    return grad if group._is_zero("weight_decay") else grad + _times(group._number("weight_decay"), parameter)
+    return grad if group._is_zero("weight_decay") else grad + group._number("weight_decay", grad) * parameter
+
+
+def _bias_correction(beta: Any, step: Any) -> Any:
+    """`1 - beta**step`, which as written would lose half of float32's digits."""
+    return -np.expm1(step * np.log(np.maximum(beta, 1e-30)))
 
 
 class SGD(Optimizer):
@@ -43,7 +44,11 @@ class SGD(Optimizer):
         super().__init__(params, {**defaults, "nesterov": nesterov, "maximize": maximize})
 
     def _initial_state(self, parameter: Tensor, group: ParamGroup) -> State:
-        return {} if group._is_zero("momentum") else {"step": Tensor(0.0), "momentum_buffer": zeros_like(parameter)}
+        return (
+            {}
+            if group._is_zero("momentum")
+            else {"step": placed(0, parameter), "momentum_buffer": zeros_like(parameter)}
+        )
 
     def _fits(self, state: State, parameter: Tensor, group: ParamGroup) -> bool:
         return group._is_zero("momentum") or matches(state.get("momentum_buffer"), parameter)
@@ -51,13 +56,13 @@ class SGD(Optimizer):
     def _update(self, parameter: Tensor, grad: Tensor, group: ParamGroup, state: State) -> None:
         grad = _with_decay(-grad if group["maximize"] else grad, parameter, group)
         if not group._is_zero("momentum"):
-            momentum, buffer, added = group._number("momentum"), state["momentum_buffer"], grad
+            momentum, buffer, added = group._number("momentum", grad), state["momentum_buffer"], grad
             if not group._is_zero("dampening"):  # which spares the first gradient
-                added = _times(np.where(state["step"] == 0, 1.0, 1 - group._number("dampening")), grad)
-            assign(buffer, _times(momentum, buffer) + added)
+                added = np.where(state["step"] == 0, 1, 1 - group._number("dampening", grad)) * grad
+            assign(buffer, momentum * buffer + added)
             assign(state["step"], state["step"] + 1)
-            grad = grad + _times(momentum, buffer) if group["nesterov"] else buffer
-        parameter -= _times(group._number("lr"), grad)
+            grad = grad + momentum * buffer if group["nesterov"] else buffer
+        parameter -= group._number("lr", grad) * grad
 
 
 class Adam(Optimizer):
@@ -93,26 +98,26 @@ class Adam(Optimizer):
         return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
 
     def _initial_state(self, parameter: Tensor, group: ParamGroup) -> State:
-        return {"step": Tensor(0.0), **{key: zeros_like(parameter) for key in self._moments(group)}}
+        return {"step": placed(0, parameter), **{key: zeros_like(parameter) for key in self._moments(group)}}
 
     def _fits(self, state: State, parameter: Tensor, group: ParamGroup) -> bool:
         return all(matches(state.get(key), parameter) for key in self._moments(group))
 
     def _update(self, parameter: Tensor, grad: Tensor, group: ParamGroup, state: State) -> None:
-        lr, (beta1, beta2) = group._number("lr"), group._number("betas")
+        lr, (beta1, beta2), eps = (group._number(key, grad) for key in ("lr", "betas", "eps"))
         step, mean, square = state["step"], state["exp_avg"], state["exp_avg_sq"]
         grad = -grad if group["maximize"] else grad
         if not group["decoupled_weight_decay"]:
             grad = _with_decay(grad, parameter, group)
         elif not group._is_zero("weight_decay"):
-            assign(parameter, _times(1 - lr * group._number("weight_decay"), parameter))
+            parameter *= 1 - lr * group._number("weight_decay", grad)
         assign(step, step + 1)
-        assign(mean, mean + _times(1 - beta1, grad - mean))
-        assign(square, _times(beta2, square) + _times(1 - beta2, grad) * grad)
+        assign(mean, mean + (1 - beta1) * (grad - mean))
+        assign(square, beta2 * square + (1 - beta2) * grad * grad)
         if group["amsgrad"]:
             assign(state["max_exp_avg_sq"], square := np.maximum(state["max_exp_avg_sq"], square))
-        spread = _times(1 / np.sqrt(1 - beta2**step), np.sqrt(square)) + group._number("eps").astype(grad.dtype)
-        parameter -= _times(lr / (1 - beta1**step), mean / spread)
+        spread = np.sqrt(square) * (1 / np.sqrt(_bias_correction(beta2, step))) + eps
+        parameter -= lr / _bias_correction(beta1, step) * (mean / spread)
 
 
 class AdamW(Adam):

@@ -17,12 +17,14 @@ def assign(target: Tensor, value: Any) -> None:
 
 
 class _Number(Stateful):
+    """Kept in both precisions, so that a float32 step has no float64 in it, which JAX may refuse."""
+
     def __init__(self) -> None:
-        self.tensor = Tensor(0.0)
+        self.wide, self.narrow = Tensor(0.0), Tensor(0.0, np.float32)
         self.is_zero = True  # which is guarded, so that a step can leave out a whole term
 
     def _guarded_attributes(self) -> tuple[str, ...]:
-        return "tensor", "is_zero"
+        return "wide", "narrow", "is_zero"
 
 
 def _stored(key: str, value: Any, old: Any) -> Any:
@@ -40,21 +42,24 @@ def _stored(key: str, value: Any, old: Any) -> Any:
         raise TypeError(f"{key} must be one number, not {value!r}")
     number = old if isinstance(old, _Number) else _Number()
     with no_grad():
-        assign(number.tensor, value.reshape(()) if isinstance(value, Tensor | np.ndarray) else value)
+        assign(number.wide, value.reshape(()) if isinstance(value, Tensor | np.ndarray) else value)
+        assign(number.narrow, number.wide)
     number.is_zero = not isinstance(value, Tensor) and key != "lr" and bool(value == 0)
     return number
 
 
 def _shown(entry: Any) -> Any:
     if isinstance(entry, _Number):
-        return entry.tensor.copy() if TRACER.get() else entry.tensor.item()
+        return entry.wide.copy() if TRACER.get() else entry.wide.item()
     return tuple(map(_shown, entry)) if type(entry) is tuple else entry
 
 
-def _as_tensor(entry: Any) -> Any:
+def _as_tensor(entry: Any, dtype: np.dtype) -> Any:
     if isinstance(entry, tuple):
-        return tuple(map(_as_tensor, entry))
-    return entry.tensor if isinstance(entry, _Number) else Tensor(entry, np.float64).reshape(())
+        return tuple(_as_tensor(x, dtype) for x in entry)
+    if isinstance(entry, _Number):
+        return entry.narrow if dtype == np.float32 else entry.wide
+    return Tensor(entry, dtype).reshape(())
 
 
 class ParamGroup(Stateful, MutableMapping[str, Any]):
@@ -86,9 +91,9 @@ class ParamGroup(Stateful, MutableMapping[str, Any]):
     def copy(self) -> dict[str, Any]:
         return dict(self)
 
-    def _number(self, key: str) -> Any:
-        """A 0-d float64 tensor, or a tuple of them."""
-        return _as_tensor(self._entries[key])
+    def _number(self, key: str, like: Tensor) -> Any:
+        """A 0-d tensor of the dtype of `like`, or a tuple of them."""
+        return _as_tensor(self._entries[key], like.dtype)
 
     def _is_zero(self, key: str) -> bool:
         entry = self._entries[key]

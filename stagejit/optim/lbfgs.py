@@ -68,7 +68,7 @@ def _advanced(memory: _Memory, grad: Any, lr: Any, active: Any) -> _Memory:
     direction = (
         -scaled - ((memory.curvatures * weights - _row_dots(memory.changes, scaled)) @ memory.inverse) @ memory.steps
     )
-    length = lr.astype(grad.dtype) / np.where(memory.n_iter == 0, np.maximum(abs(grad).sum(), 1), 1)
+    length = lr / np.where(memory.n_iter == 0, np.maximum(abs(grad).sum(), 1), 1)
     return memory._replace(
         n_iter=memory.n_iter + active,
         d=np.where(active, direction, memory.d),
@@ -129,7 +129,9 @@ class LBFGS(Optimizer):
             raise NeedsEagerError("the line search of LBFGS branches on every loss; compile its closure instead")
         state = self._state_of(group["params"][0], group)
         memory = _Memory(*(state[key] for key in _Memory._fields))
-        lr, least_grad, least_change = map(group._number, ("lr", "tolerance_grad", "tolerance_change"))
+        lr, least_grad, least_change = (
+            group._number(x, memory.d) for x in ("lr", "tolerance_grad", "tolerance_change")
+        )
 
         before = _effects(trace) if trace else []
         result, loss, grad = self._evaluate(closure)
@@ -172,14 +174,14 @@ class LBFGS(Optimizer):
             raise ValueError(f"line_search_fn must be None or 'strong_wolfe', not {name!r}")
         return name is not None
 
-    def _evaluate(self, closure: Callable[[], Any]) -> tuple[Any, Tensor, Tensor]:
-        """The closure's result, the loss in float64, and the flat gradient."""
+    def _evaluate(self, closure: Callable[[], Any]) -> tuple[Any, Any, Tensor]:
+        """The closure's result, the loss, and the flat gradient."""
         with enable_grad():
             result = closure()
         if result is None or np.size(result) != 1:
             raise TypeError(f"the closure must return the loss, one number, not {result!r}")
         grads = [zeros_like(x) if x.grad is None else x.grad for x in self.param_groups[0]["params"]]
-        return result, Tensor(result, np.float64).reshape(()), joined(grads)
+        return result, Tensor(result).reshape(()), joined(grads)
 
     def _trial(self, closure: Callable[[], Any], start: Tensor, direction: Tensor, step: float) -> Trial:
         self._move_to(start + step * direction)
