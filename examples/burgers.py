@@ -22,6 +22,7 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import stagejit as sj
+from stagejit import nn
 
 VISCOSITY = 0.01 / np.pi
 GRID = np.meshgrid(np.linspace(-1.0, 1.0, 256), np.linspace(0.0, 0.99, 100), indexing="ij")
@@ -35,38 +36,39 @@ class Settings(NamedTuple):
     near_shock: int  # how many of those are moved close to x = 0, which a small uniform sample misses
     adam_steps: int
     lbfgs_steps: int
+    float64_steps: int  # of L-BFGS, whose line search can't see through float32's rounding near the end
 
 
-PAPER = Settings(8, 100, 10_000, near_shock=0, adam_steps=0, lbfgs_steps=5000)
-DEMO = Settings(4, 400, 3000, near_shock=750, adam_steps=500, lbfgs_steps=3000)
-QUICK = Settings(3, 100, 600, near_shock=150, adam_steps=100, lbfgs_steps=400)
+PAPER = Settings(8, 100, 10_000, near_shock=0, adam_steps=0, lbfgs_steps=2000, float64_steps=3000)
+DEMO = Settings(4, 400, 3000, near_shock=750, adam_steps=500, lbfgs_steps=2500, float64_steps=0)
+QUICK = Settings(3, 100, 600, near_shock=150, adam_steps=100, lbfgs_steps=300, float64_steps=0)
 
 
-def network(params: list[sj.Tensor], x: sj.Tensor, t: sj.Tensor) -> sj.Tensor:
-    h = np.stack([x, 2.0 * t - 1.0], axis=1)
-    for w, b in zip(params[:-2:2], params[1:-2:2]):
-        h = np.tanh(h @ w + b)
-    return (h @ params[-2] + params[-1])[:, 0]
+def network(rng: np.random.Generator, depth: int) -> nn.Module:
+    layers = []
+    for fan_in, fan_out in pairwise([2, *[20] * depth, 1]):
+        linear = nn.Linear(fan_in, fan_out)
+        linear.weight.data = rng.normal(scale=np.sqrt(2 / (fan_in + fan_out)), size=(fan_in, fan_out)).T
+        linear.bias.data = 0
+        layers += [linear, nn.Tanh()]
+    return nn.Sequential(*layers[:-1])
 
 
-def loss_and_gradient(params: list[sj.Tensor], data: sj.Tensor, points: sj.Tensor) -> sj.Tensor:
+def solution(net: nn.Module, x: sj.Tensor, t: sj.Tensor) -> sj.Tensor:
+    return net(np.stack([x, 2.0 * t - 1.0], axis=1))[:, 0]
+
+
+def loss_and_gradient(net: nn.Module, data: sj.Tensor, points: sj.Tensor) -> sj.Tensor:
     """The mean squared misfit at `data` plus the mean squared residual at `points`. It fills each `.grad`."""
     x, t = (sj.tensor(coordinate, requires_grad=True) for coordinate in points)
-    u = network(params, x, t)
+    u = solution(net, x, t)
     u_x, u_t = sj.grad(u.sum(), [x, t], create_graph=True)
     (u_xx,) = sj.grad(u_x.sum(), [x], create_graph=True)
-    residual, misfit = u_t + u * u_x - VISCOSITY * u_xx, network(params, data[0], data[1]) - data[2]
+    residual, misfit = u_t + u * u_x - VISCOSITY * u_xx, solution(net, data[0], data[1]) - data[2]
     loss = LOSS_SCALE * ((misfit**2).mean() + (residual**2).mean())
-    for parameter, gradient in zip(params, sj.grad(loss, params)):
-        parameter.grad = gradient
+    net.zero_grad()
+    loss.backward()
     return loss.detach()
-
-
-def initial_params(rng: np.random.Generator, layers: int, dtype: type = np.float32) -> list[sj.Tensor]:
-    arrays = []
-    for fan_in, fan_out in pairwise([2, *[20] * layers, 1]):
-        arrays += [rng.normal(scale=np.sqrt(2 / (fan_in + fan_out)), size=(fan_in, fan_out)), np.zeros(fan_out)]
-    return [sj.tensor(array, dtype, requires_grad=True) for array in arrays]
 
 
 def training_points(rng: np.random.Generator, settings: Settings) -> tuple[np.ndarray, np.ndarray]:
@@ -134,25 +136,29 @@ def main() -> None:
         parser.error(f"--data: there is no file {args.data}")
     exact = scipy.io.loadmat(args.data)["usol"] if args.data else exact_solution(*GRID)
     settings, rng = PAPER if args.paper else QUICK if args.quick else DEMO, np.random.default_rng(args.seed)
-    params = initial_params(rng, settings.layers)
-    data, points = (sj.tensor(array, np.float32) for array in training_points(rng, settings))
+    net, arrays = network(rng, settings.layers), training_points(rng, settings)
+    data, points = (sj.tensor(array, np.float32) for array in arrays)
 
     sample = [sj.tensor(coordinate[-64:], requires_grad=True) for coordinate in points]
-    print(sj.verify(sj.compile(network, nderivs=3), (params, *sample)), flush=True)
+    print(sj.verify(sj.compile(solution, nderivs=3), (net, *sample)), flush=True)
 
-    closure = partial(sj.compile(loss_and_gradient), params, data, points)
+    compiled = sj.compile(loss_and_gradient)
+    adam = sj.optim.Adam(net.parameters(), lr=5e-3)
+    lbfgs = sj.optim.LBFGS(net.parameters(), max_iter=50, max_eval=200, history_size=300, line_search_fn="strong_wolfe")
     start = time.perf_counter()
-    train("Adam  ", sj.optim.Adam(params, lr=5e-3), closure, settings.adam_steps)
-    lbfgs = sj.optim.LBFGS(params, max_iter=50, max_eval=200, history_size=200, line_search_fn="strong_wolfe")
-    train("L-BFGS", lbfgs, closure, settings.lbfgs_steps)
+    train("Adam", adam, partial(compiled, net, data, points), settings.adam_steps)
+    train("L-BFGS", lbfgs, partial(compiled, net, data, points), settings.lbfgs_steps)
+    if settings.float64_steps:
+        net, data, points = net.astype(np.float64), *map(sj.tensor, arrays)
+        train("L-BFGS in float64", lbfgs, partial(compiled, net, data, points), settings.float64_steps)
     print(f"trained in {time.perf_counter() - start:.1f} s")
 
     with sj.no_grad():
-        learned = network(params, *(sj.tensor(x.ravel()) for x in GRID)).numpy().reshape(exact.shape)
+        learned = solution(net, *(sj.tensor(x.ravel()) for x in GRID)).numpy().reshape(exact.shape)
     print(f"relative L2 error: {np.linalg.norm(learned - exact) / np.linalg.norm(exact):.2e}")
 
-    compiled, eager = best_seconds(closure), best_seconds(partial(loss_and_gradient, params, data, points))
-    print(f"speed-up over eager: {eager / compiled:.1f}x ({1e3 * compiled:.1f} ms a step against {1e3 * eager:.1f} ms)")
+    fast, eager = (best_seconds(partial(step, net, data, points)) for step in (compiled, loss_and_gradient))
+    print(f"speed-up over eager: {eager / fast:.1f}x ({1e3 * fast:.1f} ms a step against {1e3 * eager:.1f} ms)")
 
     plot(*GRID, learned, exact, args.output)
     print(f"plot saved to {args.output}")

@@ -55,23 +55,29 @@ def test_the_papers_data_lie_on_the_edges_and_obey_the_conditions(burgers):
     assert (len(set(zip(x, t))), points.shape) == (100, (2, 10_000))
     assert ((t == 0) | (abs(x) == 1)).all()
     np.testing.assert_allclose(u, burgers.exact_solution(x, t), atol=1e-12)
-    assert sum(x.size for x in burgers.initial_params(rng, burgers.PAPER.layers)) == 3021
+    assert sum(x.size for x in burgers.network(rng, burgers.PAPER.layers).parameters()) == 3021
 
 
 def test_compiled_gradient_matches_eager_and_finite_differences(burgers):
     rng = np.random.default_rng(0)
-    params = burgers.initial_params(rng, 2, np.float64)
+    net = burgers.network(rng, 2).astype(np.float64)
+    params = list(net.parameters())
     points = [sj.tensor(x) for x in burgers.training_points(rng, burgers.QUICK)]
-    burgers.loss_and_gradient(params, *points)
+    burgers.loss_and_gradient(net, *points)
     eager = [x.grad for x in params]
-    on_hits(burgers.loss_and_gradient, "cpu")(params, *points)
+    on_hits(burgers.loss_and_gradient, "cpu")(net, *points)
     for parameter, expected in zip(params, eager):
         assert parameter.grad is not expected
         assert_close(parameter.grad, expected, 1e-9)
 
     steps = [1e-6 * rng.normal(size=x.shape) for x in params]
-    moved = ([x + sign * step for x, step in zip(params, steps)] for sign in (1, -1))
-    above, below = (burgers.loss_and_gradient(x, *points).item() for x in moved)
+
+    def loss_after(multiple):
+        for parameter, step in zip(params, steps):
+            parameter.data = parameter.data + multiple * step
+        return burgers.loss_and_gradient(net, *points).item()
+
+    above, below = loss_after(1), loss_after(-2)
     assert (above - below) / 2 == pytest.approx(sum((x * step).sum().item() for x, step in zip(eager, steps)), rel=1e-6)
 
 
