@@ -132,7 +132,7 @@ def put(ap: Apply, whole: Any, steps: Sequence[Step], part: Any) -> Any:
     covered = filled(ap, True, Type(BOOL, part.shape))
     for primitive, attrs, shape in reversed(steps):
         if primitive is broadcast:
-            raise AliasError("a broadcast view is read-only; write to a copy of it")
+            raise AliasError("a broadcast, a diagonal or a sliding window is read-only; write to a copy of it")
         # A movement's derivative moves elements back to where they came from.
         assert primitive.derivative is not None
         part, covered = (
