@@ -279,3 +279,15 @@ def test_a_frozen_random_draw_raises_and_the_generator_is_rewound():
     rng = np.random.default_rng(3)
     assert "stage 0" in failure(interpreted(lambda x: x * rng.normal(size=2)), leaf(2))
     assert rng.normal() == np.random.default_rng(3).normal()
+
+
+def test_a_step_that_calls_backward_and_returns_its_loss():
+    w = leaf(2)
+
+    def step(x):
+        w.grad = None
+        loss = ((w * x) ** 2).sum()
+        loss.backward()
+        return loss, w.grad
+
+    assert_checked(sj.verify(interpreted(step), (np.ones(2),)), 2)

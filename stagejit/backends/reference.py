@@ -38,4 +38,6 @@ class ReferenceExecutable:
 
 
 def _is_borrowed(output: np.ndarray, inputs: tuple[np.ndarray, ...]) -> bool:
-    return any(output is x or (output.base is not None and np.may_share_memory(output, x)) for x in inputs)
+    """Beside an opaque node, arrays may be a device's. Those are the tape's own, and nobody writes to them."""
+    hosted = [x for x in inputs if isinstance(x, np.ndarray)] if isinstance(output, np.ndarray) else ()
+    return any(output is x or (output.base is not None and np.may_share_memory(output, x)) for x in hosted)

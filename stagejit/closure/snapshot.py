@@ -56,7 +56,9 @@ class Trace:
 
     def __call__(self, *args: Any) -> Any:
         if TRACER.get() is not None:
-            raise TracingError("a trace can't be called inside a compiled function; call its function instead")
+            raise TracingError(
+                "a trace can't be called inside a compiled function or under vmap; call its function instead"
+            )
         for replay in self._replays:
             if not isinstance(result := replay.run(args, {}, False), Miss):
                 break

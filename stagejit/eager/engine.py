@@ -103,6 +103,7 @@ def _sweep(
     reached = history(roots, min(map(_order, wanted), default=-1))
     if tracer := TRACER.get():
         tracer.note_gradient(reached, targets)
+        retain_graph = retain_graph or getattr(tracer, "retains_graphs", False)
     if targets is None:
         wanted = {node: [0] for node in reached if isinstance(node, Leaf)}
     nodes = sorted(reached, key=_order)

@@ -13,7 +13,7 @@ def _padded(x: Any, axis: int, before: int, after: int, fill: Any) -> Any:
     def border(width: int) -> list[Any]:
         shape = list(x.shape)
         shape[axis] = width
-        return [np.broadcast_to(Tensor(fill, x.dtype), tuple(shape))] if width else []
+        return [np.broadcast_to(Tensor(fill, x.dtype, device=x.device), tuple(shape))] if width else []
 
     return np.concatenate([*border(before), x, *border(after)], axis) if before or after else x
 

@@ -33,9 +33,9 @@ class _Gated(Module):
         cell = expit(f) * state[1] + expit(i) * np.tanh(g)
         return expit(o) * np.tanh(cell), cell
 
-    def _initial(self, given: State | None, shape: tuple[Any, ...], dtype: np.dtype) -> State:
+    def _initial(self, given: State | None, shape: tuple[Any, ...], like: Any) -> State:
         if given is None:
-            zeros = np.broadcast_to(Tensor(0, dtype), shape)
+            zeros = np.broadcast_to(Tensor(0, like.dtype, device=like.device), shape)
             return zeros, zeros
         hidden, cell = map(as_tensor, given)
         if hidden.shape != shape or cell.shape != shape:
@@ -55,7 +55,7 @@ class LSTMCell(_Gated):
     def forward(self, x: Any, hx: State | None = None) -> State:
         x = as_tensor(x)
         check_input(self, x, (1, 2), -1, self.input_size)
-        return self._step(x, self._initial(hx, (*x.shape[:-1], self.hidden_size), x.dtype), "")
+        return self._step(x, self._initial(hx, (*x.shape[:-1], self.hidden_size), x), "")
 
 
 class LSTM(_Gated):
@@ -95,7 +95,7 @@ class LSTM(_Gated):
         if not steps:
             raise ValueError("LSTM expects a sequence of at least one step")
         sweeps = self.num_layers * (2 if self.bidirectional else 1)
-        hidden, cell = self._initial(hx, (sweeps, *steps[0].shape[:-1], self.hidden_size), x.dtype)
+        hidden, cell = self._initial(hx, (sweeps, *steps[0].shape[:-1], self.hidden_size), x)
         finals: list[State] = []
         for layer in range(self.num_layers):
             if layer and self.training and self.dropout:

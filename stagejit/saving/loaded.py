@@ -105,7 +105,7 @@ class LoadedFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if TRACER.get() is not None:
-            raise TracingError("a loaded function can't be called inside a compiled function")
+            raise TracingError("a loaded function can't be called inside a compiled function or under vmap")
         args, kwargs = self._with_own_classes(args, kwargs)
         for replay in self._recent:
             if type(result := replay.run(args, kwargs, False)) is not Miss:

@@ -36,6 +36,8 @@ class Sandbox(Tracing):
     With `wide`, float32 becomes float64 throughout.
     """
 
+    retains_graphs = True  # a compiled step's loss can be differentiated even after its own `backward()`
+
     def __init__(self, *hooks: Hook, draws: Draws, wide: bool = False) -> None:
         self.hooks, self.wide, self._draws = hooks, wide, draws
         self.stand_ins: dict[Tensor, Tensor] = {}

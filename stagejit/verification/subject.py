@@ -12,6 +12,7 @@ from stagejit.closure.compile import CompiledFunction
 from stagejit.closure.eager_call import call_eagerly
 from stagejit.closure.guards import written_and_shared
 from stagejit.closure.replay import Fallback, Match
+from stagejit.devices import HOST, to_host
 from stagejit.eager.context import tracing
 from stagejit.eager.grad import grad
 from stagejit.eager.handle import read
@@ -79,8 +80,11 @@ class Subject:
         self._cotangents: dict[tuple[int, str], np.ndarray] = {}
         self.differentiable = [name for name, x in self._tensors.items() if x.requires_grad]
         self.given: Point = {
-            name: read(x).data if isinstance(x, Tensor) else as_supported_array(x) for name, x in self._operands.items()
+            name: to_host(read(x).data) if isinstance(x, Tensor) else as_supported_array(x)
+            for name, x in self._operands.items()
         }
+        # Compiled code runs where the tensors are, and the eager code that judges it on the host.
+        self._device = next((x.device for x in self._tensors.values() if x.device != HOST), HOST)
         values = [*traced.graph.inputs, *(x for node in traced.graph.nodes for x in node.outputs)]
         self.uses_float32 = any(x.dtype == FLOAT32 for x in values)
 
@@ -108,7 +112,7 @@ class Subject:
         """The results of a cache hit."""
         for _ in range(2):
             with isolated(self._tensors.values()), self._draws.rewound():
-                leaves, inputs = self._fresh_inputs(point)
+                leaves, inputs = self._fresh_inputs(point, self._device)
                 for name, tensor in self._tensors.items():
                     tensor._var = read(inputs[name])
                 inputs = {name: point[name].copy("K") for name in self._operands} | self._tensors
@@ -130,10 +134,12 @@ class Subject:
             sandbox.hooks = hooks
             return self._differentiate(outputs, leaves, sweep)
 
-    def _fresh_inputs(self, point: Point) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    def _fresh_inputs(self, point: Point, device: str | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The leaves to differentiate by, and the tensors to pass, which the function may write to."""
-        leaves = {name: Tensor(point[name], requires_grad=True) for name in self.variables(point)}
-        inputs = {name: leaves[name] if name in leaves else Tensor(point[name]) for name in self._operands}
+        leaves = {name: Tensor(point[name], requires_grad=True, device=device) for name in self.variables(point)}
+        inputs = {
+            name: leaves[name] if name in leaves else Tensor(point[name], device=device) for name in self._operands
+        }
         return leaves, inputs | {name: inputs[name].copy() for name in self._computed}
 
     def _outputs(self, function: Callable[..., Any], inputs: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +168,7 @@ class Subject:
                 )
                 ends = {name: x for name, x in zip(leaves, found) if x is not None}
             orders.append(ends if leaves else {})
-        return [{name: read(x).data if isinstance(x, Tensor) else x for name, x in each.items()} for each in orders]
+        return [{name: to_host(read(x).data) if isinstance(x, Tensor) else x for name, x in y.items()} for y in orders]
 
 
 def _settled(value: Any) -> Any:

@@ -45,7 +45,10 @@ class _Pool:
     def join_team(self, runtime: ctypes.CDLL) -> None:
         """From now on, tasks run on the threads of this OpenMP runtime. Ours go to sleep, and no more are started."""
         functions = runtime.omp_get_thread_num, runtime.omp_get_num_threads, runtime.GOMP_parallel
-        addresses = [jit.load(words.team_member_function()), *(ctypes.cast(x, ctypes.c_void_p).value for x in functions)]
+        addresses = [
+            jit.load(words.team_member_function()),
+            *(ctypes.cast(x, ctypes.c_void_p).value for x in functions),
+        ]
         with self._lock:
             for index, address in enumerate(addresses, words.TEAM_MEMBER):  # the last one is the switch
                 self.table[index] = address

@@ -131,7 +131,9 @@ class Segment:
             tensors = [self._names[translation.refs[x.operand]] for x in inputs if x.operand is not None]
             name = source.variable()
             calls.append(f"{name} = {source.call(hosted.apply, listed([sizes, *arrays]), *tensors)}")
-            named = dict(zip(hosted.inputs, tensors)) | {slot: f"{name}[{at}]" for at, slot in enumerate(hosted.outputs)}
+            named = dict(zip(hosted.inputs, tensors)) | {
+                slot: f"{name}[{at}]" for at, slot in enumerate(hosted.outputs)
+            }
             for position, (ref, slot) in enumerate(zip(members, slots)):
                 is_taken = slot in hosted.inputs or slot in slots[:position]
                 results[ref] = source.variable()
