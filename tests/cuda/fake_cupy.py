@@ -16,6 +16,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
+import pytest
 import toolchain
 
 EVENTS = Counter()  # of launches, products, uploads and downloads
@@ -305,3 +306,19 @@ def install():
 
 def is_installed():
     return getattr(sys.modules.get("cupy"), "ndarray", None) is ndarray
+
+
+def needed():
+    """CuPy or its stand-in, for a test module that is skipped without both."""
+    if reason := install():
+        pytest.skip(reason, allow_module_level=True)
+    return sys.modules["cupy"]
+
+
+@contextmanager
+def counting(**expected):
+    """On the shim, the block must cause exactly these `EVENTS`. A real device isn't watched."""
+    before = EVENTS.copy()
+    yield
+    if is_installed():
+        assert {name: EVENTS[name] - before[name] for name in expected} == expected
