@@ -133,6 +133,9 @@ class ndarray:
         EVENTS["downloads"] += 1
         return self._host.copy()
 
+    def tobytes(self):
+        return self.get().tobytes()
+
     def __getitem__(self, key):
         view = self._host[key if Ellipsis in (key if type(key) is tuple else (key,)) else (*np.index_exp[key], ...)]
         assert view.base is not None, "only basic indexing is modelled"

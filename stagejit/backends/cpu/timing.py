@@ -53,7 +53,7 @@ class Stopwatches:
         """A step's time is the mean over the threads that shared it."""
         costs = []
         for task, launch, total in self._steps:
-            name, operations = _describe(launch)
+            name, operations = describe(launch)
             moved = sum(launch.footprint(access) for access in launch.operands)
             is_product = name.startswith("matmul")
             costs.append(KernelCost(name, total[0] / task.parts / 1e9, operations * launch.points, moved, is_product))
@@ -61,7 +61,7 @@ class Stopwatches:
         return costs
 
 
-def _describe(launch: Launch) -> tuple[str, int]:
+def describe(launch: Launch) -> tuple[str, int]:
     """A name, and the operations at each point."""
     shape = "x".join(map(str, launch.shape)) or "scalar"
     if isinstance(launch, Product | ThinProduct):

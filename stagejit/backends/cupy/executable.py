@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from stagejit.backends.counters import TOTALS
-from stagejit.backends.cpu.timing import _describe
+from stagejit.backends.cpu.timing import describe
 from stagejit.backends.cupy.plan import Plan
 from stagejit.backends.cupy.runtime import cupy
 from stagejit.backends.interface import Executable, KernelCost
@@ -183,7 +183,7 @@ def _from_host(array: np.ndarray, is_one_number: Any, by_value: bool) -> Any:
 
 
 def _cost(launch: Launch, seconds: float) -> KernelCost:
-    name, operations = _describe(launch)
+    name, operations = describe(launch)
     moved = sum(launch.footprint(access) for access in launch.operands)
     return KernelCost(name, seconds, operations * launch.points, moved, isinstance(launch, Product))
 
