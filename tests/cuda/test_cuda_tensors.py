@@ -18,7 +18,7 @@ import stagejit as sj
 from stagejit.errors import DeviceError
 
 cupy = fake_cupy.needed()
-BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def network(x, w):
@@ -33,6 +33,35 @@ def test_second_derivatives_on_the_device_match_those_on_the_host(compiles):
     assert_towers_close(gradient_tower(fn, tensors, 2), gradient_tower(network, as_tensors(arrays), 2))
     assert fn(*tensors).device == "cuda:0"
     assert not compiles or "backend: cupy" in fn.compiled.jit_debug_info()
+
+
+class Cube(sj.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x * x
+
+    @staticmethod
+    def backward(ctx, g):
+        (x,) = ctx.saved_tensors
+        return 3 * x * x * g
+
+
+def test_branches_custom_functions_and_verify_work_on_the_device():
+    branching, opaque = on_hits(lambda x: x * x if x.sum() > 0 else x, None), on_hits(lambda x: Cube.apply(x) + 1, None)
+    x = sj.tensor([1.0, 2.0], requires_grad=True, device="cuda")
+    assert sj.grad(opaque(branching(x)).sum(), [x])[0].tolist() == [6.0, 192.0]
+    assert sj.verify(sj.compile(lambda x: x * x, nderivs=1), (x,)).nderivs == 1
+
+
+def test_layers_make_their_masks_borders_and_states_on_the_device():
+    def outputs(device):
+        sj.random.seed(0)
+        layers = sj.nn.Dropout(), sj.nn.Conv2d(1, 1, 1, padding=1), sj.nn.Flatten(), sj.nn.LSTMCell(16, 1)
+        x = sj.tensor(normal(1, 1, 2, 2), np.float32, device=device)
+        return sj.nn.Sequential(*layers).to(device)(x)
+
+    assert_same(outputs("cuda"), outputs("cpu"))
 
 
 def test_a_gradient_flows_back_through_a_transfer():
@@ -112,6 +141,13 @@ def test_threads_share_a_compiled_function():
             assert_close(result, (x - x.mean(0)) @ x.T)
 
 
+def test_the_example_in_the_docs_runs(capsys):
+    page = (ROOT / "docs" / "cuda.md").read_text("utf-8")
+    exec(page.partition("```py\n")[2].partition("```")[0], names := {})
+    assert capsys.readouterr().out.startswith("cuda:0")
+    assert_close(names["slope"], np.full((8, 3), 2 / np.cosh(3) ** 2))
+
+
 ASKING = """
 import sys, types, stagejit as sj
 from stagejit.errors import DeviceError
@@ -134,7 +170,7 @@ def test_asking_without_cupy_or_a_device_says_what_to_install():
 
 
 def test_the_benchmark_checks_its_contestants_and_says_what_it_skips(monkeypatch, tmp_path, capsys):
-    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     gpu = importlib.import_module("gpu")
     monkeypatch.setattr("measuring.ROUND_SECONDS", 0)
     monkeypatch.setitem(sys.modules, "torch", None)

@@ -23,7 +23,7 @@ def missing_for_host():
 def nvrtc():
     """The library from the package nvidia-cuda-nvrtc, or None."""
     for root in sys.path:
-        for path in Path(root).glob("nvidia/*/lib/libnvrtc.so.*"):
+        for path in Path(root).glob("nvidia/cu[0-9]*/lib/libnvrtc.so.*"):
             for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
                 ctypes.CDLL(str(builtins))  # NVRTC opens it by name
             return ctypes.CDLL(str(path))
