@@ -31,7 +31,7 @@ class LoopSpec(NamedTuple):
     `parameter<position>`.
     """
 
-    index: np.dtype
+    index_type: np.dtype
     kept: int
     walks: tuple[tuple[int | None, ...], ...]  # a stride of 0 or 1 is built in
     operands: tuple[OperandSpec, ...]
@@ -48,7 +48,7 @@ def render(spec: LoopSpec) -> Kernel:
 class _Renderer:
     def __init__(self, spec: LoopSpec) -> None:
         self.spec, self.fn = spec, KernelBuilder()
-        self.unsigned = bits_of(spec.index)  # divides sooner
+        self.unsigned = bits_of(spec.index_type)  # divides sooner
         written = {store.operand for store in spec.stores}
         self.operands = [
             self.fn.operand(x.dtype, "" if x.by_value else "* __restrict__" if at in written else "const* __restrict__")
@@ -60,7 +60,7 @@ class _Renderer:
 
     def render(self) -> Kernel:
         fn = self.fn
-        outputs, origin = fn.number("outputs", self.unsigned), [literal(0, self.spec.index)] * len(self.spec.walks)
+        outputs, origin = fn.number("outputs", self.unsigned), [literal(0, self.spec.index_type)] * len(self.spec.walks)
         if self.reductions:
             self._reduce(outputs, origin)
         else:
@@ -70,7 +70,7 @@ class _Renderer:
 
     def _advance(self, offsets: Sequence[Expr], position: Expr, axes: range) -> list[Expr]:
         """Each walk's offset, moved to a position that counts through `axes` in C order."""
-        fn, index = self.fn, self.spec.index
+        fn, index = self.fn, self.spec.index_type
         sums = [[str(offset)] for offset in offsets]
         for axis in reversed(axes):
             step = position
@@ -144,7 +144,8 @@ class _Renderer:
         return own
 
     def _point(self, offsets: list[Expr], totals: dict[Store, Expr]) -> None:
-        fn, values = self.fn, []
+        fn = self.fn
+        values: list[Expr] = []
         for instruction in self.spec.body:
             values.append(self._instruction(offsets, instruction, [values[arg] for arg in instruction.args]))
         for store in self.spec.stores:
@@ -183,9 +184,9 @@ class _Renderer:
             return array, None
         if operand.rows_from is None:
             return element(array, offsets[operand.walk]), None
-        rows, stride = fn.number(f"rows{position}", INT64), fn.number(f"row_stride{position}", self.spec.index)
+        rows, stride = fn.number(f"rows{position}", INT64), fn.number(f"row_stride{position}", self.spec.index_type)
         given = fn.let(INT64, self._element(offsets, operand.rows_from)[0])
         row = fn.let(INT64, f"{given} < 0 ? {given} + {rows} : {given}")
         inside = fn.let(BOOL, f"{row} >= 0 && {row} < {rows}")
         self._require(inside)
-        return element(array, f"{offsets[operand.walk]} + {row.to(self.spec.index)} * {stride}"), inside
+        return element(array, f"{offsets[operand.walk]} + {row.to(self.spec.index_type)} * {stride}"), inside
