@@ -85,9 +85,7 @@ def main():
                 check_to_jax(explicit)
             check_to_jax(explicit)
             check_to_jax(auto)
-    traces = sj.counters().traces
     losses = example.train(explicit, SMALL, 3)  # float32, without x64 mode
-    print("traces", sj.counters().traces - traces)
     assert losses[2] < losses[1] < losses[0]
     print(f"agreed in {jax.process_count()} process(es)")
 

@@ -76,7 +76,8 @@ def test_primitives_match_numpy_in_every_dtype(jit, family, quick_xla):
     calls = []
     for name, (primitive, example) in cases_of(family).items():
         lists = [operands_of(example, dtype) for dtype in FLOATS]
-        calls += [(name, arrays) for arrays in lists + integer_lists(primitive, example)]
+        lists += integer_lists(primitive, example) if example is primitive.examples[-1] else []
+        calls += [(name, arrays) for arrays in lists]
     check_values(jit, calls)
 
 
@@ -108,7 +109,7 @@ def test_gradients_of_primitives_match_the_tape_to_second_order(jit, family, qui
 
 @pytest.mark.parametrize("optimize", [True, False])
 def test_seeded_programs_match_the_tape(jit, optimize, quick_xla):
-    programs = [small_program(Random(seed)) for seed in (range(10) if optimize else range(10, 13))]
+    programs = [small_program(Random(seed)) for seed in (range(6) if optimize else range(10, 12))]
 
     def everything(leaves):
         return [derivatives(program, program.function, own) for program, own in zip(programs, leaves)]

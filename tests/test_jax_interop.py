@@ -12,8 +12,10 @@ from stagejit.interop import from_jax, to_jax
 
 @pytest.fixture(autouse=True)
 def x64():
+    jax.config.update("jax_disable_most_optimizations", True)  # which halves the time that XLA takes
     with jax.enable_x64(True):
         yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def tower(fn, order, step=jax.grad):
