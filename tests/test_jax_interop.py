@@ -163,3 +163,10 @@ def test_from_jax_differentiates_the_call_that_was_made():
     assert (y.device, x.grad.device, x.grad.item()) == ("jax", "jax", 12)
     with pytest.raises(RuntimeError, match="second time"):
         y.backward()
+
+
+def test_from_jax_works_under_our_transforms():
+    sine, x = from_jax(jnp.sin), normal(2)
+    assert_close(sj.func.hessian(lambda x: sine(x).sum())(x), np.diag(-np.sin(x)))
+    assert_close(sj.func.vmap(sj.func.grad(sine))(x), np.cos(x))
+    assert_close(sj.func.jvp(sine, (x,), (x,))[1], x * np.cos(x))

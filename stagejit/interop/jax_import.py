@@ -11,10 +11,10 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from stagejit.backends.jax.precision import as_jax
 from stagejit.devices import HOST, common_device, device_of, library_of, moved
-from stagejit.eager.context import TRACER
-from stagejit.eager.handle import read_in_mode
+from stagejit.eager.context import TRACER, GradMode
+from stagejit.eager.handle import read, read_in_mode
 from stagejit.eager.opaque import trace_opaque
-from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, owned, record
+from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.ir.primitive import Apply
 from stagejit.ir.types import supported
@@ -46,30 +46,33 @@ class _JaxNode(TapeNode):
 
             return jax.vjp(seeded_outputs, *(arrays[at] for at in wanted))[1](list(arrays[count:]))
 
-        cotangents = [terms[at][0] for at in seeded]
-        if ap is record:
-            gradients = _recorded(pull_back, [*self.operands, *map(owned, cotangents)])
-        else:
-            gradients = _evaluated(pull_back, [*(x.data for x in self.operands), *cotangents])
+        def apply(*tensors: Tensor) -> tuple[Tensor, ...]:
+            return tuple(map(wrap, _recorded(pull_back, list(map(read_in_mode, tensors)))))
+
+        cotangents = [terms[at][0] if ap is record else new_var((terms[at][0], None)) for at in seeded]
+        with GradMode(ap is record):
+            made = _call("from_jax.backward", apply, list(map(wrap, [*self.operands, *cotangents])))
+        gradients = [read(x) if ap is record else read(x).data for x in made]
         return list(map(dict(zip(wanted, gradients)).get, range(count)))
 
     def release(self, terms: Terms) -> None:
         self.operands = None
 
 
-def _evaluated(function: Flat, datas: Sequence[Any]) -> list[Any]:
-    """The results are put where the operands are."""
-    device = common_device(datas)
-    outputs = list(map(jnp.asarray, function(*map(_for_jax, datas))))
-    for output in outputs:
-        supported(output.dtype)
-    return [moved(x, device) for x in outputs]
+def _call(name: str, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
+    """A trace or a `vmap` has no values yet, and calls `apply` when it does."""
+    tracer = TRACER.get()
+    return trace_opaque(tracer, name, apply, args) if tracer else apply(*args)
 
 
 def _recorded(function: Flat, operands: Sequence[Var]) -> list[Var]:
-    outputs = _evaluated(function, [x.data for x in operands])
+    """The results are put where the operands are."""
+    device = common_device([x.data for x in operands])
+    outputs = [moved(jnp.asarray(x), device) for x in function(*[_for_jax(x.data) for x in operands])]
     node = _JaxNode(function, operands) if any(x.edge for x in operands) else None
-    return [new_var((x, (node, at) if node and x.dtype.kind == "f" else None)) for at, x in enumerate(outputs)]
+    return [
+        new_var((x, (node, at) if supported(x.dtype).kind == "f" and node else None)) for at, x in enumerate(outputs)
+    ]
 
 
 def imported(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,8 +94,7 @@ def imported(fn: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
         leaves = [Tensor(x) if isinstance(x, np.ndarray) or library_of(x) else x for x in leaves]
-        tracer, name = TRACER.get(), getattr(fn, "__name__", "from_jax")
-        nesting, *results = trace_opaque(tracer, name, apply, [tree, *leaves]) if tracer else apply(tree, *leaves)
+        nesting, *results = _call(getattr(fn, "__name__", "from_jax"), apply, [tree, *leaves])
         return jax.tree.unflatten(nesting, results)
 
     del call.__wrapped__  # `fn` runs on every call, so a compiled caller has nothing of it to guard
