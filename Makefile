@@ -67,7 +67,7 @@ has-gpu:
 	@$(ON_GPU) benchmarks/gpu.py --card
 
 test-gpu: has-gpu
-	STAGEJIT_TEST_BACKENDS=cupy JAX_PLATFORMS=cpu $(ON_GPU) -m pytest $(PYTEST_FLAGS)
+	STAGEJIT_TEST_BACKENDS=cupy JAX_PLATFORMS=cpu $(ON_GPU) -m pytest --continue-on-collection-errors $(PYTEST_FLAGS)
 
 bench-gpu: has-gpu
 	$(ON_GPU) benchmarks/gpu.py --json $(RESULTS)/gpu.json

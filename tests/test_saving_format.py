@@ -68,6 +68,7 @@ def test_the_names_of_version_1():
         "overwrite pow remainder sub xor copysign direction fmod gap gcd nextafter shift_left shift_right solve",
         (2, "right"): "searchsorted",
         (3,): "where monomial",
+        (2, "order"): "cusp",
         (1, "order"): "polygamma sinc",
         (1, "dtype"): "cast",
         (1, "exponent"): "integer_power",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -210,7 +211,8 @@ class Tensor(Handle):
         if self.requires_grad and GRAD_ENABLED.get():
             raise ConversionError(
                 "converting a tensor that requires grad to an ndarray, or storing it in one, would cut its "
-                "gradient. Call .detach() first if that is what you want." + scipy_hint()
+                "gradient. Join tensors with np.stack, and make an array to fill with np.zeros_like(t, shape=...). "
+                "Call .detach() first if you do want it cut." + scipy_hint()
             )
         return np.array(array, dtype, copy=copy)
 
@@ -219,9 +221,12 @@ class Tensor(Handle):
         data, edge = read(self)
         if edge is not None:
             raise BufferError("exporting a tensor that requires grad would cut its gradient; call .detach() first")
-        if library := library_of(data):
-            return (data if options.get("copy") is False else library.copy(data)).__dlpack__(**options)
-        return (self.numpy() if options.get("copy") is False else self.numpy().copy()).__dlpack__(**options)
+        array = data if library_of(data) else self.numpy()
+        if options.get("copy") is not False:
+            library = library_of(array)
+            copy = library.copy(array) if library else array
+            array = array.copy() if copy is array else copy  # PyTorch can write even to JAX's arrays
+        return array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         data = read(self).data
@@ -258,8 +263,11 @@ class Tensor(Handle):
         if not self.is_leaf:
             raise GradientError("only a leaf tensor can be pickled or copied this way; use .detach() or .copy()")
         slots = {name: getattr(self, name) for name in ("_grad", "_is_parameter") if hasattr(self, name)}
-        data = read(self).data
-        return Tensor, (data if library_of(data) else self.numpy(), None, self.requires_grad), (None, slots)
+        if not library_of(data := read(self).data):
+            return Tensor, (self.numpy(), None, self.requires_grad), (None, slots)
+        # JAX's own pickle keeps the sharding, but narrows 64-bit data where x64 mode is off.
+        data = data if self.itemsize < 8 else self.numpy()
+        return partial(Tensor, device=self.device), (data, None, self.requires_grad), (None, slots)
 
     # NumPy's protocols
 

@@ -9,6 +9,7 @@ from stagejit.closure.replay import Replay
 from stagejit.closure.signature import ArrayKind, Static, static_key
 from stagejit.closure.snapshot import Trace
 from stagejit.closure.source import Source, listed
+from stagejit.devices import HOST
 from stagejit.errors import UnsupportedError
 from stagejit.saving.loaded import LoadedFunction
 from stagejit.saving.program import Program, SavedTrace, captured_operands, operand_kinds
@@ -59,6 +60,6 @@ def _as_of_now(replay: Replay, bound: int) -> SavedTrace | Miss:
     traced = replace(replay.traced, captured=captured)
     kinds = operand_kinds(traced)
     for position, tensor, is_grad in captured_operands(traced):
-        if not is_grad and ArrayKind.of(tensor) != kinds[position]:
+        if not is_grad and ArrayKind.of(tensor)._replace(device=HOST) != kinds[position]:
             return Miss(f"a captured tensor is no longer {kinds[position]}")
     return SavedTrace(replay.signature, traced, replay.sameness, bound)

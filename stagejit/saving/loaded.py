@@ -127,6 +127,7 @@ class LoadedFunction:
     def _candidates(self, signature: Signature) -> Iterator[Replay]:
         """Traces with the call's own choice of gradients come before those that must be adapted."""
         fitting = [x for x in enumerate(self._program.traces) if _outline(x[1].signature) == _outline(signature)]
+        devices = tuple(x.device for x in signature.leaves if isinstance(x, ArrayKind))
         for adapting in (False, True):
             for position, saved in fitting:
                 flags = _flags(signature, saved.traced)
@@ -134,14 +135,15 @@ class LoadedFunction:
                     continue
                 if adapting and not is_adaptable(saved.traced, saved.signature.grad_enabled):
                     continue
-                if (position, flags) not in self._replays:
+                key = position, (flags, devices)
+                if key not in self._replays:
                     traced = self._checked[position]
                     if signature.grad_enabled != saved.signature.grad_enabled:
                         traced = without_gradients(traced)
                     with GradMode(True):
                         args, kwargs = _example_call(saved, signature)
-                    self._replays[position, flags] = Replay(traced, args, kwargs, self._program.options)
-                yield self._replays[position, flags]
+                    self._replays[key] = Replay(traced, args, kwargs, self._program.options)
+                yield self._replays[key]
 
     def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], probe: bool) -> tuple[Replay | None, Any]:
         reason = ""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stagejit.closure.signature import ArrayKind, Signature
+from stagejit.devices import moved
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.ir.sizes import least
@@ -40,6 +41,8 @@ def captured_operands(traced: Traced) -> list[tuple[int, Tensor, bool]]:
 
 
 def stand_in(kind: ArrayKind) -> Tensor | np.ndarray:
-    """An array of this kind that takes no memory."""
+    """An array of this kind that, on the host, takes no memory."""
     data = np.broadcast_to(np.zeros((), kind.type.dtype), tuple(map(least, kind.type.shape)))
-    return wrap(new_var((data, None))).requires_grad_(kind.requires_grad) if kind.is_tensor else data
+    return (
+        wrap(new_var((moved(data, kind.device), None))).requires_grad_(kind.requires_grad) if kind.is_tensor else data
+    )

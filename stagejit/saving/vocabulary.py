@@ -46,6 +46,7 @@ USAGES = {
     **_each("copysign nextafter direction gap", 2, "f"),
     **_each("shift_left shift_right gcd", 2, "iu"),
     **_each("fmod", 2, "iuf"),
+    **_each("cusp", 2, "f", "order"),
     **_each("monomial", 3, "f"),
     **_each("det slogdet cofactor cholesky eigh eigvalsh", 1, "f"),
     **_each("solve", 2, "f"),

@@ -9,7 +9,6 @@ from stagejit.closure.guards import written_and_shared
 from stagejit.closure.signature import ArrayKind
 from stagejit.eager.custom_gradient import custom_gradient
 from stagejit.eager.dynamic import Argument, Formula
-from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import UnsupportedError
 from stagejit.ir.graph import Constant, Graph, Value
@@ -45,7 +44,7 @@ class _Tables:
         if written_and_shared(list(self.tensors), [self.tensors[x] for x in self.written]):
             raise UnsupportedError("can't save a function that updates a captured tensor and captures a view of it")
         grads = {x: self.tensor(x._grad) for x in list(self.tensors) if x in self.with_grad and x._grad is not None}
-        return [[self.array(read(x).data), x.requires_grad, grads.get(x)] for x in self.tensors]
+        return [[self.array(x.numpy()), x.requires_grad, grads.get(x)] for x in self.tensors]
 
 
 class _Formulas:
