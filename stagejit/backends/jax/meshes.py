@@ -18,7 +18,7 @@ def _automatic(mesh: Mesh) -> Mesh:
 
 
 def _mesh_of(array: Any) -> Mesh | None:
-    sharding = getattr(array, "sharding", None)
+    sharding: Any = getattr(array, "sharding", None)
     return sharding.mesh if type(sharding) is NamedSharding else None
 
 

@@ -77,9 +77,18 @@ def _scan(scan: Any) -> Routine:
     return lambda _require, x: scan(x.astype(np.int64) if x.dtype.kind == "b" else x, x.ndim - 1).astype(x.dtype)
 
 
+def _ranks(x: Any) -> Any:
+    """Integers in NumPy's order. XLA's comparisons on the CPU take every subnormal number for zero."""
+    if x.dtype.kind != "f":
+        return x
+    bits = lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
+    most = np.iinfo(bits.dtype).max
+    return jnp.where(jnp.isnan(x), most, jnp.where(bits < 0, -(bits & most), bits))
+
+
 def _searchsorted(_require: Any, table: Any, keys: Any, right: bool) -> Any:
     search = partial(jnp.searchsorted, side="right" if right else "left")
-    return jnp.vectorize(search, signature="(n),(k)->(k)")(table, keys).astype(np.int64)
+    return jnp.vectorize(search, signature="(n),(k)->(k)")(_ranks(table), _ranks(keys)).astype(np.int64)
 
 
 ROUTINES: dict[str, Routine] = {
@@ -92,6 +101,6 @@ ROUTINES: dict[str, Routine] = {
     "eigvalsh": _in_float64(lambda require, a: _eigh(require, a)[..., 0, :]),
     "cumsum": _scan(lax.cumsum),
     "cumprod": _scan(lax.cumprod),
-    "argsort": lambda _require, x: jnp.argsort(x, stable=True).astype(np.int64),
+    "argsort": lambda _require, x: jnp.argsort(_ranks(x), stable=True).astype(np.int64),
     "searchsorted": _searchsorted,
 }
