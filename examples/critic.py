@@ -1,7 +1,8 @@
 """A convolutional critic learns to tell rings from discs, under a gradient penalty (Gulrajani et al., 2017).
 
 The penalty draws the norm of the critic's gradient by its input towards 1, between real and fake images, so
-training differentiates a gradient. The discs stand in for a generator's output.
+training differentiates a gradient. The discs stand in for a generator's output. The rest of the loss rewards a
+steeper critic, so the norm settles a little above 1: by about the gap in score over twice the penalty's weight.
 """
 
 import argparse

@@ -17,6 +17,7 @@ from scipy.spatial.transform import Rotation
 import stagejit as sj
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+MOLECULES = EXAMPLES.parents[1] / "shared" / "data" / "molecules"
 
 
 def load(name):
@@ -36,7 +37,7 @@ def quick_run(monkeypatch, capsys, tmp_path):
         steps = [fn for fn in compiled if fn.__name__ == "step"]
         assert steps and all(step.misses == 1 and step.hits > 90 for step in steps)
         assert sj.counters().native_calls > before + sum(step.hits for step in steps)
-        assert not any("eager" in str(fn.jit_debug_info()) for fn in compiled)
+        assert not any("fallback" in str(fn.jit_debug_info()) for fn in compiled)
         assert matplotlib.image.imread(plot).std() > 0
         return capsys.readouterr().out
 
@@ -93,6 +94,13 @@ def test_the_force_field_learns_molecules_of_mixed_sizes(quick_run, tmp_path):
     error, of_zero = figures(r"test force MAE: (\S+) .*zero: (\S+)\)", quick_run("force_field", train, "--test", test))
     assert of_zero == pytest.approx(np.mean([abs(x.get_forces()) for x in ase.io.read(test, ":")]), abs=1e-3)
     assert error < of_zero / 5
+
+
+@pytest.mark.skipif(not MOLECULES.exists(), reason="the molecules, ../shared/data/molecules, are absent")
+def test_the_force_field_learns_ethanol_from_the_file_with_methanol(quick_run):
+    output = quick_run("force_field", MOLECULES / "train_eth_meth.xyz", "--test", MOLECULES / "test_MD.xyz")
+    error, of_zero = figures(r"test force MAE: (\S+) .*zero: (\S+)\)", output)
+    assert of_zero == 0.878 and error < 0.15
 
 
 def test_forces_are_the_energys_slope_and_follow_rotation_renumbering_and_padding():
