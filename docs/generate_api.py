@@ -45,7 +45,7 @@ def _call(name: str, value: Any) -> str:
     is_error = isinstance(value, type) and issubclass(value, BaseException)
     if is_error or not callable(value):
         return name
-    has_own_init = isinstance(value, type) and value.__init__ is not object.__init__
+    has_own_init = isinstance(value, type) and value.__init__ is not object.__init__ and value is not sj.nn.Parameter
     parameters = [
         each.replace(annotation=each.empty, default=_default(each.default))
         for each in inspect.signature(value.__init__ if has_own_init else value).parameters.values()
@@ -55,6 +55,8 @@ def _call(name: str, value: Any) -> str:
 
 
 def _row(name: str, value: Any) -> str:
+    if isinstance(value, np.ufunc):
+        return f"| `{name}({', '.join('xy'[: value.nin])})` | SciPy's ufunc of that name. |"
     summary = re.sub(r"\s+", " ", inspect.cleandoc(value.__doc__ or "").split("\n\n")[0])
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in (f"`{_call(name, value)}`", summary)) + " |"
 
@@ -70,6 +72,11 @@ def _members(kind: type) -> dict[str, Any]:
     return {name: getattr(kind, name) for name in names}
 
 
+def _listed(title: str, intro: str, kind: type) -> list[str]:
+    calls = [f"`{_call(name, value)}`" for name, value in _members(kind).items() if callable(value)]
+    return [f"## {title}", "", f"{intro}: {', '.join(calls)}.", ""]
+
+
 def page() -> str:
     lines = [HEADER]
     for title, (module, guide) in MODULES.items():
@@ -81,6 +88,10 @@ def page() -> str:
     lines += _table("`sj.Tensor`", intro, {x: y for x, y in _members(sj.Tensor).items() if x not in as_in_numpy})
     intro = "What `sj.compile` gives. `.hits` counts the calls that replayed a trace."
     lines += _table("A compiled function", intro, _members(CompiledFunction))
+    for name, kind in (("nn.Module", sj.nn.Module), ("optim.Optimizer", sj.optim.Optimizer)):
+        lines += _listed(f"`sj.{name}`", "Its methods behave as PyTorch's", kind)
+    lines += _listed("`sj.random.Generator`", "Its methods behave as NumPy's", sj.random.Generator)
+    lines += _table("`sj.optim.Objective`", "See [optim.md](optim.md).", _members(sj.optim.Objective))
     return "\n".join(lines)
 
 

@@ -1,17 +1,19 @@
-"""The page of supported functions, and the parameters that it lists."""
+"""The generated reference pages, and the parameters that they list."""
 
 import inspect
 import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from stagejit.eager.tensor import IMPLEMENTATIONS
 
 
-def test_page_is_up_to_date():
-    script = runpy.run_path(Path(__file__).parents[1] / "docs" / "generate_functions.py")
-    assert script["PAGE"].read_text("utf-8") == script["page"](), "run python docs/generate_functions.py"
+@pytest.mark.parametrize("generator", ["generate_functions.py", "generate_api.py"])
+def test_page_is_up_to_date(generator):
+    script = runpy.run_path(Path(__file__).parents[1] / "docs" / generator)
+    assert script["PAGE"].read_text("utf-8") == script["page"](), f"run python docs/{generator}"
 
 
 def test_parameters_have_numpys_names_and_places():

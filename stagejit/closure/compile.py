@@ -92,6 +92,7 @@ class CompiledFunction:
 
     @property
     def misses(self) -> int:
+        """How many traces have been made."""
         return self._cache.traces
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -94,6 +94,7 @@ class Tensor(Handle):
 
     @property
     def requires_grad(self) -> bool:
+        """Whether the tensor is on the tape."""
         if tracer := TRACER.get():
             tracer.note_gradient((), ())  # the trace may now depend on what requires grad
         return read(self).edge is not None
@@ -103,6 +104,7 @@ class Tensor(Handle):
         self.requires_grad_(requires_grad)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Makes the tensor a leaf of the tape, or takes a leaf off it."""
         data, edge = read(self)
         if bool(requires_grad) == (edge is not None):
             return self
@@ -125,11 +127,13 @@ class Tensor(Handle):
 
     @property
     def is_leaf(self) -> bool:
+        """Whether no recorded operation made it."""
         edge = read(self).edge
         return edge is None or isinstance(edge[0], Leaf)
 
     @property
     def grad(self) -> Tensor | None:
+        """What `backward` has accumulated for a leaf, or None."""
         own = local(self)
         if own._grad is UNREAD and own._tracer is not None:
             own._grad = own._tracer.read_grad(own)

@@ -58,11 +58,15 @@ class SiLU(Module):
 
 
 class Tanh(Module):
+    """`tanh(x)`."""
+
     def forward(self, x: Any) -> Tensor:
         return np.tanh(as_tensor(x))
 
 
 class Sigmoid(Module):
+    """`1 / (1 + exp(-x))`."""
+
     def forward(self, x: Any) -> Tensor:
         return expit(as_tensor(x))
 
@@ -79,6 +83,8 @@ class Softplus(Module):
 
 
 class LogSoftmax(Module):
+    """`log_softmax` along `dim`."""
+
     def __init__(self, dim: int | None = None) -> None:
         self.dim = dim
 
