@@ -49,19 +49,19 @@ def tower(outputs, inputs, order):
     """The outputs, and each order's gradients under random cotangents that require grad. None stays None."""
     levels, variables = [tree_leaves(outputs)], [x for x in inputs if x.requires_grad]
     for level in range(order):
-        ends = [x for x in levels[-1] if isinstance(x, torch.Tensor) and x.requires_grad]
+        ends = {at: x for at, x in enumerate(levels[-1]) if isinstance(x, torch.Tensor) and x.requires_grad}
         if not ends:
             break
-        cotangents = [weights(x, 100 * level + at).requires_grad_(level == 0) for at, x in enumerate(ends)]
-        is_last = level + 1 == order
-        levels.append(torch.autograd.grad(ends, variables, cotangents, create_graph=not is_last, allow_unused=True))
+        cotangents = [weights(x, 100 * level + at).requires_grad_(level == 0) for at, x in ends.items()]
+        options = {"create_graph": level + 1 < order, "allow_unused": True}
+        levels.append(torch.autograd.grad(list(ends.values()), variables, cotangents, **options))
         variables = variables + cotangents * (level == 0)
     return levels
 
 
 def assert_matches(actual, expected, where=""):
     if not isinstance(expected, torch.Tensor):
-        assert actual is None and expected is None or actual == expected, where  # noqa: RUF021
+        assert not isinstance(actual, torch.Tensor) and actual == expected, f"{where}: {actual}, not {expected}"
         return
     assert actual is not None, f"{where}: absent"
     assert actual.requires_grad == expected.requires_grad, f"{where}: requires_grad"

@@ -110,6 +110,11 @@ def test_layer_norm_is_right_at_third_order():
             assert y.item() == pytest.approx(expected, rel=1e-12)
 
 
+def test_weight_norm_is_right_at_second_order():
+    with native():
+        assert torch.autograd.gradgradcheck(compiled(lambda v, g: torch._weight_norm(v, g)), (leaf(2, 3), leaf(2, 1)))
+
+
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_changing_atom_and_edge_counts_share_one_graph(dynamic):
     model = SchNet().double()

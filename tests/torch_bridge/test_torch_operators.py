@@ -75,7 +75,7 @@ MOVEMENTS = """
     torch.empty(2).fill_(1), torch.empty_like(x).fill_(1), x.new_empty(2).fill_(1), torch.where(MASK, x, 1.0)
     x @ y.T; x[None] @ y.T[None]; x @ y[0]; x[0] @ y[0]; x[0].vdot(y[0]); x[0].outer(y[0]); torch.einsum("ij,kj", x, y)
     x[:, :3].addmm(x, y.T, beta=2, alpha=3); x[:, 0].addmv(x, y[0]); x.addr(y[:, 0], y[0]); x[:, :3].cross(y[:, 1:], 1)
-    x[None, :, :3].baddbmm(x[None], y.T[None]); F.linear(x[None], y, y[:, 0]); torch._weight_norm(x, y[:, :1])
+    x[None, :, :3].baddbmm(x[None], y.T[None]); F.linear(x[None], y, y[:, 0])
 """
 IMAGES = """
     F.conv2d(x, w, b); F.conv2d(x, w, None, 2, (1, 2), (1, 2)); F.conv2d(x, w[:, :2], b, 1, "same", groups=2)

@@ -235,7 +235,7 @@ def test_nothing_outlives_the_graph_and_nothing_is_copied():
     gc.disable()
     try:
         y = fn(x)
-        arrays = [weakref.ref(array) for array in y.grad_fn.arrays[1:]]
+        arrays = [weakref.ref(array) for array in y.grad_fn.state[1:-1]]
         assert x.data_ptr() in [array().ctypes.data for array in arrays]
         (slope,) = grad(y.sum(), x, create_graph=True)
         del y, slope

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import Graph, GraphModule, Node
 
 from stagejit.backends.registry import check_backend
@@ -31,11 +34,19 @@ def backend(
     check_backend(chosen.backend)
     keep_functions_whole(module)
     share_threads()
+    _leave_out_profiler_marks()
     try:
         return _assembled(module, inputs, chosen).forward
     except Exception as error:
         report("a whole graph", reason_of(error))
         return module.forward
+
+
+def _leave_out_profiler_marks() -> None:
+    """For this frame only. Dynamo's marks around its own prologue cost each call more than a small stage does."""
+    restoring = ExitStack()
+    InstructionTranslator.current_tx().output.add_cleanup_hook(restoring.close)
+    restoring.enter_context(torch._dynamo.config.patch(record_runtime_overhead=False))
 
 
 def _assembled(module: GraphModule, inputs: Sequence[Any], options: Options) -> GraphModule:

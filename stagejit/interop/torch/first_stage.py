@@ -9,6 +9,7 @@ from typing import NamedTuple
 from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.interop.torch.capture import Ref
 from stagejit.interop.torch.closure import HostedStage
+from stagejit.interop.torch.ports import Port
 from stagejit.interop.torch.translation import Translation
 from stagejit.ir.graph import Graph, GraphBuilder, Value
 from stagejit.ops.arithmetic import copy
@@ -18,7 +19,8 @@ from stagejit.tracing.records import Input
 
 
 class FirstStage(NamedTuple):
-    hosted: HostedStage
+    bundled: HostedStage
+    for_hooks: HostedStage
     inputs: list[Input]
     results: tuple[int, ...]  # slots; those without a gradient may be repeated, or be inputs
 
@@ -47,11 +49,11 @@ def first_stage(
         if not (tracked := {place for place in unsafe - copied if stage.requires_grad[slots[place]]}):
             break
         copied |= tracked
-    tensors = [x.operand is not None for x in inputs.values()]
+    ports = [Port(x.operand is not None, x.operand is None) for x in inputs.values()]
     watched = [slots[place] for place, is_kept in shared.items() if is_kept]
-    private = [slots[place] for place in unsafe]
-    hosted = HostedStage(CompiledStage(stage), tensors, [not flag for flag in tensors], watched, private)
-    return FirstStage(hosted, list(inputs.values()), slots[count:])
+    compiled, private = CompiledStage(stage), [slots[place] for place in unsafe]
+    bundled, for_hooks = (HostedStage(compiled, ports, slots[count:], x, watched, private) for x in (True, False))
+    return FirstStage(bundled, for_hooks, list(inputs.values()), slots[count:])
 
 
 def _with_copies(graph: Graph, places: Collection[int]) -> Graph:

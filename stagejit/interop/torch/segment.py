@@ -13,6 +13,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
+from stagejit.backends.cpu.threads import POOL
 from stagejit.closure.formulas import Formulas
 from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.capture import SYMBOLIC, Captured, Ref, refs_in
@@ -112,7 +113,8 @@ class Segment:
         is_transformed = source.call(torch._C._are_functorch_transforms_active)
         forward_level = f"{source.constant(torch.autograd.forward_ad)}._current_level"
         self._give_up(f"if {is_transformed} or {forward_level} >= 0", "'it is called in torch.func or forward mode'")
-        source.line(source.call(follow_thread_count))
+        source.line(f"if {source.call(torch.get_num_threads)} != {source.constant(POOL)}.size:")
+        source.line(f"    {source.call(follow_thread_count)}")
         results = self._call_closures(translation, values)
         for ref in updated:  # like PyTorch's batch norm, this leaves the version as it was
             source.line(f"{self._names[ref]}.data.copy_({results.pop(ref)})")
@@ -123,19 +125,18 @@ class Segment:
     def _call_closures(self, translation: Translation, values: dict[Ref, Value]) -> dict[Ref, str]:
         source, context, formulas = self._source, self._context, self._guard(translation)
         sizes = listed([f"n{number}" for number in range(len(translation.symbols))] if translation.has_sizes else [])
+        source.line(f"hooks = {source.call(torch._C._autograd._top_saved_tensors_default_hooks, 'True')}")
         calls, results = [], {}
         for members, saves in independent_groups(self._nodes, list(values)):
             outputs = {ref: values[ref] for ref in members}
-            hosted, inputs, slots = first_stage(translation, outputs, saves, context.exposed, context.options)
+            *hosts, inputs, slots = first_stage(translation, outputs, saves, context.exposed, context.options)
             arrays = [formulas.name(x.formula) for x in inputs if x.operand is None]
             tensors = [self._names[translation.refs[x.operand]] for x in inputs if x.operand is not None]
-            name = source.variable()
-            calls.append(f"{name} = {source.call(hosted.apply, listed([sizes, *arrays]), *tensors)}")
-            named = dict(zip(hosted.inputs, tensors)) | {
-                slot: f"{name}[{at}]" for at, slot in enumerate(hosted.outputs)
-            }
+            name, layout, (usual, hooked) = source.variable(), hosts[0].layout, [source.constant(x.apply) for x in hosts]
+            calls.append(f"{name} = ({hooked} if hooks else {usual})({listed([sizes, *arrays])}, {', '.join(tensors)})")
+            named = dict(zip(layout.inputs, tensors)) | {x: f"{name}[{at}]" for at, x in enumerate(layout.outputs)}
             for position, (ref, slot) in enumerate(zip(members, slots)):
-                is_taken = slot in hosted.inputs or slot in slots[:position]
+                is_taken = slot in layout.inputs or slot in slots[:position]
                 results[ref] = source.variable()
                 calls.append(f"{results[ref]} = {named[slot]}{'.contiguous().clone()' * is_taken}")
         # Nothing has happened yet, so PyTorch can start over, and raise its own error for a bad index.

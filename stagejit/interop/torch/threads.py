@@ -10,6 +10,7 @@ from stagejit.backends.cpu.threads import MOST_THREADS, POOL
 
 def share_threads() -> None:
     """Every OpenMP runtime for Unix has GCC's entry point. Without one, our own pool goes on working."""
+    follow_thread_count()
     if "backend: OpenMP" in torch.__config__.parallel_info() and not POOL.is_forked:
         with suppress(OSError, AttributeError):
             # Looked up through PyTorch's library, since the process may hold other runtimes.
@@ -17,5 +18,5 @@ def share_threads() -> None:
 
 
 def follow_thread_count() -> None:
-    if (count := torch.get_num_threads()) != POOL.size and POOL.chosen is None:
-        POOL.size = min(count, MOST_THREADS)
+    if POOL.chosen is None:
+        POOL.size = min(torch.get_num_threads(), MOST_THREADS)

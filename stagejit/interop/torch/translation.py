@@ -119,6 +119,8 @@ class Translation(Tracer):
                 raise LeftToPyTorchError("PyTorch tracks its gradient differently")
 
     def _apply(self, call: Call) -> None:
+        if call.op in VIEWS and call.args[0] not in self.tensors:
+            return  # after a write, autograd takes a view of its base again, for its own use
         if call.op not in LOWERINGS:
             raise LeftToPyTorchError(f"{call.op} is not supported")
         refs = refs_in(call.result)

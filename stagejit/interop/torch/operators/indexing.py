@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -13,7 +13,7 @@ from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.interop.torch.operators.movement import sliced
 from stagejit.interop.torch.operators.pointwise import scaled
-from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require
+from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require, with_flat_slope
 from stagejit.ir.types import INT64, Type
 from stagejit.ops.indexing import gather, scatter_add
 from stagejit.ops.movement import inverse
@@ -100,6 +100,20 @@ def _index_select(out: Type, x: Any, dim: int, index: Any) -> Any:
 def _index_add(out: Type, x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
     require(shape_of(source)[dim] == shape_of(index := index.reshape(-1))[0], "an index of another length")
     return _Places(x, [index], [dim]).added(scaled(np.moveaxis(source, dim, 0), alpha))
+
+
+def _edge_padding(source_of: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def lowering(out: Type, x: Any, widths: list[Any]) -> Any:
+        x = with_flat_slope(x)
+        for axis, before in zip(range(-1, -x.ndim - 1, -1), widths[::2]):
+            x = _index_select(out, x, axis, source_of(positions((out.shape[axis],), 0) - before, x.shape[axis] - 1))
+        return x
+
+    return lowering
+
+
+lowers("reflection_pad1d reflection_pad2d")(_edge_padding(lambda at, last: last - abs(last - abs(at))))
+lowers("replication_pad1d replication_pad2d")(_edge_padding(lambda at, last: np.clip(at, 0, last)))
 
 
 @lowers("embedding")

@@ -44,6 +44,7 @@ lowers("transpose.int", is_view=True)(lambda out, x, first, second: np.swapaxes(
 lowers("flip")(lambda out, x, axes: np.flip(x, tuple(axes)))
 
 
+@lowers("diagonal_copy")
 @lowers("diagonal", is_view=True)
 def _diagonal(out: Type, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
     matrices = np.moveaxis(x, (first, second), (-2, -1))

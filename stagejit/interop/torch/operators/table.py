@@ -53,7 +53,6 @@ def lowers(names: str, is_view: bool = False) -> Callable[[_Lowering], _Lowering
 _DECOMPOSED = """
     addmv addr baddbmm mv dot vdot linalg_cross trace stack roll rot90 repeat tril triu eye eye.m diag_embed
     pixel_shuffle pixel_unshuffle glu nll_loss_forward nll_loss2d_forward soft_margin_loss
-    reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
 """
 DECOMPOSITIONS = {op: decomposition_table[op] for op, pure in _operators(_DECOMPOSED) if op is pure}
 

@@ -1,0 +1,206 @@
+"""A closure's backward: it picks the variant of the next stage that this pass needs, and applies its closure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch.autograd import forward_ad
+
+from stagejit.closure.source import Source, listed
+from stagejit.interop.torch.calling import array_of, call_stage
+from stagejit.interop.torch.cotangents import pull_back_unusual
+from stagejit.interop.torch.inbox import Letter, Pattern, as_tensor, current_pass, letter_of, post, terms_of
+from stagejit.interop.torch.ports import Home, Layout, Port
+from stagejit.interop.torch.pruning import Pruner, exactly_needed
+from stagejit.ir.sizes import estimate
+
+_WORTH_RELEASING_BYTES = 4096  # less than this goes with the node, like the node's own memory
+
+
+class _Kind(NamedTuple):
+    """What a backward pass brings."""
+
+    is_recorded: bool
+    direct: tuple[bool | None, ...]  # for each output tensor: None without a cotangent, or whether that requires grad
+    patterns: tuple[Pattern, ...]  # of the letters in the inbox
+
+
+class _Operand(NamedTuple):
+    """In generated code, the expressions for one value."""
+
+    array: str | None
+    tensor: str | None
+    home: Home | None = None
+
+
+class Backward:
+    """`host` makes the closure of a stage."""
+
+    def __init__(self, layout: Layout, host: Callable[..., Any]) -> None:
+        self._layout, self._host, self._stage = layout, host, layout.compiled.stage
+        # For each of the node's edges, whether it is there.
+        self._edges = [self._stage.requires_grad[slot] for slot in layout.inputs] + [True] * layout.given_bundles
+        self._steps: dict[Any, Callable[..., Any]] = {}
+
+    def function(self) -> Callable[..., Any]:
+        layout = self._layout
+        names = [f"g{position}" for position in range(len(layout.outputs))]
+        source = Source("backward", ", ".join(["ctx", *names, *["_"] * layout.has_bundle]))
+        source.line("state, letters, patterns = ctx.state, (), ()")
+        if layout.has_bundle:
+            source.line(f"if state and state[-1] and (letters := state[-1].pop({source.call(current_pass)}, ())):")
+            source.line("    patterns = (letters[0][0],) if len(letters) == 1 else tuple([x[0] for x in letters])")
+        recorded = listed([f"None if {name} is None else {name}.requires_grad" for name in names])
+        plain = listed([f"None if {name} is None else False" for name in names])
+        grad_mode = source.call(torch._C.is_grad_enabled)
+        source.line(f"kind = (True, {recorded}, patterns) if {grad_mode} else (False, {plain}, patterns)")
+        Pruner(self._stage, self._edges).write(source)
+        self._write_unpacking(source)
+        arguments = f"state, saved, {listed(names)}, letters"
+        source.line(f"if {source.constant(forward_ad)}._current_level < 0:")
+        source.line(f"    try: step = {source.constant(self._steps)}[kind, needed]")
+        source.line(f"    except KeyError: step = {source.call(self._step, 'kind', 'needed')}")
+        source.line(f"    try: return step({arguments})")
+        source.line("    except (RuntimeError, TypeError): pass")  # any error but an unusual cotangent comes again
+        source.line(f"return {source.call(self._with_unusual_cotangents, 'needed', arguments)}")
+        function = source.build()
+        # A model may call `autograd.grad` in its forward, where Dynamo would trace this. It is what
+        # `torch.compiler.disable` does, without a wrapper to run on each call.
+        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+        return function
+
+    def _write_unpacking(self, source: Source) -> None:
+        """PyTorch raises here if a saved tensor has been freed or written to."""
+        layout = self._layout
+        if not layout.kept and not layout.kept_bundles:
+            source.line("saved = ()")
+            return
+        source.line("try: saved = ctx.saved_tensors")
+        source.line(f"except RuntimeError: needed, saved = {source.call(self._despite_a_write, 'ctx', 'kind')}")
+        if sum(estimate(self._stage.slots[slot].type.nbytes) for slot in layout.held) > _WORTH_RELEASING_BYTES:
+            keeps_graph = source.call(torch._C._autograd._get_current_graph_task_keep_graph)
+            source.line(f"if not {keeps_graph}: ctx.state = None")
+
+    def _despite_a_write(self, ctx: Any, kind: Any) -> tuple[tuple[bool, ...], list[Any]]:
+        """Like eager code, a partial pass fails only if it reads the tensor that was written to."""
+        needed, unread = exactly_needed(ctx.next_functions), set()
+        if list(needed) != self._edges:
+            variant, terms = self._variant(_Kind(*kind), needed)
+            read = variant.take([*self._stage.saved, *[None] * len(terms)]) if variant else ()
+            unread = {position for position, slot in enumerate(self._layout.kept) if slot not in read}
+        try:
+            return needed, [None if at in unread else x.unpack() for at, x in enumerate(ctx._raw_saved_tensors)]
+        except RuntimeError:
+            return needed, ctx.saved_tensors  # which words the error better
+
+    def _with_unusual_cotangents(
+        self, needed: tuple[bool, ...], state: Any, saved: Any, direct: Sequence[Any], letters: list[Letter]
+    ) -> tuple[Any, ...]:
+        layout, count = self._layout, len(self._stage.graph.inputs)
+        terms = [(slot - count, x) for slot, x in zip(layout.outputs, direct)] + terms_of(letters)
+
+        def pull_back(cotangents: Sequence[Any]) -> Any:
+            letter = letter_of([(output, x) for (output, _), x in zip(terms, cotangents) if x is not None])
+            kind = _Kind(torch.is_grad_enabled(), (), (letter[0],))
+            return self._step(kind, needed, delivers=False)(state, saved, (), [letter])
+
+        gradients = pull_back_unusual(pull_back, [as_tensor(term) for _, term in terms])
+        for bundle, inbox in enumerate(state[1 + len(layout.held) :][: layout.given_bundles]):
+            pairs = [(port.home, x) for port, x in zip(layout.ports, gradients) if x is not None]
+            if own := [(home.output, x) for home, x in pairs if home and home.bundle == bundle]:
+                post(inbox, letter_of(own))
+        return None, *[gradients[slot] for slot in layout.inputs], *[None] * layout.given_bundles
+
+    def _variant(self, kind: _Kind, needed: tuple[bool, ...]) -> tuple[Any, list[_Operand]]:
+        """The next stage, and the terms of the cotangents that it takes."""
+        layout, count = self._layout, len(self._stage.graph.inputs)
+        terms = [
+            (slot - count, flag, f"direct[{position}]")
+            for position, (slot, flag) in enumerate(zip(layout.outputs, kind.direct))
+            if flag is not None
+        ]
+        for at, pattern in enumerate(kind.patterns):
+            terms += [(*term, f"letters[{at}][{position}]") for position, term in enumerate(pattern, 1)]
+        terms.sort(key=lambda term: term[0])
+        wanted, bundles = dict(zip(layout.inputs, needed)), needed[len(layout.inputs) :]
+        asked = [bundles[x.home.bundle] if x.home else wanted.get(at, False) for at, x in enumerate(layout.ports[:count])]
+        flags = tuple(bool(flag) for _, flag, _ in terms) if kind.is_recorded else None
+        variant = layout.compiled.variant((tuple(output for output, *_ in terms), tuple(asked), (), flags))
+        return variant, [_Operand(text, None) if flag is None else _Operand(None, text) for _, flag, text in terms]
+
+    def _step(self, kind: Any, needed: tuple[bool, ...], delivers: bool = True) -> Callable[..., Any]:
+        """The code for one variant. Unless it `delivers` the gradients, it returns a tensor or None for each input."""
+        key = (kind, needed) if delivers else (kind, needed, delivers)
+        if key not in self._steps:
+            source = Source("step", "state, saved, direct, letters")
+            gradients = self._write_stage(source, _Kind(*kind), needed)
+            tensors = self._write_delivery(source, gradients, delivers)
+            source.line(f"return {listed(tensors)}")
+            self._steps[key] = source.build()
+        return self._steps[key]
+
+    def _saved_operand(self, slot: int) -> _Operand:
+        layout = self._layout
+        array = f"state[{1 + layout.held.index(slot)}]" if slot in layout.held else None
+        tensor = f"saved[{layout.kept.index(slot)}]" if slot in layout.kept else None
+        return _Operand(array, tensor, layout.ports[slot].home)
+
+    def _inbox(self, bundle: int) -> str:
+        return f"state[{1 + len(self._layout.held) + bundle}]"
+
+    def _write_stage(self, source: Source, kind: _Kind, needed: tuple[bool, ...]) -> Sequence[_Operand | None]:
+        """Gives the gradient by each input."""
+        variant, terms = self._variant(kind, needed)
+        if variant is None:
+            return [None] * len(self._stage.graph.inputs)
+        stage = variant.compiled.stage
+        inputs = variant.take([*map(self._saved_operand, self._stage.saved), *terms])
+        source.line("sizes = state[0]")
+        if stage.is_recorded:
+            outputs = self._write_closure(source, variant.compiled, inputs)
+        else:
+            names = [source.variable() for _ in stage.graph.outputs]
+            arrays = [
+                x.array or source.assign(array_of(source, x.tensor, value.type, kind.is_recorded))
+                for x, value in zip(inputs, stage.graph.inputs)
+            ]
+            call_stage(source, variant.compiled, arrays, names)
+            outputs = [_Operand(name, None) for name in names]
+        return variant.give([*inputs, *outputs, None])
+
+    def _write_closure(self, source: Source, compiled: Any, inputs: Sequence[_Operand]) -> list[_Operand | None]:
+        layout = self._layout
+        bundles = sorted({x.home.bundle for x in inputs if x.home})
+        homes = [x.home and x.home._replace(bundle=bundles.index(x.home.bundle)) for x in inputs]
+        ports = [Port(bool(x.tensor), bool(x.array), home) for x, home in zip(inputs, homes)]
+        hosted = self._host(compiled, ports, compiled.stage.results, layout.is_bundled)
+        given = listed(["sizes", *(x.array for x in inputs if x.array), *map(self._inbox, bundles)])
+        tokens = [f"saved[{len(layout.kept) + layout.kept_bundles.index(bundle)}]" for bundle in bundles]
+        made = source.assign(source.call(hosted.apply, given, *(x.tensor for x in inputs if x.tensor), *tokens))
+        outputs = {slot: _Operand(None, f"{made}[{at}]") for at, slot in enumerate(hosted.layout.outputs)}
+        return [outputs.get(slot) for slot in range(len(inputs), len(compiled.stage.slots))]
+
+    def _write_delivery(self, source: Source, gradients: Sequence[Any], delivers: bool) -> list[str]:
+        """The engine adds into a tensor that it alone holds, so no array may reach both it and an inbox."""
+        layout, slots = self._layout, range(len(gradients))
+        tensors = {None: "None"}
+        for x in [gradients[slot] for slot in (layout.inputs if delivers else slots)]:
+            if x not in tensors:
+                own = x.array and x.array + ".copy()" * x.array.startswith("letters")
+                tensors[x] = x.tensor or source.assign(source.call(torch.from_numpy, own))
+        if not delivers:
+            return [tensors[x] for x in gradients]
+        for bundle in range(layout.given_bundles):
+            pairs = [(port.home, x) for port, x in zip(layout.ports, gradients) if x is not None]
+            terms = [(home.output, x, tensors.get(x, x.tensor)) for home, x in pairs if home and home.bundle == bundle]
+            if any(tensor for *_, tensor in terms):
+                items = listed([f"({output}, {tensor or x.array})" for output, x, tensor in terms])
+                source.line(source.call(post, self._inbox(bundle), source.call(letter_of, items)))
+            elif terms:
+                pattern = source.constant(tuple((output, None) for output, *_ in terms))
+                source.line(source.call(post, self._inbox(bundle), listed([pattern, *(x.array for _, x, _ in terms)])))
+        return ["None", *(tensors[gradients[slot]] for slot in layout.inputs), *["None"] * layout.given_bundles]
