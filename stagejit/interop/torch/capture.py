@@ -155,6 +155,9 @@ class _Recorder(TorchDispatchMode):
         else:
             given = self.refs((args, kwargs))
         result = op(*args, **kwargs)
+        if op is aten.detach.default and given[0][0] not in self.current.operands and not args[0].requires_grad:
+            self._refs[id(result)] = given[0][0], result  # how a new tensor reaches Python, not a gradient stop
+            return result
         reshapes = torch.Tag.inplace_view in op.tags
         if reshapes:
             self.ref(result, is_new=True)
@@ -178,6 +181,11 @@ class _Recorder(TorchDispatchMode):
         # Autograd doesn't track what these make, so they must act on a temporary.
         if (reshapes or call.op.__name__.startswith("unsafe_")) and call.args[0] in self.current.operands:
             self.refuse(f"{call.op} is not supported")
+        written = call.args[0] if call.is_inplace else None
+        while isinstance(written, Ref) and written.view_of:
+            if written.view_of.op is aten.detach.default:  # it would get a history that its base doesn't have
+                self.refuse("it writes to a detached tensor")
+            written = written.view_of.args[0]
         if call.grad_enabled and not self.current.grad_enabled:
             self.refuse("it changes the grad mode")
 
