@@ -8,10 +8,6 @@ import torch
 import torch.nn.functional as F
 from bridge_harness import assert_matches, leaf, native, tower
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves
-
-from stagejit.interop.torch import backend
-from stagejit.interop.torch.operators import DECOMPOSITIONS, LOWERINGS
 
 POINTS = [-1e4, -100, -30, -6, -3, -1, -0.5, -1e-3, 0, 1e-3, 0.3, 0.5, 1, 2, 3, 6, 20, 30, 100, 1e4]
 INDEX, ROWS = torch.tensor([2, 0, 2, 1]), torch.tensor([[2, 0, 2, 1], [0, 0, 1, 1], [1, 2, 0, 0]])
@@ -22,14 +18,15 @@ NAMES = {"torch": torch, "F": F, "math": math, "operator": operator, "INDEX": IN
 # Expressions, separated by semicolons, in the operands of their group.
 UNARY = """
     x.abs(); x.sqrt(); x.exp(); x.exp2(); x.expm1(); x.log(); x.log2(); x.log10(); x.log1p(); x.sin(); x.cos(); x.tan()
-    x.sinh(); x.cosh(); x.tanh(); x.asin(); x.acos(); x.atan(); x.asinh(); x.abs().acosh(); x.atanh(); x.floor(); x.ceil()
-    x.trunc(); x.round(); x.frac(); x.sign(); x.sgn(); x.deg2rad(); x.rad2deg(); -x; x.reciprocal(); x.rsqrt()
+    x.sinh(); x.cosh(); x.tanh(); x.asin(); x.acos(); x.atan(); x.asinh(); x.abs().acosh(); x.atanh(); x.floor()
+    x.ceil(); x.trunc(); x.round(); x.frac(); x.sign(); x.sgn(); x.deg2rad(); x.rad2deg(); -x; x.reciprocal(); x.rsqrt()
     x.sigmoid(); x.erf(); x.erfc(); (x.abs() + 0.5).lgamma(); (x.abs() + 0.5).digamma(); x.square(); x**3; x**0; x**1
-    x**-1; x**-0.5; x**0.5; x**2.5; x**9; 2**x; 1 - x; x / 3; x % 2; x.fmod(2); x.detach() // 2; x.div(2, rounding_mode="trunc")
-    x.clamp(-1, 1); x.clamp(min=0); x.clamp_min(0.5); x.clamp_max(0.5); x.clamp(2, 1); x.log().nan_to_num(); x.relu()
-    F.threshold(x, 1, 2); F.leaky_relu(x); F.hardtanh(x); F.relu6(x); F.hardswish(x); F.elu(x); F.elu(x, 2); F.selu(x)
-    F.celu(x, 2); F.softplus(x); F.softplus(x, 2, 6); F.gelu(x); F.gelu(x, approximate="tanh"); F.silu(x); F.mish(x)
-    F.logsigmoid(x); F.hardshrink(x); F.softshrink(x); F.softsign(x); F.tanhshrink(x); x * x.detach(); x.clone().relu_()
+    x**-1; x**-0.5; x**0.5; x**2.5; x**9; 2**x; 1 - x; x / 3; x % 2; x.fmod(2); x.detach() // 2
+    x.div(2, rounding_mode="trunc"); x.clamp(-1, 1); x.clamp(min=0); x.clamp_min(0.5); x.clamp_max(0.5); x.clamp(2, 1)
+    x.log().nan_to_num(); x.relu(); F.threshold(x, 1, 2); F.leaky_relu(x); F.hardtanh(x); F.relu6(x); F.hardswish(x)
+    F.elu(x); F.elu(x, 2); F.selu(x); F.celu(x, 2); F.softplus(x); F.softplus(x, 2, 6); F.gelu(x)
+    F.gelu(x, approximate="tanh"); F.silu(x); F.mish(x); F.logsigmoid(x); F.hardshrink(x); F.softshrink(x)
+    F.softsign(x); F.tanhshrink(x); x * x.detach(); x.clone().relu_()
     x.isnan(), x.isinf(), x.isfinite(), x.signbit(), (x > 0).logical_not(), x.int(), x.float(), x.bool()
 """
 BINARY = """
@@ -53,27 +50,29 @@ REDUCTIONS = """
     x.cumprod(1); x.softmax(1); (100 * x).softmax(0); x.log_softmax(1); (100 * x).log_softmax(1); (x > 0).sum(1)
     x.masked_fill(~MASK, -math.inf).softmax(1); torch.ops.aten._safe_softmax(x.masked_fill(x == 0, -math.inf), 1)
     F.cross_entropy(x, INDEX[:3]); F.cross_entropy(x, INDEX[:3], x[2].detach().abs(), ignore_index=0)
-    F.cross_entropy(x.view(1, 3, 2, 2), INDEX.view(1, 2, 2)); F.mse_loss(x, x.sin()); F.cosine_similarity(x + 1, x.cos())
+    F.cross_entropy(x.view(1, 3, 2, 2), INDEX.view(1, 2, 2)); F.mse_loss(x, x.sin())
+    F.cosine_similarity(x + 1, x.cos())
 """
 MOVEMENTS = """
     x.view(2, 6).sin(); x.t().reshape(-1).sin(); x[None].squeeze().sin(); x[:, None].squeeze(1).sin(); x[...].sin()
     x[None].squeeze((0, 1)).sin(); x[:1].expand(2, 4).sin(); x.permute(1, 0).sin(); x.transpose(0, 1).sin(); x.flip(1)
     x.diagonal(1).sin(); x.diagonal(-1).sin(); x[-2:, ::2].sin(); x[:, 4:].sin(); x[-1].sin(); x.split(3, 1)[1].sin()
-    x.split([1, 3], 1)[1].sin(); x.unbind(1)[2].sin(); torch.cat([x, y.float()], 1); torch.stack([x, y], 1); x.roll(1, 1)
-    F.pad(x, (1, 2, -1, 1), value=2); F.pad(x, (2, 1), "reflect"); F.pad(x, (2, 1), "replicate"); x.rot90()
-    F.pad(x[None], (1, 2, 1, 0), "reflect"); F.pad(x[None], (1, 2, 1, 0), "replicate"); x.repeat(2, 1, 2); x.tril()
-    x.triu(1); x[0].diag_embed(); x[:, :3].trace(); F.pixel_shuffle(x.view(4, 1, 3), 2); F.glu(x)
-    F.pixel_unshuffle(x.view(1, 2, 6), 2); x[INDEX]; x[:, INDEX - 3]; x[INDEX, INDEX]; x.view(3, 2, 2)[INDEX, :, INDEX % 2]
-    x.index_select(1, INDEX); x.index_add(1, INDEX, y, alpha=2); x.gather(0, ROWS); x.gather(1, ROWS[:2])
-    x.scatter_add(0, ROWS, y); x.scatter(1, ROWS[:, :1], y[:, :1]); x.scatter(1, ROWS, 2.0); F.embedding(ROWS, x)
-    F.embedding(ROWS, x, padding_idx=2); x.index_put((INDEX,), y[0], accumulate=True); x.index_put((INDEX[:2],), y[:2])
-    x.index_put((MASK,), y.sum()); x.masked_fill(MASK, 2); x.masked_fill(MASK, y.sum()); x.clone().copy_(y[0])
-    x.clone().fill_(2); x.clone().fill_(y.sum()); x.clone().zero_(); x * torch.tensor([1.0, 2, 3, 4])
+    x.split([1, 3], 1)[1].sin(); x.unbind(1)[2].sin(); torch.cat([x, y.float()], 1); torch.stack([x, y], 1)
+    x.roll(1, 1); F.pad(x, (1, 2, -1, 1), value=2); F.pad(x, (2, 1), "reflect"); F.pad(x, (2, 1), "replicate")
+    x.rot90(); F.pad(x[None], (1, 2, 1, 0), "reflect"); F.pad(x[None], (1, 2, 1, 0), "replicate"); x.repeat(2, 1, 2)
+    x.tril(); x.triu(1); x[0].diag_embed(); x[:, :3].trace(); F.pixel_shuffle(x.view(4, 1, 3), 2); F.glu(x)
+    F.pixel_unshuffle(x.view(1, 2, 6), 2); x[INDEX]; x[:, INDEX - 3]; x[INDEX, INDEX]
+    x.view(3, 2, 2)[INDEX, :, INDEX % 2]; x.index_select(1, INDEX); x.index_add(1, INDEX, y, alpha=2); x.gather(0, ROWS)
+    x.gather(1, ROWS[:2]); x.scatter_add(0, ROWS, y); x.scatter(1, ROWS[:, :1], y[:, :1]); x.scatter(1, ROWS, 2.0)
+    F.embedding(ROWS, x); F.embedding(ROWS, x, padding_idx=2); x.index_put((INDEX,), y[0], accumulate=True)
+    x.index_put((INDEX[:2],), y[:2]); x.index_put((MASK,), y.sum()); x.masked_fill(MASK, 2)
+    x.masked_fill(MASK, y.sum()); x.clone().copy_(y[0]); x.clone().fill_(2); x.clone().fill_(y.sum()); x.clone().zero_()
+    x * torch.tensor([1.0, 2, 3, 4])
     x + torch.zeros(4) + torch.ones(4) + torch.full((4,), 2) + torch.arange(4) + torch.arange(1, 5) + torch.eye(3, 4)
     x + torch.arange(0, 2, 0.5, dtype=x.dtype) + torch.linspace(0, 1, 4, dtype=x.dtype) + torch.eye(4)[0]
     torch.zeros_like(x), torch.ones_like(x), torch.full_like(x, 2), x.new_zeros(2), x.new_ones(2), x.new_full((2,), 3)
-    torch.empty(2).fill_(1), torch.empty_like(x).fill_(1), x.new_empty(2).fill_(1), torch.where(MASK, x, 1.0)
-    x @ y.T; x[None] @ y.T[None]; x @ y[0]; x[0] @ y[0]; x[0].vdot(y[0]); x[0].outer(y[0]); torch.einsum("ij,kj", x, y)
+    torch.empty(2).fill_(1), torch.empty_like(x).fill_(1), x.new_empty(2).fill_(1), torch.where(MASK, x, 1.0); x @ y.T
+    x[None] @ y.T[None]; x @ y[0]; x[0] @ y[0]; x[0].vdot(y[0]); x[0].outer(y[0]); torch.einsum("ij,kj", x, y)
     x[:, :3].addmm(x, y.T, beta=2, alpha=3); x[:, 0].addmv(x, y[0]); x.addr(y[:, 0], y[0]); x[:, :3].cross(y[:, 1:], 1)
     x[None, :, :3].baddbmm(x[None], y.T[None]); F.linear(x[None], y, y[:, 0])
 """

@@ -127,7 +127,9 @@ class Backward:
             terms += [(*term, f"letters[{at}][{position}]") for position, term in enumerate(pattern, 1)]
         terms.sort(key=lambda term: term[0])
         wanted, bundles = dict(zip(layout.inputs, needed)), needed[len(layout.inputs) :]
-        asked = [bundles[x.home.bundle] if x.home else wanted.get(at, False) for at, x in enumerate(layout.ports[:count])]
+        asked = [
+            bundles[x.home.bundle] if x.home else wanted.get(at, False) for at, x in enumerate(layout.ports[:count])
+        ]
         flags = tuple(bool(flag) for _, flag, _ in terms) if kind.is_recorded else None
         variant = layout.compiled.variant((tuple(output for output, *_ in terms), tuple(asked), (), flags))
         return variant, [_Operand(text, None) if flag is None else _Operand(None, text) for _, flag, text in terms]

@@ -278,10 +278,9 @@ class _Capture(Interpreter):
             each.reason = ""  # such as a change of mode, or an assertion
         elif not all(x is None or isinstance(x, torch.Tensor) for x in tree_leaves(value)):
             recorder.refuse("it returns more than tensors")
-        elif unbacked := {x for tensor in tensors for x in free_unbacked_symbols(tensor)}:
-            if not unbacked <= {x for ref in each.operands for x in symbols_of(ref)} | self.binders.keys():
-                each.reason = "the size of its result depends on data"
-                return tree_map_only(torch.Tensor, lambda x: _stand_in(x, x.requires_grad), example)
+        elif set(free_unbacked_symbols(tensors)) - symbols_of(list(each.operands)) - self.binders.keys():
+            each.reason = "the size of its result depends on data"
+            return tree_map_only(torch.Tensor, lambda x: _stand_in(x, x.requires_grad), example)
         return value
 
 

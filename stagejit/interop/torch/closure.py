@@ -46,7 +46,9 @@ class HostedStage:
         for slot in range(len(inputs), len(stage.slots)):
             is_tracked = stage.requires_grad[slot]
             is_tensor = slot in results or (is_tracked and not is_bundled)
-            ports.append(Port(is_tensor, True, Home(given, slot - len(inputs)) if is_tracked and not is_tensor else None))
+            ports.append(
+                Port(is_tensor, True, Home(given, slot - len(inputs)) if is_tracked and not is_tensor else None)
+            )
         kept = [slot for slot in dict.fromkeys([*stage.saved, *watched]) if ports[slot].is_tensor]
         self.layout = Layout(compiled, ports, given, [slot for slot in kept if slot not in private], is_bundled)
         self.apply = self._forward(private)

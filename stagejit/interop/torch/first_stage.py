@@ -57,7 +57,7 @@ def first_stage(
 
 
 def _with_copies(graph: Graph, places: Collection[int]) -> Graph:
-    """It reads a private copy of each such input, which is one more result, and gives out a copy of each such result."""
+    """It reads a private copy of each such input, as one more result, and gives out a copy of each such result."""
     builder = GraphBuilder(graph.stage, graph.inputs)
     renamed = {value: builder(copy, value) for place, value in enumerate(graph.inputs) if place in places}
     private = list(renamed.values())

@@ -43,7 +43,9 @@ class Pruner:
     """A small stage stops asking about an input once the engine has raised for it, in the same kind of pass."""
 
     def __init__(self, stage: Stage, edges: Sequence[bool]) -> None:
-        self._is_small = sum(estimate(node.output.type.nbytes) for node in stage.graph.nodes) < _WORTH_AN_EXCEPTION_BYTES
+        self._is_small = (
+            sum(estimate(node.output.type.nbytes) for node in stage.graph.nodes) < _WORTH_AN_EXCEPTION_BYTES
+        )
         self._edges = edges
         self._assumed: dict[Any, list[bool]] = {}
 

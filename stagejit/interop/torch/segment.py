@@ -132,7 +132,11 @@ class Segment:
             *hosts, inputs, slots = first_stage(translation, outputs, saves, context.exposed, context.options)
             arrays = [formulas.name(x.formula) for x in inputs if x.operand is None]
             tensors = [self._names[translation.refs[x.operand]] for x in inputs if x.operand is not None]
-            name, layout, (usual, hooked) = source.variable(), hosts[0].layout, [source.constant(x.apply) for x in hosts]
+            name, layout, (usual, hooked) = (
+                source.variable(),
+                hosts[0].layout,
+                [source.constant(x.apply) for x in hosts],
+            )
             calls.append(f"{name} = ({hooked} if hooks else {usual})({listed([sizes, *arrays])}, {', '.join(tensors)})")
             named = dict(zip(layout.inputs, tensors)) | {x: f"{name}[{at}]" for at, x in enumerate(layout.outputs)}
             for position, (ref, slot) in enumerate(zip(members, slots)):

@@ -144,7 +144,7 @@ def _comparison(compare: Callable[..., Any]) -> Callable[..., Any]:
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     lowers(f"{_name}.Tensor {_name}.Scalar")(_comparison(getattr(operator, _name)))
 for _name in ("logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "signbit"):
-    lowers(_name)(lambda out, *operands, function=getattr(np, _name): function(*operands))
+    lowers(_name)(lambda out, *operands, name=_name: getattr(np, name)(*operands))
 
 
 @lowers("where.self")
