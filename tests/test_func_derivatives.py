@@ -1,5 +1,7 @@
 """`sj.func`'s derivatives and their compositions, against mathematics and JAX."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,6 +110,46 @@ def test_perturbations_are_not_confused(jit):
 
     for x in (sj.tensor(3.0), leaf(3.0)):
         assert [float(y) for y in jit(cases)(x)] == [1, 6, 1, 9, 18, 3, 9, 72, 3]
+
+
+class Slope(sj.Function):
+    """The derivative of `x**4`, with a backward that nests transforms on a saved argument."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return 4 * x**3
+
+    @staticmethod
+    @sj.enable_grad()
+    def backward(ctx, g):
+        return g * func.hessian(lambda y: y**4)(*ctx.saved_tensors)
+
+
+@sj.traceable
+class Triple(sj.Function):
+    forward = staticmethod(lambda ctx, x: 3 * x)
+    backward = staticmethod(lambda ctx, g: func.vjp(lambda y: 3 * y, 1.0)[1](g))
+
+
+@all_modes
+def test_a_backward_may_use_transforms(jit):
+    found = jit(lambda x: (func.grad(Slope.apply)(x), func.jvp(Slope.apply, (x,), (x,))[1]))(np.array(2.0))
+    assert_same(found, [48.0, 96.0])
+    assert func.hessian(jit(lambda x: Triple.apply(x) ** 2))(1.0) == 18
+
+
+def test_a_tensor_that_escaped_can_be_differentiated_by_again():
+    kept = []
+    func.grad(lambda x: kept.append(2 * x) or x)(1.0)
+    assert func.hessian(lambda x: x**3)(kept[0]) == 12
+    assert func.grad(lambda x: func.grad(lambda y: x * x * y)(1.0))(kept[0]) == 4
+
+
+def test_a_trace_of_a_value_is_not_reused_for_its_gradient():
+    trace, _ = sj.trace(lambda x: func.vjp(np.sin, x)[0] + x, (sj.tensor(0.0),), nderivs=1)
+    with pytest.raises(ValueError, match="gradients that it was traced with"):
+        trace(leaf(0.0))
 
 
 def test_arrays_in_give_arrays_out():
@@ -241,6 +283,18 @@ def test_a_vjp_taken_outside_is_not_frozen_into_a_trace():
 def test_chunks_give_the_same_jacobian():
     x = normal(5)
     assert_close(array(func.jacobian(lambda x: x * x.sum(), chunk_size=2)(x)), np.eye(5) * x.sum() + x[:, None])
+
+
+def test_chunks_bound_the_memory_of_a_tall_jacobian():
+    t = normal(2000)
+    tracemalloc.start()
+    try:
+        found = func.jacobian(lambda p: p[0] * t + p[1], chunk_size=50)(np.ones(2))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_close(found, np.stack([t, np.ones_like(t)], 1))
+    assert peak < t.size * t.nbytes / 4
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,10 @@ def test_axes_and_nesting(jit):
     assert_close(table, x[0][:, None] - w)
 
 
+def test_a_shared_array_of_labels_is_left_as_it_is():
+    assert vmap(lambda x, names: x * len(names[1]), (0, None))(np.ones(2), np.array(["H", "He"])).tolist() == [2, 2]
+
+
 @pytest.mark.parametrize("size", [0, 1])
 def test_small_batches(size):
     f = sj.compile(lambda x, i: (x @ np.eye(3))[i].sum() + x.max(), backend="numpy")
@@ -339,7 +343,7 @@ W, ONES = leaf(2.0), np.ones((2, 3))
         (lambda: vmap(lambda x: x[0].item())(ONES), TracingError, "can't branch"),
         (lambda: vmap(lambda x: x[x > 0])(ONES), TracingError, "boolean mask"),
         (lambda: vmap(lambda x: x.numpy())(ONES), TracingError, "ndarray"),
-        (lambda: vmap(_write_to, (None, 0))(sj.tensor(ONES[0]), ONES), TracingError, "wrote to"),
+        (lambda: vmap(_write_to, (None, 0))(sj.tensor(ONES[0]), ONES), TracingError, r"test_vmap.py.*wrote to"),
         (lambda: vmap(lambda x: _write_to(x[1:], 1))(ONES), TracingError, "wrote to"),
         (lambda: vmap(lambda x: (x * W).sum().backward())(ONES), TracingError, "func.grad"),
         (lambda: vmap(lambda x: sj.grad(x.sum() * W, W))(ONES * W), GradientError, "history"),

@@ -54,7 +54,7 @@ def seen_from_outside(
     def backward(own: Any, *cotangents: Any) -> list[Any]:
         again, inner = Batcher(size), copy(own)
         given = [None if x is None else read(x) for x in (*own.saved_tensors, *cotangents)]
-        with again.inside():
+        with again:
             # Copies, since a backward may write to what it is given.
             lanes = [x and wrap(read(again.argument(x, flag))) for x, flag in zip(given, flags + [True] * len(given))]
             vars(inner).update(unflatten(tree, iter((others | dict(zip(places, lanes))).values())))

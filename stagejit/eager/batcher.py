@@ -76,7 +76,10 @@ def first_example(data: Any) -> Any:
 
 
 class Batcher(Batching):
-    """`draws` has the random values of an earlier chunk of the same batch, if they are to be the same."""
+    """The mapped function runs in a `with` block of it.
+
+    `draws` has the random values of an earlier chunk of the same batch, if they are to be the same.
+    """
 
     def __init__(self, size: int, randomness: str = "error", draws: Sequence[Var] = ()) -> None:
         self.size, self.parent, self._trace = size, TRACER.get(), running_trace()
@@ -89,14 +92,16 @@ class Batcher(Batching):
 
     # The two sides
 
-    @contextmanager
-    def inside(self) -> Iterator[None]:
-        with _running(self):
-            try:
-                yield
+    def __enter__(self) -> None:
+        self._token = TRACER.set(self)
+
+    def __exit__(self, error: type[BaseException] | None, *_details: object) -> None:
+        try:
+            if error is None:
                 self._check_unchanged()
-            finally:  # each of these is in a reference cycle with the batcher
-                self._proxies, self._outer, self._initial = {}, {}, {}
+        finally:
+            TRACER.reset(self._token)
+            self._proxies, self._outer, self._initial = {}, {}, {}  # each is in a reference cycle with the batcher
 
     def _check_unchanged(self) -> None:
         if any(read(x).data is not data for x, data in self._initial.items()):
@@ -199,7 +204,7 @@ class Batcher(Batching):
         return tensor in self._outer
 
     def start_gradient(self, proxy: Tensor) -> None:
-        if read(proxy).data is self._initial[proxy]:  # or else it has been written to, which `inside` reports
+        if read(proxy).data is self._initial[proxy]:  # or else it has been written to, which is reported at the end
             with self.outside():
                 proxy._var = read(self._outer[proxy].requires_grad_())
             self._initial[proxy] = proxy._var.data

@@ -32,6 +32,10 @@ def _axis(dim: Any, rank: int, name: str) -> int:
     return normalize_axis_index(int(dim), rank, name)
 
 
+def _holds_numbers(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
+
+
 def _beside(var: Var, remote: Var | None) -> Var:
     return var if remote is None or library_of(var.data) else placed_like(var, remote)
 
@@ -60,7 +64,7 @@ def _mapped(fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, rand
     # As in a compiled function, arrays become tensors on the others' device. So a mapped index can be looked up in one.
     leaves = [Tensor(x) if library_of(x) else x for x in leaves]
     remote = next((var for x in leaves if isinstance(x, Tensor) and library_of((var := read(x)).data)), None)
-    leaves = [wrap(_beside(as_var(x), remote)) if isinstance(x, np.ndarray) else x for x in leaves]
+    leaves = [wrap(_beside(as_var(x), remote)) if _holds_numbers(x) else x for x in leaves]
     batches, size = _batches(leaves, dims, list(paths(tree.children[0], "args")))
     spans = [Span(0, size)]
     if chunk is not None and size > chunk:
@@ -71,7 +75,7 @@ def _mapped(fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, rand
         batcher, parts = Batcher(span.length, randomness, draws), batches
         if len(spans) > 1:
             parts = {at: record(slice_, x, window=along(x.shape, 0, span)) for at, x in batches.items()}
-        with batcher.inside():
+        with batcher:
             given = [batcher.argument(parts[at]) if at in parts else leaf for at, leaf in enumerate(leaves)]
             args, kwargs = unflatten(tree, iter(given))
             results, result_tree = flatten(fn(*args, **kwargs))

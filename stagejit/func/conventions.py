@@ -1,6 +1,6 @@
 """What the transforms accept, and what they give back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any
 
@@ -8,34 +8,9 @@ import numpy as np
 
 from stagejit.devices import library_of
 from stagejit.eager.handle import read, read_in_mode
-from stagejit.eager.tape import Edge, Leaf, TapeNode, Var
+from stagejit.eager.tape import Var
 from stagejit.eager.tensor import Tensor
 from stagejit.trees import Tree, flatten, unflatten
-
-
-class Perturbation(TapeNode):
-    """The start of a transform's own tape, for an argument that required no grad."""
-
-    __slots__ = ("is_live",)
-
-    def __init__(self) -> None:
-        super().__init__(())
-        self.is_live = True  # while the transform's function runs
-
-
-def is_watched(edges: Iterable[Edge | None]) -> bool:
-    """Whether an enclosing transform, or the user's own backward pass, could differentiate these values."""
-    unvisited = [edge[0] for edge in edges if edge]
-    seen = set(unvisited)
-    while unvisited:
-        node = unvisited.pop()
-        if isinstance(node, Leaf) or (type(node) is Perturbation and node.is_live):
-            return True
-        for edge in node.edges:
-            if edge is not None and edge[0] not in seen:
-                seen.add(edge[0])
-                unvisited.append(edge[0])
-    return False
 
 
 def is_numeric(leaf: Any) -> bool:

@@ -13,7 +13,7 @@ from stagejit.eager.handle import read
 from stagejit.eager.opaque import transposable_backwards
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import Var, owned, record
-from stagejit.eager.tensor import Tensor, wrap
+from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import GradientError
 from stagejit.func.batched import check_chunk_size, vmap
 from stagejit.func.conventions import delivered, transform_of
@@ -118,16 +118,17 @@ def _blocks(run: Linearised, position: int, chunk_size: int | None) -> list[Var]
     """The Jacobian of one output by each input. The other outputs get no cotangent, rather than zeros."""
     output = run.outputs.vars[position]
 
-    def row(cotangent: Tensor) -> list[Tensor]:
-        cotangents = [read(cotangent) if at == position else None for at in range(len(run.outputs.vars))]
+    def row(cotangent: Var) -> list[Tensor]:
+        cotangents = [cotangent if at == position else None for at in range(len(run.outputs.vars))]
         return list(map(wrap, run.gradients(cotangents)))
 
     if (count := math.prod(output.shape)) == 1:
-        rows = row(wrap(constant_like(1, output)))
-    else:
-        shape = tuple(map(operator.index, (count, *output.shape)))
-        basis = placed_like(owned(np.eye(shape[0], dtype=output.dtype).reshape(shape)), output)
-        rows = vmap(row, chunk_size=chunk_size)(wrap(basis))
+        rows = row(constant_like(1, output))
+    else:  # the cotangents are made chunk by chunk, since all of them are the square of the output's size
+        numbers = np.arange(operator.index(count)).reshape(tuple(map(operator.index, output.shape)))
+        places = wrap(placed_like(owned(numbers), output))
+        by_place = vmap(lambda at: row(converted(read(at == places), output.dtype)), chunk_size=chunk_size)
+        rows = by_place(places.ravel())
     return [reshaped(record, read(x), output.shape + own.shape) for x, own in zip(rows, run.inputs.vars)]
 
 

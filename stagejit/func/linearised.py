@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stagejit.eager.batcher import Batcher, Lane
+from stagejit.eager.batcher import Batcher
 from stagejit.eager.context import GRAD_ENABLED, TRACER, enable_grad, running_trace
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import read
 from stagejit.eager.placement import placed_like
-from stagejit.eager.tape import Var, new_var, plain_apply, record, stopped
+from stagejit.eager.tape import Var, new_var, plain_apply, stopped
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import TracingError
-from stagejit.func.conventions import Perturbation, as_var, is_numeric, is_watched, leaves_like
-from stagejit.ops.arithmetic import copy
+from stagejit.func.conventions import as_var, is_numeric, leaves_like
+from stagejit.func.perturbations import is_watched, perturbed, watching
 from stagejit.ops.shaping import filled
 from stagejit.tracing.records import NeedsEagerError
 from stagejit.tracing.tracer import Tracer
@@ -57,16 +57,6 @@ class Floats:
         return [placed_like(converted(var, own.dtype), own) for var, own in zip(given, self.vars)]
 
 
-def _perturbed(var: Var) -> Var:
-    """The same value at a new place on the tape, so that no other use of it is taken for this one."""
-    if var.edge is not None:
-        return record(copy, var)
-    batcher = TRACER.get()
-    # The lane spares the tape outside from recording what nobody there can differentiate.
-    data = Lane(batcher, var, False) if isinstance(batcher, Batcher) and not batcher.owns(var) else var.data
-    return new_var((data, (Perturbation(), 0)))
-
-
 def _settled(var: Var, keeps_edge: bool) -> Tensor:
     return wrap(var if keeps_edge else stopped(var.data))
 
@@ -76,20 +66,17 @@ class Linearised:
 
     def __init__(self, fn: Callable[[Any], Any], primals: Any, has_aux: bool = False, name: str = "primals") -> None:
         self.inputs, self._tracer = Floats(primals, name), TRACER.get()
-        starts = list(map(_perturbed, self.inputs.vars))
+        if self._tracer:
+            self._tracer.note_gradient((), ())  # what is stopped below depends on what requires grad
+        starts = list(map(perturbed, self.inputs.vars))
         self._targets = [var.edge for var in starts if var.edge]
-        try:
-            with enable_grad():
-                returned, aux = fn(self.inputs.tensors(starts)), None
-                if has_aux:
-                    if not isinstance(returned, tuple | list) or len(returned) != 2:
-                        raise TypeError("with has_aux=True, the function must return a pair: (result, aux)")
-                    returned, aux = returned
-                self.outputs = Floats(returned, "result")
-        finally:
-            for node, _ in self._targets:
-                if type(node) is Perturbation:
-                    node.is_live = False
+        with enable_grad(), watching(self._targets):
+            returned, aux = fn(self.inputs.tensors(starts)), None
+            if has_aux:
+                if not isinstance(returned, tuple | list) or len(returned) != 2:
+                    raise TypeError("with has_aux=True, the function must return a pair: (result, aux)")
+                returned, aux = returned
+            self.outputs = Floats(returned, "result")
         self._is_watched = GRAD_ENABLED.get() and is_watched(var.edge for var in self.outputs.vars)
         leaves, tree = flatten(aux)
         kept = GRAD_ENABLED.get() and is_watched(read(x).edge for x in leaves if isinstance(x, Tensor))

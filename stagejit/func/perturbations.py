@@ -1,0 +1,53 @@
+"""Where a transform's own tape starts, and whether anything outside could differentiate what it computes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from stagejit.eager.batcher import Batcher, Lane
+from stagejit.eager.context import TRACER
+from stagejit.eager.tape import Edge, TapeNode, Var, new_var, record
+from stagejit.ops.arithmetic import copy
+
+# The arguments of the transforms whose functions are running. Not a context variable: one may start a thread.
+_LIVE: set[TapeNode] = set()
+
+
+class _Perturbation(TapeNode):
+    """The start for an argument that required no grad. Once its transform has returned, nobody asks for it."""
+
+    __slots__ = ()
+
+
+def perturbed(var: Var) -> Var:
+    """The same value at a new place on the tape, so that no other use of it is taken for this one."""
+    if var.edge is not None:
+        return record(copy, var)
+    batcher = TRACER.get()
+    # The lane spares the tape outside from recording what nobody there can differentiate.
+    data = Lane(batcher, var, False) if isinstance(batcher, Batcher) and not batcher.owns(var) else var.data
+    return new_var((data, (_Perturbation(()), 0)))
+
+
+@contextmanager
+def watching(edges: Sequence[Edge]) -> Iterator[None]:
+    nodes = {node for node, _ in edges}
+    _LIVE.update(nodes)
+    try:
+        yield
+    finally:
+        _LIVE.difference_update(nodes)
+
+
+def is_watched(edges: Iterable[Edge | None]) -> bool:
+    """Whether a running transform, or any backward pass but a finished transform's, could differentiate these."""
+    unvisited = [edge[0] for edge in edges if edge]
+    seen = set(unvisited)
+    while unvisited:
+        node = unvisited.pop()
+        if node in _LIVE or not (node.edges or type(node) is _Perturbation):
+            return True
+        for edge in node.edges:
+            if edge is not None and edge[0] not in seen:
+                seen.add(edge[0])
+                unvisited.append(edge[0])
+    return False
