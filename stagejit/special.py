@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import scipy.special
-from scipy.special import digamma, erf, erfc, expit, gammaln, log_expit, logit, xlog1py, xlogy
+from scipy.special import digamma, erf, erfc, expit, gammaln, log_expit, logit, ndtr, xlog1py, xlogy
 
-from stagejit.eager.numpy_api.arguments import as_array, holds_tensor
+from stagejit.eager.numpy_api.arguments import as_array, floating, holds_tensor
 from stagejit.eager.numpy_api.special import log_sum_exp
 from stagejit.eager.numpy_api.ufuncs import applied, promoted, tensors_of, weak_operand, where
 from stagejit.eager.tensor import Tensor
@@ -30,6 +30,7 @@ __all__ = [
     "log_softmax",
     "logit",
     "logsumexp",
+    "ndtr",
     "polygamma",
     "softmax",
     "xlog1py",
@@ -39,18 +40,13 @@ __all__ = [
 _Axes = int | tuple[int, ...] | None
 
 
-def _floating(x: Any) -> Tensor:
-    x = as_array(x)
-    return x if x.dtype.kind == "f" else x.astype(np.float64)
-
-
 def polygamma(n: Any, x: Any) -> Any:
     """The `n`th derivative of `digamma`. With a tensor, `n` is one integer, and float32 stays float32."""
     if not holds_tensor(x):
         return scipy.special.polygamma(n, x)
     if np.ndim(n):
         raise UnsupportedError("the order of polygamma of a tensor must be one integer")
-    return applied(gamma.polygamma, _floating(x), order=checked_order(operator.index(n)))
+    return applied(gamma.polygamma, floating(x), order=checked_order(operator.index(n)))
 
 
 def logsumexp(a: Any, axis: _Axes = None, b: Any = None, keepdims: bool = False, return_sign: bool = False) -> Any:
@@ -58,9 +54,9 @@ def logsumexp(a: Any, axis: _Axes = None, b: Any = None, keepdims: bool = False,
     if not holds_tensor([a, b]):
         return scipy.special.logsumexp(a, axis, b, keepdims, return_sign)
     if b is None and not return_sign:
-        return log_sum_exp(_floating(a), axis, keepdims)
+        return log_sum_exp(floating(a), axis, keepdims)
     given = [weak_operand(as_array(x) if holds_tensor(x) else x) for x in (a, 1 if b is None else b)]
-    a, b = map(_floating, tensors_of(promoted(given)))
+    a, b = map(floating, tensors_of(promoted(given)))
     with np.errstate(divide="ignore", invalid="ignore"):
         shift, total = _shifted_sum(a, b, axis)
         results = shift + np.log(abs(total) if return_sign else total), np.sign(where(shift == -np.inf, 0, total))
@@ -81,7 +77,7 @@ def softmax(x: Any, axis: _Axes = None) -> Any:
     """`exp(x) / sum(exp(x))` over `axis`, or over all of `x`, without overflow."""
     if not holds_tensor(x):
         return scipy.special.softmax(x, axis)
-    x = _floating(x)
+    x = floating(x)
     terms = np.exp(x - x.detach().max(axis, keepdims=True))  # the result doesn't depend on the shift, at any order
     return terms / terms.sum(axis, keepdims=True)
 
@@ -90,7 +86,7 @@ def log_softmax(x: Any, axis: _Axes = None) -> Any:
     """The logarithm of `softmax`, which stays finite where that underflows."""
     if not holds_tensor(x):
         return scipy.special.log_softmax(x, axis)
-    x = _floating(x)
+    x = floating(x)
     top = x.detach().max(axis, keepdims=True)
     shifted = x - where(np.isfinite(top), top, 0)
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))

@@ -1,6 +1,7 @@
 """Tables of one-line expressions over a few named arrays, which run on ndarrays and on tensors alike."""
 
 import re
+import warnings
 
 import numpy as np
 import scipy.special
@@ -62,7 +63,7 @@ def smooth(expressions):
 
     def keeps(expression):
         fn, arrays = function_of(expression)
-        with np.errstate(all="ignore"):
+        with warnings.catch_warnings(action="ignore"):
             result = np.asarray(fn(*arrays)[0])
         floats = {x.dtype for x in arrays if x.dtype.kind == "f"}
         return floats == {result.dtype} == {np.dtype(float)} and np.all(np.abs(result) < 30)

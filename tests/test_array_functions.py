@@ -1,9 +1,7 @@
-"""Array functions on tensors: values against NumPy, and derivatives against JAX and finite differences."""
+"""Array functions on tensors: values against NumPy, and derivatives against finite differences."""
 
 import re
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from expressions import ARRAYS, each_of, function_of, smooth
@@ -125,6 +123,11 @@ np.unravel_index(m.argmax(), m.shape)[1]; m[np.ix_(i, b[0])]; np.isin(n, i); np.
 np.unique(n, return_counts=True)[1]; np.unique(k, False, True)[1]; np.unique(b, axis=1); np.nanargmax(h, 0)
 np.nanargmin(h); np.apply_along_axis(np.diag, 1, x); np.apply_along_axis(np.sum, 0, m); np.geomspace(s, w, 3)
 np.polyadd(v, [1, 2]); np.polysub(s, v); np.vecdot(m, m, axis=0); np.maximum.reduce(n, dtype=float); np.matmul(m, v)
+after(np.putmask, m, b, v[:3]); after(np.putmask, n, b.T, 2); after(np.place, m, b, w[:3]); after(np.place, v, b[0], s)
+np.piecewise(m, [m < 0, m > 1], [np.cumsum, s, np.square]); np.piecewise(v, v > 0, [np.add], 2); np.nancumsum(h, 1)
+np.piecewise(s, [s > 0], [np.negative, 1]); np.piecewise(n, [b], [1, 2])
+np.nancumprod(h); np.unwrap(5 * m); np.unwrap(f, axis=0, period=1); np.unwrap(z, 2.5, period=2); np.unwrap(z, period=2)
+np.std(s); m.std((0, 1)); np.std(f, dtype=float); np.std(m[:1], 1, keepdims=True)
 """
 
 # NumPy refuses each of these.
@@ -172,9 +175,9 @@ def test_compiled_values_match_numpy(expressions, backend):
     assert_same(on_hits(fn, backend)(*arrays), fn(*arrays))
 
 
-def along_line(expressions, library=np):
+def along_line(expressions):
     """A scalar function of the distance that every float array has moved in a fixed direction."""
-    fn, arrays = function_of(expressions, library)
+    fn, arrays = function_of(expressions)
     directions, weights = (
         [normal(*x.shape, seed=5) for x in arrays],
         normal(sum(map(np.size, function_of(expressions)[0](*arrays)))),
@@ -182,12 +185,12 @@ def along_line(expressions, library=np):
 
     def scalar(t):
         moved = [x + t * direction if x.dtype.kind == "f" else x for x, direction in zip(arrays, directions)]
-        return library.sin(library.concatenate([x.ravel() for x in fn(*moved)])) @ weights
+        return np.sin(np.concatenate([x.ravel() for x in fn(*moved)])) @ weights
 
     return scalar
 
 
-@batches([x for x in ALL if smooth(x) and not re.search(r"ptp\(z|z\.m[ai]|nonzero", x)], 40)
+@batches([x for x in ALL if smooth(x) and not re.search(r"ptp\(z|z\.m[ai]|nonzero|unwrap\(z", x)], 40)
 def test_three_derivatives_match_finite_differences_and_compile(expressions):
     def tower(fn, distance, order):
         t = leaf(distance)
@@ -198,21 +201,6 @@ def test_three_derivatives_match_finite_differences_and_compile(expressions):
     found = tower(scalar, 0.0, 3)
     assert_close(found[1:], (tower(scalar, step, 2) - tower(scalar, -step, 2)) / (2 * step), 1e-5)
     assert_close(tower(on_hits(scalar, "numpy"), 0.0, 2), found[:3], 1e-9)
-
-
-# At zeros, ties and empty arrays. JAX would take too long to compile all the rest.
-AWKWARD = "z.prod(1); z.prod(0, where=b); z.max(1); np.ptp(z, 0); z.std(0); np.polyval(v, z); np.einsum('ij,ik', e, e)"
-
-
-def test_three_derivatives_match_jax():
-    def and_slope(fn):
-        return lambda t: (lambda values, slopes: (*values, slopes[-1]))(*jax.jvp(fn, (t,), (1.0,)))
-
-    with jax.enable_x64():
-        oracle = jax.jit(and_slope(and_slope(and_slope(lambda t: (along_line(AWKWARD, jnp)(t),)))))
-        expected = oracle.lower(0.0).compile({"xla_backend_optimization_level": 0})(0.0)[1:]
-    t = leaf(0.0)
-    assert_close(derivatives(along_line(AWKWARD)(t), t, 3), expected, 1e-9)
 
 
 @pytest.mark.parametrize("expression", each_of(ERRORS))

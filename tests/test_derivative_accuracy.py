@@ -75,6 +75,7 @@ def unary_cases(dtype):
         "arctanh": (np.arctanh, mp.atanh, unit),
         "erf": (special.erf, bounded(mp.erf), bell),
         "erfc": (special.erfc, bounded(mp.erfc), bell),
+        "ndtr": (special.ndtr, bounded(mp.ncdf), bell),
         "expit": (special.expit, bounded(mp.sigmoid), [*line, 30]),
         "log_expit": (special.log_expit, lambda x: -softplus(-x), [*line, *short]),
         "softplus": (lambda x: np.logaddexp(0, x), softplus, [*line, *short]),

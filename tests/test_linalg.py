@@ -15,6 +15,7 @@ from harness import (
     assert_towers_close,
     compiled_modes,
     derivatives,
+    eagerly,
     gradient_tower,
     hit,
     leaf,
@@ -26,6 +27,7 @@ from numpy import linalg as la
 from numpy.polynomial import Polynomial
 
 import stagejit as sj
+from stagejit.errors import UnsupportedError
 
 VECTOR_ORDERS = (None, 0, 1, 2, 3, 4, 0.5, 1.5, -1, -2, np.inf, -np.inf)
 MATRIX_ORDERS = (None, "fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf)
@@ -302,3 +304,77 @@ def test_small_matrices_are_singular_exactly_where_numpy_finds_them_so():
             np.testing.assert_allclose(inverse(a), la.inv(a), rtol=1e-12, atol=1e-12)
     assert 10 < (la.det(stack) == 0).sum() < 100
     np.testing.assert_allclose(det(stack), la.det(stack), rtol=1e-12)
+
+
+CONES = {
+    "norm": la.norm,
+    "matrix": lambda x: la.norm(x[None], "fro"),
+    "std": np.std,
+    "hypot": lambda x: np.hypot(*x),
+}
+
+
+@all_modes
+@pytest.mark.parametrize("cone", CONES.values(), ids=CONES)
+def test_the_curvature_of_a_squared_norm_at_zero_is_never_taken_for_zero(jit, cone):
+    fn, direction = jit(cone), np.array([1.0, 3.0])
+    t = leaf(0.0)
+    first, second = derivatives(fn(t * direction) ** 2, t, 2)
+    assert first == 0 and np.isnan(second)
+    # Here the second pass meets the tip with a cotangent of zero, and only the third with another.
+    (slope,) = sj.grad(fn(t * direction) ** 2, [t], create_graph=True)
+    first, second = derivatives(slope**2, t, 2)
+    assert first == 0 and np.isnan(second)
+    assert derivatives(fn(t * direction), t, 3) == [0, 0, 0]
+
+    def along(f):
+        return lambda x: sj.func.jvp(f, (x,), (direction,))[1]
+
+    for outer in (along, sj.func.grad):
+        assert np.isnan(outer(along(lambda x: fn(x) ** 2))(np.zeros(2))).any()
+
+
+@all_modes
+def test_distances_that_stay_zero_leave_every_order_finite(jit):
+    def kernel(x, scale):
+        return np.exp(-(la.norm((x[:, None] - x) / scale, axis=-1) ** 2))
+
+    def smooth(x, scale):
+        return np.exp(-(((x[:, None] - x) / scale) ** 2).sum(-1))
+
+    arrays = [normal(3, 2), np.array(1.5)]
+    assert_towers_close(*(gradient_tower(fn, as_tensors(arrays), 3) for fn in (jit(kernel), smooth)))
+    if jit is eagerly:
+        sj.verify(kernel, as_tensors(arrays))
+
+
+@all_modes
+def test_least_squares_match_numpy(jit):
+    def fits(a, b, stack, single):
+        solutions = [la.lstsq(*each) for each in ((a, b), (a, b[:, 0]), (a.T, b[:3]), (single, single[:, 0] ** 2))]
+        inverses = [la.pinv(x) for x in (stack, stack.mT, single, a[:0], a > 0)]
+        polynomials = np.polyfit(a[:, 0], b, 2), np.polyfit([1, 2, 3, 5, 8], b[:, 0], 1, w=a[:, 1])
+        return [x for solution, residuals, _, values in solutions for x in (solution, residuals, values)] + [
+            *inverses,
+            *polynomials,
+        ]
+
+    arrays = [normal(5, 3), normal(5, 2), normal(2, 2, 4), normal(3, 2).astype(np.float32)]
+    for found, expected in zip(jit(fits)(*map(sj.tensor, arrays)), fits(*arrays), strict=True):
+        assert found.dtype == expected.dtype
+        assert_close(found, expected, 1000 * np.finfo(expected.dtype).eps)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1.0, 1e200])
+def test_least_squares_lose_no_more_digits_than_the_condition_number(scale):
+    a = la.qr(normal(20, 4))[0] * np.logspace(0, -12, 4) @ la.qr(normal(4, 4))[0] * scale
+    assert_close(la.pinv(sj.tensor(a)) @ a, np.eye(4), 1e-3)
+
+
+@all_modes
+def test_least_squares_refuse_a_deficient_rank(jit):
+    fn = jit(lambda a: la.lstsq(a, np.ones(5))[0])
+    fn(sj.tensor(normal(5, 3)))
+    for a in (normal(5, 2) @ normal(2, 3), np.zeros((5, 3)), np.ones((5, 3))):
+        with pytest.raises(UnsupportedError, match="full rank"):
+            getattr(fn, "compiled", fn)(sj.tensor(a))

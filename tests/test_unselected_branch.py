@@ -1,9 +1,11 @@
 """A NaN in the branch that `where` didn't select reaches no derivative. One that was selected does."""
 
+from functools import partial
+
 import mpmath
 import numpy as np
 import pytest
-from harness import all_modes, assert_close, compiled_modes, derivatives, leaf
+from harness import all_modes, assert_close, compiled_modes, derivatives, leaf, normal, on_hits
 
 import stagejit as sj
 
@@ -121,3 +123,64 @@ def test_an_unused_result_leaves_the_mask_in_force(jit):
     x = leaf(0.0)
     masked, _ = jit(lambda x: (np.where(x > 0, root := np.sqrt(x), x), root))(x)
     assert derivatives(masked, x, 1) == [1]
+
+
+@all_modes
+def test_a_branch_that_is_never_selected(jit):
+    def fn(x):
+        positive = x > 0
+        return np.where(positive, np.where(positive, x**3, np.log(x)), x)
+
+    x = leaf(0.0)
+    assert derivatives(jit(fn)(x), x, 2) == [1, 0]
+
+
+def test_verify_gives_the_fix_where_a_mask_stops():
+    def fn(x):
+        return np.where(x[:, :1] > 0, np.log(x) @ np.ones((2, 2)), 0)
+
+    with pytest.raises(sj.VerificationError, match=r"made by div, reached from .*test_unselected.*f\(np.where\(ok"):
+        sj.verify(fn, (leaf([[0.0, 0.0], [1.0, 2.0]]),))
+
+
+SELECTIONS = [
+    lambda where, c, a, b: where(c, a, b),
+    lambda where, c, a, b: where(c, 0.3, a * b),
+    lambda where, c, a, b: where(c, np.exp(0.2 * a[0]), np.tanh(b)),
+]
+OTHER_STEPS = [
+    lambda a, b: np.sin(a) * b.T,
+    lambda a, b: a[[2, 0, 0]] / (2 + b * b),
+    lambda a, b: a * np.sin(b).prod(1, keepdims=True),
+    lambda a, b: np.concatenate([a[1:], b[:1]]) * b.detach(),
+    lambda a, b: np.linalg.cholesky(a @ a.T + np.eye(3)) + np.cumprod(np.sin(b), 1),
+]
+
+
+@pytest.mark.parametrize(("seed", "backend"), [(0, "numpy"), (1, "numpy"), (2, "cpu")])
+def test_masks_clear_no_gradient_at_regular_points(seed, backend):
+    """Random programs, whose results feed each other, against the same with arithmetic in place of `where`."""
+    draws = np.random.default_rng(seed).integers(1000, size=(4, 5)).tolist()
+
+    def pick(items, draw):
+        return items[draw % len(items)]
+
+    def program(where, x):
+        values, conditions = [x, np.cos(x)], [x > 0, x[0] > 0, np.array([[True], [False], [True]])]
+        for step, operand, selection, condition, other in draws:
+            values.append(pick(OTHER_STEPS, step)(values[-1], pick(values, operand)))
+            branches = values[-1], pick(values, other)
+            values.append(pick(SELECTIONS, selection)(where, pick(conditions, condition), *branches))
+        return values[-1], values[2 + seed]
+
+    def gradients(fn):
+        x = leaf(normal(3, 3))
+        found = list(fn(x))
+        for order in range(3):
+            found += sj.grad((np.sin(found[-1]) * found[order % 2]).sum(), [x], create_graph=True)
+        return np.stack(found)
+
+    expected = gradients(lambda x: program(lambda c, a, b: c * a + ~c * b, x))
+    selecting = partial(program, np.where)
+    for fn in (selecting, on_hits(selecting, backend)):
+        assert_close(gradients(fn), expected, 1e-9)

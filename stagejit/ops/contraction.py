@@ -1,14 +1,12 @@
 """The matrix product."""
 
-from typing import Any
-
 import numpy as np
 
 from stagejit.ir.graph import Rewriter, Value
-from stagejit.ir.primitive import Apply, Example, Family, Primitive, Rules
+from stagejit.ir.primitive import Example, Family, Primitive, Rules
 from stagejit.ir.types import Type
 from stagejit.ops.arithmetic import mul
-from stagejit.ops.movement import transpose
+from stagejit.ops.movement import flipped
 from stagejit.ops.shaping import filled
 
 
@@ -34,10 +32,6 @@ def _rewrite_matmul(rw: Rewriter, x: Value, y: Value) -> Value | None:
     return rw(mul, x, y) if x.shape[-1] == 1 else None
 
 
-def _flipped(ap: Apply, x: Any) -> Any:
-    return ap(transpose, x, axes=(1, 0) if len(x.shape) == 2 else (0, 2, 1))
-
-
 # Two matrices, or two stacks of equally many.
 matmul: Primitive = Primitive(
     "matmul",
@@ -45,8 +39,8 @@ matmul: Primitive = Primitive(
     _matmul_type,
     _evaluate_matmul,
     Rules(
-        lambda ap, g, _out, _x, y: ap(matmul, g, _flipped(ap, y)),
-        lambda ap, g, _out, x, _y: ap(matmul, _flipped(ap, x), g),
+        lambda ap, g, _out, _x, y: ap(matmul, g, flipped(ap, y)),
+        lambda ap, g, _out, x, _y: ap(matmul, flipped(ap, x), g),
     ),
     rewrite=_rewrite_matmul,
     takes_out=True,

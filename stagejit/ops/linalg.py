@@ -16,7 +16,7 @@ from stagejit.ir.types import Shape, Type
 from stagejit.ops.arithmetic import abs_, add, div, less_equal, mul, neg, sub, where
 from stagejit.ops.contraction import matmul
 from stagejit.ops.library import routine, shared_item
-from stagejit.ops.movement import inverse, slice_, transpose
+from stagejit.ops.movement import flipped, inverse, slice_, transpose
 from stagejit.ops.reductions import max_
 from stagejit.ops.shaping import broadcast, reshaped, sum_
 
@@ -42,11 +42,6 @@ def _on_matrices(
         return Type(a.dtype, a.shape[:-2] + core_shape(*[x.shape[-1] for x in (a, *others)]))
 
     return routine(name, 2, infer, evaluate, derivative, *examples, rewrite=rewrite)
-
-
-def flipped(ap: Apply, x: Any) -> Any:
-    rank = len(x.shape)
-    return ap(transpose, x, axes=(*range(rank - 2), rank - 1, rank - 2))
 
 
 def _product(ap: Apply, x: Any, y: Any) -> Any:

@@ -43,6 +43,12 @@ def union(ap: Apply, first: Mask | None, second: Mask | None) -> Mask | None:
     return Mask(ap(or_, first.array(ap), second.array(ap)))
 
 
+def _intersection(ap: Apply, outer: Mask | None, own: Mask) -> Mask:
+    if outer is None or (outer.condition is own.condition and outer.selects == own.selects):
+        return own
+    return Mask(ap(and_, outer.array(ap), own.array(ap)))
+
+
 def _spread(ap: Apply, mask: Mask, shape: Shape) -> Any:
     return ap(broadcast, mask.array(ap), shape=shape)
 
@@ -66,9 +72,7 @@ def operand_masks(
     if primitive.family is Family.ELEMENTWISE:
         masks = [mask] * len(operands)
         for position in (1, 2) if primitive is where else ():
-            own = Mask(operands[0], position == 1)
-            is_nested = mask is not None and mask.condition is not own.condition and wanted[position]
-            masks[position] = Mask(ap(and_, mask.array(ap), own.array(ap))) if mask and is_nested else own
+            masks[position] = _intersection(ap, mask, Mask(operands[0], position == 1)) if wanted[position] else None
         return [_fitted(ap, x, shape, y.shape) if x and flag else None for x, y, flag in zip(masks, operands, wanted)]
     if mask is None or not takes_masks(primitive) or not any(wanted):
         return [None] * len(operands)

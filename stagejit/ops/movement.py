@@ -24,6 +24,12 @@ def permuted(ap: Apply, x: Any, axes: Sequence[int]) -> Any:
     return x if list(axes) == sorted(axes) else ap(transpose, x, axes=tuple(axes))
 
 
+def flipped(ap: Apply, x: Any) -> Any:
+    """Each matrix of a stack, transposed."""
+    rank = len(x.shape)
+    return ap(transpose, x, axes=(*range(rank - 2), rank - 1, rank - 2))
+
+
 def _transpose_type(x: Value, axes: tuple[int, ...]) -> Type:
     if sorted(axes) != list(range(len(x.shape))):
         raise ValueError("axes don't match array")

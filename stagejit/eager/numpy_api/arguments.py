@@ -13,7 +13,7 @@ from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import owned, record
 from stagejit.eager.tensor import Tensor, as_supported_array, operand, shape_of, wrap
 from stagejit.ir.sizes import Size
-from stagejit.ir.types import INT64, Type
+from stagejit.ir.types import FLOAT64, INT64, Type
 from stagejit.ops.shaping import filled
 
 
@@ -28,6 +28,12 @@ def as_array(value: Any) -> Any:
     if type(value) is Dynamic or library_of(value):
         return wrap(operand(value))
     return np.stack(list(map(as_array, value))) if holds_tensor(value) else as_supported_array(value)
+
+
+def floating(value: Any) -> Any:
+    """As `as_array`, with integers and booleans in float64."""
+    x = as_array(value)
+    return x if x.dtype.kind == "f" else x.astype(FLOAT64)
 
 
 def array_operand(value: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.handle import put, read, write
-from stagejit.eager.numpy_api.arguments import anywhere, as_array, check_cast, holds_tensor, known, positions
+from stagejit.eager.numpy_api.arguments import anywhere, as_array, as_tensor, check_cast, holds_tensor, known, positions
 from stagejit.eager.numpy_api.indexing import Selection, flat_index, select, table_of
 from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
@@ -171,3 +171,47 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
     value = wrap(_stretched(value_for(dst, src), shape_of(dst)))
     dst[...] = value if where is True else np.where(where, value, dst)
     return None
+
+
+def _fill_masked(function: Any, a: Any, mask: Any, values: Any, places: Callable[[Any], Any]) -> None:
+    """`places` gives, from the flat mask, the position in the repeated `values` that each element would take."""
+    if not isinstance(a, Tensor):
+        return function(a, plain(mask, function.__name__), plain(values, function.__name__))
+    mask, values = as_array(mask).astype(bool).reshape(-1), wrap(value_for(a, values)).reshape(-1)
+    if mask.size != a.size:
+        raise ValueError("mask and data must be the same size")
+    if values.size:
+        taken = values[places(mask) % values.size].reshape(a.shape) if values.size > 1 else values[0]
+        a[...] = np.where(mask.reshape(a.shape), taken, a)
+    elif function is np.place and anywhere(mask):
+        raise ValueError("Cannot insert from an empty array!")
+    return None
+
+
+@implements(np.putmask)
+def _putmask(a: Any, /, mask: Any, values: Any) -> None:
+    _fill_masked(np.putmask, a, mask, values, lambda flat: positions(shape_of(flat)[0]))
+
+
+@implements(np.place)
+def _place(arr: Any, mask: Any, vals: Any) -> None:
+    _fill_masked(np.place, arr, mask, vals, lambda flat: np.cumsum(flat) - 1)
+
+
+@implements(np.piecewise)
+def _piecewise(x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Tensor:
+    """As in NumPy, each function sees only its own elements."""
+    conditions = as_array(condlist).astype(bool)
+    x = as_tensor(x, conditions)
+    conditions = list(conditions if conditions.ndim > min(x.ndim, 1) else conditions[None])
+    if len(funclist) == len(conditions) + 1:
+        conditions.append(~np.any(np.stack(conditions), 0))
+    if len(funclist) != len(conditions):
+        raise ValueError(f"with {len(conditions)} conditions, either as many functions or one more are expected")
+    result: Any = np.zeros_like(x)
+    for condition, piece in zip(conditions, funclist):
+        if not callable(piece):
+            result[condition] = piece
+        elif (own := x[condition]).size:
+            result[condition] = piece(own, *args, **kw)
+    return result

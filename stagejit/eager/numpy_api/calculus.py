@@ -7,8 +7,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from stagejit.eager.numpy_api.arguments import as_array, sliced
+from stagejit.eager.numpy_api.arguments import as_array, floating, sliced
 from stagejit.eager.numpy_api.registry import implements
+from stagejit.errors import UnsupportedError
 
 
 @implements(np.diff)
@@ -36,6 +37,16 @@ def _ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
     return np.concatenate(parts, None, dtype=flat.dtype)
 
 
+@implements(np.unwrap)
+def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi) -> Any:
+    if p.dtype.kind != "f":
+        raise UnsupportedError("unwrap of a tensor of integers is not supported; convert with .astype first")
+    axis, half = normalize_axis_index(axis, p.ndim), period / 2
+    steps = np.diff(p, axis=axis, prepend=sliced(p, axis, stop=1))
+    turns = np.sign(steps) * np.ceil(abs(steps) / period - 0.5)  # a step of half a period keeps its sign
+    return p - np.cumsum(np.where(abs(steps) < (half if discont is None else discont), 0, turns), axis) * period
+
+
 def _slope(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
     """Along one axis. `spacing` is a step, or the coordinates."""
     if f.shape[axis] <= edge_order:
@@ -48,7 +59,7 @@ def _slope(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
     else:
         if np.shape(spacing) != (f.shape[axis],):
             raise ValueError("distances must be scalars, or 1d and as long as the corresponding dimension")
-        steps = np.diff(spacing if spacing.dtype.kind == "f" else spacing.astype(float))
+        steps = np.diff(floating(spacing))
         steps = steps[(slice(None),) + (None,) * (f.ndim - axis - 1)]
         slopes, share = rise / steps, steps[:-1] / (steps[:-1] + steps[1:])
         # The slope of the parabola through three neighbours is a weighted mean of its two chords' slopes.
@@ -63,8 +74,7 @@ def _slope(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
 
 @implements(np.gradient)
 def _gradient(f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
-    f = as_array(f)
-    f = f if f.dtype.kind == "f" else f.astype(float)
+    f = floating(f)
     axes = range(f.ndim) if axis is None else normalize_axis_tuple(axis, f.ndim)
     spacings = [x if isinstance(x, int | float) else as_array(x) for x in varargs or [1.0]]
     if len(spacings) == 1 and np.ndim(spacings[0]) == 0:

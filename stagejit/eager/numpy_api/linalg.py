@@ -1,4 +1,4 @@
-"""`np.linalg`, apart from the norms."""
+"""`np.linalg`, apart from the norms and least squares."""
 
 import math
 import operator
@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from stagejit.eager.numpy_api.arguments import array_operand, as_array, stored
+from stagejit.eager.numpy_api.arguments import as_array, floating, stored
 from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.tape import record
-from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, wrap
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.types import FLOAT64, Shape, broadcast_shapes
 from stagejit.ops import linalg as ops
 from stagejit.ops.arithmetic import stop_gradient
+from stagejit.ops.movement import flipped
 from stagejit.ops.shaping import broadcast, reshaped
 
 # NumPy doesn't export the named tuples that it returns.
@@ -30,14 +31,10 @@ def _check_square(shape: Shape) -> None:
         raise LinAlgError("Last 2 dimensions of the array must be square")
 
 
-def _floating(x: Any) -> Any:
-    return x if x.dtype.kind == "f" else converted(x, FLOAT64)
-
-
 def _matrices(a: Any) -> Any:
-    x = array_operand(a)
+    x = operand(floating(a))
     _check_square(x.shape)
-    return _floating(x)
+    return x
 
 
 def _with_batch(x: Any, batch: Shape) -> Any:
@@ -46,7 +43,7 @@ def _with_batch(x: Any, batch: Shape) -> Any:
 
 @implements(np.linalg.solve)
 def _solve(a: Any, b: Any) -> Tensor:
-    a, b = _matrices(a), _floating(array_operand(b))
+    a, b = _matrices(a), operand(floating(b))
     if a.dtype != b.dtype:
         a, b = converted(a, FLOAT64), converted(b, FLOAT64)
     if not b.shape or b.shape[-2:][0] != a.shape[-1]:
@@ -78,14 +75,14 @@ def _slogdet(a: Tensor) -> Any:
 @implements(np.linalg.cholesky)
 def _cholesky(a: Tensor, /, *, upper: bool = False) -> Tensor:
     if upper:
-        return wrap(ops.flipped(record, record(ops.cholesky, ops.flipped(record, _matrices(a)))))
+        return wrap(flipped(record, record(ops.cholesky, flipped(record, _matrices(a)))))
     return wrap(record(ops.cholesky, _matrices(a)))
 
 
 def _with_triangle_below(a: Tensor, triangle: str) -> Any:
     if triangle.upper() not in ("L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
-    return _matrices(a) if triangle.upper() == "L" else ops.flipped(record, _matrices(a))
+    return _matrices(a) if triangle.upper() == "L" else flipped(record, _matrices(a))
 
 
 @implements(np.linalg.eigvalsh)
@@ -103,7 +100,7 @@ def _eigh(a: Tensor, UPLO: str = "L") -> Any:
 
 @implements(np.linalg.matrix_power)
 def _matrix_power(a: Tensor, n: int) -> Tensor:
-    _check_square(array_operand(a).shape)
+    _check_square(shape_of(a))
     try:
         n = operator.index(n)
     except TypeError:
@@ -169,11 +166,3 @@ def _trace(x: Tensor, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
 @implements(np.linalg.diagonal)
 def _diagonal(x: Tensor, /, *, offset: int = 0) -> Tensor:
     return IMPLEMENTATIONS[np.diagonal](x, offset, -2, -1)
-
-
-def _forward(alias: Any, function: Any) -> None:
-    IMPLEMENTATIONS[alias] = lambda *args, **kwargs: IMPLEMENTATIONS[function](*args, **kwargs)
-
-
-for _name in ("matmul", "matrix_transpose", "tensordot", "vecdot"):
-    _forward(getattr(np.linalg, _name), getattr(np, _name))

@@ -1,4 +1,4 @@
-"""Norms of vectors and matrices. At zero, where a norm has a kink, all of its derivatives are 0."""
+"""Norms of vectors and matrices. At zero, where a norm has a kink, its own derivatives are 0."""
 
 import math
 import operator
@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
+from stagejit.eager.numpy_api.arguments import floating
 from stagejit.eager.numpy_api.registry import implements
+from stagejit.eager.numpy_api.ufuncs import with_cusp
 from stagejit.eager.tensor import Tensor
 from stagejit.ir.types import FLOAT64
 
 _Axes = tuple[int, ...]
 
 
-def _power_off_zero(x: Any, exponent: float) -> Any:
+def power_off_zero(x: Any, exponent: float) -> Any:
     """Zeros stay zeros, and pass no gradient. Arithmetic does that more cheaply than the masks of `where`."""
     is_zero = (x == 0).astype(x.dtype)
     return (x + is_zero) ** exponent * (1 - is_zero)
@@ -36,11 +38,11 @@ def _of_vectors(x: Any, order: Any, axes: _Axes) -> Any:
     if order in (0, 1):
         return (abs(x) if order else x**0 * (x != 0)).sum(axes, keepdims=True)
     if order < 0:
-        total = _power_off_zero(abs(x), order).sum(axes, keepdims=True)
+        total = power_off_zero(abs(x), order).sum(axes, keepdims=True)
         has_zero = (x == 0).any(axes, keepdims=True).astype(x.dtype)
         return (total + has_zero) ** (1 / order) * (1 - has_zero)
-    terms = x**order if order % 2 == 0 else _power_off_zero(abs(x), order)  # an even power is smooth at zero
-    return _power_off_zero(terms.sum(axes, keepdims=True), 1 / order)
+    terms = x**order if order % 2 == 0 else power_off_zero(abs(x), order)  # an even power is smooth at zero
+    return with_cusp(power_off_zero(terms.sum(axes, keepdims=True), 1 / order), x)
 
 
 def _singular_values(x: Any) -> Any:
@@ -57,7 +59,7 @@ def _spectral(x: Any, order: Any) -> Any:
     if order == 2:  # squaring costs the largest no digits
         wide = (x if x.shape[-2] <= x.shape[-1] else x.mT).astype(FLOAT64, copy=False)
         largest = np.linalg.eigvalsh(wide @ wide.mT)[..., None, -1:].sum(-1, keepdims=True)
-        return _power_off_zero(largest, 0.5).astype(x.dtype, copy=False)
+        return power_off_zero(largest, 0.5).astype(x.dtype, copy=False)
     values = _singular_values(x)[..., None, :]
     return values.sum(-1, keepdims=True) if order == "nuc" else values.min(-1, keepdims=True)
 
@@ -75,10 +77,6 @@ def _of_matrices(x: Any, order: Any, axes: _Axes) -> Any:
     return _extreme(abs(x).sum(summed, keepdims=True), (compared,), order)
 
 
-def _floating(x: Tensor) -> Any:
-    return x if x.dtype.kind == "f" else x.astype(FLOAT64)
-
-
 def _shaped(kept: Any, axes: _Axes, keepdims: bool) -> Tensor:
     return kept if keepdims else kept.squeeze(axes)
 
@@ -86,7 +84,7 @@ def _shaped(kept: Any, axes: _Axes, keepdims: bool) -> Tensor:
 @implements(np.linalg.vector_norm)
 def _vector_norm(x: Tensor, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
     axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
-    return _shaped(_of_vectors(_floating(x), ord, axes), axes, keepdims)
+    return _shaped(_of_vectors(floating(x), ord, axes), axes, keepdims)
 
 
 @implements(np.linalg.norm)
@@ -99,7 +97,7 @@ def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) 
     if len(given) not in (1, 2):
         raise ValueError("Improper number of dimensions to norm.")
     axes = tuple(normalize_axis_index(each, x.ndim) for each in given)
-    return _shaped((_of_vectors if len(axes) == 1 else _of_matrices)(_floating(x), ord, axes), axes, keepdims)
+    return _shaped((_of_vectors if len(axes) == 1 else _of_matrices)(floating(x), ord, axes), axes, keepdims)
 
 
 @implements(np.linalg.matrix_norm)
@@ -111,4 +109,4 @@ def _matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: Any = "fro") -> T
 def _svdvals(x: Tensor, /) -> Tensor:
     if x.ndim < 2:
         raise np.linalg.LinAlgError(f"{x.ndim}-dimensional array given. Array must be at least two-dimensional")
-    return _singular_values(_floating(x))
+    return _singular_values(floating(x))

@@ -43,7 +43,7 @@ def _product(x: Any, y: Any) -> Any:
     return reshaped(record, result, batch + x.shape[-2:-1] + columns)
 
 
-@implements(np.matmul)
+@implements(np.matmul, np.linalg.matmul)
 def _matmul(x: Any, y: Any) -> Tensor:
     x, y = array_operand(x), array_operand(y)
     if x.dtype != y.dtype:
@@ -53,7 +53,7 @@ def _matmul(x: Any, y: Any) -> Tensor:
     return wrap(_product(x, y))
 
 
-@implements(np.tensordot)
+@implements(np.tensordot, np.linalg.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Tensor:
     a, b = as_array(a), as_array(b)
     first, second = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
@@ -106,7 +106,7 @@ def _along_core(subscripts: str, x: Any, y: Any, axis_of_y: int = -1) -> Any:
     return np.einsum(subscripts, x, y)
 
 
-@implements(np.vecdot)
+@implements(np.vecdot, np.linalg.vecdot)
 def _vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     return _along_core("...i,...i", *(np.moveaxis(as_array(x), axis, -1) for x in (x1, x2)))
 

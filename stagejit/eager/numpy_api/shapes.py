@@ -135,7 +135,7 @@ def _swapaxes(a: Tensor, axis1: int, axis2: int) -> Tensor:
     return transpose(a, order)
 
 
-@implements(np.matrix_transpose)
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
 def _matrix_transpose(x: Tensor) -> Tensor:
     return _swapaxes(x, -1, -2)
 

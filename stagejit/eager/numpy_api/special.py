@@ -57,6 +57,7 @@ _direct(scipy.special.digamma, gamma.polygamma, order=0)
 _composed(scipy.special.xlogy, partial(_times_logarithm, np.log, 0))
 _composed(scipy.special.xlog1py, partial(_times_logarithm, np.log1p, -1))
 _composed(scipy.special.logit, _logit)
+_composed(scipy.special.ndtr, lambda x: scipy.special.erfc(x * -(0.5**0.5)) / 2)
 _composed(scipy.special.log_expit, lambda x: -np.logaddexp(0, -x))
 
 

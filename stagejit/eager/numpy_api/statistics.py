@@ -9,15 +9,17 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from stagejit.eager.numpy_api import reductions
 from stagejit.eager.numpy_api.arguments import anywhere, as_array, stored
+from stagejit.eager.numpy_api.norms import power_off_zero
 from stagejit.eager.numpy_api.reductions import count_of, divided, masked
 from stagejit.eager.numpy_api.registry import implements
+from stagejit.eager.numpy_api.ufuncs import with_cusp
 from stagejit.eager.tensor import Tensor, shape_of
 
 
-def _root(variance: Any) -> Any:
+def _root(variance: Any, deviations: Any) -> Any:
     """As in PyTorch, constant data has a gradient of zero, so that `x / (x.std() + eps)` has a finite one."""
-    is_zero = variance == 0
-    return np.where(is_zero, 0, np.sqrt(np.where(is_zero, 1, variance))).astype(variance.dtype, copy=False)
+    root = power_off_zero(variance, 0.5).astype(variance.dtype, copy=False)
+    return with_cusp(root, deviations.astype(root.dtype, copy=False))
 
 
 def _spread(is_root: bool, skips_nan: bool = False) -> Callable[..., Tensor]:
@@ -38,14 +40,16 @@ def _spread(is_root: bool, skips_nan: bool = False) -> Callable[..., Tensor]:
         a = as_array(a)
         where = (a == a) & where if skips_nan else where
         centre = reductions.mean(a, axis, dtype, keepdims=True, where=where) if mean is None else as_array(mean)
-        total = np.sum(masked(a - centre, where, 0) ** 2, axis, dtype, keepdims=keepdims)
-        freedom = count_of(a, axis, keepdims, where) - (ddof if correction is None else correction)
+        deviations = masked(a - centre, where, 0)
+        total = np.sum(deviations**2, axis, dtype, keepdims=True)
+        freedom = count_of(a, axis, True, where) - (ddof if correction is None else correction)
         if isinstance(freedom, int | float):
             freedom = 1.0 * max(freedom, 0)
         else:
             freedom = np.where(freedom > 0, freedom, np.nan if skips_nan else 0)
         variance = divided(total if total.dtype.kind == "f" or dtype else total.astype(float), freedom)
-        return stored(_root(variance) if is_root else variance, out)
+        result = _root(variance, deviations) if is_root else variance
+        return stored(result if keepdims or not a.ndim else result.squeeze(axis), out)
 
     return spread
 
@@ -67,6 +71,14 @@ def _skipping_nan(function: Any) -> Callable[..., Tensor]:
 
 for _skipping, _plain in ((np.nansum, np.sum), (np.nanprod, np.prod), (np.nanmean, np.mean)):
     implements(_skipping)(_skipping_nan(_plain))
+
+
+def _scan_skipping_nan(scan: Callable[..., Any], identity: int) -> Callable[..., Tensor]:
+    return lambda a, axis=None, dtype=None, out=None: scan(masked(a, a == a, identity), axis, dtype, out)
+
+
+implements(np.nancumsum)(_scan_skipping_nan(np.cumsum, 0))
+implements(np.nancumprod)(_scan_skipping_nan(np.cumprod, 1))
 
 
 def _nan_extremum(ufunc: np.ufunc) -> Callable[..., Tensor]:

@@ -19,7 +19,8 @@ from stagejit.ir.primitive import PRIMITIVES, Family, Primitive
 from stagejit.ir.types import BOOL, DTYPES, FLOAT64, Type, supported
 from stagejit.ops import arithmetic as ops
 from stagejit.ops import transcendental
-from stagejit.ops.shaping import filled
+from stagejit.ops.cusp import VALUE, cusp, gate_of
+from stagejit.ops.shaping import filled, sum_to
 
 _LARGEST_UNROLLED_POWER = 6  # repeated multiplication stays within 4 ulp
 _UINT64 = np.dtype(np.uint64)
@@ -102,7 +103,6 @@ def tensors_of(values: Sequence[Any]) -> list[Any]:
     return [x if _weak_kind(x) else wrap(x) for x in placed]
 
 
-@implements(np.where)
 def where(condition: Any, x: Any, y: Any) -> Tensor:
     branches = promoted([weak_operand(x), weak_operand(y)])
     return wrap(record(ops.where, converted(operand(condition), BOOL), *branches))
@@ -110,6 +110,18 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
 
 def applied(primitive: Primitive, *tensors: Any, **attrs: Any) -> Any:
     return wrap(record(primitive, *map(operand, tensors), **attrs))
+
+
+def with_cusp(length: Tensor, *sides: Any) -> Tensor:
+    """A `length` that is 0 where all of its `sides` are, with the derivatives that `cusp` gives it there."""
+    value = operand(length)
+    if not value.edge or (type(value.data) is np.ndarray and value.data.all()):
+        return length
+    gate = gate_of(record, value)
+    for side in sides:
+        if isinstance(side, Tensor) and side.requires_grad:
+            value = record(ops.add, value, sum_to(record, record(cusp, gate, operand(side), order=VALUE), value.shape))
+    return wrap(value)
 
 
 for _primitive in PRIMITIVES.values():
@@ -127,6 +139,7 @@ _define(np.degrees, lambda x: record(ops.mul, x, 180 / np.pi))
 _define(np.isnan, lambda x: record(ops.not_equal, x, x))
 composed(np.isinf)(lambda x: abs(x) == np.inf)
 composed(np.isfinite)(lambda x: abs(x) < np.inf)
+composed(np.hypot)(lambda x, y: with_cusp(applied(transcendental.hypot, x, y), x, y))
 composed(np.divmod)(divmod)
 composed(np.fmax)(lambda x, y: np.maximum(where(x != x, y, x), where(y != y, x, y)))
 composed(np.fmin)(lambda x, y: np.minimum(where(x != x, y, x), where(y != y, x, y)))
