@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import burgers
 import burgers_sharded as example
 
-SMALL = burgers.Settings(1, 8, 32, near_shock=4, adam_steps=0, lbfgs_steps=0)
+SMALL = burgers.QUICK._replace(layers=1, data_points=8, collocation_points=32, near_shock=4)
 
 
 def join(port, rank):
