@@ -4,17 +4,17 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from ratios import STAGED, WHOLE, Race
+from ratios import STAGED, TORCH, WHOLE, Race
 
 
 def draw(race: Race, path: Path) -> None:
-    figure = Figure(figsize=(7.5, 1.3 + 0.36 * len(race)), layout="constrained")
+    figure = Figure(figsize=(7.5, 1.3 + 0.5 * len(race)), layout="constrained")
     axes = figure.subplots()
     places = np.arange(len(race))
-    for comparison, offset, colour in [(WHOLE, -0.2, "#1f5fa8"), (STAGED, 0.2, "#e8a33d")]:
+    for comparison, offset, colour in [(WHOLE, -0.28, "#1f5fa8"), (STAGED, 0.0, "#e8a33d"), (TORCH, 0.28, "#3d9970")]:
         ratios = [comparison.ratio(rows) for rows in race.values()]
         label = comparison.title.replace("`", "")
-        bars = axes.barh(places + offset, [x or 0.0 for x in ratios], 0.38, color=colour, label=label)
+        bars = axes.barh(places + offset, [x or 0.0 for x in ratios], 0.27, color=colour, label=label)
         axes.bar_label(bars, ["no figure" if x is None else f"{x:.2f}" for x in ratios], padding=3, fontsize=8)
     axes.axvline(1.0, color="0.3", linewidth=1, linestyle="--")
     axes.set_yticks(places, list(race))

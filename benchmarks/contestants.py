@@ -85,7 +85,7 @@ def stagejit(workload: Workload, mode: str) -> Entry:
 
 
 def torch_tape(workload: Workload, mode: str) -> Entry:
-    """Plain PyTorch under its own tape; `script` compiles the unit with TorchScript."""
+    """Plain PyTorch under its own tape; `script` compiles the unit with TorchScript, and `stagejit` with us."""
     import torch
 
     grad = torch.autograd.grad
@@ -100,7 +100,10 @@ def torch_tape(workload: Workload, mode: str) -> Entry:
             traced.append(torch.jit.trace(unit, args, check_trace=False))
         return traced[0](*args)
 
-    return Entry(tape_step(workload, lib, grad, scripted if mode == "script" else unit), torch.from_numpy)
+    chosen = scripted if mode == "script" else unit
+    if mode == "stagejit":
+        chosen = torch.compile(unit, backend="stagejit", fullgraph=True)
+    return Entry(tape_step(workload, lib, grad, chosen), torch.from_numpy)
 
 
 def torch_compile(workload: Workload) -> Entry:
@@ -135,6 +138,7 @@ CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
     "sj-eager": partial(stagejit, mode="eager"),
     "sj-staged": partial(stagejit, mode="staged"),
     "sj-whole": partial(stagejit, mode="whole"),
+    "sj-torch": partial(torch_tape, mode="stagejit"),
     "torch-script": partial(torch_tape, mode="script"),
     "torch-compile": torch_compile,
     "jax-jit": jax_jit,

@@ -36,9 +36,11 @@ class Comparison:
 
 WHOLE = Comparison("`sj-whole` against the fastest peer", "sj-whole", PEERS)
 STAGED = Comparison("`sj-staged` against PyTorch's faster tape", "sj-staged", ("torch-eager", "torch-script"))
+TORCH = Comparison("`sj-torch` against PyTorch's faster tape", "sj-torch", STAGED.peers)
 COMPARISONS = (
     WHOLE,
     STAGED,
+    TORCH,
     Comparison("`sj-eager` against `torch-eager`", "sj-eager", ("torch-eager",)),
     Comparison("`sj-whole` against `jax-jit`", "sj-whole", ("jax-jit",)),
     Comparison("`sj-staged` against `torch-eager`", "sj-staged", ("torch-eager",)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,18 @@ from stagejit.closure.snapshot import Trace
 from stagejit.eager.context import TRACER, enable_grad
 from stagejit.errors import TracingError
 from stagejit.saving.loaded import LoadedFunction
+from stagejit.trees import flatten
 from stagejit.verification.agreement import Agreement
 from stagejit.verification.differences import Differences, is_float_array
 from stagejit.verification.operands import random_state_kept, reachable
+from stagejit.verification.own_subject import OwnSubject
 from stagejit.verification.perturbation import perturbed
 from stagejit.verification.report import DIFFERENCES, EAGER, PERTURBED, Report
 from stagejit.verification.subject import LOSS, Subject, Sweep, cotangent_name
 
 _DEFAULT_NDERIVS = 2
+# By the package that the function's or an argument's class comes from, a `Subject` that is loaded on first use.
+_BRIDGES = {"torch": "stagejit.interop.torch.subject:TorchSubject"}
 
 
 def verify(
@@ -28,6 +33,7 @@ def verify(
     loss_fn: Callable[..., Any] | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    nderivs: int | None = None,
     seed: int = 0,
 ) -> Report:
     """Checks `fn(*args, **kwargs)` and its gradients, to its `nderivs` or else to order 2.
@@ -36,9 +42,10 @@ def verify(
     inputs, for every argument and captured tensor that requires grad. Returns a printable report, or raises
     `VerificationError`. Either way, tensors, their `.grad` and random generators are left as they were.
 
-    fn: a compiled function, method or module. Any other callable is compiled first.
+    fn: a compiled function, method or module, ours or PyTorch's. Any other callable is compiled first.
     args: a tuple or list of arguments, or the only argument.
     loss_fn: takes the outputs as positional arguments. Its result, of any shape, is checked with them.
+    nderivs: the last order to check, in place of the function's own.
     seed: chooses the cotangents, directions and perturbations.
     """
     if TRACER.get() is not None:
@@ -47,22 +54,38 @@ def verify(
         raise TypeError(f"loss_fn must be callable or None, not {loss_fn!r}")
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(f"seed must be an integer that is not negative, not {seed!r}")
+    if nderivs is not None and (type(nderivs) is not int or nderivs < 0):
+        raise ValueError(f"nderivs must be None or an integer that is not negative, not {nderivs!r}")
     args, kwargs = tuple(args) if isinstance(args, tuple | list) else (args,), dict(kwargs or {})
     if isinstance(fn, Trace | LoadedFunction):
         raise TypeError("verify runs the function's own Python, which a trace or a loaded function doesn't have")
+    leaves = [fn, *flatten((args, kwargs))[0]]
+    packages = {cls.__module__.partition(".")[0] for leaf in leaves for cls in type(leaf).__mro__}
+    make: Callable[..., Subject]
+    function: Any
+    if bridges := sorted(packages & _BRIDGES.keys()):
+        make, function, own = resolve_name(_BRIDGES[bridges[0]]), fn, None
+        inner = getattr(fn, "_orig_mod", fn)
+    else:
+        function, args = _compiled(fn, args)
+        make, own, inner = OwnSubject, function._options.nderivs, function.__wrapped__
+    depth = next(x for x in (nderivs, own, _DEFAULT_NDERIVS) if x is not None)
+    report = Report(getattr(function, "__name__", type(inner).__name__), depth, int(seed))
+    generators = [value for _, value in reachable(inner, args, kwargs)]
+    with enable_grad(), np.errstate(all="ignore"), random_state_kept(generators):
+        _check(make(function, args, kwargs, loss_fn, report))
+    _require_every_order(report)
+    return report
+
+
+def _compiled(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """A method becomes a function with one more argument."""
     function = function_behind(fn)
     if not isinstance(getattr(function, "__func__", function), CompiledFunction):
         function = function_behind(compile(fn))
-    if not isinstance(function, CompiledFunction):
-        function, args = function.__func__, (function.__self__, *args)
-    nderivs = function._options.nderivs
-    name = getattr(function, "__name__", type(function.__wrapped__).__name__)
-    report = Report(name, _DEFAULT_NDERIVS if nderivs is None else nderivs, int(seed))
-    generators = [value for _, value in reachable(function.__wrapped__, args, kwargs)]
-    with enable_grad(), np.errstate(all="ignore"), random_state_kept(generators):
-        _check(Subject(function, args, kwargs, loss_fn, report))
-    _require_every_order(report)
-    return report
+    if isinstance(function, CompiledFunction):
+        return function, args
+    return function.__func__, (function.__self__, *args)
 
 
 def _check(subject: Subject) -> None:
@@ -105,6 +128,8 @@ def _other_sweeps(outputs: list[str], depth: int) -> Iterator[Sweep]:
 def _require_every_order(report: Report) -> None:
     for order in range(report.nderivs + 1):
         check = DIFFERENCES if order else EAGER
+        if not report.trusts_eager(order) and report.skipped[order, check]:
+            raise report.failure(order, "compiled and eager gradients differ, and finite differences can't judge here")
         if report.made[order, check]:
             continue
         if skipped := report.skipped[order, check]:

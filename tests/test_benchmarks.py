@@ -1,6 +1,6 @@
 """The benchmarks run, their contestants agree, and the report's arithmetic is right. No test judges a time."""
 
-import importlib
+import importlib.util
 import json
 import subprocess
 import sys
@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+import stagejit as sj
 
 BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -66,6 +68,27 @@ def test_scan_computes_the_same_step(source, name, tmp_path):
     rows = measure("run.py", tmp_path / "race.json", *arguments)[name]
     assert set(rows["jax-scan"]) == {"step_ms", "first_call_s", "peak_mb", "error"}
     assert rows["jax-scan"]["error"] < 1e-4
+
+
+@pytest.mark.parametrize("name", ["lstm", "forces"])
+def test_the_pytorch_back_end_computes_the_same_step(name):
+    torch = pytest.importorskip("torch")
+    torch.compiler.reset()
+    expected, before = measuring.Trial(WORKLOADS[name], "torch-eager").values(), sj.counters().native_calls
+    for got, want in zip(measuring.Trial(WORKLOADS[name], "sj-torch").values(), expected):
+        assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
+    assert sj.counters().native_calls > before
+
+
+def test_deepxde_trains_through_the_back_end(tmp_path):
+    if not importlib.util.find_spec("deepxde"):
+        pytest.skip("DeepXDE is not installed")
+    path = tmp_path / "deepxde.json"
+    script("deepxde_burgers.py", "--iterations", "5", "--rounds", "1", "--json", path)
+    figures = json.loads(path.read_text())
+    assert figures["native_calls"] >= 5 * 7  # the stages of a third derivative
+    assert figures["left_to_pytorch"] == []
+    assert figures["weights_error"] < 1e-4
 
 
 def test_unknown_workload_is_refused():

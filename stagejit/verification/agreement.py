@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.errors import VerificationError
 from stagejit.verification.report import PERTURBED, element, quantity
 from stagejit.verification.sandbox import FLOAT32, FirstNan, Jitter
 from stagejit.verification.subject import Orders, Point, Subject, Sweep
@@ -30,17 +31,32 @@ class Agreement:
         eager = self._subject.eager(self._point, self._sweep)
         if list(compiled[0]) != list(eager[0]):
             raise self._failure(0, f"compiled code gives {list(compiled[0])}, but eager code {list(eager[0])}")
+        subject, overruled = self._subject, self._subject.report.overruled
         for order, (got, expected) in enumerate(zip(compiled, eager)):
-            # An absent gradient is compared too, since its absence may be the mistake.
-            for name in self._subject.variables(self._point) if order else expected:
-                if order:
-                    absent = np.zeros_like(self._point[name])
-                    pair = got.get(name, absent), expected.get(name, absent)
-                    self._refuse_nan(order, name, *pair)
-                else:
-                    pair = got[name], expected[name]
-                if order != 1 or name in self._subject.differentiable:
-                    self._subject.report.count(order, self._check, self._compare(order, name, *pair))
+            try:
+                self._compare_order(order, got, expected)
+            except VerificationError:
+                # Finite differences will judge, but they see only the full sweep.
+                is_judged = subject.is_eager_fallible and order and self._sweep == Sweep(subject.report.nderivs)
+                if not is_judged or (overruled is not None and order >= overruled):
+                    raise
+                subject.report.overruled = order
+                return Agreement(subject, self._point, self._sweep, self._check).require()
+
+    def _compare_order(self, order: int, got: dict[str, Any], expected: dict[str, Any]) -> None:
+        report, is_made = self._subject.report, []
+        # An absent gradient is compared too, since its absence may be the mistake.
+        for name in self._subject.variables(self._point) if order else expected:
+            if order:
+                absent = np.zeros_like(self._point[name])
+                pair = got.get(name, absent), expected.get(name, absent)
+                self._refuse_nan(order, name, *pair)
+            else:
+                pair = got[name], expected[name]
+            if order != 1 or name in self._subject.differentiable:
+                is_made.append(self._compare(order, name, *pair) and report.trusts_eager(order))
+        for flag in is_made:
+            report.count(order, self._check, flag)
 
     def _failure(self, order: int, problem: str) -> Exception:
         if self._check == PERTURBED:

@@ -157,11 +157,16 @@ class Differences:
             parts = np.array_split(positions, len(positions) if len(positions) <= 16 else 2)
             positions = max(parts, key=lambda part: along(part).error / _length(slope.direction.flat[part]))
         worst, unit = along(positions), slope.direction.flat[positions[0]]
+        advice = (
+            "Eager code has the same mistake, so look at any Function's backward: it must use differentiable "
+            "operations on saved inputs or outputs"
+            if self._subject.report.trusts_eager(order)
+            else "Compiled code differs from eager code too"
+        )
         return (
             f"{quantity(order, name)} differs from finite differences. The worst found is "
             f"{element(positions[0], shape)}: the derivative rules give {worst.claimed / unit + 0:.8g}, finite "
-            f"differences {worst.measured / unit + 0:.8g}. Eager code has the same mistake, so look at any "
-            "sj.Function's backward: it must use differentiable operations on saved inputs or outputs"
+            f"differences {worst.measured / unit + 0:.8g}. {advice}"
         )
 
 

@@ -19,9 +19,13 @@ class Report:
     seed: int
     made: Counter[tuple[int, str]] = field(default_factory=Counter)
     skipped: Counter[tuple[int, str]] = field(default_factory=Counter)
+    overruled: int | None = None  # the order from which another library's eager gradients aren't the reference
 
     def count(self, order: int, check: str, is_made: bool) -> None:
         (self.made if is_made else self.skipped)[order, check] += 1
+
+    def trusts_eager(self, order: int) -> bool:
+        return self.overruled is None or order < self.overruled
 
     def failure(self, order: int, problem: str) -> VerificationError:
         return VerificationError(f"{self.function}, stage {order}: {problem} (seed {self.seed})")
@@ -35,6 +39,8 @@ class Report:
         rows += [(str(order), *(self._cell(order, check) for check in CHECKS)) for order in range(self.nderivs + 1)]
         widths = [max(map(len, column)) for column in zip(*rows)]
         table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if self.overruled is not None:
+            table.append(f"eager code differs from order {self.overruled} on; finite differences side with ours")
         return "\n".join([f"verified {self.function} to order {self.nderivs} (seed {self.seed})", *table])
 
 

@@ -37,7 +37,8 @@ BINARY = """
     x == y, x != y, x < y, x <= y, x > y, x >= y, x == 1, x != 1, x < 1, x <= 1, x > 1, x >= 1
     x.logical_and(y), x.logical_or(y), x.logical_xor(y), (x > 0) & (y > 0), (x > 0) | (y > 0), ~(x > 0) ^ (y > 0)
     x.long() & 3, x.long() | 3, x.long() ^ 3, x.long() // 3, x.long() % -3, x.long().div(3, rounding_mode="trunc")
-    x.long() / 3, x.int() * 0.5, x.long() + y.float(), x.detach().float() * y.detach().sum(), (x > 0) + (y > 0), x.long() > 0.5
+    x.long() / 3, x.int() * 0.5, x.long() + y.float()
+    x.detach().float() * y.detach().sum(), (x > 0) + (y > 0), x.long() > 0.5
     F.mse_loss(x, y, reduction="none"); F.l1_loss(x, y, reduction="none"); F.smooth_l1_loss(x, y, reduction="none")
     F.huber_loss(x, y, reduction="none", delta=2); F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="none")
     F.soft_margin_loss(x.clamp(-9, 9), y.detach().sign(), reduction="none"); F.prelu(x[None] + 0.1, y)
