@@ -1,4 +1,4 @@
-"""The Burgers network of burgers.py, trained on points whose rows are spread over all of JAX's devices.
+"""A network learns Burgers' equation, as in burgers.py, from points that are spread over all of JAX's devices.
 
 XLA partitions each stage, and sums the gradients by the weights. For four devices on one CPU:
 
@@ -6,15 +6,40 @@ XLA partitions each stage, and sums the gradients by the weights. For four devic
 """
 
 import argparse
+from itertools import pairwise
 
-import burgers
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import stagejit as sj
 
-network = sj.compile(burgers.network, nderivs=3)
+VISCOSITY = 0.01 / np.pi
+
+
+@sj.compile(nderivs=3)
+def network(params: list[sj.Tensor], x: sj.Tensor, t: sj.Tensor) -> sj.Tensor:
+    """u(x, t), in a form that meets the initial and boundary conditions whatever the weights."""
+    h = np.stack([x, 2.0 * t - 1.0], axis=1)
+    for w, b in zip(params[:-2:2], params[1:-2:2]):
+        h = np.tanh(h @ w + b)
+    return t * (1.0 - x * x) * (h @ params[-2] + params[-1])[:, 0] - np.sin(np.pi * x)
+
+
+def residual(params: list[sj.Tensor], x: sj.Tensor, t: sj.Tensor) -> sj.Tensor:
+    u = network(params, x, t)
+    u_x, u_t = sj.grad(u.sum(), [x, t], create_graph=True)
+    (u_xx,) = sj.grad(u_x.sum(), [x], create_graph=True)
+    return u_t + u * u_x - VISCOSITY * u_xx
+
+
+def problem(layers: int, rows: int, dtype: type = np.float32) -> list[list[np.ndarray]]:
+    """The initial weights, and the x and t at which the equation is imposed."""
+    rng, weights = np.random.default_rng(0), []
+    for fan_in, fan_out in pairwise([2, *[20] * layers, 1]):
+        weights += [rng.normal(scale=np.sqrt(2 / (fan_in + fan_out)), size=(fan_in, fan_out)), np.zeros(fan_out)]
+    points = [rng.uniform(-1.0, 1.0, rows), rng.uniform(0.0, 1.0, rows)]
+    return [[array.astype(dtype) for array in arrays] for arrays in (weights, points)]
 
 
 def join(address: str, count: str, rank: str) -> None:
@@ -24,44 +49,26 @@ def join(address: str, count: str, rank: str) -> None:
     )
 
 
-def placed(array: np.ndarray, mesh: Mesh, *axes: str, requires_grad: bool = False) -> sj.Tensor:
-    """Split by rows over `axes`, or else replicated. Each process passes the whole array, and keeps its part."""
-    shards = jax.make_array_from_callback(array.shape, NamedSharding(mesh, PartitionSpec(*axes)), array.__getitem__)
-    return sj.tensor(shards, requires_grad=requires_grad)
+def placed(arrays: list[np.ndarray], mesh: Mesh, *axes: str) -> list[sj.Tensor]:
+    """Split by rows over `axes`, or else replicated. Each process passes whole arrays, and keeps its part."""
+    sharding = NamedSharding(mesh, PartitionSpec(*axes))
+    shards = [jax.make_array_from_callback(array.shape, sharding, array.__getitem__) for array in arrays]
+    return [sj.tensor(array, requires_grad=True) for array in shards]
 
 
-def problem(mesh: Mesh, settings: burgers.Settings, dtype: type = np.float32) -> list[list[sj.Tensor]]:
-    """The weights; x, t and u on the edges; and x and t inside. Rows that wouldn't divide evenly are dropped."""
-    rng = np.random.default_rng(0)
-    params = [placed(x.numpy(), mesh, requires_grad=True) for x in burgers.initial_params(rng, settings.layers, dtype)]
-    data, points = (x[:, x.shape[1] % mesh.size :].astype(dtype) for x in burgers.training_points(rng, settings))
-    inside = [placed(x, mesh, "rows", requires_grad=True) for x in points]
-    return [params, [placed(x, mesh, "rows") for x in data], inside]
-
-
-def residual(params: list[sj.Tensor], x: sj.Tensor, t: sj.Tensor) -> sj.Tensor:
-    u = network(params, x, t)
-    u_x, u_t = sj.grad(u.sum(), [x, t], create_graph=True)
-    (u_xx,) = sj.grad(u_x.sum(), [x], create_graph=True)
-    return u_t + u * u_x - burgers.VISCOSITY * u_xx
-
-
-def loss(params: list[sj.Tensor], data: list[sj.Tensor], points: list[sj.Tensor]) -> sj.Tensor:
-    return ((network(params, *data[:2]) - data[2]) ** 2).mean() + (residual(params, *points) ** 2).mean()
-
-
-def train(mesh: Mesh, settings: burgers.Settings, steps: int) -> list[float]:
-    params, data, points = problem(mesh, settings)
+def train(mesh: Mesh, layers: int, rows_per_device: int, steps: int) -> list[float]:
+    weights, coordinates = problem(layers, rows_per_device * mesh.size)
+    params, points = placed(weights, mesh), placed(coordinates, mesh, "rows")
     optimizer = sj.optim.Adam(params, lr=5e-3)
 
     @sj.compile
     def step() -> sj.Tensor:
-        total = loss(params, data, points)
-        for parameter, gradient in zip(params, sj.grad(total, params)):
+        loss = (residual(params, *points) ** 2).mean()
+        for parameter, gradient in zip(params, sj.grad(loss, params)):
             parameter.grad = gradient
         optimizer.step()
         optimizer.zero_grad()
-        return total.detach()
+        return loss.detach()
 
     return [step().item() for _ in range(steps)]
 
@@ -74,7 +81,7 @@ def main() -> None:
     if args.join:
         join(*args.join)
     mesh = jax.make_mesh((jax.device_count(),), ("rows",))
-    losses = train(mesh, burgers.QUICK, 200) if args.quick else train(mesh, burgers.DEMO, 5000)
+    losses = train(mesh, 3, 150, 300) if args.quick else train(mesh, 4, 1000, 5000)
     if jax.process_index() == 0:
         print(f"{mesh.size} device(s) in {jax.process_count()} process(es): loss {losses[0]:.2e} -> {losses[-1]:.2e}")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from harness import assert_close, hit
+from harness import as_tensors, assert_close, hit
 from jax.sharding import AxisType, PartitionSpec
 from jaxlib import _jax
 
@@ -15,10 +15,7 @@ import stagejit as sj
 from stagejit.eager.handle import read
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import burgers
 import burgers_sharded as example
-
-SMALL = burgers.QUICK._replace(layers=1, data_points=8, collocation_points=32, near_shock=4)
 
 
 def join(port, rank):
@@ -36,25 +33,21 @@ def assert_shards(tensor, expected, mesh, parts):
         assert_close(np.asarray(shard.data), expected[shard.index], 1e-10)
 
 
-def on_host(tensors, arrays):
-    return [sj.tensor(array, requires_grad=x.requires_grad) for x, array in zip(tensors, arrays)]
-
-
 def check_gradients(mesh):
     """Against the eager tape on the host."""
-    params, data, points = example.problem(mesh, SMALL, np.float64)
-    rng = np.random.default_rng(0)
-    host_params = burgers.initial_params(rng, SMALL.layers, np.float64)
-    host_data, host_points = map(on_host, (data, points), burgers.training_points(rng, SMALL))
+    weights, coordinates = example.problem(1, 32, np.float64)
+    host_params, host_points = as_tensors(weights), as_tensors(coordinates)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(example, "network", burgers.network)
-        residual = example.residual(host_params, *host_points)
-        expected = sj.grad(example.loss(host_params, host_data, host_points), [*host_params, *host_points])
+        patch.setattr(example, "network", example.network.__wrapped__)
+        host_residual = example.residual(host_params, *host_points)
+    expected = sj.grad((host_residual**2).mean(), [*host_params, *host_points])
 
-    assert_shards(example.residual(params, *points), residual.detach(), mesh, mesh.size)
-    example.network.graph_for(params, *data[:2])
-    with hit(example.network, 2):
-        example.loss(params, data, points).backward()
+    params, points = example.placed(weights, mesh), example.placed(coordinates, mesh, "rows")
+    example.network.graph_for(params, *points)
+    with hit(example.network):
+        residual = example.residual(params, *points)
+    assert_shards(residual, host_residual.detach(), mesh, mesh.size)
+    (residual**2).mean().backward()
     for at, (x, wanted) in enumerate(zip([*params, *points], expected, strict=True)):
         assert_shards(x.grad, wanted, mesh, 1 if at < len(params) else mesh.size)
 
@@ -85,7 +78,7 @@ def main():
                 check_to_jax(explicit)
             check_to_jax(explicit)
             check_to_jax(auto)
-    losses = example.train(explicit, SMALL, 3)  # float32, without x64 mode
+    losses = example.train(explicit, 1, 8, 3)  # float32, without x64 mode
     assert losses[2] < losses[1] < losses[0]
     print(f"agreed in {jax.process_count()} process(es)")
 
