@@ -263,6 +263,31 @@ def test_a_function_in_numpy(jit):
         jit(lambda x: jvp(InNumpy.apply, (x,), (x,)))(x)
 
 
+class AsArrays(sj.Function):
+    """Converts as SciPy does, which raises in a pass that is recorded."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return np.sin(np.asarray(x))
+
+    backward = staticmethod(lambda ctx, g: np.asarray(g) * np.cos(np.asarray(*ctx.saved_tensors)))
+
+
+class Doubling(sj.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, g: np.multiply(g, 2, out=g))
+
+
+@all_modes
+def test_a_backward_runs_as_it_does_on_the_plain_tape(jit):
+    f, x = AsArrays.apply, normal(3)
+    found = jit(lambda x: [vmap(grad(f))(x), grad(lambda x: vmap(f)(x).sum())(x), jacobian(vmap(f))(x).sum(0)])(x)
+    assert_same(found, [np.cos(x)] * 3)
+    assert_same(grad(jit(lambda x: vmap(f)(x).sum()))(x), np.cos(x))
+    assert_same(jit(vmap(grad(grad(lambda x: Doubling.apply(x) ** 2))))(x), np.full(3, 8.0))
+
+
 class HalfInNumpy(Scaled):
     @staticmethod
     def backward(ctx, g):

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.custom_gradient import TracedBackward, custom_gradient, cut_out
-from stagejit.eager.opaque import Callback, PrivateTape, boxed, opaque
-from stagejit.eager.tape import TapeNode, Var, record
+from stagejit.eager.opaque import Callback, PrivateTape, boxed, opaque, private_start
+from stagejit.eager.tape import Var, record
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Value
 from stagejit.ir.layout import Span, along
 from stagejit.ir.primitive import Attrs, Family, Primitive
@@ -88,7 +88,7 @@ def _looped(batch: Batch, operands: Sequence[Any], flags: Flags, attrs: Attrs) -
     size, types = operator.index(batch.size), (*attrs["call"].types, TAPE)
 
     def run(arrays: Sequence[np.ndarray], recorded: bool) -> PrivateTape:
-        leaves = [Var(x.copy(), (TapeNode(()), 0) if recorded and x.dtype.kind == "f" else None) for x in arrays]
+        leaves = [private_start(x, recorded) for x in arrays]
         results = [
             record(opaque, *[_example(x, index) if flag else x for x, flag in zip(leaves, flags)], **attrs)
             for index in range(size)

@@ -18,7 +18,7 @@ from stagejit.eager.context import GradMode, Tracing, tracing
 from stagejit.eager.dynamic import Dynamic
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import read, read_in_mode
-from stagejit.eager.tape import Var, new_var, record
+from stagejit.eager.tape import TapeNode, Var, new_var, plain_apply, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import TracingError, UnsupportedError
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
@@ -59,6 +59,11 @@ class Callback:
 
 def _leaf(array: np.ndarray, requires_grad: bool) -> Tensor:
     return Tensor(array, requires_grad=requires_grad)  # a copy, since the array may be the user's
+
+
+def private_start(array: np.ndarray, recorded: bool) -> Var:
+    """A copy on a private tape. It isn't a leaf, so a backward may write to it, as to any cotangent."""
+    return new_var((array.copy(), (TapeNode(()), 0) if recorded and array.dtype.kind == "f" else None))
 
 
 def boxed(content: Any) -> np.ndarray:
@@ -105,7 +110,7 @@ class _Derivative:
 
         def run(arrays: Sequence[np.ndarray], recorded: bool) -> PrivateTape:
             tape = arrays[0].item()
-            seeds = [read(_leaf(array, recorded)) for array in arrays[len(arrays) - len(given) :]]
+            seeds = [private_start(array, recorded) for array in arrays[len(arrays) - len(given) :]]
             ends = [tape.results[index] for index in given]
             targets = [tape.operands[index].edge for index in wanted]
             roots = [(end.edge, seed) for end, seed in zip(ends, seeds) if end and end.edge]
@@ -116,9 +121,8 @@ class _Derivative:
         types = tuple(Type(operands[index].dtype, operands[index].shape) for index in wanted)
         call = Callback(f"{attrs['call']}.backward", types, run)
         # The operands are passed only so that the next derivative can reach them.
-        made = ap(
-            opaque, outputs[-1], *operands, *(cotangents[i] for i in given), call=call, recorded=True, inplace=False
-        )
+        arguments = outputs[-1], *operands, *(cotangents[i] for i in given)
+        made = ap(opaque, *arguments, call=call, recorded=ap is not plain_apply(), inplace=False)
         gradients = dict(zip(wanted, made))
         return [gradients.get(index) for index in range(len(needed))]
 
