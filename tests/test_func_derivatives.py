@@ -1,6 +1,8 @@
 """`sj.func`'s derivatives and their compositions, against mathematics and JAX."""
 
+import math
 import tracemalloc
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -150,6 +152,13 @@ def test_a_trace_of_a_value_is_not_reused_for_its_gradient():
     trace, _ = sj.trace(lambda x: func.vjp(np.sin, x)[0] + x, (sj.tensor(0.0),), nderivs=1)
     with pytest.raises(ValueError, match="gradients that it was traced with"):
         trace(leaf(0.0))
+
+
+def test_an_unseen_conversion_to_a_number_warns():
+    with pytest.warns(UserWarning, match="cuts a gradient"):
+        func.grad(lambda x: x * math.sin(x))(1.0)
+    with warnings.catch_warnings(action="error"):
+        assert func.grad(lambda x: x * x.item() * float(x.detach()))(3.0) == float(leaf(9.0))
 
 
 def test_arrays_in_give_arrays_out():

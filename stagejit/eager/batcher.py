@@ -8,15 +8,15 @@ value on both tapes, so a backward pass that starts inside can go on through nod
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
 
-from stagejit.devices import HOST, device_of
 from stagejit.eager.batched_graphs import apply_batched
-from stagejit.eager.context import TRACER, Batching, Tracing, running_trace
+from stagejit.eager.context import TRACER, Batching, running_trace
 from stagejit.eager.handle import read
+from stagejit.eager.placement import on_device
 from stagejit.eager.tape import Leaf, TapeNode, Terms, Var, new_var, plain_apply, record
 from stagejit.eager.tensor import UNREAD, Tensor, wrap
 from stagejit.errors import GradientError, TracingError
@@ -51,16 +51,6 @@ class _Argument(TapeNode):
         )
 
 
-@contextmanager
-def _running(tracer: Tracing | None) -> Iterator[None]:
-    """Unlike `tracing`, it leaves the enclosing trace to judge sizes."""
-    token = TRACER.set(tracer)
-    try:
-        yield
-    finally:
-        TRACER.reset(token)
-
-
 def _data(operand: Any) -> Any:
     return operand[0] if type(operand) is Var else operand
 
@@ -83,7 +73,6 @@ class Batcher(Batching):
 
     def __init__(self, size: int, randomness: str = "error", draws: Sequence[Var] = ()) -> None:
         self.size, self.parent, self._trace = size, TRACER.get(), running_trace()
-        self.device = getattr(self.parent, "device", HOST)
         self.draws: list[Var] = []
         self._randomness, self._earlier_draws = randomness, iter(draws)
         self._proxies: dict[Tensor, Tensor] = {}
@@ -112,13 +101,18 @@ class Batcher(Batching):
         if any(x._grad is not UNREAD and x._grad is not self.read_grad(x) for x in self._outer):
             raise TracingError("a function under vmap can't set the .grad of a tensor from outside")
 
-    def outside(self) -> AbstractContextManager[None]:
-        return _running(self.parent)
+    @contextmanager
+    def outside(self) -> Iterator[None]:
+        """Unlike `tracing`, it leaves the enclosing trace to judge sizes."""
+        token = TRACER.set(self.parent)
+        try:
+            yield
+        finally:
+            TRACER.reset(token)
 
     def argument(self, var: Var, is_batched: bool = True) -> Tensor:
         """The tensor inside for a value from outside."""
         if is_batched:
-            self.device = self.device if (device := device_of(var.data)) == HOST else device
             var = new_var((Lane(self, var, True), var.edge and (_Argument([var.edge]), 0)))
         tensor = wrap(var)
         self._initial[tensor] = var.data
@@ -129,7 +123,6 @@ class Batcher(Batching):
         return type(data) is Lane and data.batcher is self
 
     def opened(self, operand: Any) -> tuple[Any, bool]:
-        """The operand on the tape outside, and whether it is batched there."""
         data = operand[0] if type(operand) is Var else operand
         return (data.var, data.is_batched) if type(data) is Lane and data.batcher is self else (operand, False)
 
@@ -137,6 +130,12 @@ class Batcher(Batching):
         """The batch of `var`, on the tape outside."""
         with self.outside():
             return Batch(record, self.size).spread(*self.opened(var))
+
+    def moved(self, var: Var, device: str) -> Any:
+        outer, is_batched = self.opened(var)
+        with self.outside():
+            outer = on_device(outer, device)
+        return Lane(self, outer, is_batched) if self.owns(var) else outer.data
 
     # Operations
 
@@ -241,5 +240,5 @@ class Batcher(Batching):
         return self._trace.current(value) if self._trace else value
 
     def __getattr__(self, name: str) -> Any:
-        """All that concerns sizes and changing numbers is left to the enclosing trace."""
+        """All that concerns sizes, changing numbers and the one device is left to the enclosing trace."""
         return getattr(self._trace, name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, Protocol, Self, TypeVar, cast
@@ -75,12 +75,24 @@ class Batching:
         """The result's data. It sees the operands as `record` does, since it records on the tape outside."""
         raise NotImplementedError
 
+    def outside(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
+    def opened(self, operand: Any) -> tuple[Any, bool]:
+        """The operand on the tape outside, and whether it is batched there."""
+        raise NotImplementedError
+
+    def moved(self, var: Any, device: str) -> Any:
+        """The data of `var` on another device."""
+        raise NotImplementedError
+
 
 GRAD_ENABLED: ContextVar[bool] = ContextVar("grad_enabled", default=True)
 TRACER: ContextVar[Tracing | None] = ContextVar("tracer", default=None)
 SCOPE: ContextVar[str] = ContextVar("scope", default="")
 # There, constants and the gradients made of them are on the host, whatever device the user's tensors are on.
 IN_BACKWARD: ContextVar[bool] = ContextVar("in_backward", default=False)
+DIFFERENTIATING: ContextVar[bool] = ContextVar("differentiating", default=False)  # in the function of a transform
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _EARLIER_MODES: ContextVar[tuple[bool, ...]] = ContextVar("earlier_modes", default=())

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from stagejit.devices import HOST, device_of, library_for, library_of, moved
-from stagejit.eager.context import TRACER
-from stagejit.eager.tape import Edge, TapeNode, Terms, Var, new_var, owned, record
+from stagejit.eager.context import TRACER, Batching, running_trace
+from stagejit.eager.tape import Edge, TapeNode, Terms, Var, new_var, owned, record, stopped
 from stagejit.errors import TracingError
 from stagejit.ir.primitive import Apply
 from stagejit.ir.types import supported
@@ -22,11 +22,16 @@ class _Transfer(TapeNode):
 
     def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
         (cotangent,) = terms[0]
-        return [on_device(owned(cotangent), self.source) if ap is record else moved(cotangent, self.source)]
+        if ap is record:
+            return [on_device(owned(cotangent), self.source)]
+        return [on_device(stopped(cotangent), self.source).data]
 
 
 def device_name(var: Var) -> str:
     """All of a trace runs on one device."""
+    if isinstance(batcher := TRACER.get(), Batching):
+        with batcher.outside():
+            return device_name(batcher.opened(var)[0])
     return getattr(TRACER.get(), "device", None) or device_of(var.data)
 
 
@@ -38,13 +43,16 @@ def on_device(var: Var, device: str) -> Var:
         return var
     if hasattr(TRACER.get(), "device"):
         raise TracingError(f"a compiled function runs on one device, here {source}; move the tensor outside of it")
-    return new_var((moved(var.data, device), var.edge and (_Transfer(var.edge, source), 0)))
+    data = batcher.moved(var, device) if isinstance(batcher := TRACER.get(), Batching) else moved(var.data, device)
+    return new_var((data, var.edge and (_Transfer(var.edge, source), 0)))
 
 
 def placed_like(var: Var, other: Var) -> Var:
     """A gradient may have been computed from constants alone, or on the device that a host tensor was sent to."""
-    if type(var[0]) is type(other[0]) is np.ndarray or TRACER.get():
+    if type(var[0]) is type(other[0]) is np.ndarray or running_trace():
         return var
+    if TRACER.get():
+        return on_device(var, device_name(other))
     data, edge = on_device(var, device_of(other[0]))
     lay_out = getattr(library_of(data), "laid_out_like", None)  # where arrays have shards
     return new_var((lay_out(data, other[0]) if lay_out else data, edge))

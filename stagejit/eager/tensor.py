@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Self
@@ -10,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from stagejit.devices import device_of, imported, library_of, to_host
-from stagejit.eager.context import GRAD_ENABLED, TRACER, no_grad
+from stagejit.eager.context import DIFFERENTIATING, GRAD_ENABLED, TRACER, no_grad
 from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
@@ -246,6 +247,12 @@ class Tensor(Handle):
         return bool(self._observed(bool))
 
     def __float__(self) -> float:
+        if DIFFERENTIATING.get() and read_in_mode(self).edge is not None:
+            warnings.warn(
+                "float(), which the functions of math also call, cuts a gradient; use NumPy's functions, "
+                "or .item() if you want only the number",
+                stacklevel=2,
+            )
         return float(self._observed().item())
 
     def __int__(self) -> int:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from stagejit.devices import library_of
+from stagejit.devices import HOST, library_of
 from stagejit.eager.batcher import Batcher
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
-from stagejit.eager.placement import placed_like
+from stagejit.eager.placement import device_name, placed_like
 from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.func.conventions import as_var, is_numeric, leaves_like, transform_of
@@ -32,12 +32,8 @@ def _axis(dim: Any, rank: int, name: str) -> int:
     return normalize_axis_index(int(dim), rank, name)
 
 
-def _holds_numbers(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"
-
-
-def _beside(var: Var, remote: Var | None) -> Var:
-    return var if remote is None or library_of(var.data) else placed_like(var, remote)
+def _as_tensor(value: Any, remote: Var | None) -> Tensor:
+    return wrap(as_var(value) if remote is None else placed_like(as_var(value), remote))
 
 
 def _batches(leaves: Sequence[Any], dims: Sequence[Any], names: Sequence[str]) -> tuple[dict[int, Var], int]:
@@ -63,8 +59,8 @@ def _mapped(fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, rand
     dims = leaves_like(tree.children[0], in_dims, "in_dims", repeats=True)
     # As in a compiled function, arrays become tensors on the others' device. So a mapped index can be looked up in one.
     leaves = [Tensor(x) if library_of(x) else x for x in leaves]
-    remote = next((var for x in leaves if isinstance(x, Tensor) and library_of((var := read(x)).data)), None)
-    leaves = [wrap(_beside(as_var(x), remote)) if _holds_numbers(x) else x for x in leaves]
+    remote = next((var for x in leaves if isinstance(x, Tensor) and device_name(var := read(x)) != HOST), None)
+    leaves = [_as_tensor(x, remote) if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" else x for x in leaves]
     batches, size = _batches(leaves, dims, list(paths(tree.children[0], "args")))
     spans = [Span(0, size)]
     if chunk is not None and size > chunk:
@@ -82,31 +78,32 @@ def _mapped(fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, rand
             # As in torch.func, a single result may have its axis in a tuple.
             own = out_dims[0] if result_tree is None and type(out_dims) is tuple and len(out_dims) == 1 else out_dims
             places = list(zip(leaves_like(result_tree, own, "out_dims", repeats=True), paths(result_tree, "result")))
-            pieces.append([_collected(batcher, result, *place) for result, place in zip(results, places)])
+            pieces.append([_collected(batcher, result, *place, remote) for result, place in zip(results, places)])
         draws = batcher.draws
-    return unflatten(result_tree, (_joined(parts, dim, name, remote) for (dim, name), *parts in zip(places, *pieces)))
+    return unflatten(result_tree, (_joined(parts, dim, name) for (dim, name), *parts in zip(places, *pieces)))
 
 
-def _collected(batcher: Batcher, result: Any, dim: Any, name: str) -> Any:
+def _collected(batcher: Batcher, result: Any, dim: Any, name: str, remote: Var | None) -> Any:
     if result is None or (dim is None and not is_numeric(result)):
         return result
     if not is_numeric(result):
         raise TypeError(f"vmap can't stack {name}, a {type(result).__name__}; give it None in out_dims")
+    var = as_var(result if isinstance(result, Tensor) else _as_tensor(result, remote))
     if dim is not None:
-        return batcher.whole(as_var(result))
-    var, is_batched = batcher.opened(as_var(result))
+        return batcher.whole(var)
+    var, is_batched = batcher.opened(var)
     if is_batched:
         raise ValueError(f"{name} differs from example to example, so its out_dims can't be None")
     return var
 
 
-def _joined(parts: Sequence[Any], dim: Any, name: str, remote: Var | None) -> Any:
+def _joined(parts: Sequence[Any], dim: Any, name: str) -> Any:
     if type(parts[0]) is not Var:
         return parts[0]
     if dim is None:
-        return wrap(_beside(parts[0], remote))
+        return wrap(parts[0])
     whole = record(concatenate, *parts, axis=0) if len(parts) > 1 else parts[0]
-    return wrap(Batch(record, 0).moved(_beside(whole, remote), 0, _axis(dim, len(whole.shape), name)))
+    return wrap(Batch(record, 0).moved(whole, 0, _axis(dim, len(whole.shape), name)))
 
 
 def vmap(
