@@ -173,6 +173,7 @@ def test_arrays_in_give_arrays_out():
         *func.jvp(np.exp, (x,), (x,)),
         *func.vjp(np.exp, x)[1](x),
         func.grad(lambda x: (x * w.detach()).sum())(x),
+        func.grad(lambda x: (x**2).sum() + w)(x),
     ]
     assert all(type(y) is np.ndarray and y.flags.writeable for y in [value, gradient, *results])
     assert not func.grad(np.sin)(sj.tensor(1.0)).requires_grad

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from stagejit.eager.batched_call import seen_from_outside, var_of
+from stagejit.eager.batched_function import seen_from_outside, var_of
 from stagejit.eager.batcher import Batcher, Lane
 from stagejit.eager.context import GRAD_ENABLED, TRACER, GradMode, no_grad, running_trace
 from stagejit.eager.custom_gradient import GraphTracer, may_trace_through, with_backward

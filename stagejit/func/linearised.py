@@ -94,6 +94,8 @@ class Linearised:
         records = create_graph and (self._is_watched or is_watched(given.edge for _, given in seeds))
         # What is watched may be differentiated from outside, which needs the saved values.
         found = backpropagate(seeds, set(self._targets), records, retain_graph or records or self._is_watched)
+        if records and not is_watched(var.edge for var in found.values()):  # as when a parameter is only added
+            found = {edge: stopped(var.data) for edge, var in found.items()}
         return [found.get(edge) for edge in self._targets]
 
     def gradients(self, cotangents: Sequence[Var | None], retain_graph: bool = True) -> list[Var]:
