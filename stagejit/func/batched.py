@@ -16,7 +16,7 @@ from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.func.conventions import as_var, is_numeric, leaves_like, transform_of
 from stagejit.ir.layout import Span, along
-from stagejit.ops.batching import Batch
+from stagejit.ops.batching import axis_moved
 from stagejit.ops.movement import concatenate, slice_
 from stagejit.trees import flatten, paths, unflatten
 
@@ -43,7 +43,7 @@ def _batches(leaves: Sequence[Any], dims: Sequence[Any], names: Sequence[str]) -
         if dim is not None and leaf is not None:
             if not is_numeric(leaf) or not (var := as_var(leaf)).shape:
                 raise ValueError(f"vmap can't map over {name}, which has no axis; give it None in in_dims")
-            batches[at] = Batch(record, 0).moved(var, _axis(dim, len(var.shape), name), 0)
+            batches[at] = axis_moved(record, var, _axis(dim, len(var.shape), name), 0)
     sizes = {var.shape[0]: names[at] for at, var in batches.items()}
     if not sizes:
         raise ValueError("vmap needs a positional argument to map over")
@@ -103,7 +103,7 @@ def _joined(parts: Sequence[Any], dim: Any, name: str) -> Any:
     if dim is None:
         return wrap(parts[0])
     whole = record(concatenate, *parts, axis=0) if len(parts) > 1 else parts[0]
-    return wrap(Batch(record, 0).moved(whole, 0, _axis(dim, len(whole.shape), name)))
+    return wrap(axis_moved(record, whole, 0, _axis(dim, len(whole.shape), name)))
 
 
 def vmap(

@@ -32,13 +32,15 @@ class Batch(NamedTuple):
         """A batched value whose examples have `rank` axes, so that broadcasting leaves the batch alone."""
         return reshaped(self.ap, x, (self.size, *with_rank(x.shape[1:], rank)))
 
-    def moved(self, x: Any, source: int, destination: int) -> Any:
-        axes = [axis for axis in range(len(x.shape)) if axis != source]
-        axes.insert(destination, source)
-        long = [axis for axis in axes if x.shape[axis] != 1]
-        if long == sorted(long):
-            return reshaped(self.ap, x, tuple([x.shape[axis] for axis in axes]))
-        return self.ap(transpose, x, axes=tuple(axes))
+
+def axis_moved(ap: Apply, x: Any, source: int, destination: int) -> Any:
+    """Only a reshape, where the elements keep their order."""
+    axes = [axis for axis in range(len(x.shape)) if axis != source]
+    axes.insert(destination, source)
+    long = [axis for axis in axes if x.shape[axis] != 1]
+    if long == sorted(long):
+        return reshaped(ap, x, tuple([x.shape[axis] for axis in axes]))
+    return ap(transpose, x, axes=tuple(axes))
 
 
 Flags = Sequence[bool]
@@ -73,17 +75,18 @@ def _movement(batch: Batch, primitive: Primitive, operands: Sequence[Any], flags
 
 def _as_more_rows(batch: Batch, primitive: Primitive, x: Any, y: Any) -> Any:
     """The product of a batched `x` with one `y`, which is a single product."""
-    *stack, rows, inner = x.shape[1:]
-    tall = reshaped(batch.ap, batch.moved(x, 0, len(stack)), (*stack, batch.size * rows, inner))
-    product = reshaped(batch.ap, batch.ap(primitive, tall, y), (*stack, batch.size, rows, y.shape[-1]))
-    return batch.moved(product, len(stack), 0)
+    ap, (*stack, rows, inner) = batch.ap, x.shape[1:]
+    tall = reshaped(ap, axis_moved(ap, x, 0, len(stack)), (*stack, batch.size * rows, inner))
+    product = reshaped(ap, ap(primitive, tall, y), (*stack, batch.size, rows, y.shape[-1]))
+    return axis_moved(ap, product, len(stack), 0)
 
 
 def _contraction(batch: Batch, primitive: Primitive, operands: Sequence[Any], flags: Flags, attrs: Attrs) -> Any:
-    def flipped(x: Any) -> Any:
-        return batch.moved(x, len(x.shape) - 1, len(x.shape) - 2)
-
     ap, (x, y) = batch.ap, operands
+
+    def flipped(x: Any) -> Any:
+        return axis_moved(ap, x, len(x.shape) - 1, len(x.shape) - 2)
+
     if not flags[1]:
         return _as_more_rows(batch, primitive, x, y)
     if not flags[0]:
@@ -110,7 +113,7 @@ def _gather(batch: Batch, primitive: Primitive, operands: Sequence[Any], flags: 
     if not flags[0]:
         return ap(primitive, table, index)
     if not flags[1]:
-        return batch.moved(ap(primitive, batch.moved(table, 0, 1), index), len(index.shape), 0)
+        return axis_moved(ap, ap(primitive, axis_moved(ap, table, 0, 1), index), len(index.shape), 0)
     rows, *row = table.shape[1:]
     return ap(primitive, reshaped(ap, table, (batch.size * rows, *row)), _joint_index(batch, index, rows))
 
@@ -118,7 +121,7 @@ def _gather(batch: Batch, primitive: Primitive, operands: Sequence[Any], flags: 
 def _scatter(batch: Batch, primitive: Primitive, operands: Sequence[Any], flags: Flags, attrs: Attrs) -> Any:
     ap, (updates, index), rows = batch.ap, operands, attrs["rows"]
     if not flags[1]:
-        return batch.moved(ap(primitive, batch.moved(updates, 0, len(index.shape)), index, rows=rows), 1, 0)
+        return axis_moved(ap, ap(primitive, axis_moved(ap, updates, 0, len(index.shape)), index, rows=rows), 1, 0)
     joint = ap(primitive, batch.spread(updates, flags[0]), _joint_index(batch, index, rows), rows=batch.size * rows)
     return reshaped(ap, joint, (batch.size, rows, *joint.shape[1:]))
 
