@@ -110,9 +110,27 @@ def test_layer_norm_is_right_at_third_order():
             assert y.item() == pytest.approx(expected, rel=1e-12)
 
 
-def test_weight_norm_is_right_at_second_order():
+def test_second_derivatives_that_pytorch_gets_wrong_or_lacks():
+    def fn(x, g):
+        heads = x[None, None]
+        attended = F.scaled_dot_product_attention(heads, heads, heads)
+        return torch._weight_norm(x, g), F.hardsigmoid(x), torch.cdist(x, x + g), attended
+
     with native():
-        assert torch.autograd.gradgradcheck(compiled(lambda v, g: torch._weight_norm(v, g)), (leaf(2, 3), leaf(2, 1)))
+        fast, inputs = compiled(fn, options={"backend": "numpy"}), (leaf(2, 3), leaf(2, 1))
+        torch.testing.assert_close(fast(*inputs), fn(*inputs))
+        assert torch.autograd.gradcheck(fast, inputs) and torch.autograd.gradgradcheck(fast, inputs)
+
+
+def test_a_cell_whose_weights_have_symbolic_sizes():
+    def cell(x, c, w):
+        i, f, g, o = (x @ w).chunk(4, 1)
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        return o.sigmoid() * c.tanh(), c
+
+    fast = compiled(cell, dynamic=True, options={"backend": "numpy"})
+    for rows in (5, 6):
+        agree(cell, leaf(rows, 3), leaf(rows, 2), leaf(3, 8), candidate=fast)
 
 
 @pytest.mark.parametrize("dynamic", [None, True])

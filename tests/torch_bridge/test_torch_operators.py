@@ -1,7 +1,8 @@
 """Each operator against PyTorch's eager code, to second order, in its tails and at its kinks."""
 
 import math
-import operator
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,11 +10,13 @@ import torch.nn.functional as F
 from bridge_harness import assert_matches, leaf, native, tower
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from stagejit.interop.torch.operators import DECOMPOSITIONS, LOWERINGS
+
 POINTS = [-1e4, -100, -30, -6, -3, -1, -0.5, -1e-3, 0, 1e-3, 0.3, 0.5, 1, 2, 3, 6, 20, 30, 100, 1e4]
 INDEX, ROWS = torch.tensor([2, 0, 2, 1]), torch.tensor([[2, 0, 2, 1], [0, 0, 1, 1], [1, 2, 0, 0]])
 MASK = ROWS > 0
 TIED = [[2.0, 2, 1, 0], [0, 0, 0, 0], [-1, 3, 3, -3]]
-NAMES = {"torch": torch, "F": F, "math": math, "operator": operator, "INDEX": INDEX, "ROWS": ROWS, "MASK": MASK}
+NAMES = {"torch": torch, "F": F, "math": math, "INDEX": INDEX, "ROWS": ROWS, "MASK": MASK}
 
 # Expressions, separated by semicolons, in the operands of their group.
 UNARY = """
@@ -39,11 +42,14 @@ BINARY = """
     x.long() & 3, x.long() | 3, x.long() ^ 3, x.long() // 3, x.long() % -3, x.long().div(3, rounding_mode="trunc")
     x.long() / 3, x.int() * 0.5, x.long() + y.float()
     x.detach().float() * y.detach().sum(), (x > 0) + (y > 0), x.long() > 0.5
+    x.fmax(y); x.fmin(y.log())
     F.mse_loss(x, y, reduction="none"); F.l1_loss(x, y, reduction="none"); F.smooth_l1_loss(x, y, reduction="none")
     F.huber_loss(x, y, reduction="none", delta=2); F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="none")
     F.soft_margin_loss(x.clamp(-9, 9), y.detach().sign(), reduction="none"); F.prelu(x[None] + 0.1, y)
 """
 REDUCTIONS = """
+    x.sort(); x.sort(dim=1, descending=True, stable=True); F.nll_loss(x, INDEX[:3], reduction="none")
+    F.pairwise_distance(x, x.sin()); torch.ops.aten.norm(x)
     x.sum(); x.sum(1, keepdim=True); x.mean(); x.mean((0, 1)); x.prod(); x.prod(1); x.amax(1); x.amin(); x.max()
     x.min(); x.max(1); x.min(0, keepdim=True); x.argmax(1), x.argmin(), x.any(), x.any(1), x.all(), x.all(0)
     x.logsumexp(1); x.norm(dim=1); x.norm(); x.norm(1, 1); x.norm(3, 1); x.norm(math.inf, 1); F.normalize(x + 1)
@@ -55,6 +61,8 @@ REDUCTIONS = """
     F.cosine_similarity(x + 1, x.cos())
 """
 MOVEMENTS = """
+    x.index_copy(0, INDEX[:2], y[:2]); x.index_fill(1, INDEX, 2)
+    x.scatter_reduce(0, ROWS, y, "sum"); x.scatter_reduce(1, ROWS, y, "mean", include_self=False)
     x.view(2, 6).sin(); x.t().reshape(-1).sin(); x[None].squeeze().sin(); x[:, None].squeeze(1).sin(); x[...].sin()
     x[None].squeeze((0, 1)).sin(); x[:1].expand(2, 4).sin(); x.permute(1, 0).sin(); x.transpose(0, 1).sin(); x.flip(1)
     x.diagonal(1).sin(); x.diagonal(-1).sin(); x[-2:, ::2].sin(); x[:, 4:].sin(); x[-1].sin(); x.split(3, 1)[1].sin()
@@ -78,6 +86,7 @@ MOVEMENTS = """
     x[None, :, :3].baddbmm(x[None], y.T[None]); F.linear(x[None], y, y[:, 0])
 """
 IMAGES = """
+    F.interpolate(x, scale_factor=2); F.interpolate(x[0], 18); F.interpolate(x[None], scale_factor=2); F.unfold(x, 2)
     F.conv2d(x, w, b); F.conv2d(x, w, None, 2, (1, 2), (1, 2)); F.conv2d(x, w[:, :2], b, 1, "same", groups=2)
     F.conv1d(x[:, :, 0], w[:, :, 0], b, 2, 1); F.conv3d(x[:, :, None], w[:, :, None], b, padding=1)
     F.conv_transpose2d(x, w, b, 2, 1, 1); F.conv_transpose1d(x[:, :, 0], w[:, :2, 0], b, 3, groups=2, dilation=2)
@@ -91,6 +100,13 @@ IMAGES = """
     F.scaled_dot_product_attention(x, x, x, torch.ones(5, 5).tril(-1) > 0, scale=0.3)
     F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], enable_gqa=True)
 """
+
+
+def test_the_docs_list_every_operator():
+    page = (Path(__file__).parents[2] / "docs" / "torch.md").read_text()
+    listed = set(re.findall(r"`(\w+)`", page.partition("## Operators")[2].partition("\n## ")[0].partition("| ---")[2]))
+    names = {op.__name__.partition(".")[0] for op in [*LOWERINGS, *DECOMPOSITIONS]}
+    assert listed == {name for name in names if not name.endswith("_")}
 
 
 def points(dtype):

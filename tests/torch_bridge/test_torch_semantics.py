@@ -140,6 +140,31 @@ def test_gradient_by_an_intermediate_inside_forward(link):
     agree(forces, leaf(4), **QUICK)
 
 
+@pytest.mark.parametrize("traces_grad", [False, True])
+def test_forces_by_positions_that_forward_makes_require_grad(traces_grad):
+    def forces(positions, w):
+        positions = positions.detach().requires_grad_()
+        r = positions[1:] - positions[:-1]
+        by_positions, by_r = grad((r * w).tanh().sum(), [positions, r], create_graph=True)
+        return by_positions.sum() + by_r.square().sum()
+
+    x, w = leaf(4).detach(), leaf(3)
+    expected = grad(forces(x, w), w)
+    with torch._dynamo.config.patch(trace_autograd_ops=traces_grad):
+        before = sj.counters().native_calls
+        torch.testing.assert_close(grad(compiled(forces, **QUICK)(x, w), w), expected)
+    assert sj.counters().native_calls > before
+
+
+def test_many_recorded_passes_feed_one_closure():
+    def program(fn):
+        x = leaf(6)
+        rows = [grad(y, x, create_graph=True)[0] for y in fn(x)]
+        return tower(sum(row.sin().sum() for row in rows), [x], 2)[-1]
+
+    same_outcome(program, lambda x: (x.sin().exp() * x.cos().sum()).tanh() * 2)
+
+
 def test_one_result_feeds_another():
     def program(fn):
         h, y = fn(torch.tensor(2.0, requires_grad=True))

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
-import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import Graph, GraphModule, Node
 
 from stagejit.backends.registry import check_backend
@@ -16,6 +13,7 @@ from stagejit.interop.torch.capture import Captured, capture
 from stagejit.interop.torch.fallback import reason_of, report
 from stagejit.interop.torch.functions import keep_functions_whole
 from stagejit.interop.torch.partition import partition, visible_refs
+from stagejit.interop.torch.prologue import trim_prologue
 from stagejit.interop.torch.segment import Context, Segment
 from stagejit.interop.torch.threads import share_threads
 from stagejit.interop.torch.translation import refusal
@@ -34,19 +32,13 @@ def backend(
     check_backend(chosen.backend)
     keep_functions_whole(module)
     share_threads()
-    _leave_out_profiler_marks()
     try:
-        return _assembled(module, inputs, chosen).forward
+        function = _assembled(module, inputs, chosen).forward
     except Exception as error:
         report("a whole graph", reason_of(error))
         return module.forward
-
-
-def _leave_out_profiler_marks() -> None:
-    """For this frame only. Dynamo's marks around its own prologue cost each call more than a small stage does."""
-    restoring = ExitStack()
-    InstructionTranslator.current_tx().output.add_cleanup_hook(restoring.close)
-    restoring.enter_context(torch._dynamo.config.patch(record_runtime_overhead=False))
+    trim_prologue(module, function)
+    return function
 
 
 def _assembled(module: GraphModule, inputs: Sequence[Any], options: Options) -> GraphModule:

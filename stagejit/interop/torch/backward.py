@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.autograd import forward_ad
 
 from stagejit.closure.source import Source, listed
@@ -15,6 +13,7 @@ from stagejit.interop.torch.calling import array_of, call_stage
 from stagejit.interop.torch.cotangents import pull_back_unusual
 from stagejit.interop.torch.inbox import Letter, Pattern, as_tensor, current_pass, letter_of, post, terms_of
 from stagejit.interop.torch.ports import Home, Layout, Port
+from stagejit.interop.torch.prologue import hide_from_dynamo
 from stagejit.interop.torch.pruning import Pruner, exactly_needed
 from stagejit.ir.sizes import estimate
 
@@ -68,9 +67,7 @@ class Backward:
         source.line("    except (RuntimeError, TypeError): pass")  # any error but an unusual cotangent comes again
         source.line(f"return {source.call(self._with_unusual_cotangents, 'needed', arguments)}")
         function = source.build()
-        # A model may call `autograd.grad` in its forward, where Dynamo would trace this. It is what
-        # `torch.compiler.disable` does, without a wrapper to run on each call.
-        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+        hide_from_dynamo(function)  # a model may call `autograd.grad` in its forward
         return function
 
     def _write_unpacking(self, source: Source) -> None:

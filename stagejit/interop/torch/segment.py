@@ -52,8 +52,9 @@ def _memory_order(ref: Ref) -> list[int]:
     return [next(ordered) if axis in long else axis for axis in range(len(ref.shape))]
 
 
-def _is_contiguous(ref: Ref) -> bool:
-    return all(
+def _is_reshape(ref: Ref, root: Ref) -> bool:
+    """Whether it is contiguous, and covers all of `root`."""
+    return statically_known_true(math.prod(ref.shape) == math.prod(root.shape)) and all(
         statically_known_true(size == 1) or statically_known_true(stride == math.prod(ref.shape[axis + 1 :]))
         for axis, (size, stride) in enumerate(zip(ref.shape, ref.strides))
     )
@@ -95,7 +96,7 @@ class Segment:
         for ref in results:
             families.setdefault(_root(ref, self._names), {})[ref] = None
         return [
-            next(iter(family)) if len(family) == 1 and all(map(_is_contiguous, family)) else root
+            next(iter(family)) if len(family) == 1 and _is_reshape(*family, root) else root
             for root, family in families.items()
             if root not in self._names
         ]

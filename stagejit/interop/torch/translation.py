@@ -161,11 +161,21 @@ def translate(nodes: Sequence[Captured]) -> Translation:
     return translation
 
 
+def _fix_quotients(each: Captured) -> bool:
+    """Has Dynamo fix the sizes that equal a rounded quotient, such as a chunk's, in a way that only it knows."""
+    sizes = [n for ref in [*each.operands, *each.results] for n in ref.shape if isinstance(n, torch.SymInt)]
+    hints = {n.node.hint for n in sizes if n.node.expr.has(*_OPERATORS)} - {None}
+    symbols = {(x, n.node.shape_env) for n in sizes if n.node.hint in hints for x in n.node.expr.free_symbols}
+    for each_symbol, shape_env in symbols:
+        shape_env.evaluate_expr(each_symbol)
+    return bool(symbols) and not any(n.node.expr.has(*_OPERATORS) for n in sizes if n.node.hint in hints)
+
+
 def refusal(each: Captured, bound: Any) -> str | None:
     """Why the node can't be compiled, found by translating it alone. The symbols in `bound` have known values."""
     try:
         translation = translate([each])
     except Exception as error:
-        return reason_of(error)
+        return refusal(each, bound) if isinstance(error, ValueError) and _fix_quotients(each) else reason_of(error)
     needed = {*translation.symbols, *(x for number in translation.numbers for x in number.node.expr.free_symbols)}
     return None if needed <= set(bound) else "it depends on a size that the graph doesn't name"

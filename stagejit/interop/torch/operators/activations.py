@@ -10,7 +10,7 @@ from stagejit.interop.torch.operators.pointwise import pointwise, scaled
 from stagejit.interop.torch.operators.table import cast, full, lowers, with_flat_slope
 from stagejit.ir.types import Type
 
-_NONE, _MEAN = 0, 1  # ATen's codes for the reduction of a loss
+NONE, MEAN = 0, 1  # ATen's codes for the reduction of a loss
 
 
 @pointwise("relu threshold")
@@ -68,28 +68,28 @@ lowers("log_sigmoid_forward")(lambda out, x: (-np.logaddexp(0, -x), full(0, out[
 
 
 def _reduced(losses: Any, reduction: int) -> Any:
-    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+    return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
 
 
 @pointwise("mse_loss")
-def _mse_loss(x: Any, target: Any, reduction: int = _MEAN) -> Any:
+def _mse_loss(x: Any, target: Any, reduction: int = MEAN) -> Any:
     return _reduced((x - target) ** 2, reduction)
 
 
 @pointwise("huber_loss")
-def _huber_loss(x: Any, target: Any, reduction: int = _MEAN, delta: Any = 1.0) -> Any:
+def _huber_loss(x: Any, target: Any, reduction: int = MEAN, delta: Any = 1.0) -> Any:
     miss = x - target
     return _reduced(np.where(abs(miss) < delta, 0.5 * miss**2, delta * (abs(miss) - 0.5 * delta)), reduction)
 
 
 @pointwise("smooth_l1_loss")
-def _smooth_l1_loss(x: Any, target: Any, reduction: int = _MEAN, beta: Any = 1.0) -> Any:
+def _smooth_l1_loss(x: Any, target: Any, reduction: int = MEAN, beta: Any = 1.0) -> Any:
     return _huber_loss(x, target, reduction, beta) / beta if beta else _reduced(abs(x - target), reduction)
 
 
 @lowers("binary_cross_entropy_with_logits")
 def _with_logits(
-    out: Type, x: Any, target: Any, weight: Any = None, pos_weight: Any = None, reduction: int = _MEAN
+    out: Type, x: Any, target: Any, weight: Any = None, pos_weight: Any = None, reduction: int = MEAN
 ) -> Any:
     x, target = cast(x, out.dtype), cast(target, out.dtype)
     if_positive = target if pos_weight is None else target * pos_weight

@@ -11,6 +11,7 @@ import numpy as np
 from stagejit.eager.dynamic import for_user
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
+from stagejit.interop.torch.operators.activations import MEAN, NONE
 from stagejit.interop.torch.operators.movement import sliced
 from stagejit.interop.torch.operators.pointwise import scaled
 from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require, with_flat_slope
@@ -142,7 +143,46 @@ def _gather(out: Type, x: Any, dim: int, index: Any, sparse_grad: bool = False) 
     return _along(x, dim, index).read()
 
 
+@lowers("nll_loss_forward nll_loss2d_forward")
+def _nll_loss(out: list[Type], x: Any, target: Any, weight: Any, reduction: int, ignored: Any) -> Any:
+    axis, counts = min(x.ndim - 1, 1), target != ignored
+    target = np.where(counts, cast(target, INT64), 0)
+    weights = np.where(counts, cast(1, x.dtype) if weight is None else weight.detach()[target], 0)
+    picked = _along(with_flat_slope(x), axis, np.expand_dims(target, axis)).read().reshape(shape_of(target))
+    losses, total = np.where(counts, -picked * weights, 0), weights.sum()
+    return losses if reduction == NONE else losses.sum() / (total if reduction == MEAN else 1), total
+
+
+@lowers("sort sort.stable")
+def _sort(out: list[Type], x: Any, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
+    """Ties keep their order, and NaN counts as the greatest."""
+    if descending:
+        order = x.shape[dim] - 1 - np.flip(np.argsort(np.flip(x.detach(), dim), dim, kind="stable"), dim)
+    else:
+        order = np.argsort(x.detach(), dim, kind="stable")
+    return _along(x, dim, order).read(), order
+
+
+@lowers("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
+def _upsample(out: Type, x: Any, sizes: Any, *scales: Any) -> Any:
+    for axis, scale in zip(range(2, x.ndim), (*scales, None, None, None)):
+        factor = out.shape[axis] // shape_of(x)[axis]
+        require(factor * shape_of(x)[axis] == out.shape[axis] and scale in (None, factor), "a fractional scale")
+        x = _index_select(out, x, axis, positions((out.shape[axis],), 0) // factor)
+    return x
+
+
+lowers("index_copy")(lambda out, x, dim, index, new: _Places(x, [index], [dim]).replaced(np.moveaxis(new, dim, 0)))
+lowers("index_fill.int_Scalar")(lambda out, x, dim, index, new: _Places(x, [index], [dim], wraps=True).replaced(new))
 lowers("scatter_add")(lambda out, x, dim, index, source: _along(x, dim, index).added(_corner(source, index)))
+
+
+@lowers("scatter_reduce.two")
+def _scatter_reduce(out: Type, x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool = True) -> Any:
+    require(how == "sum" or (how == "mean" and x.dtype.kind == "f"), f"a scatter with the reduction {how!r}")
+    counts = _along(full(0, out), dim, index).added(1)
+    totals = _along(x if include_self else np.where(counts > 0, 0, x), dim, index).added(_corner(source, index))
+    return totals if how == "sum" else totals / np.maximum(counts + int(include_self), 1)
 
 
 @lowers("scatter.src scatter.value")

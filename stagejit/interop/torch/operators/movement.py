@@ -10,7 +10,7 @@ from stagejit.eager.handle import Step
 from stagejit.eager.numpy_api.shapes import view
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import operand, shape_of, wrap
-from stagejit.interop.torch.operators.table import cast, full, lowers, positions
+from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require
 from stagejit.ir.layout import Span, Window, along
 from stagejit.ir.types import FLOAT64, Type
 from stagejit.ops.movement import pad, slice_
@@ -79,6 +79,7 @@ def _unbind(out: list[Type], x: Any, axis: int = 0) -> Any:
 
 @lowers("cat")
 def _cat(out: Type, parts: list[Any], axis: int = 0) -> Any:
+    require(all(x.ndim == len(out.shape) or not x.requires_grad for x in parts), "an empty part of another rank")
     return np.concatenate([cast(x, out.dtype) for x in parts if x.ndim == len(out.shape)], axis)
 
 

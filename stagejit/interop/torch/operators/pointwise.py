@@ -50,7 +50,6 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "erfc": special.erfc,
     "lgamma": lambda x: np.where(np.isinf(x), np.inf, scipy.special.gammaln(x)),
     "digamma": special.digamma,
-    "sinc": np.sinc,
 }
 _BINARY: dict[str, Callable[..., Any]] = {
     "mul.Tensor mul.Scalar": operator.mul,
@@ -60,6 +59,8 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "atan2": np.arctan2,
     "hypot": np.hypot,
     "logaddexp": np.logaddexp,
+    "fmax": lambda x, y: np.where((x >= y) | (y != y), x, y),
+    "fmin": lambda x, y: np.where((x <= y) | (y != y), x, y),
     "bitwise_and.Tensor bitwise_and.Scalar": operator.and_,
     "bitwise_or.Tensor bitwise_or.Scalar": operator.or_,
     "bitwise_xor.Tensor bitwise_xor.Scalar": operator.xor,

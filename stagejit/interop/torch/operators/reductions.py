@@ -10,7 +10,7 @@ from stagejit import special
 from stagejit.eager.dynamic import for_user
 from stagejit.eager.tensor import shape_of
 from stagejit.interop.torch.operators.pointwise import pointwise, scaled
-from stagejit.interop.torch.operators.table import cast, lowers, positions, require
+from stagejit.interop.torch.operators.table import cast, lowers, positions, require, with_flat_slope
 from stagejit.ir.types import Type
 
 
@@ -29,7 +29,7 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum sum.dim_IntList": np.sum,
     "mean mean.dim": np.mean,
-    "prod prod.dim_int": np.prod,
+    "prod prod.dim_int": lambda x, axes: with_flat_slope(x).prod(axes),
     "amax max": np.max,
     "amin min": np.min,
     "any any.dim": np.any,
@@ -67,9 +67,9 @@ def _root(total: Any, order: Any = 2) -> Any:
     return np.where(total == 0, 0, np.where(total == 0, 1, total) ** (1 / order))
 
 
-@lowers("linalg_vector_norm")
+@lowers("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim")
 def _norm(out: Type, x: Any, order: Any = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-    x, axes = cast(x, out.dtype), _axes(x, dims)
+    x, axes, order = cast(x, out.dtype), _axes(x, dims), 2 if order is None else order
     require(order >= 1, f"a norm of order {order}")
     if order == math.inf:
         return abs(x).max(axes).reshape(out.shape)
@@ -131,6 +131,11 @@ def product(out: Type, x: Any, y: Any) -> Any:
 def _add_product(out: Type, bias: Any, x: Any, y: Any, beta: Any = 1, alpha: Any = 1) -> Any:
     require(bias.dtype == x.dtype and beta != 0, "this use of addmm")
     return scaled(product(out, x, y), alpha) + scaled(bias, beta)
+
+
+@lowers("_cdist_forward")
+def _distances(out: Type, x: Any, y: Any, order: Any, mode: Any) -> Any:
+    return _norm(out, x[..., :, None, :] - y[..., None, :, :], order, -1)
 
 
 def count_of(x: Any, axes: Any) -> Any:

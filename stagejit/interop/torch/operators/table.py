@@ -52,7 +52,7 @@ def lowers(names: str, is_view: bool = False) -> Callable[[_Lowering], _Lowering
 # PyTorch's tables preserve values, not derivatives: these are the entries whose derivatives survive too.
 _DECOMPOSED = """
     addmv addr baddbmm mv dot vdot linalg_cross trace stack roll rot90 repeat tril triu eye eye.m diag_embed
-    pixel_shuffle pixel_unshuffle glu nll_loss_forward nll_loss2d_forward soft_margin_loss
+    pixel_shuffle pixel_unshuffle glu soft_margin_loss im2col
 """
 DECOMPOSITIONS = {op: decomposition_table[op] for op, pure in _operators(_DECOMPOSED) if op is pure}
 

@@ -1,0 +1,36 @@
+"""Trims what Dynamo runs before a graph on each call, which takes longer than a small stage does.
+
+Each change holds for the frame that is being compiled alone, and leaves its behaviour as it was.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """What `torch.compiler.disable` does, without a wrapper to run on each call."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def trim_prologue(module: torch.fx.GraphModule, function: Callable[..., Any]) -> None:
+    """`function` is what the back end returns for `module`."""
+    frame, afterwards = InstructionTranslator.current_tx().output, ExitStack()
+    frame.add_cleanup_hook(afterwards.close)
+    afterwards.enter_context(torch._dynamo.config.patch(record_runtime_overhead=False))  # marks for the profiler
+    # Segments look at the hooks on saved tensors as they run, so these need no graph of their own.
+    for guard in [x for x in frame.guards if x.create_fn is GuardBuilder.AUTOGRAD_SAVED_TENSORS_HOOKS]:
+        frame.guards.inner.discard(guard)
+
+    @afterwards.callback
+    def unwrap() -> None:
+        name = module.meta.get("backend_id")
+        if getattr(frame.global_scope.get(name), "_torchdynamo_orig_callable", None) is function:
+            hide_from_dynamo(function)
+            frame.global_scope[name] = function
