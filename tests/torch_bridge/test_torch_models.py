@@ -122,6 +122,12 @@ def test_second_derivatives_that_pytorch_gets_wrong_or_lacks():
         assert torch.autograd.gradcheck(fast, inputs) and torch.autograd.gradgradcheck(fast, inputs)
 
 
+def test_a_convolution_whose_weights_have_symbolic_sizes():
+    fast = compiled(lambda x, w: F.conv2d(x, w, stride=2), dynamic=True, options={"backend": "numpy"})
+    for rows in (7, 8):
+        agree(lambda x, w: F.conv2d(x, w, stride=2), leaf(5, 4, rows, 9), leaf(6, 4, 3, 3), candidate=fast)
+
+
 def test_a_cell_whose_weights_have_symbolic_sizes():
     def cell(x, c, w):
         i, f, g, o = (x @ w).chunk(4, 1)

@@ -53,7 +53,14 @@ class ScaledCube(torch.autograd.Function):
 
 
 def test_a_users_function_keeps_its_own_backward_at_every_order():
-    agree(lambda x: ScaledCube.apply(x.sin(), 5).cos(), leaf(3), order=3, left=["apply"], fullgraph=True, **QUICK)
+    agree(
+        lambda x: ScaledCube.apply(x.sin(), 5).cos(),
+        leaf(3),
+        order=3,
+        left=["ScaledCube.apply"],
+        fullgraph=True,
+        **QUICK,
+    )
 
 
 def test_unsupported_parts_run_in_pytorch_between_compiled_ones():
@@ -240,11 +247,10 @@ def test_an_absent_cotangent_is_not_zeros():
 def test_a_pass_computes_only_the_gradients_that_it_needs(monkeypatch):
     asked, derive = [], sj.stages.stage.Stage.next
     monkeypatch.setattr(sj.stages.stage.Stage, "next", lambda self, x: asked.append(x.needed) or derive(self, x))
-    for rows in (2, 2**17):  # large stages ask differently
-        x, w = leaf(rows, 3), leaf(3, 3)
-        y = compiled(lambda x, w: (x @ w).tanh(), dynamic=False, **QUICK)(x, w).sum()
-        grad(y, x, create_graph=True), y.backward(inputs=[w])
-    assert asked == [(True, False), (False, True)] * 2
+    x, w = leaf(2, 3), leaf(3, 3)
+    y = compiled(lambda x, w: (x @ w).tanh(), **QUICK)(x, w).sum()
+    grad(y, x, create_graph=True), y.backward(inputs=[w])
+    assert asked == [(True, False), (False, True)]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -51,7 +51,7 @@ class _Pool:
         ]
         with self._lock:
             for index, address in enumerate(addresses, words.TEAM_MEMBER):  # the last one is the switch
-                self.table[index] = address
+                self.table[index] = address or 0
             self.workers = MOST_THREADS
 
     def start_workers(self, count: int) -> None:

@@ -57,7 +57,7 @@ class Backward:
         plain = listed([f"None if {name} is None else False" for name in names])
         grad_mode = source.call(torch._C.is_grad_enabled)
         source.line(f"kind = (True, {recorded}, patterns) if {grad_mode} else (False, {plain}, patterns)")
-        Pruner(self._stage, self._edges).write(source)
+        Pruner(self._edges).write(source)
         self._write_unpacking(source)
         arguments = f"state, saved, {listed(names)}, letters"
         source.line(f"if {source.constant(forward_ad)}._current_level < 0:")
@@ -115,7 +115,7 @@ class Backward:
     def _variant(self, kind: _Kind, needed: tuple[bool, ...]) -> tuple[Any, list[_Operand]]:
         """The next stage, and the terms of the cotangents that it takes."""
         layout, count = self._layout, len(self._stage.graph.inputs)
-        terms = [
+        terms: list[tuple[Any, ...]] = [
             (slot - count, flag, f"direct[{position}]")
             for position, (slot, flag) in enumerate(zip(layout.outputs, kind.direct))
             if flag is not None

@@ -6,6 +6,7 @@ that can't be translated keeps its place in Dynamo's graph, and so runs exactly 
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -26,8 +27,8 @@ from stagejit.interop.torch.operators import DECOMPOSITIONS, DTYPES, VIEWS
 aten = torch.ops.aten
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_PURE_MODULES = ("torch", "torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft", "torch._tensor")
-_PURE_MODULES += ("torch.functional", "torch.nn.functional", "_operator", "math", "builtins")
+_PURE_MODULES = {"torch", "torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft", "torch._tensor"}
+_PURE_MODULES |= {"torch.functional", "torch.nn.functional", "_operator", "math", "builtins"}
 _EFFECTS = ("requires_grad_", "retain_grad", "detach_", "backward", "setattr", "register_hook", "share_memory_")
 _SIZE_QUERIES = ("size", "numel", "nelement", "sym_size", "sym_numel", "len")
 _TRANSFORMS = ("functorch", "forward_ad", "dual_level")
@@ -83,6 +84,8 @@ class Captured:
 
 
 def name_of(node: Node) -> str:
+    if getattr(node.target, "__name__", "") == "trampoline_autograd_apply":  # a user's Function
+        return f"{inspect.getclosurevars(node.target).nonlocals['fn_cls'].__name__}.apply"
     return str(getattr(node.target, "__name__", node.target))
 
 
@@ -150,6 +153,8 @@ class _Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if self.current.reason is None and (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
             return result
+        if op is aten.convolution.default:  # a kernel's geometry decides the graph, so Dynamo must fix it
+            list(map(int, tree_leaves([*args[1].shape[2:], *args[3:]])))
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             given = args, kwargs  # a literal's own data
         else:

@@ -58,7 +58,7 @@ class HostedStage:
             function: Any = type(f"StagejitStage{stage.number}", (torch.autograd.Function,), methods)
             # Both skip Python layers that serve features which are not used here.
             function._backward_cls.apply = backward
-            self.apply = super(torch.autograd.Function, function).apply
+            self.apply = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
     def _forward(self, private: Sequence[int]) -> Callable[..., Any]:
         layout, stage = self.layout, self.layout.compiled.stage

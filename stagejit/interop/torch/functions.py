@@ -15,8 +15,8 @@ from torch._guards import TracingContext
 from stagejit.interop.torch.fallback import report
 
 
-def _subclasses(cls: type) -> Iterator[Any]:
-    for subclass in type.__subclasses__(cls):
+def _subclasses(cls: Any) -> Iterator[Any]:
+    for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
 

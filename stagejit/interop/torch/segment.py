@@ -96,8 +96,8 @@ class Segment:
         for ref in results:
             families.setdefault(_root(ref, self._names), {})[ref] = None
         return [
-            next(iter(family)) if len(family) == 1 and _is_reshape(*family, root) else root
-            for root, family in families.items()
+            first if not others and _is_reshape(first, root) else root
+            for root, (first, *others) in families.items()
             if root not in self._names
         ]
 

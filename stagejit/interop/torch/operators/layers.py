@@ -52,8 +52,14 @@ def _batch_norm(
 
 
 # What Dynamo's tables make of it when sizes are symbols.
-lowers("_native_batch_norm_legit.no_stats")(lambda out, *args: _batch_norm(out, *args[:3], None, None, *args[3:]))
-lowers("_native_batch_norm_legit_no_training")(lambda out, *args: _batch_norm(out, *args[:5], False, *args[5:]))
+@lowers("_native_batch_norm_legit.no_stats")
+def _untracked(out: list[Type], x: Any, weight: Any, bias: Any, training: bool, rate: Any, eps: Any) -> Any:
+    return _batch_norm(out, x, weight, bias, None, None, training, rate, eps)
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def _frozen(out: list[Type], x: Any, weight: Any, bias: Any, means: Any, variances: Any, rate: Any, eps: Any) -> Any:
+    return _batch_norm(out, x, weight, bias, means, variances, False, rate, eps)
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")
