@@ -128,6 +128,16 @@ def test_a_convolution_whose_weights_have_symbolic_sizes():
         agree(lambda x, w: F.conv2d(x, w, stride=2), leaf(5, 4, rows, 9), leaf(6, 4, 3, 3), candidate=fast)
 
 
+def test_flattening_to_a_fixed_width_leaves_the_batch_symbolic():
+    def fn(x):
+        return x.sin().view(-1, 12).exp()
+
+    fast = compiled(fn, dynamic=True, options={"backend": "numpy"})
+    agree(fn, leaf(5, 3, 4), candidate=fast)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        agree(fn, leaf(7, 3, 4), candidate=fast)
+
+
 def test_a_cell_whose_weights_have_symbolic_sizes():
     def cell(x, c, w):
         i, f, g, o = (x @ w).chunk(4, 1)
@@ -156,7 +166,13 @@ def test_sizes_and_floats_as_numbers():
     def fn(x, scale):
         rows = x.shape[0]
         shifted = (x[1:] - x[:-1]).sin().mean(0) * scale / rows + x[: rows // 2].cos().sum(0)
-        return shifted, x.softmax(0).max(0).values, (x * torch.arange(rows)[:, None]).view(-1)[2:], rows + 1
+        return (
+            shifted,
+            F.hardshrink(x),
+            x.softmax(0).max(0).values,
+            (x * torch.arange(rows)[:, None]).view(-1)[2:],
+            rows + 1,
+        )
 
     fast = compiled(fn, dynamic=True, options={"backend": "numpy"})
     for rows, scale in [(6, 0.5), (9, 1.5), (7, -2.0)]:

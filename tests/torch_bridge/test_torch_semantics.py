@@ -123,6 +123,29 @@ def test_writes_to_inputs_and_aliases_of_them():
     same_outcome(program, fn, "iadd")
 
 
+def test_an_input_that_gains_a_gradient_through_an_alias():
+    def fn(whole, part, x):
+        before = part.sum()
+        whole += x.sin()
+        return part.exp() + before
+
+    def program(fn):
+        x, whole = leaf(3), leaf(3).detach()
+        return tower(fn(whole, whole[1:], x), [x], 2)[-1]
+
+    same_outcome(program, fn, "iadd", "come to require grad")
+
+
+def test_a_recorded_gradient_may_be_written_to():
+    def program(fn):
+        x, y, w = leaf(3), leaf(3), leaf(3)
+        slopes = grad(fn(x, y, w).sum(), [x, y], create_graph=True)
+        slopes[0].mul_(2)
+        return tower(slopes, [x, y, w], 2)[-1]
+
+    same_outcome(program, lambda x, y, w: (x + (y * w) * 3).sin())
+
+
 def test_results_are_separate_unless_eager_shares_them():
     def program(fn):
         results = fn(leaf(3), counts := torch.arange(3))

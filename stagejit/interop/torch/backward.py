@@ -160,7 +160,7 @@ class Backward:
         inputs = variant.take([*map(self._saved_operand, self._stage.saved), *terms])
         source.line("sizes = state[0]")
         if stage.is_recorded:
-            outputs = self._write_closure(source, variant.compiled, inputs)
+            outputs = self._write_closure(source, variant, inputs)
         else:
             names = [source.variable() for _ in stage.graph.outputs]
             arrays = [
@@ -171,12 +171,15 @@ class Backward:
             outputs = [_Operand(name, None) for name in names]
         return variant.give([*inputs, *outputs, None])
 
-    def _write_closure(self, source: Source, compiled: Any, inputs: Sequence[_Operand]) -> list[_Operand | None]:
-        layout = self._layout
+    def _write_closure(self, source: Source, variant: Any, inputs: Sequence[_Operand]) -> list[_Operand | None]:
+        layout, compiled = self._layout, variant.compiled
+        slots = variant.give([*range(len(compiled.stage.slots)), None])
+        # The user may write to a gradient, which eager code wouldn't have saved.
+        private = {slots[at] for at in layout.inputs} & {slot for slot in compiled.stage.saved if slot >= len(inputs)}
         bundles = sorted({x.home.bundle for x in inputs if x.home})
         homes = [x.home and x.home._replace(bundle=bundles.index(x.home.bundle)) for x in inputs]
         ports = [Port(bool(x.tensor), bool(x.array), home) for x, home in zip(inputs, homes)]
-        hosted = self._host(compiled, ports, compiled.stage.results, layout.is_bundled)
+        hosted = self._host(compiled, ports, compiled.stage.results, layout.is_bundled, (), sorted(private))
         given = listed(["sizes", *(x.array for x in inputs if x.array), *map(self._inbox, bundles)])
         tokens = [f"saved[{len(layout.kept) + layout.kept_bundles.index(bundle)}]" for bundle in bundles]
         made = source.assign(source.call(hosted.apply, given, *(x.tensor for x in inputs if x.tensor), *tokens))

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
@@ -276,7 +276,9 @@ class _Capture(Interpreter):
             raise LeftToPyTorchError("it uses torch.func or forward mode")
         if not _is_pure(node):
             each.reason = "it is not an ATen operator"
-        with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.note_saved, lambda tensor: tensor):
+        # For these two, the Python dispatcher puts a decomposition in the place of the derivative formula.
+        dispatcher = no_python_dispatcher() if each.name.endswith("shrink") else nullcontext()
+        with dispatcher, recorder, torch.autograd.graph.saved_tensors_hooks(recorder.note_saved, lambda x: x):
             value = super().run_node(node)
         tensors = [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
         if not tensors and all(call.op.__name__.startswith("_assert") for call in each.calls):

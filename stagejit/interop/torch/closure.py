@@ -29,7 +29,7 @@ class HostedStage:
     """`apply((sizes, *arrays, *inboxes), *tensors, *tokens)` runs the stage, and gives the `layout.outputs`.
 
     watched: the slots that needn't be saved, but that must not be written to before the backward pass.
-    private: the slots without a gradient that may be written to, of which a copy is saved.
+    private: the saved slots that may be written to, of which a copy is kept. None is an input that requires grad.
     """
 
     def __init__(
@@ -46,9 +46,8 @@ class HostedStage:
         for slot in range(len(inputs), len(stage.slots)):
             is_tracked = stage.requires_grad[slot]
             is_tensor = slot in results or (is_tracked and not is_bundled)
-            ports.append(
-                Port(is_tensor, True, Home(given, slot - len(inputs)) if is_tracked and not is_tensor else None)
-            )
+            has_home = is_tracked and (not is_tensor or slot in private)
+            ports.append(Port(is_tensor, True, Home(given, slot - len(inputs)) if has_home else None))
         kept = [slot for slot in dict.fromkeys([*stage.saved, *watched]) if ports[slot].is_tensor]
         self.layout = Layout(compiled, ports, given, [slot for slot in kept if slot not in private], is_bundled)
         self.apply = self._forward(private)

@@ -133,11 +133,8 @@ class Segment:
             *hosts, inputs, slots = first_stage(translation, outputs, saves, context.exposed, context.options)
             arrays = [formulas.name(x.formula) for x in inputs if x.operand is None]
             tensors = [self._names[translation.refs[x.operand]] for x in inputs if x.operand is not None]
-            name, layout, (usual, hooked) = (
-                source.variable(),
-                hosts[0].layout,
-                [source.constant(x.apply) for x in hosts],
-            )
+            name, layout = source.variable(), hosts[0].layout
+            usual, hooked = (source.constant(x.apply) for x in hosts)
             calls.append(f"{name} = ({hooked} if hooks else {usual})({listed([sizes, *arrays])}, {', '.join(tensors)})")
             named = dict(zip(layout.inputs, tensors)) | {x: f"{name}[{at}]" for at, x in enumerate(layout.outputs)}
             for position, (ref, slot) in enumerate(zip(members, slots)):
@@ -155,6 +152,12 @@ class Segment:
     def _guard(self, translation: Translation) -> Formulas:
         source = self._source
         formulas = Formulas(source, None)
+        inert = [
+            translation.refs[x.operand] for x in translation.inputs if x.operand is not None and not x.requires_grad
+        ]
+        flags = [f"{self._names[ref]}.requires_grad" for ref in inert if ref.dtype.is_floating_point]
+        if flags and self._nodes[0].grad_enabled:  # as after a write to another input that shares its memory
+            self._give_up(f"if {' or '.join(flags)}", "'an input has come to require grad'")
         for number, symbol in enumerate(translation.symbols):
             source.line(f"n{number} = {self._symbol(symbol)}")
             self._give_up(f"if n{number} < 2")

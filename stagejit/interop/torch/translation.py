@@ -18,7 +18,7 @@ from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError, for_user
 from stagejit.eager.handle import read, write
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, shape_of, wrap
-from stagejit.interop.torch.capture import SYMBOLIC, Call, Captured, Ref, refs_in
+from stagejit.interop.torch.capture import SYMBOLIC, Call, Captured, Ref, refs_in, symbols_of
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.operators import DTYPES, LOWERINGS, VIEWS
 from stagejit.ir.graph import Value
@@ -161,14 +161,14 @@ def translate(nodes: Sequence[Captured]) -> Translation:
     return translation
 
 
-def _fix_quotients(each: Captured) -> bool:
-    """Has Dynamo fix the sizes that equal a rounded quotient, such as a chunk's, in a way that only it knows."""
-    sizes = [n for ref in [*each.operands, *each.results] for n in ref.shape if isinstance(n, torch.SymInt)]
-    hints = {n.node.hint for n in sizes if n.node.expr.has(*_OPERATORS)} - {None}
-    symbols = {(x, n.node.shape_env) for n in sizes if n.node.hint in hints for x in n.node.expr.free_symbols}
-    for each_symbol, shape_env in symbols:
-        shape_env.evaluate_expr(each_symbol)
-    return bool(symbols) and not any(n.node.expr.has(*_OPERATORS) for n in sizes if n.node.hint in hints)
+def _fix_inner_sizes(each: Captured) -> bool:
+    """Only Dynamo's guards know why some sizes agree, such as a chunk's. It fixes those that aren't a batch's."""
+    shapes = [ref.shape for ref in each.operands]
+    fixed = symbols_of(shapes) - symbols_of([shape[:1] for shape in shapes])
+    for size in [x for shape in shapes for x in shape if isinstance(x, torch.SymInt) and x.node.hint is not None]:
+        for each_symbol in size.node.expr.free_symbols & fixed:
+            size.node.shape_env.evaluate_expr(each_symbol)
+    return bool(fixed) and not fixed & symbols_of(shapes)
 
 
 def refusal(each: Captured, bound: Any) -> str | None:
@@ -176,6 +176,6 @@ def refusal(each: Captured, bound: Any) -> str | None:
     try:
         translation = translate([each])
     except Exception as error:
-        return refusal(each, bound) if isinstance(error, ValueError) and _fix_quotients(each) else reason_of(error)
+        return refusal(each, bound) if isinstance(error, ValueError) and _fix_inner_sizes(each) else reason_of(error)
     needed = {*translation.symbols, *(x for number in translation.numbers for x in number.node.expr.free_symbols)}
     return None if needed <= set(bound) else "it depends on a size that the graph doesn't name"
