@@ -9,11 +9,12 @@ from typing import Any
 from torch.fx import Graph, GraphModule, Node
 
 from stagejit.backends.registry import check_backend
-from stagejit.interop.torch.capture import Captured, capture
+from stagejit.interop.torch.capture import capture
 from stagejit.interop.torch.fallback import reason_of, report
 from stagejit.interop.torch.functions import keep_functions_whole
 from stagejit.interop.torch.partition import partition, visible_refs
 from stagejit.interop.torch.prologue import trim_prologue
+from stagejit.interop.torch.records import Captured
 from stagejit.interop.torch.segment import Context, Segment
 from stagejit.interop.torch.threads import share_threads
 from stagejit.interop.torch.translation import refusal

@@ -6,10 +6,8 @@ that can't be translated keeps its place in Dynamo's graph, and so runs exactly 
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -23,84 +21,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.operators import DECOMPOSITIONS, DTYPES, VIEWS
+from stagejit.interop.torch.records import SYMBOLIC, Call, Captured, Ref, name_of, refs_in, symbols_of
 
 aten = torch.ops.aten
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _PURE_MODULES = {"torch", "torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft", "torch._tensor"}
 _PURE_MODULES |= {"torch.functional", "torch.nn.functional", "_operator", "math", "builtins"}
 _EFFECTS = ("requires_grad_", "retain_grad", "detach_", "backward", "setattr", "register_hook", "share_memory_")
 _SIZE_QUERIES = ("size", "numel", "nelement", "sym_size", "sym_numel", "len")
 _TRANSFORMS = ("functorch", "forward_ad", "dual_level")
-
-
-@dataclass(eq=False)
-class Ref:
-    """A tensor of the captured program. Tensors that share memory have the same `storage`."""
-
-    dtype: torch.dtype
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    storage: int
-    problem: str | None  # why no stage can hold it
-    view_of: Call | None = None
-
-
-@dataclass(eq=False)
-class Call:
-    """One ATen operator, with a `Ref` for each tensor."""
-
-    op: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
-    grad_enabled: bool
-
-    @property
-    def is_inplace(self) -> bool:
-        return torch.Tag.inplace_view not in self.op.tags and self.op._schema.name.endswith("_")
-
-
-@dataclass(eq=False)
-class Captured:
-    """One node. It is compiled if it has no `reason`; an empty reason is not worth a line in the log."""
-
-    node: Node
-    grad_enabled: bool
-    operands: dict[Ref, bool]  # and whether each required grad before it
-    value: Any = None
-    results: dict[Ref, bool] = field(default_factory=dict)
-    calls: list[Call] = field(default_factory=list)
-    saves: set[int] = field(default_factory=set)  # the storages that eager code keeps for the backward pass
-    reason: str | None = None
-
-    @property
-    def name(self) -> str:
-        return name_of(self.node)
-
-    @property
-    def writes(self) -> set[int]:
-        return {ref.storage for call in self.calls if call.is_inplace for ref in refs_in(call.args[0])}
-
-
-def name_of(node: Node) -> str:
-    if getattr(node.target, "__name__", "") == "trampoline_autograd_apply":  # a user's Function
-        return f"{inspect.getclosurevars(node.target).nonlocals['fn_cls'].__name__}.apply"
-    return str(getattr(node.target, "__name__", node.target))
-
-
-def refs_in(value: Any) -> list[Ref]:
-    return [x for x in tree_leaves(value) if isinstance(x, Ref)]
-
-
-def symbols_of(value: Any) -> set[Any]:
-    """Dynamo's symbols in numbers and in the sizes of tensors."""
-    numbers = [n for x in tree_leaves(_as_tuple(value)) for n in (x.shape if isinstance(x, Ref) else [x])]
-    return {symbol for x in numbers if isinstance(x, SYMBOLIC) for symbol in x.node.expr.free_symbols}
-
-
-def _as_tuple(value: Any) -> Any:
-    return tuple(value) if isinstance(value, torch.Size) else value
 
 
 def _problem(tensor: torch.Tensor) -> str | None:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stagejit.closure.compiled_stage import CompiledStage
-from stagejit.interop.torch.capture import Ref
 from stagejit.interop.torch.closure import HostedStage
 from stagejit.interop.torch.ports import Port
+from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.translation import Translation
 from stagejit.ir.graph import Graph, GraphBuilder, Value
 from stagejit.ops.arithmetic import copy

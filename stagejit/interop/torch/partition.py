@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
 
-from stagejit.interop.torch.capture import Captured, Ref, refs_in
+from stagejit.interop.torch.records import Captured, Ref, refs_in
 
 
 def visible_refs(nodes: Sequence[Captured]) -> set[Ref]:

@@ -16,11 +16,11 @@ from torch.utils._sympy.printers import PythonPrinter
 from stagejit.backends.cpu.threads import POOL
 from stagejit.closure.formulas import Formulas
 from stagejit.closure.source import Source, listed
-from stagejit.interop.torch.capture import SYMBOLIC, Captured, Ref, refs_in
 from stagejit.interop.torch.fallback import LeftToPyTorchError, StageError, reason_of, report
 from stagejit.interop.torch.first_stage import first_stage
 from stagejit.interop.torch.operators import VIEWS
 from stagejit.interop.torch.partition import independent_groups
+from stagejit.interop.torch.records import SYMBOLIC, Captured, Ref, refs_in
 from stagejit.interop.torch.threads import follow_thread_count
 from stagejit.interop.torch.translation import Translation, translate
 from stagejit.ir.graph import Value

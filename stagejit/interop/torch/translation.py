@@ -18,9 +18,9 @@ from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError, for_user
 from stagejit.eager.handle import read, write
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, shape_of, wrap
-from stagejit.interop.torch.capture import SYMBOLIC, Call, Captured, Ref, refs_in, symbols_of
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.operators import DTYPES, LOWERINGS, VIEWS
+from stagejit.interop.torch.records import SYMBOLIC, Call, Captured, Ref, refs_in, symbols_of
 from stagejit.ir.graph import Value
 from stagejit.ir.sizes import symbol, symbols_in
 from stagejit.ir.types import Type
