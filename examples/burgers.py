@@ -31,7 +31,7 @@ LOSS_SCALE = 1e4  # L-BFGS's thresholds are absolute, and would stop it early on
 
 class Settings(NamedTuple):
     layers: int  # of 20 units
-    data_points: int
+    data_points: int  # on the edges; with none, the network's form meets the conditions instead
     collocation_points: int
     near_shock: int  # how many of those are moved close to x = 0, which a small uniform sample misses
     adam_steps: int
@@ -40,8 +40,8 @@ class Settings(NamedTuple):
 
 
 PAPER = Settings(8, 100, 10_000, near_shock=0, adam_steps=0, lbfgs_steps=2000, float64_steps=3000)
-DEMO = Settings(4, 400, 3000, near_shock=750, adam_steps=500, lbfgs_steps=2500, float64_steps=0)
-QUICK = Settings(3, 100, 600, near_shock=150, adam_steps=100, lbfgs_steps=300, float64_steps=0)
+DEMO = Settings(4, 0, 3000, near_shock=200, adam_steps=500, lbfgs_steps=3000, float64_steps=0)
+QUICK = Settings(3, 0, 600, near_shock=40, adam_steps=100, lbfgs_steps=300, float64_steps=0)
 
 
 def network(rng: np.random.Generator, depth: int) -> nn.Module:
@@ -54,18 +54,21 @@ def network(rng: np.random.Generator, depth: int) -> nn.Module:
     return nn.Sequential(*layers[:-1])
 
 
-def solution(net: nn.Module, x: sj.Tensor, t: sj.Tensor) -> sj.Tensor:
-    return net(np.stack([x, 2.0 * t - 1.0], axis=1))[:, 0]
+def solution(net: nn.Module, x: sj.Tensor, t: sj.Tensor, constrained: bool) -> sj.Tensor:
+    """u(x, t). If `constrained`, it meets the initial and boundary conditions whatever the weights."""
+    u = net(np.stack([x, 2.0 * t - 1.0], axis=1))[:, 0]
+    return t * (1.0 - x * x) * u - np.sin(np.pi * x) if constrained else u
 
 
 def loss_and_gradient(net: nn.Module, data: sj.Tensor, points: sj.Tensor) -> sj.Tensor:
     """The mean squared misfit at `data` plus the mean squared residual at `points`. It fills each `.grad`."""
     x, t = (sj.tensor(coordinate, requires_grad=True) for coordinate in points)
-    u = solution(net, x, t)
+    u = solution(net, x, t, constrained=not data.size)
     u_x, u_t = sj.grad(u.sum(), [x, t], create_graph=True)
     (u_xx,) = sj.grad(u_x.sum(), [x], create_graph=True)
-    residual, misfit = u_t + u * u_x - VISCOSITY * u_xx, solution(net, data[0], data[1]) - data[2]
-    loss = LOSS_SCALE * ((misfit**2).mean() + (residual**2).mean())
+    loss = LOSS_SCALE * ((u_t + u * u_x - VISCOSITY * u_xx) ** 2).mean()
+    if data.size:
+        loss = loss + LOSS_SCALE * ((solution(net, data[0], data[1], constrained=False) - data[2]) ** 2).mean()
     net.zero_grad()
     loss.backward()
     return loss.detach()
@@ -140,7 +143,7 @@ def main() -> None:
     data, points = (sj.tensor(array, np.float32) for array in arrays)
 
     sample = [sj.tensor(coordinate[-64:], requires_grad=True) for coordinate in points]
-    print(sj.verify(sj.compile(solution, nderivs=3), (net, *sample)), flush=True)
+    print(sj.verify(sj.compile(solution, nderivs=3), (net, *sample, not data.size)), flush=True)
 
     compiled = sj.compile(loss_and_gradient)
     adam = sj.optim.Adam(net.parameters(), lr=5e-3)
@@ -154,7 +157,8 @@ def main() -> None:
     print(f"trained in {time.perf_counter() - start:.1f} s")
 
     with sj.no_grad():
-        learned = solution(net, *(sj.tensor(x.ravel()) for x in GRID)).numpy().reshape(exact.shape)
+        x, t = (sj.tensor(coordinate.ravel()) for coordinate in GRID)
+        learned = solution(net, x, t, constrained=not data.size).numpy().reshape(exact.shape)
     print(f"relative L2 error: {np.linalg.norm(learned - exact) / np.linalg.norm(exact):.2e}")
 
     fast, eager = (best_seconds(partial(step, net, data, points)) for step in (compiled, loss_and_gradient))

@@ -58,11 +58,17 @@ def test_the_papers_data_lie_on_the_edges_and_obey_the_conditions(burgers):
     assert sum(x.size for x in burgers.network(rng, burgers.PAPER.layers).parameters()) == 3021
 
 
+def test_the_constrained_form_meets_the_conditions_whatever_the_weights(burgers):
+    x, t = np.array([-0.7, 0.2, -1.0, 1.0]), np.array([0.0, 0.0, 0.4, 0.9])
+    u = burgers.solution(burgers.network(np.random.default_rng(0), 2), x, t, constrained=True)
+    assert_close(u, burgers.exact_solution(x, t))
+
+
 def test_compiled_gradient_matches_eager_and_finite_differences(burgers):
     rng = np.random.default_rng(0)
     net = burgers.network(rng, 2).astype(np.float64)
     params = list(net.parameters())
-    points = [sj.tensor(x) for x in burgers.training_points(rng, burgers.QUICK)]
+    points = [sj.tensor(x) for x in burgers.training_points(rng, burgers.QUICK._replace(data_points=20))]
     burgers.loss_and_gradient(net, *points)
     eager = [x.grad for x in params]
     on_hits(burgers.loss_and_gradient, "cpu")(net, *points)

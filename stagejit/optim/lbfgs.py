@@ -152,7 +152,7 @@ class LBFGS(Optimizer):
                     partial(self._trial, closure, start, memory.d),
                     Trial(0.0, float(loss), float(slope), grad),
                     float(memory.t),
-                    float(least_change) / float(abs(memory.d).max()),
+                    float(least_change) / (float(abs(memory.d).max()) or 1.0),
                 )
                 memory, loss, grad = memory._replace(t=placed(found.step, memory.t)), found.loss, found.grad
             self._move_to(np.where(active, start + memory.t * memory.d, start))
