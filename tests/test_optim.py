@@ -258,6 +258,10 @@ def test_other_mistakes_are_named():
     x = leaf([1, 1])
     with pytest.raises(TypeError, match="lr must be one number"):
         sj.optim.SGD([x]).param_groups[0]["lr"] = "0.1"
+    optimizer = sj.optim.SGD([x])
+    optimizer.param_groups[0] = {"params": [x], "lr": 0.1}
+    with pytest.raises(TypeError, match="add_param_group"):
+        optimizer.step()
     with pytest.raises(ValueError, match="strong_wolfe"):
         sj.optim.LBFGS([x], line_search_fn="armijo")
     with pytest.raises(ValueError, match="history_size"):

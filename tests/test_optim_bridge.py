@@ -86,7 +86,7 @@ def test_bounds_are_flat():
         return (p["a"] - 3) ** 2 + (p["b"] ** 2).sum()
 
     objective = sj.optim.Objective(bowl, params := {"a": 0, "b": X0})
-    bounds = scipy.optimize.Bounds(objective.flatten({"a": -1, "b": np.array([0.5, -1])}), 2)
+    bounds = scipy.optimize.Bounds(objective.flatten({"b": np.array([0.5, -1]), "a": -1}), 2)
     found = sj.optim.minimize(bowl, params, bounds=bounds).x
     assert_close(objective.flatten(found), [2, 0.5, 0], 1e-6)
 
@@ -97,6 +97,8 @@ def test_bounds_are_flat():
         (lambda: sj.optim.minimize(lambda x: x, X0), TypeError, r"one element, but gave the shape \(2,\)"),
         (lambda: sj.optim.minimize(lambda x: x.sum().item(), X0), TypeError, "gave a float"),
         (lambda: sj.optim.minimize(np.sum, {"a": "text"}), TypeError, r"params\['a'\] must be a real"),
+        (lambda: sj.optim.minimize(lambda _: leaf(X0).sum(), X0), ValueError, "doesn't depend on params"),
+        (lambda: sj.optim.minimize(np.sum, X0, jac=True), TypeError, "takes no jac"),
         (lambda: sj.optim.minimize(np.sum, []), ValueError, "nothing to optimise"),
         (lambda: sj.optim.Objective(np.sum, X0).fun(np.ones(3)), ValueError, r"shape \(2,\)"),
         (lambda: sj.optim.Objective(np.sum, X0).flatten([X0]), ValueError, "nesting"),

@@ -13,6 +13,7 @@ from stagejit.eager.grad import grad
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor
 from stagejit.func import hessian
+from stagejit.func.conventions import leaves_like
 from stagejit.optim.flat import joined, pieces
 from stagejit.trees import flatten, paths, unflatten
 
@@ -32,10 +33,18 @@ def _for_scipy(result: Tensor) -> np.ndarray:
     return np.array(to_host(read(result).data), np.float64)
 
 
-def _gradients(outputs: Sequence[Tensor], leaves: list[Tensor], weights: Any = None, **options: Any) -> list[Any]:
-    """Zero for a leaf that isn't used."""
-    found = grad(outputs, leaves, weights, allow_unused=True, **options) if outputs else [None] * len(leaves)
+def _or_zeros(found: Sequence[Any], leaves: list[Tensor]) -> list[Any]:
     return [np.zeros_like(leaf) if x is None else x for leaf, x in zip(leaves, found)]
+
+
+def _slopes(loss: Tensor, leaves: list[Tensor], create_graph: bool = False) -> list[Any]:
+    """With no leaf used, SciPy would report success at the start."""
+    found = grad(loss, leaves, allow_unused=True, create_graph=create_graph) if loss.requires_grad else ()
+    if all(x is None for x in found):
+        raise ValueError(
+            "the objective doesn't depend on params; compute with the values that it is passed, not with a module's own"
+        )
+    return _or_zeros(found, leaves)
 
 
 class Objective:
@@ -60,9 +69,8 @@ class Objective:
 
     def flatten(self, params: Any) -> np.ndarray:
         """The vector for anything that is nested and shaped like the parameters, such as their bounds."""
-        leaves, tree = flatten(params)
-        arrays = list(map(_as_array, leaves, paths(tree, "params")))
-        if tree != self._tree or [x.shape for x in arrays] != [x.shape for x in self._arrays]:
+        arrays = list(map(_as_array, leaves_like(self._tree, params, "params"), paths(self._tree, "params")))
+        if [x.shape for x in arrays] != [x.shape for x in self._arrays]:
             raise ValueError("these values differ from the parameters in their nesting or their shapes")
         return _for_scipy(joined(arrays))
 
@@ -135,13 +143,15 @@ class Objective:
 
     def _fun_and_jac(self, fn: Callable[..., Any], args: tuple[Any, ...], x: Any) -> tuple[Tensor, Tensor]:
         loss = self._loss(fn, args, leaves := self._leaves(x))
-        return loss.detach(), joined(_gradients([loss], leaves))
+        return loss.detach(), joined(_slopes(loss, leaves))
 
     def _hessp(self, fn: Callable[..., Any], args: tuple[Any, ...], x: Any, p: Any) -> Tensor:
         loss = self._loss(fn, args, leaves := self._leaves(x))
-        slopes = zip(_gradients([loss], leaves, create_graph=True), self._leaves(p, requires_grad=False))
+        slopes = zip(_slopes(loss, leaves, create_graph=True), self._leaves(p, requires_grad=False))
         curved = [(slope, direction) for slope, direction in slopes if slope.requires_grad]
-        return joined(_gradients([slope for slope, _ in curved], leaves, [direction for _, direction in curved]))
+        outputs, weights = [slope for slope, _ in curved], [direction for _, direction in curved]
+        found = grad(outputs, leaves, weights, allow_unused=True) if curved else [None] * len(leaves)
+        return joined(_or_zeros(found, leaves))
 
     def _hess(self, fn: Callable[..., Any], args: tuple[Any, ...], x: Any) -> Tensor:
         def of_vector(x: Tensor) -> Tensor:
@@ -159,6 +169,8 @@ def minimize(fn: Callable[..., Any], params: Any, args: Any = (), method: Any = 
     """
     import scipy.optimize  # which would double the time that `import stagejit` takes
 
+    if passed := sorted({"jac", "hess", "hessp"}.intersection(options)):
+        raise TypeError(f"minimize supplies the derivatives itself, so it takes no {passed[0]}; see Objective")
     objective, name = Objective(fn, params, args), method.lower() if isinstance(method, str) else None
     if name in _WITHOUT_GRADIENT:
         given: dict[str, Any] = {"fun": lambda x: objective._run("value", (), x).item()}

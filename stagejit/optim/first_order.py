@@ -56,7 +56,8 @@ class SGD(Optimizer):
     def _update(self, parameter: Tensor, grad: Tensor, group: ParamGroup, state: State) -> None:
         grad = _with_decay(-grad if group["maximize"] else grad, parameter, group)
         if not group._is_zero("momentum"):
-            momentum, buffer, added = group._number("momentum", grad), state["momentum_buffer"], grad
+            momentum, buffer = group._number("momentum", grad), state["momentum_buffer"]
+            added: Any = grad
             if not group._is_zero("dampening"):  # which spares the first gradient
                 added = np.where(state["step"] == 0, 1, 1 - group._number("dampening", grad)) * grad
             assign(buffer, momentum * buffer + added)

@@ -123,7 +123,7 @@ class LBFGS(Optimizer):
     @no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """`closure` clears the gradients, fills them, and returns the loss. Gives what its first call returned."""
-        group, tracer, searches = self.param_groups[0], TRACER.get(), self._searches()
+        group, tracer, searches = self._groups()[0], TRACER.get(), self._searches()
         trace = tracer if isinstance(tracer, Tracer) else None
         if trace and searches:
             raise NeedsEagerError("the line search of LBFGS branches on every loss; compile its closure instead")

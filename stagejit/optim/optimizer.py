@@ -94,7 +94,7 @@ class Optimizer(Stateful):
         with enable_grad():
             loss = None if closure is None else closure()
         with no_grad():
-            for group in self.param_groups:
+            for group in self._groups():
                 for parameter in group["params"]:
                     if (grad := parameter.grad) is not None:
                         self._update(parameter, grad, group, self._state_of(parameter, group))
@@ -131,6 +131,11 @@ class Optimizer(Stateful):
     def __repr__(self) -> str:
         groups = [{key: x for key, x in group.items() if key != "params"} for group in self.param_groups]
         return f"{type(self).__name__}({', '.join(map(repr, groups))})"
+
+    def _groups(self) -> list[ParamGroup]:
+        if not all(isinstance(group, ParamGroup) for group in self.param_groups):
+            raise TypeError("param_groups can't hold a plain dict; call add_param_group, or a group's update")
+        return self.param_groups
 
     def _parameters(self) -> list[Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
