@@ -1,10 +1,10 @@
 """What every back end must do. Cases share compiled calls, since loading code costs more than running it."""
 
+from contextlib import nullcontext
 from functools import partial
 from random import Random
 
 import fake_cupy
-import jax
 import numpy as np
 import pytest
 from harness import (
@@ -35,7 +35,7 @@ families = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family
 def backend(request):
     if request.param == "cupy" and (reason := fake_cupy.install()):
         pytest.skip(reason)
-    with jax.enable_x64(True):
+    with pytest.importorskip("jax").enable_x64(True) if request.param == "jax" else nullcontext():
         yield request.param
 
 
@@ -45,9 +45,10 @@ def jit(backend):
 
 
 @pytest.fixture
-def quick_xla(monkeypatch):
+def quick_xla(monkeypatch, backend):
     """Compiles five times as fast. The hard cases don't use it, nor does STAGEJIT_TEST_BACKENDS=jax."""
-    if "jax" not in BACKENDS:
+    if backend == "jax" and "jax" not in BACKENDS:
+        jax = pytest.importorskip("jax")
         options = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
         monkeypatch.setattr(jax, "jit", partial(jax.jit, compiler_options=options))
 

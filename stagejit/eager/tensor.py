@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import partial
 from typing import Any, Self
 
@@ -65,7 +66,8 @@ def store(out: Any, result: Tensor, ufunc: np.ufunc) -> Any:
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot cast ufunc '{ufunc.__name__}' output from {result.dtype} to {out.dtype}")
     if isinstance(out, Tensor) and shape_of(result) == shape_of(out):
-        write(out, converted(read(result), out.dtype))
+        var = converted(read(result), out.dtype)
+        write(out, placed_like(var, read(out)) if type(var[0]) is np.ndarray else var)
     elif broadcast_shapes(shape_of(result), shape_of(out)) == shape_of(out):
         out[...] = result
     else:
@@ -270,15 +272,29 @@ class Tensor(Handle):
     def __format__(self, spec: str) -> str:
         return format(self._observed(), spec) if spec else repr(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _slots_to_copy(self) -> dict[str, Any]:
         if not self.is_leaf:
             raise GradientError("only a leaf tensor can be pickled or copied this way; use .detach() or .copy()")
-        slots = {name: getattr(self, name) for name in ("_grad", "_is_parameter") if hasattr(self, name)}
-        if not library_of(data := read(self).data):
-            return Tensor, (self.numpy(), None, self.requires_grad), (None, slots)
-        # JAX's own pickle keeps the sharding, but narrows 64-bit data where x64 mode is off.
-        data = data if self.itemsize < 8 else self.numpy()
-        return partial(Tensor, device=self.device), (data, None, self.requires_grad), (None, slots)
+        return {name: getattr(self, name) for name in ("_grad", "_is_parameter") if hasattr(self, name)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through the host, since JAX's own pickle narrows 64-bit data where x64 mode is off."""
+        slots = self._slots_to_copy()
+        make = partial(Tensor, device=self.device) if library_of(read(self).data) else Tensor
+        return make, (self.numpy(), None, self.requires_grad), (None, slots)
+
+    def __copy__(self) -> Tensor:
+        """Unlike a pickle, it keeps the sharding."""
+        slots, data = self._slots_to_copy(), read(self).data
+        twin = Tensor(data if library_of(data) else self.numpy(), None, self.requires_grad)
+        for name, value in slots.items():
+            setattr(twin, name, value)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin = memo[id(self)] = self.__copy__()
+        twin._grad = deepcopy(twin._grad, memo)
+        return twin
 
     # NumPy's protocols
 

@@ -100,6 +100,12 @@ def test_a_cupy_array_as_an_argument_chooses_the_back_end():
     assert (result.device, result.tolist()) == ("cuda:0", [0.0, 2.0, 4.0])
 
 
+def test_a_write_of_host_data_leaves_a_tensor_on_its_device():
+    x = sj.tensor(np.zeros(2), device="cuda")
+    np.add(np.ones(2), 1, out=x)
+    assert (x.device, x.tolist()) == ("cuda:0", [2.0, 2.0])
+
+
 def test_mixed_and_absent_devices_raise():
     host, there = sj.tensor([1.0, 2.0]), sj.tensor([1.0, 2.0], device="cuda")
     for fn in (np.add, sj.compile(lambda x, y: x + y)):
@@ -153,8 +159,12 @@ import sys, types, stagejit as sj
 from stagejit.errors import DeviceError
 def no_driver():
     raise RuntimeError("cudaErrorInsufficientDriver")
-runtime = types.SimpleNamespace(getDeviceCount=no_driver, CUDARuntimeError=RuntimeError)
-for sys.modules["cupy"] in None, types.SimpleNamespace(cuda=types.SimpleNamespace(runtime=runtime)):
+def no_toolkit():
+    raise RuntimeError("failed to load libnvrtc")
+def cupy(count, space=types.SimpleNamespace):
+    runtime = space(getDeviceCount=count, CUDARuntimeError=RuntimeError)
+    return space(cuda=space(runtime=runtime, nvrtc=space(getVersion=no_toolkit)))
+for sys.modules["cupy"] in None, cupy(no_driver), cupy(lambda: 1):
     for ask in lambda: sj.compile(abs, backend="cupy"), lambda: sj.tensor([1.0]).to("cuda"):
         try:
             ask()
@@ -165,8 +175,9 @@ for sys.modules["cupy"] in None, types.SimpleNamespace(cuda=types.SimpleNamespac
 
 def test_asking_without_cupy_or_a_device_says_what_to_install():
     lines = subprocess.run([sys.executable, "-c", ASKING], capture_output=True, text=True).stdout.splitlines()
-    assert ["stagejit[cuda]" in line for line in lines] == [True, True, False, False]
-    assert all("NVIDIA driver" in line and "cudaErrorInsufficientDriver" in line for line in lines[2:])
+    assert ["stagejit[cuda]" in line for line in lines] == [True, True, False, False, False, False]
+    assert all("NVIDIA driver" in line and "cudaErrorInsufficientDriver" in line for line in lines[2:4])
+    assert all("CUDA Toolkit" in line and "libnvrtc" in line for line in lines[4:])
 
 
 def test_the_benchmark_checks_its_contestants_and_says_what_it_skips(monkeypatch, tmp_path, capsys):

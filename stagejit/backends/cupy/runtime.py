@@ -35,6 +35,13 @@ def _import_cupy() -> Any:
             f"CuPy finds no GPU to use ({problem}): install an NVIDIA driver for CuPy's version of CUDA, "
             "and check CUDA_VISIBLE_DEVICES"
         )
+    try:
+        cupy.cuda.nvrtc.getVersion(), cupy.cuda.cublas  # CuPy's wheels have neither, and load each on first use
+    except (ImportError, OSError, RuntimeError) as error:
+        raise DeviceError(
+            f"CuPy can't load NVRTC or cuBLAS ({error}): install the CUDA Toolkit, "
+            'or with CuPy 14, pip install "cupy-cuda12x[ctk]" or "cupy-cuda13x[ctk]"'
+        ) from error
     return cupy
 
 
