@@ -1,5 +1,6 @@
 """Run by test_sharding.py, since JAX's devices are fixed when it starts. Arguments: none, or a port and a rank."""
 
+import copy
 import sys
 from functools import partial
 from pathlib import Path
@@ -50,10 +51,17 @@ def check_gradients(mesh):
     (residual**2).mean().backward()
     for at, (x, wanted) in enumerate(zip([*params, *points], expected, strict=True)):
         assert_shards(x.grad, wanted, mesh, 1 if at < len(params) else mesh.size)
+    return points[0], host_points[0].numpy()
 
-    x = points[0]
+
+def check_eager_work(mesh, x, host):
+    assert_shards(copy.deepcopy(x), host, mesh, mesh.size)
+    assert_shards(np.ones_like(x) * x, host, mesh, mesh.size)
+    cubes = sj.interop.from_jax(lambda x: x**3)(x)
+    (slope,) = sj.grad(cubes, x, np.ones(32), create_graph=True)
+    assert_shards(sj.grad(slope.sum(), x)[0], 6 * host, mesh, mesh.size)
     assert_shards(sj.grad((2 * x).sum(), x)[0], np.full(x.shape, 2.0), mesh, mesh.size)
-    assert_close(x[np.array([0, -1])].sum(), host_points[0].numpy()[[0, -1]].sum())
+    assert_close(x[np.array([0, -1])].sum(), host[[0, -1]].sum())
     with pytest.raises(IndexError, match="32"):
         x[sj.tensor([0, 32], device="jax")]
 
@@ -70,11 +78,11 @@ def main():
     assert jax.device_count() == 4
     explicit, auto = (jax.make_mesh((4,), ("rows",), (kind,)) for kind in (AxisType.Explicit, AxisType.Auto))
     with jax.enable_x64(True):
-        check_gradients(explicit)
+        check_eager_work(explicit, *check_gradients(explicit))
         if not sys.argv[1:]:
-            check_gradients(auto)
+            check_eager_work(auto, *check_gradients(auto))
             with jax.set_mesh(explicit):
-                check_gradients(explicit)
+                check_eager_work(explicit, *check_gradients(explicit))
                 check_to_jax(explicit)
             check_to_jax(explicit)
             check_to_jax(auto)

@@ -29,6 +29,15 @@ def test_jax_data_chooses_its_back_end_and_stays_there():
     assert_same([result, sj.grad(result.sum(), x)[0]], [np.ones(1000, np.float32)] * 2)
 
 
+def test_jaxs_own_transforms_and_settings_change_nothing():
+    def inside(y):
+        x = sj.tensor([8.0], np.float32, device="jax")
+        return y * np.log2(x).item()
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert jax.jit(inside)(2.0) == 6
+
+
 def test_a_stage_is_one_call_and_is_compiled_once():
     fn, counts = on_hits(lambda x: np.exp(x).sum(), "jax"), [sj.counters()]
     for _ in range(2):

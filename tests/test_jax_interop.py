@@ -1,5 +1,8 @@
 """`sj.interop.to_jax` and `from_jax`. The oracles are mathematics, and JAX's own differentiation."""
 
+import pickle
+
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -138,6 +141,8 @@ def test_to_jax_without_x64_mode_is_exact_or_raises():
                 bridge(lambda i: i)(np.array(2**40))
             with pytest.raises(TypeError, match="x64"):
                 bridge(lambda x: x)(np.ones(2))
+            with pytest.raises(OverflowError, match="x64"):
+                bridge(lambda i: i)(np.int64(2**40))
 
 
 @all_modes
@@ -163,6 +168,31 @@ def test_from_jax_differentiates_the_call_that_was_made():
     assert (y.device, x.grad.device, x.grad.item()) == ("jax", "jax", 12)
     with pytest.raises(RuntimeError, match="second time"):
         y.backward()
+
+
+def test_from_jax_never_repeats_a_callback():
+    weight, x = sj.tensor(2.0), leaf(3.0)
+    y = from_jax(to_jax(lambda x: weight * x))(x)
+    assert y.item() == 6
+    with pytest.raises(NotImplementedError, match="io_callback"):
+        y.backward()
+
+
+def test_a_random_key_goes_into_jax_but_not_out_of_it():
+    def noisy(key, x):
+        return x * jax.random.key_data(key)[1]
+
+    bridged, x = from_jax(noisy), leaf(1.0)
+    for fn in (bridged, sj.compile(lambda key, x: bridged(key, x))):
+        assert [sj.grad(fn(jax.random.key(seed), x), x)[0].item() for seed in (3, 5)] == [3, 5]
+    with pytest.raises(TypeError, match="draw the numbers in JAX"):
+        to_jax(noisy)(jax.random.key(0), 1.0)
+
+
+def test_a_bridged_function_pickles():
+    for bridge in (to_jax, from_jax):
+        fn = bridge(lambda x: 2 * x)
+        assert fn(np.array(1.0)) == pickle.loads(cloudpickle.dumps(fn))(np.array(1.0)) == 2
 
 
 def test_from_jax_works_under_our_transforms():

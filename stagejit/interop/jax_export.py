@@ -127,17 +127,25 @@ def _as_arrays(leaves: Sequence[Any]) -> list[Any]:
     return [x.astype(np.result_type(*strong)) if id(x) in weak else x for x in arrays]
 
 
+class _Slots:
+    """For each signature, a place for its latest trace. A pickled copy starts empty."""
+
+    def __init__(self) -> None:
+        self.get: Callable[..., dict[str, _Trace]] = lru_cache(_SIGNATURES_KEPT)(lambda *_key: {})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Slots, ()
+
+
 def exported(fn: Callable[..., Any]) -> Callable[..., Any]:
-    @lru_cache(_SIGNATURES_KEPT)
-    def latest(*_key: Any) -> dict[str, _Trace]:
-        return {}
+    slots = _Slots()
 
     @wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
         leaves = _as_arrays(leaves)
         signature = [Type(x.dtype, x.shape) if isinstance(x, jax.Array) else Static(static_key(x), x) for x in leaves]
-        slot = latest(jax.config.jax_enable_x64, tree, *signature)
+        slot = slots.get(jax.config.jax_enable_x64, tree, *signature)
         trace = slot.get("trace")
         if trace is None or isinstance(captured := trace.match(), Miss):
             with tracing(None), GradMode(True):

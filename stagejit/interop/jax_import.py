@@ -1,21 +1,23 @@
 """`sj.interop.from_jax`: a JAX function as a node of the tape, whose backward is another such node."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import io_callback
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from stagejit.backends.jax.precision import as_jax
+from stagejit.backends.jax.precision import as_jax, narrowed
 from stagejit.devices import HOST, common_device, device_of, library_of, moved
 from stagejit.eager.context import TRACER, GradMode
 from stagejit.eager.handle import read, read_in_mode
 from stagejit.eager.opaque import trace_opaque
 from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, record
 from stagejit.eager.tensor import Tensor, wrap
+from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import Apply
 from stagejit.ir.types import supported
 
@@ -24,6 +26,28 @@ Flat = Callable[..., Sequence[Any]]  # from JAX's arrays to JAX's arrays
 
 def _for_jax(data: Any) -> Any:
     return as_jax(data if device_of(data) == "jax" else moved(data, HOST))
+
+
+def _sharded_like(cotangent: Any, output: Any) -> Any:
+    """On `Explicit` mesh axes the sharding is part of a type."""
+    own, wanted = jax.typeof(cotangent).sharding, jax.typeof(output).sharding
+    if not wanted.mesh.explicit_axes or own == wanted:
+        return cotangent
+    return jax.sharding.reshard(cotangent, wanted if isinstance(output, jax.core.Tracer) else output.sharding)
+
+
+@cache
+def _input_output_effects() -> frozenset[Any]:
+    """JAX has no public name for them."""
+    traced = jax.make_jaxpr(lambda: [io_callback(print, None, ordered=ordered) for ordered in (False, True)])()
+    return frozenset(traced.effects)
+
+
+def _not_again(*_arrays: Any) -> Sequence[Any]:
+    raise UnsupportedError(
+        "from_jax can't differentiate a function that calls io_callback, as one from to_jax does if it captures data, "
+        "since the backward pass would call it again; pass the data as arguments"
+    )
 
 
 class _JaxNode(TapeNode):
@@ -44,7 +68,8 @@ class _JaxNode(TapeNode):
                 outputs = function(*(dict(enumerate(arrays[:count])) | dict(zip(wanted, varied))).values())
                 return [outputs[at] for at in seeded]
 
-            return jax.vjp(seeded_outputs, *(arrays[at] for at in wanted))[1](list(arrays[count:]))
+            outputs, backward = jax.vjp(seeded_outputs, *(arrays[at] for at in wanted))
+            return backward(list(map(_sharded_like, arrays[count:], outputs)))
 
         def apply(*tensors: Tensor) -> tuple[Tensor, ...]:
             return tuple(map(wrap, _recorded(pull_back, list(map(read_in_mode, tensors)))))
@@ -65,14 +90,21 @@ def _call(name: str, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
     return trace_opaque(tracer, name, apply, args) if tracer else apply(*args)
 
 
-def _recorded(function: Flat, operands: Sequence[Var]) -> list[Var]:
+def _recorded(function: Flat, operands: Sequence[Var], repeatable: bool = True) -> list[Var]:
     """The results are put where the operands are."""
     device = common_device([x.data for x in operands])
     outputs = [moved(jnp.asarray(x), device) for x in function(*[_for_jax(x.data) for x in operands])]
-    node = _JaxNode(function, operands) if any(x.edge for x in operands) else None
+    node = _JaxNode(function if repeatable else _not_again, operands) if any(x.edge for x in operands) else None
     return [
         new_var((x, (node, at) if supported(x.dtype).kind == "f" and node else None)) for at, x in enumerate(outputs)
     ]
+
+
+def _as_argument(leaf: Any) -> Any:
+    """A NumPy scalar stays a number, since it may be a size."""
+    if isinstance(leaf, np.number):
+        narrowed(leaf)
+    return Tensor(leaf) if isinstance(leaf, np.ndarray) or library_of(leaf) else leaf
 
 
 def imported(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,13 +119,14 @@ def imported(fn: Callable[..., Any]) -> Callable[..., Any]:
         # A backward pass runs this record again, so it sees what `fn` captures as that is now.
         traced, types = jax.make_jaxpr(of_arrays, return_shape=True)(*(_for_jax(x.data) for x in operands.values()))
         constants = [x if isinstance(x, jax.Array) else jnp.array(x) for x in traced.consts]
-        outputs = _recorded(jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, constants)), list(operands.values()))
+        function = jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, constants))
+        outputs = _recorded(function, list(operands.values()), _input_output_effects().isdisjoint(traced.effects))
         return jax.tree.structure(types), *map(wrap, outputs)
 
     @wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        leaves = [Tensor(x) if isinstance(x, np.ndarray) or library_of(x) else x for x in leaves]
+        leaves = list(map(_as_argument, leaves))
         nesting, *results = _call(getattr(fn, "__name__", "from_jax"), apply, [tree, *leaves])
         return jax.tree.unflatten(nesting, results)
 

@@ -44,10 +44,11 @@ class Jitted:
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Any]:
         # JAX may read an ndarray in place after this call has returned, when its owner is free to change it.
         arrays = [x.copy() if isinstance(x, np.ndarray) else x for x in arrays]
-        with jax.enable_x64(True):
+        # Under a caller's `jax.jit` the outputs would be its tracers, which no tensor can hold.
+        with jax.enable_x64(True), jax.core.eval_context():
             outputs, succeeded = call_partitioned(self._function, arrays)
-        if succeeded is not None and not succeeded:
-            rerun_in_numpy(self._graph, arrays)
+            if succeeded is not None and not succeeded:
+                rerun_in_numpy(self._graph, arrays)
         return outputs
 
 

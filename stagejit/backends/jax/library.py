@@ -26,7 +26,9 @@ class _JaxLibrary:
     mixes_with_host = True
 
     def owns(self, value: Any) -> bool:
-        return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+        """Not a tracer, nor a random key, which has no NumPy dtype."""
+        is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+        return is_concrete and isinstance(value.dtype, np.dtype)
 
     def device_of(self, array: Any) -> str:
         """JAX itself keeps track of where an array's shards are."""
@@ -45,16 +47,16 @@ class _JaxLibrary:
             raise DeviceError(
                 f"there is no device {device!r}; use 'jax', and jax.device_put to choose among its devices"
             )
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.core.eval_context():
             return jax.device_put(np.array(array))
 
     def to_host(self, array: Any) -> np.ndarray:
         return np.asarray(array)
 
     def laid_out_like(self, array: Any, other: Any) -> Any:
-        if not other.committed or array.sharding == other.sharding:
+        if not other.committed or array.shape != other.shape or array.sharding == other.sharding:
             return array
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.core.eval_context():
             return jax.device_put(array, other.sharding)
 
     def copy(self, array: Any) -> Any:

@@ -27,6 +27,8 @@ def needs_x64(graph: Graph, results: int) -> bool:
 
 def narrowed(array: Any) -> Any:
     """`array` in a dtype that the user's JAX code can hold."""
+    if not isinstance(array.dtype, np.dtype):
+        raise UnsupportedError(f"dtype {array.dtype} is not supported; draw the numbers in JAX, and pass those")
     check_x64(array.dtype == FLOAT64)
     if (dtype := jax.dtypes.canonicalize_dtype(array.dtype)) == array.dtype:
         return array

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -136,7 +137,8 @@ def render(graph: Graph, arrays: Sequence[Any]) -> tuple[list[Any], Any]:
     for node in graph.nodes:
         operands = [array_of(x, known) for x in node.operands]
         if node.output.type.size:
-            known[node.output] = _FAMILIES[node.family](node, operands, require)
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # whatever the user's are
+                known[node.output] = _FAMILIES[node.family](node, operands, require)
             continue
         known[node.output] = jnp.zeros(node.output.shape, node.output.dtype)
         if node.family in (Family.GATHER, Family.SCATTER):
