@@ -54,7 +54,7 @@ if __name__ == "__main__":
 
     by_value = [cube, scaled_by(2), scaled_by(np.array(3.0)), sj.compile(Cube(4.0)), power, CompiledCube(6.0)]
     assert unpickled_slope(pickle.dumps(cube)) == (12, True) and pickle.loads(pickle.dumps(cube)) is cube
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert pool.submit(slope_at_two, cube).result() == (12, True)
         found = list(pool.map(unpickled_slope, map(cloudpickle.dumps, by_value)))
     assert found == [(12 * factor, True) for factor in range(1, 7)], found

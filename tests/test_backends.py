@@ -1,7 +1,6 @@
 """What every back end must do. Cases share compiled calls, since loading code costs more than running it."""
 
 from contextlib import nullcontext
-from functools import partial
 from random import Random
 
 import fake_cupy
@@ -19,6 +18,7 @@ from harness import (
     normal,
     on_hits,
 )
+from quick_xla import compile_quickly
 from test_primitives import CASES, SPECIAL, applying, differentiable, evaluated, integer_lists, operands_of
 
 import stagejit as sj
@@ -46,11 +46,9 @@ def jit(backend):
 
 @pytest.fixture
 def quick_xla(monkeypatch, backend):
-    """Compiles five times as fast. The hard cases don't use it, nor does STAGEJIT_TEST_BACKENDS=jax."""
+    """The hard cases don't use it, nor does STAGEJIT_TEST_BACKENDS=jax."""
     if backend == "jax" and "jax" not in BACKENDS:
-        jax = pytest.importorskip("jax")
-        options = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
-        monkeypatch.setattr(jax, "jit", partial(jax.jit, compiler_options=options))
+        compile_quickly(monkeypatch)
 
 
 def cases_of(family):

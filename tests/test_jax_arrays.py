@@ -6,11 +6,14 @@ import mpmath
 import numpy as np
 import pytest
 from harness import as_tensors, assert_same, assert_towers_close, gradient_tower, normal, on_hits
+from quick_xla import compile_quickly
 
 import stagejit as sj
 
 
-def test_the_eager_tape_runs_on_jax_arrays():
+def test_the_eager_tape_runs_on_jax_arrays(monkeypatch):
+    compile_quickly(monkeypatch)
+
     def fn(x):
         return np.maximum(x[[1, 1]] @ x.T, 0)
 

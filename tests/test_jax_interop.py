@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from harness import all_modes, assert_close, derivatives, leaf, normal
+from quick_xla import compile_quickly
 
 import stagejit as sj
 from stagejit.interop import from_jax, to_jax
 
 
 @pytest.fixture(autouse=True)
-def x64():
-    jax.config.update("jax_disable_most_optimizations", True)  # which halves the time that XLA takes
+def x64(monkeypatch):
+    compile_quickly(monkeypatch)
     with jax.enable_x64(True):
         yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def tower(fn, order, step=jax.grad):

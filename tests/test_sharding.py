@@ -7,8 +7,9 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import quick_xla
+
 HERE = Path(__file__).parent
-QUICK_XLA = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0"  # compiles five times as fast
 
 
 def outputs_of(*commands, **variables):
@@ -34,7 +35,7 @@ def outputs_of(*commands, **variables):
 def workers(devices, *argument_lists):
     commands = [[HERE / "sharded_worker.py", *arguments] for arguments in argument_lists]
     return outputs_of(
-        *commands, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(devices), JAX_ENABLE_X64="0", XLA_FLAGS=QUICK_XLA
+        *commands, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(devices), JAX_ENABLE_X64="0", XLA_FLAGS=quick_xla.FLAGS
     )
 
 
