@@ -226,7 +226,7 @@ class Module(Stateful, Compilable):
         """Copies values into the module's tensors. If it raises, nothing has been changed."""
         own = self._saved_tensors()
         keys = IncompatibleKeys([x for x in own if x not in state_dict], [x for x in state_dict if x not in own])
-        values = {name: Tensor(state_dict[name], x.dtype) for name, x in own.items() if name in state_dict}
+        values = {k: Tensor(state_dict[k], x.dtype, device=x.device) for k, x in own.items() if k in state_dict}
         problems = [f"{kind} {names}" for kind, names in keys._asdict().items() if strict and names]
         for name, value in values.items():
             if value.shape != own[name].shape:

@@ -106,6 +106,14 @@ def test_a_write_of_host_data_leaves_a_tensor_on_its_device():
     assert (x.device, x.tolist()) == ("cuda:0", [2.0, 2.0])
 
 
+def test_loaded_state_and_settled_comparisons_are_on_the_device():
+    source, target = sj.nn.Linear(2, 1), sj.nn.Linear(2, 1).to("cuda")
+    target.load_state_dict(source.state_dict())
+    assert (target.weight.device, target.weight.tolist()) == ("cuda:0", source.weight.tolist())
+    less = sj.tensor([1], np.int8, device="cuda") < 1000
+    assert (less.device, less.tolist()) == ("cuda:0", [True])
+
+
 def test_mixed_and_absent_devices_raise():
     host, there = sj.tensor([1.0, 2.0]), sj.tensor([1.0, 2.0], device="cuda")
     for fn in (np.add, sj.compile(lambda x, y: x + y)):

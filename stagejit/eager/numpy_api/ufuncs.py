@@ -16,11 +16,11 @@ from stagejit.eager.tape import Var, owned, record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, number_as, operand, wrap
 from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import PRIMITIVES, Family, Primitive
-from stagejit.ir.types import BOOL, DTYPES, FLOAT64, Type, supported
+from stagejit.ir.types import BOOL, DTYPES, FLOAT64, supported
 from stagejit.ops import arithmetic as ops
 from stagejit.ops import transcendental
 from stagejit.ops.cusp import VALUE, cusp, gate_of
-from stagejit.ops.shaping import filled, sum_to
+from stagejit.ops.shaping import sum_to
 
 _LARGEST_UNROLLED_POWER = 6  # repeated multiplication stays within 4 ulp
 _UINT64 = np.dtype(np.uint64)
@@ -182,9 +182,9 @@ def _compare(primitive: Primitive, swap: bool, x: Any, y: Any) -> Tensor:
     """NumPy compares integers exactly, even where their common dtype would round or overflow."""
     x, y = (weak_operand(y), weak_operand(x)) if swap else (weak_operand(x), weak_operand(y))
     if is_beyond(x, y):
-        return wrap(filled(record, primitive.evaluate(x, 0), Type(BOOL, y.shape)))
+        return IMPLEMENTATIONS[np.full_like](wrap(y), primitive.evaluate(x, 0), BOOL)
     if is_beyond(y, x):
-        return wrap(filled(record, primitive.evaluate(0, y), Type(BOOL, x.shape)))
+        return IMPLEMENTATIONS[np.full_like](wrap(x), primitive.evaluate(0, y), BOOL)
     dtypes = getattr(x, "dtype", None), getattr(y, "dtype", None)
     if any(each is not None and each.kind == "i" for each in dtypes) and _UINT64 in dtypes:
         return wrap(_compare_mixed_signs(primitive, x, y))
