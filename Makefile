@@ -8,7 +8,7 @@ CHART ?= $(RESULTS)/performance.png
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor bench-sizes
+BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor bench-sizes bench-deepxde
 
 .PHONY: help demo test lint bench bench-report $(BENCHMARKS) has-gpu test-gpu bench-gpu
 # Two installs would share one environment, and two benchmarks the same cores.
@@ -53,6 +53,9 @@ bench-floor: $(VENV)/bench.stamp
 
 bench-sizes: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/changing_sizes.py
+
+bench-deepxde: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/deepxde_burgers.py
 
 bench-report: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/report.py $(RESULTS)/workloads.json $(RESULTS)/more_workloads.json \
