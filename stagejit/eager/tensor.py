@@ -378,6 +378,9 @@ class Tensor(Handle):
     def sort(self, *args: Any, **kwargs: Any) -> None:
         self[...] = IMPLEMENTATIONS[np.sort](self, *args, **kwargs)
 
+    def compress(self, condition: Any, axis: int | None = None) -> Tensor:
+        return IMPLEMENTATIONS[np.compress](condition, self, axis)
+
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self.item()) if ndigits is None else self.round(ndigits)
 
@@ -389,6 +392,7 @@ class Tensor(Handle):
     astype, clip, copy, dot = _method(np.astype), _method(np.clip), _method(np.copy), _method(np.dot)
     ravel, squeeze, swapaxes = _method(np.ravel), _method(np.squeeze), _method(np.swapaxes)
     take, repeat, nonzero = _method(np.take), _method(np.repeat), _method(np.nonzero)
+    put, choose, argpartition = _method(np.put), _method(np.choose), _method(np.argpartition)
     trace, diagonal = _method(np.trace), _method(np.diagonal)
     cumsum, cumprod = _method(np.cumsum), _method(np.cumprod)
     argsort, searchsorted = _method(np.argsort), _method(np.searchsorted)

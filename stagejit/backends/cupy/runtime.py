@@ -23,8 +23,8 @@ def _import_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise DeviceError(
-            'CUDA needs CuPy, which could not be imported: pip install "stagejit[cuda]" for CUDA 12, '
-            "or pip install cupy-cuda13x for CUDA 13"
+            "CUDA needs CuPy (the extra stagejit[cuda]), which could not be imported: "
+            "pip install cupy-cuda12x, or cupy-cuda13x for CUDA 13"
         ) from error
     try:
         problem = "" if cupy.cuda.runtime.getDeviceCount() else "no device"

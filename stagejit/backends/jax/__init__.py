@@ -5,4 +5,4 @@ from stagejit.errors import DeviceError
 try:
     import jax  # noqa: F401
 except ImportError as error:
-    raise DeviceError("JAX is not installed; install it with: pip install 'stagejit[jax]'") from error
+    raise DeviceError("JAX (the extra stagejit[jax]) is not installed: pip install jax") from error
