@@ -96,12 +96,37 @@ def test_captured_state_is_never_stale():
     fn = to_jax(lambda x: weight * (table * x**3).sum())
     slope = jax.jit(jax.grad(fn))
     assert (fn(2.0), slope(2.0)) == (8, 12)
-    weight += 4
-    assert (fn(2.0), slope(2.0)) == (40, 60)
     table[0] = 2
-    assert fn(2.0) == 80
+    assert fn(2.0) == 16
     with pytest.raises(Exception, match="table changed"):
         slope(2.0).block_until_ready()
+    table[0] = 1
+    assert slope(2.0) == 12
+    weight += 4
+    with pytest.raises(Exception, match=r"captured tensor changed.*as an argument"):
+        slope(2.0).block_until_ready()
+    assert (fn(2.0), jax.grad(fn)(2.0), jax.jit(jax.grad(fn))(2.0)) == (40, 60, 60)
+
+
+@pytest.mark.parametrize("change", ["write", "write and undo", "write to its base", "rebind to a sibling view"])
+def test_a_call_that_runs_late_never_gives_another_moments_result(change):
+    base = sj.tensor([1.0, 2.0])
+    state = {"weight": sj.tensor(1.0) if change in ("write", "write and undo") else base[:1]}
+    fn = jax.jit(to_jax(lambda x: state["weight"] * x[0, 0]))
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 50, lambda _, x: x @ x, x))
+    eye = jnp.eye(300)
+    assert fn(slow(eye)) == 1
+    if change == "rebind to a sibling view":
+        state["weight"] = base[1:]
+    else:
+        (base if change == "write to its base" else state["weight"])[...] = 2.0
+    with pytest.raises(Exception, match="captured tensor changed"):
+        pending = fn(slow(eye))
+        if change == "write and undo":
+            state["weight"][...] = 1.0
+        pending.block_until_ready()
+    fn.clear_cache()
+    assert fn(eye) == (1 if change == "write and undo" else 2)
 
 
 def test_a_function_without_state_never_calls_back():

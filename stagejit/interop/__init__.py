@@ -17,8 +17,8 @@ def _check(name: str, fn: Any) -> None:
 def to_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, a function of tensors, as one of JAX's arrays that JAX's transforms accept.
 
-    Its derivatives, of any order, come from stagejit's rules. Under `jax.jit` it reads captured tensors when a
-    call runs, which may be after that has returned: call `jax.effects_barrier()` before changing them.
+    Its derivatives, of any order, come from stagejit's rules. Under `jax.jit` what it captures is fixed when
+    JAX traces it, and a call that finds it changed fails: pass tensors that change as arguments.
     """
     _check("to_jax", fn)
     from stagejit.interop.jax_export import exported

@@ -1,7 +1,7 @@
 """`sj.interop.to_jax`: traces a function of tensors, and binds its graph to JAX's arrays."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -17,9 +17,10 @@ from stagejit.backends.jax.precision import as_jax, narrowed
 from stagejit.closure.captured.facts import ABSENT
 from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.guards import Miss
-from stagejit.closure.replay import Replay
+from stagejit.closure.replay import Match, Replay
 from stagejit.closure.signature import Static, static_key
 from stagejit.eager.context import GradMode, tracing
+from stagejit.eager.handle import Storage
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import TracingError
@@ -71,6 +72,12 @@ def _bind_partitioned(program: Program, arrays: Sequence[Any]) -> Sequence[Any]:
     return auto_axes(lambda *each: bind(program, each), out_sharding=shardings)(*arrays)
 
 
+def _writes(tensor: Tensor) -> tuple[Storage, int] | None:
+    """Differs after any write, even one that is undone. Only a tensor that has had a view counts its writes."""
+    sharing = tensor._sharing
+    return None if sharing is None else (sharing.storage, sharing.storage.version)
+
+
 class _Trace:
     """The function for one signature and one state of what it captures."""
 
@@ -97,22 +104,28 @@ class _Trace:
         ]
         self._program = Program.of(Graph(graph.inputs, graph.nodes, tuple(results)))
 
-    def match(self) -> Any:
-        """The graph's inputs that are captured tensors, or a `Miss`."""
+    def match(self) -> Match | Miss:
         with tracing(None), GradMode(True):
-            found = self._replay.run(self._stand_ins, {}, True)
-        return found if isinstance(found, Miss) else list(map(narrowed, found.inputs[self._argument_count :]))
+            return self._replay.run(self._stand_ins, {}, True)
 
-    def fetch(self) -> list[Any]:
-        if isinstance(captured := self.match(), Miss):
-            raise TracingError(f"{captured.reason} since this function was traced; pass it as an argument")
-        return captured
+    def _check_unchanged(self, tensors: Sequence[Tensor], writes: Sequence[Any]) -> None:
+        if isinstance(found := self.match(), Miss):
+            reason = found.reason
+        elif any(x is not y or _writes(x) != count for x, y, count in zip(found.captured, tensors, writes)):
+            reason = "a captured tensor changed"
+        else:
+            return
+        raise TracingError(f"{reason} since JAX traced this function; pass what changes as an argument")
 
-    def __call__(self, arrays: Sequence[Any], captured: Sequence[Any]) -> Any:
-        # What `jit` has traced, it runs without calling us again. So the program itself asks for the state.
+    def __call__(self, arrays: Sequence[Any], match: Match) -> Any:
+        # What `jit` has traced, it runs without calling us again, and perhaps long after the call was made.
+        # So the program can't fetch the state of that moment. It can only check that none has changed.
         if self._has_state and isinstance(jax.lax.optimization_barrier(False), jax.core.Tracer):
-            captured = io_callback(self.fetch, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in captured])
-        outputs = iter(_bind_partitioned(self._program, [*arrays, *map(jnp.array, captured)]))
+            with tracing(None):
+                writes = [_writes(x.detach()) for x in match.captured]
+            io_callback(partial(self._check_unchanged, match.captured, writes), None)
+        captured = [jnp.array(narrowed(x)) for x in match.inputs[self._argument_count :]]
+        outputs = iter(_bind_partitioned(self._program, [*arrays, *captured]))
         return jax.tree.unflatten(self._tree, [next(outputs) if type(x) is Result else x for x in self._traced.leaves])
 
 
@@ -147,10 +160,11 @@ def exported(fn: Callable[..., Any]) -> Callable[..., Any]:
         signature = [Type(x.dtype, x.shape) if isinstance(x, jax.Array) else Static(static_key(x), x) for x in leaves]
         slot = slots.get(jax.config.jax_enable_x64, tree, *signature)
         trace = slot.get("trace")
-        if trace is None or isinstance(captured := trace.match(), Miss):
+        if trace is None or isinstance(match := trace.match(), Miss):
             with tracing(None), GradMode(True):
                 trace = slot["trace"] = _Trace(fn, tree, signature)
-            captured = trace.fetch()
-        return trace([x for x in leaves if isinstance(x, jax.Array)], captured)
+            if isinstance(match := trace.match(), Miss):
+                raise TracingError(f"to_jax needs a pure function, and while this one was traced {match.reason}")
+        return trace([x for x in leaves if isinstance(x, jax.Array)], match)
 
     return call
