@@ -33,13 +33,14 @@ def test_derivatives_are_scipys_and_compiled():
             assert_close(objective.jac(x), rosen_der(x))
             assert_close(objective.hessp(x, p), rosen_hess_prod(x, p))
             assert_close(objective.hess(x), rosen_hess(x))
-    assert native_calls(lambda: (objective.fun(p), objective.jac(p))) == 1
+    assert native_calls(lambda: objective.fun_and_jac(p)) == 1
+    assert native_calls(lambda: (objective.fun(p), objective.jac(p))) == 2
     assert native_calls(lambda: (objective.hessp(p, p), objective.hess(p))) == 2
     assert "hits: 2" in objective.jit_debug_info()
     assert "fallback" not in objective.jit_debug_info()
 
 
-def test_a_shared_evaluation_is_never_stale():
+def test_a_gradient_is_never_stale():
     settings, x = {"weight": 1.0}, np.array([1.0, 2.0])
     objective = sj.optim.Objective(lambda x, a, b: settings["weight"] * a * b * (x**2).sum(), x, args=3.0)
     assert objective.fun(x, 1.0) == 15
@@ -47,9 +48,19 @@ def test_a_shared_evaluation_is_never_stale():
     objective.fun(x, 1.0)
     x[0] = 0
     assert_close(objective.jac(x, 1.0), [0, 12])
+    objective.fun(x, 1.0)
     settings["weight"] = 2.0
     assert_close(objective.jac(x, 1.0), [0, 24])
-    assert objective.fun(x, 1.0) == 24
+    b = np.array(1.0)
+    assert objective.fun(x, b) == 24
+    b[...] = 3
+    assert_close(objective.jac(x, b), [0, 72])
+    assert_close(objective.hessp(x, x, b), [0, 72])
+
+
+def test_a_derivative_free_method_takes_an_objective_without_a_slope():
+    result = sj.optim.minimize(lambda x: (np.arange(100) < x).sum(), 50.0, method="Nelder-Mead")
+    assert result.fun == 0
 
 
 @pytest.mark.parametrize("method", [None, "L-BFGS-B", "Newton-CG", "trust-exact", "Powell"])
@@ -98,6 +109,7 @@ def test_bounds_are_flat():
         (lambda: sj.optim.minimize(lambda x: x.sum().item(), X0), TypeError, "gave a float"),
         (lambda: sj.optim.minimize(np.sum, {"a": "text"}), TypeError, r"params\['a'\] must be a real"),
         (lambda: sj.optim.minimize(lambda _: leaf(X0).sum(), X0), ValueError, "doesn't depend on params"),
+        (lambda: sj.optim.minimize(lambda _: leaf(X0).sum(), X0, method="Powell"), ValueError, "doesn't depend on"),
         (lambda: sj.optim.minimize(np.sum, X0, jac=True), TypeError, "takes no jac"),
         (lambda: sj.optim.minimize(np.sum, []), ValueError, "nothing to optimise"),
         (lambda: sj.optim.Objective(np.sum, X0).fun(np.ones(3)), ValueError, r"shape \(2,\)"),

@@ -1,6 +1,5 @@
 """Compiled values and derivatives for `scipy.optimize`, which wants one float64 vector."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,7 +64,6 @@ class Objective:
         self._compiled = {
             name: compile(getattr(self, f"_{name}"), nderivs=0) for name in ("value", "fun_and_jac", "hessp", "hess")
         }
-        self._latest: tuple[bytes, tuple[Any, ...], np.ndarray] | None = None
 
     def flatten(self, params: Any) -> np.ndarray:
         """The vector for anything that is nested and shaped like the parameters, such as their bounds."""
@@ -85,21 +83,15 @@ class Objective:
         return unflatten(self._tree, map(like, self._given, self._arrays, pieces(self._vector(x), self._arrays)))
 
     def fun(self, x: Any, *args: Any) -> float:
-        """The value. It also finds the gradient, for a call of `jac` that follows at the same point."""
-        self._latest = None
-        value, gradient = self.fun_and_jac(x, *args)
-        self._latest = self._vector(x).tobytes(), args, gradient
-        return value
+        """The value."""
+        return self._run("value", args, x).item()
 
     def jac(self, x: Any, *args: Any) -> np.ndarray:
-        latest, self._latest = self._latest, None
-        is_known = latest and latest[0] == self._vector(x).tobytes() and len(latest[1]) == len(args)
-        if latest and is_known and all(map(operator.is_, latest[1], args)):
-            return latest[2]
+        """The gradient."""
         return self.fun_and_jac(x, *args)[1]
 
     def fun_and_jac(self, x: Any, *args: Any) -> tuple[float, np.ndarray]:
-        """For `jac=True`."""
+        """For `jac=True`. It spares the second forward pass that `fun` and `jac` would make."""
         value, gradient = self._run("fun_and_jac", args, x)
         return value.item(), _for_scipy(gradient)
 
@@ -172,14 +164,19 @@ def minimize(fn: Callable[..., Any], params: Any, args: Any = (), method: Any = 
     if passed := sorted({"jac", "hess", "hessp"}.intersection(options)):
         raise TypeError(f"minimize supplies the derivatives itself, so it takes no {passed[0]}; see Objective")
     objective, name = Objective(fn, params, args), method.lower() if isinstance(method, str) else None
-    if name in _WITHOUT_GRADIENT:
-        given: dict[str, Any] = {"fun": lambda x: objective._run("value", (), x).item()}
-    else:
-        given = {"fun": objective.fun, "jac": objective.jac}
+    values: set[float] = set()
+
+    def fun(x: Any) -> float:
+        values.add(value := objective.fun(x))
+        return value
+
+    given: dict[str, Any] = {"fun": fun} if name in _WITHOUT_GRADIENT else {"fun": objective.fun_and_jac, "jac": True}
     if name in _WITH_HESSP:
         given["hessp"] = objective.hessp
     if name in _WITH_HESS:
         given["hess"] = objective.hess
     result = scipy.optimize.minimize(x0=objective.x0, method=method, **given, **options)
+    if len(values) == 1:
+        objective.jac(result.x)  # which raises if that is because the objective ignores params
     result.x = objective.unflatten(result.x)
     return result
