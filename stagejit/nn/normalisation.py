@@ -13,7 +13,7 @@ from stagejit.nn.module import Module
 from stagejit.nn.parameter import Parameter
 
 
-def _moments(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
+def moments(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
     mean = x.mean(axes, keepdims=True)
     return mean, np.square(x - mean).mean(axes, keepdims=True)
 
@@ -54,7 +54,7 @@ class BatchNorm(Module):
             count = math.prod((x.shape[0], *x.shape[2:]))
             if count < 2:
                 raise ValueError(f"batch statistics need more than 1 value per channel, but the shape is {x.shape}")
-            mean, variance = _moments(x, (0, *range(2, x.ndim)))
+            mean, variance = moments(x, (0, *range(2, x.ndim)))
             if self.training and self.track_running_stats and self.running_mean is not None:
                 self._track(mean, variance, count)
         else:
@@ -105,7 +105,7 @@ class LayerNorm(Module):
         x, rank = as_tensor(x), len(self.normalized_shape)
         if x.shape[-rank:] != self.normalized_shape:
             raise ValueError(f"LayerNorm expects a shape that ends in {self.normalized_shape}, but got {x.shape}")
-        mean, variance = _moments(x, tuple(range(-rank, 0)))
+        mean, variance = moments(x, tuple(range(-rank, 0)))
         y = (x - mean) * (1 / np.sqrt(variance + self.eps))
         y = y if self.weight is None else y * self.weight
         return y if self.bias is None else y + self.bias

@@ -1,7 +1,9 @@
 """On PyTorch's tape, PyTorch's semantics win."""
 
 import gc
+import sys
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
@@ -61,6 +63,36 @@ def test_a_users_function_keeps_its_own_backward_at_every_order():
         fullgraph=True,
         **QUICK,
     )
+
+
+SCALE = torch.tensor([1.0, 2, 3])
+
+
+def scaled(x):
+    return x * SCALE
+
+
+class ScaledSine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return scaled(x.sin())
+
+    @staticmethod
+    def backward(ctx, g):
+        return scaled(g * ctx.saved_tensors[0].cos())
+
+
+def test_a_users_function_may_read_a_global_tensor():
+    def fn(x):
+        return ScaledSine.apply(x.cos()).exp()
+
+    agree(fn, leaf(3), left=["a whole frame"], **QUICK)
+
+
+def test_a_nested_region_has_a_second_derivative():
+    region = torch.compiler.nested_compile_region(lambda x: x.sin())
+    agree(lambda x: region(region(x)) * x, leaf(3), left=["nested_compile_region"], **QUICK)
 
 
 def test_unsupported_parts_run_in_pytorch_between_compiled_ones():
@@ -158,6 +190,15 @@ def test_results_are_separate_unless_eager_shares_them():
 
 def test_strides_of_results():
     agree(lambda x: (x.t().sin(), (x * 2).t(), (x * 3)[:, ::2], x.t().contiguous()), leaf(3, 4), **QUICK)
+
+
+def test_a_transposed_result_from_no_grad_may_be_written_to():
+    def program(fn):
+        with torch.no_grad():
+            y = fn(x := leaf(2, 3))
+        return tower(y.add_(x.t()).exp(), [x], 1)[-1]
+
+    same_outcome(program, lambda x: x.t().sin())
 
 
 @pytest.mark.parametrize("link", [lambda x: x[1:] - x[:-1], lambda x: x[1:], lambda x: x.sin().view(2, 2)])
@@ -298,6 +339,44 @@ def test_nothing_outlives_the_graph_and_nothing_is_copied():
         gc.enable()
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_cotangents_that_a_pass_never_reads_are_dropped(fails):
+    def program(fn):
+        x, errors = leaf(3), [ZeroDivisionError] * fails
+
+        def hook(_):
+            if errors:
+                raise errors.pop()
+
+        y = fn(copy := x * 1)
+        memory = weakref.ref(copy.untyped_storage())
+        (slope,) = grad(y.exp().sum(), x, create_graph=True)
+        y.register_hook(hook)
+        with suppress(ZeroDivisionError):  # either way it stops before the forward pass's node
+            grad(slope.square().sum(), x if fails else y, create_graph=True)
+        (later,) = grad(slope.square().sum(), x, retain_graph=True)
+        del y, copy, slope
+        gc.collect()
+        return later, memory() is None
+
+    same_outcome(program, lambda x: x.sin().exp().sin())
+
+
+def test_a_pass_inside_a_pass_keeps_its_own_cotangents():
+    def program(fn):
+        y, inner = fn(x := leaf(3)), []
+        loss = grad(y.exp().sum(), x, create_graph=True)[0].square().sum()
+
+        def hook(_):
+            handle.remove()
+            inner.extend(grad(loss, x, 3 * torch.ones_like(loss), retain_graph=True))
+
+        handle = y.register_hook(hook)
+        return *grad(loss, x, retain_graph=True), *inner
+
+    same_outcome(program, lambda x: x.sin().exp().sin())
+
+
 def test_checkpointing_and_hooks_on_saved_tensors():
     def program(fn):
         x = leaf(3)
@@ -359,3 +438,19 @@ def test_sizes_that_depend_on_data():
 def test_an_unknown_option_is_refused():
     with pytest.raises(Exception, match="stagejit has no option 'fuse'"):
         compiled(torch.sin, options={"fuse": True})(leaf(2))
+
+
+@pytest.mark.parametrize("missing", ["an import", "a function"])
+def test_without_one_of_pytorchs_internals_the_graph_is_left_to_it(missing, monkeypatch, caplog):
+    if missing == "an import":
+        monkeypatch.setitem(sys.modules, "stagejit.interop.torch.assembly", None)
+    else:
+        monkeypatch.delattr(torch._C._autograd, "_get_current_graph_task_keep_graph")
+    x = leaf(1000)
+    assert_matches(tower(compiled(lambda x: x.sin())(x), [x], 2)[-1][0], tower(x.sin(), [x], 2)[-1][0])
+    assert "runs in PyTorch" in caplog.text
+
+
+def test_a_prologue_that_cannot_be_trimmed_stays(monkeypatch):
+    monkeypatch.delattr("stagejit.interop.torch.prologue.GuardBuilder")
+    agree(lambda x: x.sin(), leaf(3), **QUICK)

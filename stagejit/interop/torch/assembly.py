@@ -3,46 +3,23 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
-from stagejit.backends.registry import check_backend
 from stagejit.interop.torch.capture import capture
 from stagejit.interop.torch.fallback import reason_of, report
-from stagejit.interop.torch.functions import keep_functions_whole
 from stagejit.interop.torch.partition import partition, visible_refs
-from stagejit.interop.torch.prologue import trim_prologue
 from stagejit.interop.torch.records import Captured
 from stagejit.interop.torch.segment import Context, Segment
 from stagejit.interop.torch.threads import share_threads
 from stagejit.interop.torch.translation import refusal
 from stagejit.stages.stage import Options
 
-_OPTIONS = ("backend", "optimize")
 
-
-def backend(
-    module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
-) -> Callable[..., Any]:
-    """What `torch.compile` calls for each graph. `options` may hold `sj.compile`'s `backend` and `optimize`."""
-    if unknown := sorted(set(options or ()) - set(_OPTIONS)):
-        raise ValueError(f"stagejit has no option {unknown[0]!r}; it has {' and '.join(map(repr, _OPTIONS))}")
-    chosen = Options(**options or {})
-    check_backend(chosen.backend)
-    keep_functions_whole(module)
+def assembled(module: GraphModule, inputs: Sequence[Any], options: Options) -> GraphModule:
     share_threads()
-    try:
-        function = _assembled(module, inputs, chosen).forward
-    except Exception as error:
-        report("a whole graph", reason_of(error))
-        return module.forward
-    trim_prologue(module, function)
-    return function
-
-
-def _assembled(module: GraphModule, inputs: Sequence[Any], options: Options) -> GraphModule:
     nodes, binders = capture(module, inputs)
     for each in nodes:
         if each.reason is None and each.calls:

@@ -6,12 +6,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import forward_ad
 
 from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.calling import array_of, call_stage
-from stagejit.interop.torch.cotangents import pull_back_unusual
-from stagejit.interop.torch.inbox import Letter, Pattern, as_tensor, current_pass, letter_of, post, terms_of
+from stagejit.interop.torch.cotangents import in_forward_mode, pull_back_unusual
+from stagejit.interop.torch.inbox import (
+    Letter,
+    Pattern,
+    as_tensor,
+    current_pass,
+    letter_of,
+    post,
+    post_recorded,
+    terms_of,
+)
 from stagejit.interop.torch.ports import Home, Layout, Port
 from stagejit.interop.torch.prologue import hide_from_dynamo
 from stagejit.interop.torch.pruning import Pruner, exactly_needed
@@ -60,7 +68,7 @@ class Backward:
         Pruner(self._edges).write(source)
         self._write_unpacking(source)
         arguments = f"state, saved, {listed(names)}, letters"
-        source.line(f"if {source.constant(forward_ad)}._current_level < 0:")
+        source.line(f"if not {in_forward_mode(source)}:")
         source.line(f"    try: step = {source.constant(self._steps)}[kind, needed]")
         source.line(f"    except KeyError: step = {source.call(self._step, 'kind', 'needed')}")
         source.line(f"    try: return step({arguments})")
@@ -109,7 +117,7 @@ class Backward:
         for bundle, inbox in enumerate(state[1 + len(layout.held) :][: layout.given_bundles]):
             pairs = [(port.home, x) for port, x in zip(layout.ports, gradients) if x is not None]
             if own := [(home.output, x) for home, x in pairs if home and home.bundle == bundle]:
-                post(inbox, letter_of(own))
+                post_recorded(inbox, letter_of(own))
         return None, *[gradients[slot] for slot in layout.inputs], *[None] * layout.given_bundles
 
     def _variant(self, kind: _Kind, needed: tuple[bool, ...]) -> tuple[Any, list[_Operand]]:
@@ -137,7 +145,7 @@ class Backward:
         if key not in self._steps:
             source = Source("step", "state, saved, direct, letters")
             gradients = self._write_stage(source, _Kind(*kind), needed)
-            tensors = self._write_delivery(source, gradients, delivers)
+            tensors = self._write_delivery(source, gradients, delivers, _Kind(*kind).is_recorded)
             source.line(f"return {listed(tensors)}")
             self._steps[key] = source.build()
         return self._steps[key]
@@ -186,7 +194,7 @@ class Backward:
         outputs = {slot: _Operand(None, f"{made}[{at}]") for at, slot in enumerate(hosted.layout.outputs)}
         return [outputs.get(slot) for slot in range(len(inputs), len(compiled.stage.slots))]
 
-    def _write_delivery(self, source: Source, gradients: Sequence[Any], delivers: bool) -> list[str]:
+    def _write_delivery(self, source: Source, gradients: Sequence[Any], delivers: bool, is_recorded: bool) -> list[str]:
         """The engine adds into a tensor that it alone holds, so no array may reach both it and an inbox."""
         layout, slots = self._layout, range(len(gradients))
         tensors = {None: "None"}
@@ -196,13 +204,14 @@ class Backward:
                 tensors[x] = x.tensor or source.assign(source.call(torch.from_numpy, own))
         if not delivers:
             return [tensors[x] for x in gradients]
+        send = post_recorded if is_recorded else post
         for bundle in range(layout.given_bundles):
             pairs = [(port.home, x) for port, x in zip(layout.ports, gradients) if x is not None]
             terms = [(home.output, x, tensors.get(x, x.tensor)) for home, x in pairs if home and home.bundle == bundle]
             if any(tensor for *_, tensor in terms):
                 items = listed([f"({output}, {tensor or x.array})" for output, x, tensor in terms])
-                source.line(source.call(post, self._inbox(bundle), source.call(letter_of, items)))
+                source.line(source.call(send, self._inbox(bundle), source.call(letter_of, items)))
             elif terms:
                 pattern = source.constant(tuple((output, None) for output, *_ in terms))
-                source.line(source.call(post, self._inbox(bundle), listed([pattern, *(x.array for _, x, _ in terms)])))
+                source.line(source.call(send, self._inbox(bundle), listed([pattern, *(x.array for _, x, _ in terms)])))
         return ["None", *(tensors[gradients[slot]] for slot in layout.inputs), *["None"] * layout.given_bundles]

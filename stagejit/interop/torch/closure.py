@@ -19,7 +19,7 @@ from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.backward import Backward
 from stagejit.interop.torch.calling import array_of, call_stage
-from stagejit.interop.torch.fallback import StageError
+from stagejit.interop.torch.fallback import StageError, require_internal
 from stagejit.interop.torch.ports import Home, Layout, Port
 
 _NOTHING = np.empty(0, np.float32)
@@ -87,6 +87,7 @@ class HostedStage:
 
     def _save(self, source: Source, private: Sequence[int]) -> None:
         layout, stage = self.layout, self.layout.compiled.stage
+        require_internal(torch._C._FunctionBase, "materialize_grads", "to_save", "non_differentiable")
         source.line("ctx.materialize_grads = False")
         if kept := [*(f"t{slot}" for slot in layout.kept), *(f"token{bundle}" for bundle in layout.kept_bundles)]:
             source.line(f"ctx.to_save = {listed(kept)}")

@@ -11,7 +11,16 @@ from torch._C import _functorch as functorch
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 
+from stagejit.closure.source import Source
+from stagejit.interop.torch.fallback import require_internal
+
 Tensors = Sequence[Any]  # with None for those that are absent
+
+
+def in_forward_mode(source: Source) -> str:
+    """The condition, for generated code."""
+    require_internal(forward_ad, "_current_level")
+    return f"{source.constant(forward_ad)}._current_level >= 0"
 
 
 def _each(function: Callable[..., Any], *lists: Tensors) -> list[Any]:

@@ -14,8 +14,10 @@ from stagejit.closure.node import Closure
 # For each term, its output, and None if it is an array or else whether its tensor requires grad.
 Pattern = tuple[tuple[int, bool | None], ...]
 Letter = tuple[Any, ...]  # a pattern, and then its terms
+Inbox = dict[int, list[Letter]]
 
 current_pass = torch._C._current_graph_task_id
+_at_end_of_pass = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def letter_of(terms: list[tuple[int, Any]]) -> Letter:
@@ -36,7 +38,29 @@ def _sum(x: Any, y: Any) -> Any:
     return np.asarray(x + y) if type(x) is type(y) is np.ndarray else as_tensor(x) + as_tensor(y)
 
 
-def post(inbox: dict[int, list[Letter]], letter: Letter) -> None:
+class _Sweeper:
+    """A pass holds its callbacks until it ends, even by an exception. This one then drops its unread letters.
+
+    Those of a recorded pass lead back to the inbox through PyTorch's nodes, a cycle that nothing would collect.
+    """
+
+    __slots__ = ("_inbox", "_key")
+    __call__ = int  # does nothing, and in C
+
+    def __init__(self, inbox: Inbox, key: int) -> None:
+        self._inbox, self._key = inbox, key
+
+    def __del__(self) -> None:
+        self._inbox.pop(self._key, None)
+
+
+def post_recorded(inbox: Inbox, letter: Letter) -> None:
+    if (key := current_pass()) not in inbox:
+        _at_end_of_pass(_Sweeper(inbox, key))
+    post(inbox, letter)
+
+
+def post(inbox: Inbox, letter: Letter) -> None:
     """The next stage adds a few terms as it reads them. Each count is a variant, so more are added here."""
     letters = inbox.setdefault(current_pass(), [])
     if len(letters) >= Closure.most_terms:

@@ -16,6 +16,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from stagejit.backends.cpu.threads import POOL
 from stagejit.closure.formulas import Formulas
 from stagejit.closure.source import Source, listed
+from stagejit.interop.torch.cotangents import in_forward_mode
 from stagejit.interop.torch.fallback import LeftToPyTorchError, StageError, reason_of, report
 from stagejit.interop.torch.first_stage import first_stage
 from stagejit.interop.torch.operators import VIEWS
@@ -112,15 +113,16 @@ class Segment:
         if not values:
             return
         is_transformed = source.call(torch._C._are_functorch_transforms_active)
-        forward_level = f"{source.constant(torch.autograd.forward_ad)}._current_level"
-        self._give_up(f"if {is_transformed} or {forward_level} >= 0", "'it is called in torch.func or forward mode'")
+        is_dual = in_forward_mode(source)
+        self._give_up(f"if {is_transformed} or {is_dual}", "'it is called in torch.func or forward mode'")
         source.line(f"if {source.call(torch.get_num_threads)} != {source.constant(POOL)}.size:")
         source.line(f"    {source.call(follow_thread_count)}")
         results = self._call_closures(translation, values)
         for ref in updated:  # like PyTorch's batch norm, this leaves the version as it was
             source.line(f"{self._names[ref]}.data.copy_({results.pop(ref)})")
-        for ref, order in orders.items():
-            results[ref] = source.assign(f"{results[ref]}.permute({inverse(order)})")
+        for ref, order in orders.items():  # PyTorch restricts writes to a view that was taken under `no_grad`
+            detach = ".detach()" * (not self._nodes[0].grad_enabled)
+            results[ref] = source.assign(f"{results[ref]}.permute({inverse(order)}){detach}")
         self._names |= results
 
     def _call_closures(self, translation: Translation, values: dict[Ref, Value]) -> dict[Ref, str]:

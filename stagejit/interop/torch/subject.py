@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stagejit.backends.counters import TOTALS
 from stagejit.errors import UnsupportedError
-from stagejit.interop.torch.assembly import backend
+from stagejit.interop.torch.entry import backend
 from stagejit.interop.torch.watching import Captured, Operations, Stops, is_readable, tensors_in
 from stagejit.trees import flatten, paths, unflatten
 from stagejit.verification.operands import reachable

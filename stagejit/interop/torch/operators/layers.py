@@ -9,7 +9,7 @@ from stagejit.eager.tensor import shape_of
 from stagejit.interop.torch.operators.reductions import count_of, softmax
 from stagejit.interop.torch.operators.table import full, lowers, positions, require
 from stagejit.ir.types import Type
-from stagejit.nn.normalisation import _moments as moments
+from stagejit.nn.normalisation import moments
 
 
 def _affine(x: Any, weight: Any, bias: Any, shape: Any = None) -> Any:

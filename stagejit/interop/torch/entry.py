@@ -1,0 +1,35 @@
+"""What `torch.compile` calls. The bridge needs PyTorch's private parts, and steps aside where one has changed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from torch.fx import GraphModule
+
+from stagejit.backends.registry import check_backend
+from stagejit.interop.torch.fallback import reason_of, report
+from stagejit.interop.torch.functions import call_regions_plainly, keep_functions_whole
+from stagejit.stages.stage import Options
+
+_OPTIONS = ("backend", "optimize")
+
+
+def backend(
+    module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Compiles one of Dynamo's graphs. `options` may hold `sj.compile`'s `backend` and `optimize`."""
+    if unknown := sorted(set(options or ()) - set(_OPTIONS)):
+        raise ValueError(f"stagejit has no option {unknown[0]!r}; it has {' and '.join(map(repr, _OPTIONS))}")
+    chosen = Options(**options or {})
+    check_backend(chosen.backend)
+    keep_functions_whole(module)
+    call_regions_plainly(module)
+    try:  # which covers the imports too
+        function = import_module(f"{__package__}.assembly").assembled(module, inputs, chosen).forward
+    except Exception as error:
+        report("a whole graph", reason_of(error))
+        return module.forward
+    with suppress(Exception):  # it only saves time
+        import_module(f"{__package__}.prologue").trim_prologue(module, function)
+    return function
