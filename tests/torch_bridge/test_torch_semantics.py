@@ -112,6 +112,19 @@ def test_half_precision_and_autocast():
     agree(fn, leaf(2, 3, dtype=torch.float32), leaf(3, 3, dtype=torch.float32), left=["matmul", "float"], **QUICK)
 
 
+@pytest.mark.parametrize("inside", [torch.func.vmap(torch.sin), torch.sin])
+def test_a_graph_left_to_pytorch_does_not_leave_autocast_open(inside, monkeypatch):
+    def fn(x, w):
+        with torch.autocast("cpu"):
+            return inside(x @ w)
+
+    monkeypatch.setattr("stagejit.interop.torch.capture._Recorder._check", None)  # so that any capture fails
+    x, w, fast = torch.ones(2, 2), leaf(2, 2, dtype=torch.float32), compiled(fn)
+    fast(x, w)
+    w.detach().zero_()
+    assert not fast(x, w).any()
+
+
 def test_sparse_and_meta_tensors():
     agree(lambda x: torch.sparse.mm((y := x.sin()).to_sparse() * 2, y).cos(), leaf(3, 3), **QUICK)
     with native("sin"):

@@ -188,6 +188,12 @@ class _Capture(Interpreter):
         each.value, each.results = recorder.refs(value), recorder.flags(value)
         return value
 
+    def leave_modes(self) -> None:
+        """Those that a failed run is still in. Left open, autocast would never again cast a changed weight."""
+        for node in self.graph.nodes:
+            if node not in self.env and name_of(node).startswith("_exit_") and node.args[0] in self.env:
+                node.target(self.env[node.args[0]])
+
     def _place_number(self, each: Captured, value: Any) -> None:
         """One that follows from earlier symbols needs no tensor. Any other node may bind a symbol."""
         node = each.node
@@ -201,8 +207,6 @@ class _Capture(Interpreter):
 
     def _run_operator(self, each: Captured, example: Any) -> Any:
         node, recorder = each.node, self.recorder
-        if any(word in f"{getattr(node.target, '__module__', '')}.{each.name}" for word in _TRANSFORMS):
-            raise LeftToPyTorchError("it uses torch.func or forward mode")
         if not _is_pure(node):
             each.reason = "it is not an ATen operator"
         # For these two, the Python dispatcher puts a decomposition in the place of the derivative formula.
@@ -227,6 +231,9 @@ def capture(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Captured],
             raise LeftToPyTorchError(f"an input is a {type(x).__name__}")
     if torch._C._are_functorch_transforms_active():
         raise LeftToPyTorchError("it is called inside a torch.func transform")
+    names = [f"{getattr(node.target, '__module__', '')}.{name_of(node)}" for node in module.graph.nodes]
+    if any(word in name for name in names for word in _TRANSFORMS):
+        raise LeftToPyTorchError("it uses torch.func or forward mode")
     examples = [x for node in module.graph.nodes for x in tree_leaves(node.meta.get("example_value"))]
     mode = torch._guards.TracingContext.get().fake_mode
     interpreter = _Capture(module, inputs)
@@ -236,6 +243,7 @@ def capture(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Captured],
         stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         if any(free_symbols(x) for x in examples if isinstance(x, torch.SymInt)):
             stack.enter_context(enable_python_dispatcher())  # C++ composites would fix the sizes
+        stack.callback(interpreter.leave_modes)
         interpreter.run(*inputs)
     if any(not x.is_inference() and x._version != version for x, version in interpreter.recorder.saved):
         raise LeftToPyTorchError("it writes to a tensor that the backward pass needs, which PyTorch will report")
