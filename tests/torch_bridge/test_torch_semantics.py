@@ -65,11 +65,12 @@ def test_a_users_function_keeps_its_own_backward_at_every_order():
     )
 
 
-SCALE = torch.tensor([1.0, 2, 3])
+class Constants:
+    scales = (torch.tensor([1.0, 2, 3]),)
 
 
 def scaled(x):
-    return x * SCALE
+    return x * Constants.scales[0]
 
 
 class ScaledSine(torch.autograd.Function):

@@ -4,14 +4,16 @@ Dynamo replaces a Function by a trace of its backward under `no_grad`, which sil
 So the frame is traced again, with the class marked as one that Dynamo puts in the graph without looking inside.
 """
 
+import inspect
 from collections.abc import Callable, Collection, Iterator
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of, report
-from stagejit.verification.operands import reachable
 
 
 def _graphs(module: GraphModule) -> list[GraphModule]:
@@ -32,16 +34,27 @@ def _code(function: Any) -> Any:
     return getattr(function, "__code__", None)
 
 
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(x) for x in code.co_consts if isinstance(x, CodeType)))
+
+
 def _reads_outer_tensor(cls: Any, traced: Collection[Any]) -> bool:
-    """Whether `forward`, or a function that it calls, can reach a tensor that it wasn't passed."""
-    names = [name for name in dir(cls) if name != "backward" and name not in dir(torch.autograd.Function)]
-    values, seen = [cls.forward, *(getattr(cls, name) for name in names)], set()
+    """Whether `forward`, or a function that it calls, names a tensor that it wasn't passed."""
+    values, seen, names = [cls.forward], set[int](), set[str]()
     for value in values:  # which grows
         if isinstance(value, torch.Tensor | torch.nn.Module):
             return True
-        if _code(value) in traced and _code(value) not in seen:
-            seen.add(_code(value))
-            values += [x for _, x in reachable(value, (), {})]
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, staticmethod | classmethod | MethodType):
+            values.append(value.__func__)
+        elif not inspect.isfunction(value):
+            values += tree_leaves([value, *(inspect.getattr_static(value, name, None) for name in names)])
+        elif value.__code__ in traced:
+            names |= (own := _names(value.__code__))
+            values += [*map(value.__globals__.get, own), *(cell.cell_contents for cell in value.__closure__ or ())]
+            values.append(value.__defaults__)
     return False
 
 
