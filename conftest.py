@@ -1,5 +1,7 @@
-"""Keeps the tests out of the user's kernel cache, and stands in for CuPy where it is absent."""
+"""Keeps the tests out of the user's kernel cache, stands in for CuPy where it is absent, and trims overheads."""
 
+import compileall
+import gc
 import os
 import tempfile
 
@@ -7,14 +9,29 @@ import fake_cupy
 import pytest
 
 
-def pytest_configure(config):
+def prepare_children(config, patch):
+    """xdist's workers and the tests' own processes all inherit this."""
     folder = tempfile.TemporaryDirectory(prefix="stagejit-tests-")
-    patch = pytest.MonkeyPatch()
-    patch.setenv("STAGEJIT_CACHE_DIR", folder.name)
     config.add_cleanup(folder.cleanup)
+    patch.setenv("STAGEJIT_CACHE_DIR", folder.name)
+    if config.getoption("numprocesses", None):  # BLAS's idle threads would spin on the other workers' cores
+        patch.setenv("OPENBLAS_NUM_THREADS", os.environ.get("OPENBLAS_NUM_THREADS", "1"))
+    # Under PYTHONDONTWRITEBYTECODE each of them would otherwise compile the whole package again.
+    compileall.compile_dir(config.rootpath / "stagejit", quiet=2)
+
+
+def pytest_configure(config):
+    patch = pytest.MonkeyPatch()
     config.add_cleanup(patch.undo)
+    if not hasattr(config, "workerinput"):
+        prepare_children(config, patch)
+    gc.set_threshold(50_000)  # a full collection walks all of JAX and PyTorch
     backends = os.environ.get("STAGEJIT_TEST_BACKENDS", "")
     if (reason := fake_cupy.install()) and "cupy" in backends:
         raise pytest.UsageError(reason)
     if "jax" in backends:
         patch.setenv("JAX_ENABLE_X64", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.special
 import pytest
+import quick_xla
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,7 +37,7 @@ def jax_derivatives(program):
         function = partial(one_more_order, function, backward)
     with jax.enable_x64():
         # One unoptimised compilation is far quicker than one for each operation.
-        return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(program.arrays())
+        return jax.jit(function, compiler_options=quick_xla.OPTIONS)(program.arrays())
 
 
 @examples(18)

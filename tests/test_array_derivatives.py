@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
+import quick_xla
 from expressions import each_of, function_of, smooth
 from harness import assert_close, derivatives, leaf, normal
 from test_array_functions import ALL
@@ -133,5 +134,5 @@ def test_three_derivatives_match_jax():
         oracle = jax.jit(
             and_slope(and_slope(and_slope(lambda t: (jnp.sin(1 + along_line(expressions, jnp, t)).sum(),))))
         )
-        expected = oracle.lower(0.0).compile({"xla_backend_optimization_level": 0})(0.0)[1:]
+        expected = oracle.lower(0.0).compile(quick_xla.OPTIONS)(0.0)[1:]
     assert_close(three_derivatives(expressions), expected, 1e-10)

@@ -31,7 +31,12 @@ FAMILIES = sorted({primitive.family for primitive, _ in CASES.values()}, key=str
 families = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name.lower())
 
 
-@pytest.fixture(params=["numpy", "cpu", "jax", "cupy"])
+ALL_BACKENDS = ("numpy", "cpu", "jax", "cupy")
+# test_primitives.py tries each primitive by itself on BACKENDS, in more dtypes and to a higher order.
+other_backends = pytest.mark.parametrize("backend", [x for x in ALL_BACKENDS if x not in BACKENDS], indirect=True)
+
+
+@pytest.fixture(params=ALL_BACKENDS)
 def backend(request):
     if request.param == "cupy" and (reason := fake_cupy.install()):
         pytest.skip(reason)
@@ -71,6 +76,7 @@ def check_values(jit, calls, **options):
 
 
 @families
+@other_backends
 def test_primitives_match_numpy_in_every_dtype(jit, family, quick_xla):
     calls = []
     for name, (primitive, example) in cases_of(family).items():
@@ -93,6 +99,7 @@ def test_elementwise_primitives_match_numpy_on_special_values(jit, quick_xla):
 
 
 @families
+@other_backends
 def test_gradients_of_primitives_match_the_tape_to_second_order(jit, family, quick_xla):
     cases = [case for case in cases_of(family).values() if differentiable(*case)]
     lists = [operands_of(example, np.float64) for _, example in cases]

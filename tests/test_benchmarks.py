@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import quick_xla
 
 import stagejit as sj
 
@@ -63,8 +64,9 @@ def test_scale_one_is_the_original_workload_and_ten_is_larger(name):
 
 
 @pytest.mark.parametrize(("source", "name"), [("workloads", "lstm"), ("more_workloads", "gru")])
-def test_scan_computes_the_same_step(source, name, tmp_path):
-    arguments = ["--source", source, "--workloads", name, "--contestants", "jax-scan", "sj-whole"]
+def test_scan_computes_the_same_step(source, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", quick_xla.FLAGS)
+    arguments = ["--source", source, "--workloads", name, "--contestants", "jax-scan", "sj-eager"]
     rows = measure("run.py", tmp_path / "race.json", *arguments)[name]
     assert set(rows["jax-scan"]) == {"step_ms", "first_call_s", "peak_mb", "error"}
     assert rows["jax-scan"]["error"] < 1e-4

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import quick_xla
 from harness import all_modes, array, assert_close, assert_same, compiled_modes, hit, leaf, normal
 
 import stagejit as sj
@@ -68,8 +69,7 @@ POINTS = normal(5, 3)
 @pytest.fixture(scope="module")
 def by_jax():
     with jax.enable_x64():
-        options = {"xla_backend_optimization_level": 0}
-        everything = jax.jit(lambda *args: compositions(Jax, network(jnp), *args), compiler_options=options)
+        everything = jax.jit(lambda *args: compositions(Jax, network(jnp), *args), compiler_options=quick_xla.OPTIONS)
         return jax.tree.map(np.asarray, everything(PARAMETERS, POINTS))
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import quick_xla
 from harness import all_modes, assert_close, derivatives, hit, leaf, normal
 
 import stagejit as sj
@@ -11,7 +12,6 @@ from stagejit import nn
 from stagejit.trees import flatten
 
 jax.config.update("jax_enable_x64", True)
-QUICK_TO_COMPILE = {"xla_backend_optimization_level": 0}
 
 
 def standardised(x, axes):
@@ -87,7 +87,7 @@ def test_layer_matches_its_definition_to_second_order(make, shape, definition):
 
     first = jax.grad(lambda values: sum(jnp.sin(y + 1).sum() for y in outputs(values)))
     second = jax.grad(lambda values: sum((g**2).sum() for g in first(values)))
-    oracle = jax.jit(lambda v: [*outputs(v), *first(v), *second(v)], compiler_options=QUICK_TO_COMPILE)
+    oracle = jax.jit(lambda v: [*outputs(v), *first(v), *second(v)], compiler_options=quick_xla.OPTIONS)
     expected = oracle([each.numpy() for each in inputs])
     compiled = sj.compile(layer, nderivs=2)
     compiled(x)

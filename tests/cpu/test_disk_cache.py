@@ -13,8 +13,13 @@ from stagejit.backends.cpu import disk_cache
 pytestmark = pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")
 
 
+def train(folder):
+    code = "sj.set_num_threads(2); check(sj.compile(step), arrays()); print(sj.counters().kernels_compiled)"
+    return start(code, STAGEJIT_CACHE_DIR=folder)
+
+
 def compilations(folder):
-    return int(output_of(start(STAGEJIT_CACHE_DIR=folder)))
+    return int(output_of(train(folder)))
 
 
 def entries(folder):
@@ -119,7 +124,7 @@ def test_an_entry_that_cannot_be_replaced_leaves_nothing_behind(empty):
 
 
 def test_concurrent_processes_leave_a_whole_cache(tmp_path, first_run):
-    processes = [start(STAGEJIT_CACHE_DIR=tmp_path / "cache") for _ in range(3)]
+    processes = [train(tmp_path / "cache") for _ in range(3)]
     assert sum(int(output_of(process)) for process in processes) >= first_run[1]
     assert len(pointers(tmp_path / "cache")) == first_run[1]
     assert compilations(tmp_path / "cache") == 0
