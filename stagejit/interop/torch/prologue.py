@@ -4,7 +4,7 @@ Each change holds for the frame that is being compiled alone, and leaves its beh
 """
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -30,7 +30,8 @@ def trim_prologue(module: torch.fx.GraphModule, function: Callable[..., Any]) ->
 
     @afterwards.callback
     def unwrap() -> None:
-        name = module.meta.get("backend_id")
-        if getattr(frame.global_scope.get(name), "_torchdynamo_orig_callable", None) is function:
-            hide_from_dynamo(function)
-            frame.global_scope[name] = function
+        with suppress(AttributeError):  # another release of PyTorch may lack these
+            name = module.meta.get("backend_id")
+            if getattr(frame.global_scope.get(name), "_torchdynamo_orig_callable", None) is function:
+                hide_from_dynamo(function)
+                frame.global_scope[name] = function
