@@ -84,6 +84,8 @@ def _evaluate_broadcast(x: np.ndarray, shape: Shape) -> np.ndarray:
     if x.ndim == 0:  # the seed of every sum's gradient; this is five times as quick
         repeated = np.ndarray(shape, x.dtype, x, 0, (0,) * len(shape))
         return repeated if repeated.size > _SMALL_BROADCAST else repeated.copy()
+    if x.shape == shape[-x.ndim :] and x.flags.c_contiguous and 0 not in shape:  # as in the gradient of a bias's sum
+        return np.ndarray(shape, x.dtype, x, 0, (0,) * (len(shape) - x.ndim) + x.strides)
     return np.broadcast_to(x, shape)
 
 
