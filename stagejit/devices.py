@@ -54,6 +54,11 @@ def library_for(device: str) -> ArrayLibrary | None:
     kind, _, index = device.partition(":") if isinstance(device, str) else ("", "", "")
     if kind not in _LIBRARIES or not (index.isdigit() or device == kind):
         raise ValueError(f"there is no device {device!r}; choose 'cpu', 'cuda', 'cuda:N' or 'jax'")
+    return _loaded(kind)
+
+
+@cache
+def _loaded(kind: str) -> ArrayLibrary:
     return import_module(_LIBRARIES[kind][0]).LIBRARY
 
 
@@ -66,7 +71,7 @@ def _kind_of_device(module: str) -> str | None:
 def library_of(value: Any) -> ArrayLibrary | None:
     """None for an ndarray, and for anything that isn't an array."""
     kind = _kind_of_device(type(value).__module__)
-    library = library_for(kind) if kind else None
+    library = _loaded(kind) if kind else None
     return library if library and library.owns(value) else None
 
 
@@ -80,10 +85,15 @@ def to_host(array: Any) -> np.ndarray:
     return library.to_host(array) if library else array
 
 
+def names_device(name: str, device: str) -> bool:
+    """A name without an index, such as "cuda", stands for any device of its kind."""
+    return name in (device, device.partition(":")[0])
+
+
 def moved(array: Any, device: str) -> Any:
     """`array` itself if it is there already."""
-    library, current = library_for(device), device_of(array)
-    if device in (current, current.partition(":")[0]):
+    library = library_for(device)
+    if names_device(device, device_of(array)):
         return array
     return library.from_host(to_host(array), device) if library else to_host(array)
 

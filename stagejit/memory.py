@@ -28,6 +28,13 @@ def aligned_bytes(nbytes: int) -> np.ndarray:
     return raw[-raw.ctypes.data % 64 :][:nbytes]
 
 
+class ThreadArena(threading.local):
+    """Scratch for small stages. A thread runs one at a time, since no Python code runs inside a stage."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.block = aligned_bytes(nbytes)
+
+
 def _size_class(nbytes: int) -> int:
     """At most an eighth larger, so that arrays of nearly the same size share blocks."""
     unit = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 4))

@@ -47,11 +47,15 @@ class CompiledStage:
         self.executable: Executable | None = None
         self.run: Callable[..., Sequence[Any]] = self._build_and_run
 
+    def built(self) -> Executable:
+        if self.executable is None:
+            stage = self.stage
+            self.executable = build(stage.options.backend, stage.graph, stage.result_count, stage.options.optimize)
+            self.run = self.executable.run
+        return self.executable
+
     def _build_and_run(self, *arrays: Any, **sizes: Any) -> Sequence[Any]:
-        stage = self.stage
-        self.executable = build(stage.options.backend, stage.graph, stage.result_count, stage.options.optimize)
-        self.run = self.executable.run
-        return self.run(*arrays, **sizes)
+        return self.built().run(*arrays, **sizes)
 
     def variant(self, request: tuple[Any, ...]) -> CompiledVariant | None:
         """The next stage for the fields of a `Request`, derived on first use."""

@@ -46,9 +46,8 @@ _SAMENESS_DIFFERS = "the inputs that are the same tensor changed, which an inner
 
 
 def _commit(target: Any, new: Var, recorded: bool) -> None:
-    if (
-        not recorded and isinstance(target, Tensor) and not (target._sharing or TRACER.get())
-    ):  # an optimiser makes dozens
+    # An optimiser makes dozens of these, which need no change of grad mode.
+    if not recorded and isinstance(target, Tensor) and not (target._sharing or TRACER.get()):
         target._var = with_data(target._var, new.data)
         return
     with GradMode(recorded):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.devices import HOST, device_of, library_for, library_of, moved
+from stagejit.devices import HOST, device_of, library_for, library_of, moved, names_device
 from stagejit.eager.context import TRACER, Batching, running_trace
 from stagejit.eager.tape import Edge, TapeNode, Terms, Var, new_var, owned, record, stopped
 from stagejit.errors import TracingError
@@ -39,7 +39,7 @@ def on_device(var: Var, device: str) -> Var:
     """`var` itself if it is there already."""
     library_for(device)
     source = device_name(var)
-    if device in (source, source.partition(":")[0]):
+    if names_device(device, source):
         return var
     if hasattr(TRACER.get(), "device"):
         raise TracingError(f"a compiled function runs on one device, here {source}; move the tensor outside of it")

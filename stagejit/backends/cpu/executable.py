@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from itertools import accumulate, repeat, zip_longest
 from typing import Any
@@ -24,7 +23,7 @@ from stagejit.ir.graph import Graph, GraphBuilder
 from stagejit.ir.interpreter import interpret
 from stagejit.ir.sizes import evaluator, least, most
 from stagejit.ir.types import Type
-from stagejit.memory import HUGE_BYTES, SMALL_BYTES, aligned_bytes, empty, take
+from stagejit.memory import HUGE_BYTES, SMALL_BYTES, ThreadArena, empty, take
 from stagejit.ops.shaping import broadcast
 
 _OWN_ARENA_BYTES = 256 << 10
@@ -32,16 +31,7 @@ _WORTH_A_VARIANT_BYTES = 256 << 10
 _PROFILED_RUNS = 7
 
 _array_in: Callable[..., np.ndarray] = np.ndarray
-
-
-class _ThreadArena(threading.local):
-    """Scratch for small stages. A thread runs one at a time, since no Python code runs inside a stage."""
-
-    def __init__(self) -> None:
-        self.block = aligned_bytes(_OWN_ARENA_BYTES)
-
-
-_ARENA = _ThreadArena()
+_ARENA = ThreadArena(_OWN_ARENA_BYTES)
 
 
 def _allocator(types: Sequence[Type], results: int) -> Callable[[tuple[int, ...]], Sequence[np.ndarray]]:

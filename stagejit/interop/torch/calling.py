@@ -1,12 +1,10 @@
 """Writes the code that runs a stage. A small one's native call is made in line, which halves its cost."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from stagejit.backends import build
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu.executable import CpuExecutable
 from stagejit.backends.cpu.threads import POOL
@@ -14,18 +12,11 @@ from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.closure.source import Source, listed
 from stagejit.ir.sizes import symbols_in
 from stagejit.ir.types import Type
-from stagejit.memory import aligned_bytes
+from stagejit.memory import ThreadArena
 
 _SMALL_BYTES = 64 << 10
 _ARENA_BYTES = 1 << 20
-
-
-class _ThreadArena(threading.local):
-    def __init__(self) -> None:
-        self.block = aligned_bytes(_ARENA_BYTES)
-
-
-_ARENA = _ThreadArena()
+_ARENA = ThreadArena(_ARENA_BYTES)
 
 
 def _is_small(type: Type) -> bool:
@@ -39,11 +30,8 @@ def array_of(source: Source, tensor: str, type: Type, is_tracked: bool) -> str:
 
 
 def _inlined_program(compiled: CompiledStage) -> Any:
-    stage = compiled.stage
-    if compiled.executable is None:
-        compiled.executable = build(stage.options.backend, stage.graph, stage.result_count, stage.options.optimize)
-        compiled.run = compiled.executable.run
-    executable, values = compiled.executable, [*stage.graph.inputs, *stage.graph.outputs]
+    graph = compiled.stage.graph
+    executable, values = compiled.built(), [*graph.inputs, *graph.outputs]
     if not isinstance(executable, CpuExecutable) or not all(_is_small(value.type) for value in values):
         return None
     program = executable.program or executable.plan()
