@@ -1,1 +1,5 @@
 """Properties of generated programs. `STAGEJIT_FUZZ=20` runs twenty times as many, drawn afresh."""
+
+import pytest
+
+pytest.importorskip("hypothesis")

@@ -3,11 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-import jax
-import jax.numpy as jnp
-import jax.scipy.special
 import pytest
 import quick_xla
+from extras import optional
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,7 +14,9 @@ from property_tests.harness import BACKENDS, eager, examples, staged, whole
 from stagejit.testing import programs
 from stagejit.testing.program import Library, assert_agree, derivatives, loss
 
-JAX = Library(jnp, jax.scipy.special, jax.lax.stop_gradient)
+jax, jnp, jax_special = map(optional, ["jax", "jax.numpy", "jax.scipy.special"])
+
+JAX = Library(jnp, jax_special, lambda x: jax.lax.stop_gradient(x))
 
 
 def jax_derivatives(program):

@@ -1,8 +1,13 @@
-"""Options under which XLA compiles five times as fast, for tests that don't depend on its optimisations."""
+"""Options under which XLA compiles faster, for tests that don't depend on its optimisations."""
+
+from importlib.metadata import version
 
 import pytest
+from extras import is_installed
 
-OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 0}
+OPTIONS = {"xla_backend_optimization_level": 0}
+if is_installed("jaxlib") and version("jaxlib").startswith("0.10."):  # later releases refuse this option
+    OPTIONS["xla_cpu_use_fusion_emitters"] = False
 FLAGS = " ".join(f"--{name}={str(value).lower()}" for name, value in OPTIONS.items())
 
 

@@ -6,15 +6,17 @@ NumPy itself runs most expressions on arrays of mpmath's numbers, and difference
 import re
 from types import SimpleNamespace
 
-import jax
-import jax.numpy as jnp
-import mpmath as mp
 import numpy as np
 import pytest
 import quick_xla
 from expressions import each_of, function_of, smooth
+from extras import optional
 from harness import assert_close, derivatives, leaf, normal
 from test_array_functions import ALL
+
+jax = optional("jax")
+jnp = optional("jax.numpy")
+mp = pytest.importorskip("mpmath")
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 

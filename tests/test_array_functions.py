@@ -37,8 +37,8 @@ np.einsum('ij,jk', e, m); np.einsum('ij,ik', e, e); np.einsum('aB,Bc', q, m)
 np.einsum('bij,bjk->bik', np.tile(x, 2), np.tile(x, 2).mT); np.einsum('ij,kl->i', m, q); np.tensordot(x, m)
 np.tensordot(q, m, 1); np.tensordot(v, q, 0); np.tensordot(x, m.T, ([2, 1], [0, 1])); np.dot(m, x.mT); np.inner(x, m)
 np.inner(s, v); np.vdot(m, z); np.kron(m, q); np.kron(v, x); np.kron(s, v); np.vecdot(x, v); np.cross(q, q[0])
-np.cross(m, z, axis=0); np.cross(q, q.T, axisa=0, axisc=0); np.cross(v[:2], w[:2]); np.cross(q[:, :2], q)
-np.matvec(x, v); np.vecmat(q[0], x); x[:, None] @ x.mT; np.dstack([m, z]); np.dstack([v, v])
+np.cross(m, z, axis=0); np.cross(q, q.T, axisa=0, axisc=0)
+x[:, None] @ x.mT; np.dstack([m, z]); np.dstack([v, v])
 np.block([[m, q], [v, q[0]]]); np.block([s, v]); np.append(m, v); np.append(m, z, 0); np.insert(v, 1, s)
 np.insert(m, 1, q[0], 1); np.insert(v, np.array([3, 0, 3]), w[:3]); np.delete(m, -1, 1); np.delete(v, 0)
 np.unstack(x, axis=1)[2]; np.hsplit(m, 2)[1]; np.vsplit(m, [1])[1]; np.dsplit(x, 2)[0]; np.broadcast_arrays(v, m)[0]
@@ -135,7 +135,7 @@ ERRORS = """
 np.einsum('ij,jk', m, m); np.einsum('i', m); np.einsum('ijk', m); np.einsum('ii', m); np.einsum('ij->k', m)
 np.einsum('i,i', v); np.einsum('ij->ii', q); np.einsum('...j->j', m); np.einsum('i.j', m); np.einsum('i1', m)
 np.einsum(v, [52]); np.einsum('i,i', v, v, dtype=int); np.tensordot(m, m, 1); np.tensordot(m[:, :1], m, 1)
-np.inner(m, q); np.vdot(m, v); np.cross(v, v); np.vecdot(m, v[:1]); np.matvec(v, v); np.block([[v], v])
+np.inner(m, q); np.vdot(m, v); np.cross(v, v); np.vecdot(m, v[:1]); np.block([[v], v])
 np.block([v, (v, v)]); np.block([v, []]); np.append(m, v, 0); np.insert(v, 5, 1); np.delete(v, 4); np.vsplit(v, 2)
 np.dsplit(m, 2); np.unstack(s); np.stack([v, v], dtype=int); np.fliplr(v); np.rot90(m, axes=(0, 0))
 np.rollaxis(m, 0, 3); np.broadcast_arrays(m, q); np.tile(v, -1); np.repeat(v, -1); np.repeat(v, [1, 2])
@@ -151,6 +151,23 @@ np.gradient(m, 1, 2, 3); np.gradient(v, w[:3]); np.convolve(m, v); np.convolve(v
 m.astype(int, casting='safe'); np.ones_like(m, order='Z'); np.compress(b, m); np.choose(i, m)
 np.unravel_index(i, (2, 2)); np.nanargmax(h[:1], 0); np.geomspace(s, 0); after(np.put, v, 4, 1)
 """
+
+# NumPy itself is the oracle, so each of these is tried only with the releases that have it.
+NUMPY = np.lib.NumpyVersion(np.__version__)
+if NUMPY >= "2.2.0":
+    EXPRESSIONS += "np.matvec(x, v); np.vecmat(q[0], x)\n"
+    ERRORS += "np.matvec(v, v)\n"
+if NUMPY >= "2.3.0":
+    EXPRESSIONS += "np.take_along_axis(m, k); np.sort(np.unique(m, sorted=False)); np.sin(s, out=...)\n"
+    EXPRESSIONS += "np.add.reduce(v, out=...)\n"
+if NUMPY >= "2.4.0":
+    EXPRESSIONS += "np.pad(m, {1: (1, 2)}); np.pad(x, {0: 1, -1: (0, 2)}, 'edge')\n"
+    ERRORS += "np.pad(m, {2: 1})\n"
+if NUMPY >= "2.5.0":
+    EXPRESSIONS += "np.sort(m, 0, descending=True); np.argsort(h, stable=True, descending=True)\n"
+    ERRORS += "np.sort(v, kind='stable', descending=True)\n"
+else:
+    EXPRESSIONS += "np.cross(v[:2], w[:2]); np.cross(q[:, :2], q)\n"
 
 ALL = each_of(EXPRESSIONS)
 

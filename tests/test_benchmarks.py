@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import quick_xla
+from extras import needs
 
 import stagejit as sj
 
@@ -64,6 +65,7 @@ def test_scale_one_is_the_original_workload_and_ten_is_larger(name):
 
 
 @pytest.mark.parametrize(("source", "name"), [("workloads", "lstm"), ("more_workloads", "gru")])
+@needs("jax")
 def test_scan_computes_the_same_step(source, name, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", quick_xla.FLAGS)
     arguments = ["--source", source, "--workloads", name, "--contestants", "jax-scan", "sj-eager"]

@@ -6,13 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-import matplotlib.image
 import numpy as np
 import pytest
 import scipy.io
+from extras import needs, optional
 from harness import assert_close, on_hits
 
 import stagejit as sj
+
+image = optional("matplotlib.image")
+pytestmark = needs("matplotlib", "threadpoolctl", "tqdm")
 
 ROOT = Path(__file__).resolve().parents[1]
 EXAMPLE = ROOT / "examples" / "burgers.py"
@@ -92,7 +95,7 @@ def test_quick_run_learns_and_saves_a_plot(tmp_path):
     assert run.returncode == 0, run.stderr
     assert float(re.search(r"relative L2 error: (\S+)", run.stdout)[1]) < 0.45  # u(x, 0) alone gives 0.59
     assert "speed-up over eager" in run.stdout
-    assert matplotlib.image.imread(tmp_path / "plot.png").std() > 0
+    assert image.imread(tmp_path / "plot.png").std() > 0
 
 
 def test_missing_output_folder_is_refused_before_training(tmp_path):

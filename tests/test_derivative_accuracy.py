@@ -4,13 +4,14 @@ import itertools
 import math
 from functools import cache
 
-import mpmath as mp
 import numpy as np
 import pytest
 from harness import all_modes, assert_close, eagerly, leaf, on_hits
 
 import stagejit as sj
 from stagejit import special
+
+mp = pytest.importorskip("mpmath")
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

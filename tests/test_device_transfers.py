@@ -3,16 +3,19 @@
 import io
 import pickle
 
-import jax
 import numpy as np
 import pytest
-import torch
+from extras import needs, optional
 from harness import assert_same, hit
 
 import stagejit as sj
 
+jax = optional("jax")
+torch = optional("torch")
+
 
 @pytest.mark.parametrize("device", ["cpu", "jax"])
+@needs("jax", "torch")
 def test_dlpack_copies_both_ways(device):
     x = sj.tensor([1.0, 2.0], np.float32, device=device)
     exported = torch.from_dlpack(x)
@@ -29,6 +32,7 @@ def test_pickle_keeps_the_device_and_all_64_bits():
         assert (copy.device, copy.tolist()) == ("jax", [2**40, 1])
 
 
+@needs("jax")
 def test_a_saved_function_runs_wherever_its_arguments_are():
     w = sj.tensor([2.0, 3.0], np.float32, device="jax")
     compiled = sj.compile(lambda x: w * x**2)

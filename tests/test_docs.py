@@ -7,10 +7,12 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from extras import is_installed
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_BLOCK = re.compile(r"^( *)```python[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+EXTRA_IMPORT = re.compile(r"^(?:import|from) (hypothesis|jax|torch)\b", re.MULTILINE)
 
 
 def script_of(markdown):
@@ -32,5 +34,8 @@ def test_page_runs(page, tmp_path):
     # In a process of its own, since a page may change the thread count or the environment.
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(script_of(page.read_text("utf-8")), "utf-8")
+    for package in EXTRA_IMPORT.findall(script.read_text("utf-8")):
+        if not is_installed(package):
+            pytest.skip(f"{package} is not installed")
     run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr

@@ -4,11 +4,10 @@ import math
 import tracemalloc
 import warnings
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import quick_xla
+from extras import optional
 from harness import all_modes, array, assert_close, assert_same, compiled_modes, hit, leaf, normal
 
 import stagejit as sj
@@ -16,12 +15,15 @@ from stagejit import func
 from stagejit.errors import DerivativeOrderError, GradientError, TracingError
 from stagejit.trees import flatten
 
+jax = optional("jax")
+jnp = optional("jax.numpy")
+
 
 class Jax:
     """JAX's transforms under our names."""
 
-    grad, value_and_grad, vjp, jvp, vmap = map(staticmethod, [jax.grad, jax.value_and_grad, jax.vjp, jax.jvp, jax.vmap])
-    jacobian, hessian = staticmethod(jax.jacrev), staticmethod(jax.hessian)
+    def __getattr__(self, name):
+        return getattr(jax, name)
 
     @staticmethod
     def hvp(fn):
@@ -69,7 +71,7 @@ POINTS = normal(5, 3)
 @pytest.fixture(scope="module")
 def by_jax():
     with jax.enable_x64():
-        everything = jax.jit(lambda *args: compositions(Jax, network(jnp), *args), compiler_options=quick_xla.OPTIONS)
+        everything = jax.jit(lambda *args: compositions(Jax(), network(jnp), *args), compiler_options=quick_xla.OPTIONS)
         return jax.tree.map(np.asarray, everything(PARAMETERS, POINTS))
 
 

@@ -12,6 +12,8 @@ from stagejit.eager.tensor import IMPLEMENTATIONS
 
 @pytest.mark.parametrize("generator", ["generate_functions.py", "generate_api.py"])
 def test_page_is_up_to_date(generator):
+    if not hasattr(np, "matvec"):
+        pytest.skip("the pages list functions and parameters that came with NumPy 2.2")
     script = runpy.run_path(Path(__file__).parents[1] / "docs" / generator)
     assert script["PAGE"].read_text("utf-8") == script["page"](), f"run python docs/{generator}"
 

@@ -5,8 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import matplotlib.image
 import pytest
+from extras import needs, optional
+
+image = optional("matplotlib.image")
+pytestmark = needs("matplotlib", "tqdm")
 
 ROOT = Path(__file__).resolve().parents[1]
 NIST = ROOT.parent / "shared" / "data" / "nist"
@@ -20,7 +23,7 @@ def quick_output(name, folder, *args):
     run = run_example(name, *args, "--quick", "--output", folder / "plot.png")
     assert run.returncode == 0, run.stderr
     assert "Warning" not in run.stderr
-    assert matplotlib.image.imread(folder / "plot.png").std() > 0
+    assert image.imread(folder / "plot.png").std() > 0
     return run.stdout
 
 

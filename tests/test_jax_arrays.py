@@ -1,14 +1,16 @@
 """Tensors that hold JAX's arrays, and what the "jax" back end does without x64 mode."""
 
-import jax
-import jax.numpy as jnp
-import mpmath
 import numpy as np
 import pytest
+from extras import optional
 from harness import as_tensors, assert_same, assert_towers_close, gradient_tower, normal, on_hits
 from quick_xla import compile_quickly
 
 import stagejit as sj
+
+jax = pytest.importorskip("jax")
+jnp = pytest.importorskip("jax.numpy")
+mpmath = optional("mpmath")
 
 
 def test_the_eager_tape_runs_on_jax_arrays(monkeypatch):

@@ -2,16 +2,18 @@
 
 import pickle
 
-import cloudpickle
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
+from extras import optional
 from harness import all_modes, assert_close, derivatives, leaf, normal
 from quick_xla import compile_quickly
 
 import stagejit as sj
 from stagejit.interop import from_jax, to_jax
+
+jax = pytest.importorskip("jax")
+jnp = pytest.importorskip("jax.numpy")
+cloudpickle = optional("cloudpickle")
 
 
 @pytest.fixture(autouse=True)

@@ -6,15 +6,17 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import ase.io
-import matplotlib.image
 import numpy as np
 import pytest
-from ase.calculators.morse import MorsePotential
+from extras import needs, optional
 from harness import assert_close, normal
 from scipy.spatial.transform import Rotation
 
 import stagejit as sj
+
+ase, ase_io, morse = map(optional, ["ase", "ase.io", "ase.calculators.morse"])
+image = optional("matplotlib.image")
+pytestmark = needs("ase", "matplotlib", "tqdm")
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 MOLECULES = EXAMPLES.parents[1] / "shared" / "data" / "molecules"
@@ -38,7 +40,7 @@ def quick_run(monkeypatch, capsys, tmp_path):
         assert steps and all(step.misses == 1 and step.hits > 90 for step in steps)
         assert sj.counters().native_calls > before + sum(step.hits for step in steps)
         assert not any("fallback" in str(fn.jit_debug_info()) for fn in compiled)
-        assert matplotlib.image.imread(plot).std() > 0
+        assert image.imread(plot).std() > 0
         return capsys.readouterr().out
 
     return run
@@ -83,16 +85,16 @@ def write_molecules(path, count, formulas=("CO", "OH2", "CH2O"), **options):
     molecules = [ase.Atoms(formulas[i % len(formulas)], **options) for i in range(count)]
     for atoms in molecules:
         atoms.positions = rng.normal(corners[: len(atoms)], 0.07)
-        atoms.calc = MorsePotential(rho0=2.0)
+        atoms.calc = morse.MorsePotential(rho0=2.0)
         atoms.get_forces()
-    ase.io.write(path, molecules)
+    ase_io.write(path, molecules)
     return path
 
 
 def test_the_force_field_learns_molecules_of_mixed_sizes(quick_run, tmp_path):
     train, test = write_molecules(tmp_path / "train.xyz", 300), write_molecules(tmp_path / "test.xyz", 20, ["OH2"])
     error, of_zero = figures(r"test force MAE: (\S+) .*zero: (\S+)\)", quick_run("force_field", train, "--test", test))
-    assert of_zero == pytest.approx(np.mean([abs(x.get_forces()) for x in ase.io.read(test, ":")]), abs=1e-3)
+    assert of_zero == pytest.approx(np.mean([abs(x.get_forces()) for x in ase_io.read(test, ":")]), abs=1e-3)
     assert error < of_zero / 5
 
 
@@ -120,7 +122,7 @@ def test_forces_are_the_energys_slope_and_follow_rotation_renumbering_and_paddin
 
 
 def test_the_force_field_refuses_files_that_it_cannot_use(quick_run, tmp_path, capsys):
-    ase.io.write(tmp_path / "bare.xyz", ase.Atoms("H"))
+    ase_io.write(tmp_path / "bare.xyz", ase.Atoms("H"))
     (tmp_path / "text.xyz").write_text("no molecule\n")
     good = write_molecules(tmp_path / "good.xyz", 20)
     for args, message in [

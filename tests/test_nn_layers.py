@@ -1,17 +1,20 @@
 """Each layer gives the values and the first two derivatives of its definition, written in JAX."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import quick_xla
+from extras import is_installed, optional
 from harness import all_modes, assert_close, derivatives, hit, leaf, normal
 
 import stagejit as sj
 from stagejit import nn
 from stagejit.trees import flatten
 
-jax.config.update("jax_enable_x64", True)
+jax = optional("jax")
+jnp = optional("jax.numpy")
+
+if is_installed("jax"):
+    jax.config.update("jax_enable_x64", True)
 
 
 def standardised(x, axes):

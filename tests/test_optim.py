@@ -6,11 +6,13 @@ from functools import partial
 
 import numpy as np
 import pytest
-import torch
+from extras import optional
 from harness import assert_close, backends, hit, leaf, normal
 
 import stagejit as sj
 from stagejit.optim.line_search import Trial, strong_wolfe
+
+torch = optional("torch")
 
 X = normal(6, 3)
 FIRST_ORDER = [

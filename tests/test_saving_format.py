@@ -13,8 +13,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import assert_same, leaf
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import stagejit as sj
 from stagejit.eager.tape import record
@@ -22,6 +20,9 @@ from stagejit.eager.tensor import operand, wrap
 from stagejit.ir.primitive import PRIMITIVES
 from stagejit.saving.vocabulary import FUNCTIONS, USAGES
 from stagejit.tracing.records import Traced
+
+hypothesis = pytest.importorskip("hypothesis")
+given, settings, st = hypothesis.given, hypothesis.settings, hypothesis.strategies
 
 GOOD = (Path(__file__).parent / "fixtures" / "version1.sj").read_bytes()
 TEXT_END = 28 + int.from_bytes(GOOD[12:20], "little")

@@ -221,3 +221,23 @@ def test_a_mapped_search_may_share_its_table():
         mapped = sj.func.vmap(np.searchsorted, in_dims=(axis, 0))
         expected = np.array([np.searchsorted(*pair) for pair in zip(np.broadcast_to(table, (3, 5)), keys)])
         assert_same([mapped(table, keys), on_hits(mapped, "cpu")(table, keys)], [expected, expected])
+
+
+@all_modes
+def test_a_descending_sort_is_stable_and_puts_nan_last(jit):
+    """The methods take `descending` with every release of NumPy, so the oracle is Python's stable sort."""
+
+    def sorts(x):
+        in_place = x.copy()
+        in_place.sort(descending=True)
+        return x.argsort(descending=True), in_place
+
+    extremes = [np.array([2**64 - 1, 0, 2**63, 0], np.uint64), np.array([0, -(2**63), 2**63 - 1, 0])]
+    for x in (AWKWARD[:-2], *extremes, np.array([False, True, False, True])):
+        values = x.tolist()
+        order = sorted(range(len(x)), key=lambda i: (1, 0) if math.isnan(values[i]) else (0, -values[i]))
+        assert_same(jit(sorts)(sj.tensor(x)), [np.array(order), x[order]])
+
+
+def test_the_cross_product_of_plane_vectors_works_with_every_release_of_numpy():
+    assert np.cross(sj.tensor([1.0, 2.0]), [3.0, 5.0]).item() == 1 * 5 - 2 * 3

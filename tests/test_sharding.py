@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import quick_xla
+from extras import needs
 
 HERE = Path(__file__).parent
 
@@ -39,10 +40,12 @@ def workers(devices, *argument_lists):
     )
 
 
+@needs("jax")
 def test_four_devices_give_the_gradients_of_one():
     assert "agreed in 1 process" in workers(4, [])[0]
 
 
+@needs("jax")
 def test_two_processes_give_the_gradients_of_one_device():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -50,6 +53,7 @@ def test_two_processes_give_the_gradients_of_one_device():
     assert all("agreed in 2 process" in output for output in workers(2, [port, "0"], [port, "1"]))
 
 
+@needs("cloudpickle")
 def test_compiled_functions_run_in_a_spawned_pool():
     assert "agreed" in outputs_of([HERE / "pool_worker.py"])[0]
 

@@ -1,9 +1,9 @@
 """`sj.special` against SciPy. test_derivative_accuracy.py has the elementwise functions' derivatives."""
 
-import mpmath
 import numpy as np
 import pytest
 import scipy.special
+from extras import optional
 from harness import (
     all_modes,
     array,
@@ -16,6 +16,8 @@ from harness import (
 )
 
 import stagejit as sj
+
+mpmath = optional("mpmath")
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -6,10 +6,12 @@ import sys
 import numpy as np
 import pytest
 from harness import assert_same, backends, hit, leaf, normal
-from hypothesis import given, settings
 
 import stagejit as sj
 from stagejit.testing import assert_all_fused, assert_compiled, assert_graph_contains, check_module, check_trace
+
+hypothesis = pytest.importorskip("hypothesis")
+given, settings = hypothesis.given, hypothesis.settings
 
 few = settings(max_examples=10, derandomize=True, database=None, deadline=None)
 

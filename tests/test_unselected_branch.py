@@ -2,12 +2,14 @@
 
 from functools import partial
 
-import mpmath
 import numpy as np
 import pytest
+from extras import optional
 from harness import all_modes, assert_close, compiled_modes, derivatives, leaf, normal, on_hits
 
 import stagejit as sj
+
+mpmath = optional("mpmath")
 
 
 def log_ratio(x):

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cache
 
-import mpmath  # type: ignore[import-untyped]
 import numpy as np
 import pytest
 import scipy.special
@@ -14,6 +13,8 @@ import scipy.special
 from stagejit.backends.cpu import jit, target
 from stagejit.backends.cpu.assembly import I64, PTR, Function, Ty
 from stagejit.backends.cpu.vecmath import FUNCTIONS
+
+mpmath = pytest.importorskip("mpmath")
 
 MAX_ULP = 4
 LANES = (1, 2, 4, 8, 16, 32)
@@ -54,7 +55,7 @@ def numpy_function(name: str) -> Callable[..., np.ndarray]:
     return scipy.special.erf if name == "erf" else getattr(np, name)
 
 
-def mpmath_function(name: str) -> Callable[..., mpmath.mpf]:
+def mpmath_function(name: str) -> Callable:
     renamed = {
         "exp2": lambda x: 2**x,
         "log2": lambda x: mpmath.log(x, 2),

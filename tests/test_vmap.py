@@ -4,9 +4,9 @@ import gc
 import weakref
 from itertools import product
 
-import jax
 import numpy as np
 import pytest
+from extras import optional
 from harness import all_modes, assert_close, assert_same, backends, compiled_modes, hit, leaf, normal, operations
 from harness import weighted_sum as total
 from test_primitives import applying, cases, differentiable
@@ -14,6 +14,8 @@ from test_primitives import applying, cases, differentiable
 import stagejit as sj
 from stagejit.errors import GradientError, TracingError
 from stagejit.func import grad, hessian, jacobian, jvp, vmap
+
+jax = optional("jax")
 
 
 def looped(fn, dims):

@@ -27,17 +27,25 @@ _POSITIONS: dict[str, Callable[[Any], Any]] = {
 
 
 @implements(np.argsort)
-def _argsort(a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
+def _argsort(
+    a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None, descending: Any = None
+) -> Any:
     require_default("sort", order=(order, None))
     np.empty(0).sort(kind=kind, stable=stable)  # NumPy checks these
+    if kind is not None and descending is not None:
+        raise ValueError("`kind` and `descending` can't be given at the same time. Use only one of them.")
     a, axis = with_axis(a, axis)
+    if descending:  # reversing the keys, unlike the result, keeps ties in order and NaN last
+        a = -a.detach() if a.dtype.kind == "f" else ~a
     return along_axis(sequences.argsort, operand(a), axis)
 
 
 @implements(np.sort)
-def _sort(a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None) -> Any:
+def _sort(
+    a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: Any = None, descending: Any = None
+) -> Any:
     a, axis = with_axis(a, axis if axis is None else normalize_axis_index(axis, a.ndim))
-    return np.take_along_axis(a, _argsort(a, axis, kind, order, stable=stable), axis)
+    return np.take_along_axis(a, _argsort(a, axis, kind, order, stable=stable, descending=descending), axis)
 
 
 def _partition_by(sort: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -118,10 +118,17 @@ def _isin(element: Any, test_elements: Any, *, invert: bool = False) -> Tensor:
 
 @implements(np.unique)
 def _unique(
-    ar: Tensor, return_index: bool = False, return_inverse: bool = False, return_counts: bool = False, axis: Any = None
+    ar: Tensor,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: Any = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
 ) -> Any:
-    """The gradient goes to the first of equal elements."""
-    _, *found = np.unique(known(ar), True, True, True, axis)
+    """The gradient goes to the first of equal elements. `sorted=False` only permits another order."""
+    _, *found = np.unique(known(ar), True, True, True, axis, equal_nan=equal_nan)
     wanted = compress(found, (return_index, return_inverse, return_counts))
     values, extras = take(ar, found[0], axis), [as_tensor(x, ar) for x in wanted]
     return (values, *extras) if extras else values
