@@ -13,8 +13,8 @@ def compiled(fn, **options):
     return torch.compile(fn, backend="stagejit", **options)
 
 
-def leaf(*shape, dtype=torch.float64):
-    return torch.randn(shape, dtype=dtype, requires_grad=True)
+def leaf(*shape, dtype=torch.float64, device="cpu"):
+    return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
 
 
 class _Lines(logging.Handler):
@@ -42,7 +42,7 @@ def native(*left):
 
 def weights(like, seed):
     generator = torch.Generator().manual_seed(seed)
-    return (torch.rand(like.shape, generator=generator) + 0.5).to(like.dtype)
+    return (torch.rand(like.shape, generator=generator) + 0.5).to(like.device, like.dtype)
 
 
 def tower(outputs, inputs, order):

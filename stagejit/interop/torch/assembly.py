@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
+from stagejit.backends.registry import backend_for
 from stagejit.interop.torch.capture import capture
 from stagejit.interop.torch.fallback import reason_of, report
 from stagejit.interop.torch.partition import partition, visible_refs
@@ -21,6 +22,8 @@ from stagejit.stages.stage import Options
 def assembled(module: GraphModule, inputs: Sequence[Any], options: Options) -> GraphModule:
     share_threads()
     nodes, binders = capture(module, inputs)
+    if any(each.device is not None and each.device.type == "cuda" for each in nodes):
+        backend_for("cuda", options.backend)  # which raises, and says what to install, if CuPy can't run
     for each in nodes:
         if each.reason is None and each.calls:
             each.reason = refusal(each, binders)

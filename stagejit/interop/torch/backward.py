@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 
 from stagejit.closure.source import Source, listed
-from stagejit.interop.torch.calling import array_of, call_stage
 from stagejit.interop.torch.cotangents import in_forward_mode, pull_back_unusual
 from stagejit.interop.torch.inbox import (
     Letter,
@@ -164,7 +163,7 @@ class Backward:
         variant, terms = self._variant(kind, needed)
         if variant is None:
             return [None] * len(self._stage.graph.inputs)
-        stage = variant.compiled.stage
+        stage, crossing = variant.compiled.stage, self._layout.crossing
         inputs = variant.take([*map(self._saved_operand, self._stage.saved), *terms])
         source.line("sizes = state[0]")
         if stage.is_recorded:
@@ -172,10 +171,10 @@ class Backward:
         else:
             names = [source.variable() for _ in stage.graph.outputs]
             arrays = [
-                x.array or source.assign(array_of(source, x.tensor, value.type, kind.is_recorded))
+                x.array or source.assign(crossing.array_of(source, x.tensor, value.type, kind.is_recorded))
                 for x, value in zip(inputs, stage.graph.inputs)
             ]
-            call_stage(source, variant.compiled, arrays, names)
+            crossing.call_stage(source, variant.compiled, arrays, names)
             outputs = [_Operand(name, None) for name in names]
         return variant.give([*inputs, *outputs, None])
 
@@ -187,7 +186,9 @@ class Backward:
         bundles = sorted({x.home.bundle for x in inputs if x.home})
         homes = [x.home and x.home._replace(bundle=bundles.index(x.home.bundle)) for x in inputs]
         ports = [Port(bool(x.tensor), bool(x.array), home) for x, home in zip(inputs, homes)]
-        hosted = self._host(compiled, ports, compiled.stage.results, layout.is_bundled, (), sorted(private))
+        hosted = self._host(
+            compiled, layout.crossing, ports, compiled.stage.results, layout.is_bundled, (), sorted(private)
+        )
         given = listed(["sizes", *(x.array for x in inputs if x.array), *map(self._inbox, bundles)])
         tokens = [f"saved[{len(layout.kept) + layout.kept_bundles.index(bundle)}]" for bundle in bundles]
         made = source.assign(source.call(hosted.apply, given, *(x.tensor for x in inputs if x.tensor), *tokens))
@@ -200,8 +201,8 @@ class Backward:
         tensors = {None: "None"}
         for x in [gradients[slot] for slot in (layout.inputs if delivers else slots)]:
             if x not in tensors:
-                own = x.array and x.array + ".copy()" * x.array.startswith("letters")
-                tensors[x] = x.tensor or source.assign(source.call(torch.from_numpy, own))
+                own = layout.crossing.copy_of(x.array) if x.array and x.array.startswith("letters") else x.array
+                tensors[x] = x.tensor or source.assign(layout.crossing.tensor_of(source, own))
         if not delivers:
             return [tensors[x] for x in gradients]
         send = post_recorded if is_recorded else post

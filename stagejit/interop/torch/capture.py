@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.operators import DECOMPOSITIONS, DTYPES, VIEWS
-from stagejit.interop.torch.records import SYMBOLIC, Call, Captured, Ref, name_of, refs_in, symbols_of
+from stagejit.interop.torch.records import CPU, SYMBOLIC, Call, Captured, Ref, name_of, refs_in, symbols_of
 
 aten = torch.ops.aten
 
@@ -35,7 +35,7 @@ _TRANSFORMS = ("functorch", "forward_ad", "dual_level")
 def _problem(tensor: torch.Tensor) -> str | None:
     if type(tensor) is not FakeTensor or tensor.is_nested or tensor.layout != torch.strided:
         return "a tensor is not a plain dense one"
-    if tensor.device.type != "cpu":
+    if tensor.device.type not in ("cpu", "cuda"):
         return f"the device {tensor.device.type} is not supported"
     return None if tensor.dtype in DTYPES else f"the dtype {tensor.dtype} is not supported"
 
@@ -55,7 +55,7 @@ class _Recorder(TorchDispatchMode):
             is_dense = tensor.layout == torch.strided and not tensor.is_nested
             self._storages.append(tensor.untyped_storage() if is_dense else tensor)
             shape, strides = (tuple(tensor.shape), tensor.stride()) if is_dense else ((), ())
-            ref = Ref(tensor.dtype, shape, strides, self._storages[-1]._cdata, _problem(tensor))
+            ref = Ref(tensor.dtype, shape, strides, self._storages[-1]._cdata, tensor.device, _problem(tensor))
             self._refs[id(tensor)] = ref, tensor
         return self._refs[id(tensor)][0]
 
@@ -133,6 +133,15 @@ def _is_pure(node: Node) -> bool:
     return node.op == "call_method" or getattr(node.target, "__module__", None) in _PURE_MODULES
 
 
+def _mixes_devices(each: Captured) -> bool:
+    """A stage on a GPU reads the CPU's tensors too, but the engine takes a gradient back there only for a scalar."""
+    if each.device is None:
+        return False
+    elsewhere = {ref: requires_grad for ref, requires_grad in each.operands.items() if ref.device != each.device}
+    is_unreadable = any(ref.device != CPU or (requires_grad and ref.shape) for ref, requires_grad in elsewhere.items())
+    return is_unreadable or any(ref.device != each.device for ref in each.results)
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, (*SYMBOLIC, int, float, torch.Size))
 
@@ -186,6 +195,8 @@ class _Capture(Interpreter):
         else:
             value = self._run_operator(each, example)
         each.value, each.results = recorder.refs(value), recorder.flags(value)
+        if _mixes_devices(each):
+            recorder.refuse("it moves data between devices")
         return value
 
     def leave_modes(self) -> None:

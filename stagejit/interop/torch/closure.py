@@ -12,17 +12,14 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.backward import Backward
-from stagejit.interop.torch.calling import array_of, call_stage
+from stagejit.interop.torch.calling import Crossing
 from stagejit.interop.torch.fallback import StageError, require_internal
 from stagejit.interop.torch.ports import Home, Layout, Port
-
-_NOTHING = np.empty(0, np.float32)
 
 
 class HostedStage:
@@ -35,6 +32,7 @@ class HostedStage:
     def __init__(
         self,
         compiled: CompiledStage,
+        crossing: Crossing,
         inputs: Sequence[Port],
         results: Collection[int],
         is_bundled: bool,
@@ -49,7 +47,8 @@ class HostedStage:
             has_home = is_tracked and (not is_tensor or slot in private)
             ports.append(Port(is_tensor, True, Home(given, slot - len(inputs)) if has_home else None))
         kept = [slot for slot in dict.fromkeys([*stage.saved, *watched]) if ports[slot].is_tensor]
-        self.layout = Layout(compiled, ports, given, [slot for slot in kept if slot not in private], is_bundled)
+        kept = [slot for slot in kept if slot not in private]
+        self.layout = Layout(compiled, crossing, ports, given, kept, is_bundled)
         self.apply = self._forward(private)
         if stage.is_recorded:
             backward = Backward(self.layout, HostedStage).function()
@@ -60,7 +59,7 @@ class HostedStage:
             self.apply = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
     def _forward(self, private: Sequence[int]) -> Callable[..., Any]:
-        layout, stage = self.layout, self.layout.compiled.stage
+        layout, stage, crossing = self.layout, self.layout.compiled.stage, self.layout.crossing
         count, bundles = len(stage.graph.inputs), range(layout.given_bundles)
         tensors = [*(f"t{slot}" for slot in layout.inputs), *(f"token{bundle}" for bundle in bundles)]
         source = Source("forward", ", ".join([*["ctx"] * stage.is_recorded, "given", *tensors]))
@@ -70,16 +69,18 @@ class HostedStage:
         for slot in layout.inputs:
             if not layout.ports[slot].is_array:  # inside a Function grad mode is off
                 is_tracked = stage.requires_grad[slot] and not stage.is_recorded
-                source.line(f"    a{slot} = {array_of(source, f't{slot}', stage.slots[slot].type, is_tracked)}")
+                source.line(
+                    f"    a{slot} = {crossing.array_of(source, f't{slot}', stage.slots[slot].type, is_tracked)}"
+                )
         names = [f"a{slot}" for slot in range(len(stage.slots))]
-        call_stage(source, layout.compiled, names[:count], names[count:], "    ")
+        crossing.call_stage(source, layout.compiled, names[:count], names[count:], "    ")
         source.line(f"except Exception as error: raise {source.constant(StageError)} from error")
         outputs = [f"t{slot}" for slot in layout.outputs]
         for slot in layout.outputs:
-            source.line(f"t{slot} = {source.call(torch.from_numpy, f'a{slot}')}")
+            source.line(f"t{slot} = {crossing.tensor_of(source, f'a{slot}')}")
         if layout.has_bundle:
             outputs.append(f"token{layout.given_bundles}")
-            source.line(f"{outputs[-1]} = {source.call(torch.from_numpy, source.constant(_NOTHING))}")
+            source.line(f"{outputs[-1]} = {crossing.empty_tensor(source)}")
         if stage.is_recorded:
             self._save(source, private)
         source.line(f"return {listed(outputs)}")
@@ -93,6 +94,6 @@ class HostedStage:
             source.line(f"ctx.to_save = {listed(kept)}")
         if inert := [f"t{slot}" for slot in layout.outputs if not stage.requires_grad[slot]]:
             source.line(f"ctx.non_differentiable = {listed(inert)}")
-        arrays = [f"a{slot}{'.copy()' * (slot in private)}" for slot in layout.held]
+        arrays = [layout.crossing.copy_of(f"a{slot}") if slot in private else f"a{slot}" for slot in layout.held]
         inboxes = [*(f"inbox{bundle}" for bundle in range(layout.given_bundles)), *["{}"] * layout.has_bundle]
         source.line(f"ctx.state = {listed(['sizes', *arrays, *inboxes])}")

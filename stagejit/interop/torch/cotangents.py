@@ -42,7 +42,7 @@ def pull_back_unusual(pull_back: Callable[[Tensors], Tensors], cotangents: Tenso
 
 def _plain(x: torch.Tensor) -> torch.Tensor:
     if x._is_zerotensor():
-        return x + torch.zeros(x.shape, dtype=x.dtype)
+        return x + torch.zeros(x.shape, dtype=x.dtype, device=x.device)
     return x.to_dense().resolve_neg()
 
 

@@ -6,7 +6,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from stagejit.closure.compiled_stage import CompiledStage
+from stagejit.interop.torch.calling import crossing_for
 from stagejit.interop.torch.closure import HostedStage
 from stagejit.interop.torch.ports import Port
 from stagejit.interop.torch.records import Ref
@@ -31,6 +34,7 @@ def first_stage(
     eagerly_saved: Collection[int],
     exposed: Collection[int],
     options: Options,
+    device: torch.device,
 ) -> FirstStage:
     """The stage that computes `outputs`. The two collections hold storages."""
     graph = remove_dead_code(translation.builder.finish(list(outputs.values())))
@@ -52,7 +56,9 @@ def first_stage(
     ports = [Port(x.operand is not None, x.operand is None) for x in inputs.values()]
     watched = [slots[place] for place, is_kept in shared.items() if is_kept]
     compiled, private = CompiledStage(stage), [slots[place] for place in unsafe]
-    bundled, for_hooks = (HostedStage(compiled, ports, slots[count:], x, watched, private) for x in (True, False))
+    bundled, for_hooks = (
+        HostedStage(compiled, crossing_for(device), ports, slots[count:], x, watched, private) for x in (True, False)
+    )
     return FirstStage(bundled, for_hooks, list(inputs.values()), slots[count:])
 
 

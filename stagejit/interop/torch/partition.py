@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from itertools import takewhile
 
-from stagejit.interop.torch.records import Captured, Ref, refs_in
+import torch
+
+from stagejit.interop.torch.records import CPU, Captured, Ref, refs_in
 
 
 def visible_refs(nodes: Sequence[Captured]) -> set[Ref]:
@@ -24,7 +26,7 @@ def partition(nodes: Sequence[Captured]) -> Iterator[Captured | list[Captured]]:
     rest, visible = [each for each in nodes if each not in set(early)], visible_refs(nodes)
     while rest:
         run = list(takewhile(lambda each: each.reason is None, rest))
-        segment = _before_outside_write(run)
+        segment = _before_outside_write(_on_one_device(run))
         if not segment:
             if run:
                 rest[0].reason = "it writes to a tensor from outside the compiled part"
@@ -50,6 +52,15 @@ def _allocated(nodes: Sequence[Captured]) -> set[int]:
         outside |= {ref.storage for ref in each.operands} - inside
         inside |= {ref.storage for call in each.calls for ref in refs_in(call.result)} - outside
     return inside
+
+
+def device_of(segment: Sequence[Captured]) -> torch.device:
+    return next((each.device for each in segment if each.device is not None), CPU)
+
+
+def _on_one_device(run: list[Captured]) -> list[Captured]:
+    device = device_of(run)
+    return list(takewhile(lambda each: each.device in (None, device), run))
 
 
 def _before_outside_write(run: list[Captured]) -> list[Captured]:

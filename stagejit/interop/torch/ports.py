@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stagejit.closure.compiled_stage import CompiledStage
+from stagejit.interop.torch.calling import Crossing
 
 
 class Home(NamedTuple):
@@ -29,10 +30,16 @@ class Layout:
     """
 
     def __init__(
-        self, compiled: CompiledStage, ports: Sequence[Port], given_bundles: int, kept: list[int], is_bundled: bool
+        self,
+        compiled: CompiledStage,
+        crossing: Crossing,
+        ports: Sequence[Port],
+        given_bundles: int,
+        kept: list[int],
+        is_bundled: bool,
     ) -> None:
         self.compiled, self.ports, self.given_bundles = compiled, ports, given_bundles
-        self.kept, self.is_bundled = kept, is_bundled
+        self.crossing, self.kept, self.is_bundled = crossing, kept, is_bundled
         count, saved = len(compiled.stage.graph.inputs), compiled.stage.saved
         tensors = [slot for slot, port in enumerate(ports) if port.is_tensor]
         self.inputs, self.outputs = [x for x in tensors if x < count], [x for x in tensors if x >= count]

@@ -11,6 +11,8 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+CPU = torch.device("cpu")
+_UNKNOWN_SIZE = 64  # stands for one that depends on data, wherever a guarded choice must be made
 
 
 @dataclass(eq=False)
@@ -21,6 +23,7 @@ class Ref:
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
     storage: int
+    device: torch.device
     problem: str | None  # why no stage can hold it
     view_of: Call | None = None
 
@@ -58,6 +61,11 @@ class Captured:
         return name_of(self.node)
 
     @property
+    def device(self) -> torch.device | None:
+        """Where it computes. A node that only names a tensor or a number has no device."""
+        return next(iter(self.results)).device if self.calls and self.results else None
+
+    @property
     def writes(self) -> set[int]:
         return {ref.storage for call in self.calls if call.is_inplace for ref in refs_in(call.args[0])}
 
@@ -76,6 +84,12 @@ def symbols_of(value: Any) -> set[Any]:
     """Dynamo's symbols in numbers and in the sizes of tensors."""
     numbers = [n for x in tree_leaves(_as_tuple(value)) for n in (x.shape if isinstance(x, Ref) else [x])]
     return {symbol for x in numbers if isinstance(x, SYMBOLIC) for symbol in x.node.expr.free_symbols}
+
+
+def example_size(expression: Any, shape_env: Any) -> int:
+    """Its value in the call that Dynamo is tracing. Asking adds no guard."""
+    known = shape_env.backed_var_to_val
+    return int(expression.xreplace({x: known.get(x, _UNKNOWN_SIZE) for x in expression.free_symbols}))
 
 
 def _as_tuple(value: Any) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import optimization_hint, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
 from stagejit.backends.cpu.threads import POOL
@@ -20,8 +20,8 @@ from stagejit.interop.torch.cotangents import in_forward_mode
 from stagejit.interop.torch.fallback import LeftToPyTorchError, StageError, reason_of, report
 from stagejit.interop.torch.first_stage import first_stage
 from stagejit.interop.torch.operators import VIEWS
-from stagejit.interop.torch.partition import independent_groups
-from stagejit.interop.torch.records import SYMBOLIC, Captured, Ref, refs_in
+from stagejit.interop.torch.partition import device_of, independent_groups
+from stagejit.interop.torch.records import CPU, SYMBOLIC, Captured, Ref, example_size, refs_in
 from stagejit.interop.torch.threads import follow_thread_count
 from stagejit.interop.torch.translation import Translation, translate
 from stagejit.ir.graph import Value
@@ -46,10 +46,14 @@ def _root(ref: Ref, known: Any) -> Ref:
     return ref
 
 
+def _example(size: Any) -> int:
+    return example_size(size.node.expr, size.node.shape_env) if isinstance(size, torch.SymInt) else size
+
+
 def _memory_order(ref: Ref) -> list[int]:
     """The axes, outermost first. Those of size 1 keep their places."""
     long = [axis for axis, size in enumerate(ref.shape) if not statically_known_true(size == 1)]
-    ordered = iter(sorted(long, key=lambda axis: -optimization_hint(ref.strides[axis])))
+    ordered = iter(sorted(long, key=lambda axis: -_example(ref.strides[axis])))
     return [next(ordered) if axis in long else axis for axis in range(len(ref.shape))]
 
 
@@ -129,10 +133,11 @@ class Segment:
         source, context, formulas = self._source, self._context, self._guard(translation)
         sizes = listed([f"n{number}" for number in range(len(translation.symbols))] if translation.has_sizes else [])
         source.line(f"hooks = {source.call(torch._C._autograd._top_saved_tensors_default_hooks, 'True')}")
-        calls, results = [], {}
+        calls, results, device = [], {}, device_of(self._nodes)
+        options = context.options if device == CPU else replace(context.options, backend="cupy")
         for members, saves in independent_groups(self._nodes, list(values)):
             outputs = {ref: values[ref] for ref in members}
-            *hosts, inputs, slots = first_stage(translation, outputs, saves, context.exposed, context.options)
+            *hosts, inputs, slots = first_stage(translation, outputs, saves, context.exposed, options, device)
             arrays = [formulas.name(x.formula) for x in inputs if x.operand is None]
             tensors = [self._names[translation.refs[x.operand]] for x in inputs if x.operand is not None]
             name, layout = source.variable(), hosts[0].layout
@@ -142,7 +147,8 @@ class Segment:
             for position, (ref, slot) in enumerate(zip(members, slots)):
                 is_taken = slot in layout.inputs or slot in slots[:position]
                 results[ref] = source.variable()
-                calls.append(f"{results[ref]} = {named[slot]}{'.contiguous().clone()' * is_taken}")
+                copy = f".contiguous().to({source.constant(device)}, copy=True)"
+                calls.append(f"{results[ref]} = {named[slot]}{copy * is_taken}")
         # Nothing has happened yet, so PyTorch can start over, and raise its own error for a bad index.
         source.line(f"try: {'; '.join(calls)}")
         self._give_up(f"except {source.constant(StageError)} as error", source.call(reason_of, "error.__cause__"))

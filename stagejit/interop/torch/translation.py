@@ -20,14 +20,13 @@ from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, shape_of, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.operators import DTYPES, LOWERINGS, VIEWS
-from stagejit.interop.torch.records import SYMBOLIC, Call, Captured, Ref, refs_in, symbols_of
+from stagejit.interop.torch.records import SYMBOLIC, Call, Captured, Ref, example_size, refs_in, symbols_of
 from stagejit.ir.graph import Value
 from stagejit.ir.sizes import symbol, symbols_in
 from stagejit.ir.types import Type
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.tracing.tracer import Tracer
 
-_UNKNOWN_SIZE = 64  # stands for one that depends on data, wherever a guarded choice must be made
 _OPERATORS = {FloorDiv: operator.floordiv, Mod: operator.mod, PythonMod: operator.mod}
 
 
@@ -59,7 +58,7 @@ class Translation(Tracer):
     def _size(self, expression: Any, shape_env: Any) -> Any:
         if expression.is_Integer:
             return int(expression)
-        if expression.is_Symbol and (hint := int(shape_env.backed_var_to_val.get(expression, _UNKNOWN_SIZE))) > 1:
+        if expression.is_Symbol and (hint := example_size(expression, shape_env)) > 1:
             if expression not in self.symbols:
                 self.symbols.append(expression)
                 self.sizes.append(hint)

@@ -13,7 +13,7 @@ import torch
 from stagejit import special
 from stagejit.eager.dynamic import Dynamic, current
 from stagejit.eager.tensor import Tensor
-from stagejit.interop.torch.operators.table import DTYPES, cast, full, lowers, require, with_flat_slope
+from stagejit.interop.torch.operators.table import DTYPES, TORCH_DTYPES, cast, full, lowers, require, with_flat_slope
 from stagejit.ir.types import BOOL, Type
 
 
@@ -128,13 +128,10 @@ def _nan_to_num(x: Any, nan: Any = None, posinf: Any = None, neginf: Any = None)
     return np.where(np.isfinite(x), x, np.where(x != x, nan or 0, infinite))
 
 
-_TORCH_DTYPES = {dtype: key for key, dtype in DTYPES.items()}
-
-
 def _comparison(compare: Callable[..., Any]) -> Callable[..., Any]:
     def lowering(out: Type, *operands: Any) -> Any:
         samples = [
-            torch.empty([1] * bool(x.ndim), dtype=_TORCH_DTYPES[x.dtype]) if isinstance(x, Tensor) else current(x)
+            torch.empty([1] * bool(x.ndim), dtype=TORCH_DTYPES[x.dtype]) if isinstance(x, Tensor) else current(x)
             for x in operands
         ]
         return compare(*[cast(x, DTYPES[torch.result_type(*samples)]) for x in operands])

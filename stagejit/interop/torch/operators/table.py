@@ -22,6 +22,7 @@ from stagejit.ops.shaping import broadcast
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
 DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
+TORCH_DTYPES = {dtype: key for key, dtype in DTYPES.items()}
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 VIEWS: dict[Any, Any] = {}  # each with the operator that takes the same view, and leaves its operand alone
 
