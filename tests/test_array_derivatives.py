@@ -37,7 +37,8 @@ np.gradient(m, s)[0]; np.geomspace(s, w, 3); np.unwrap(5 * v)
 np.linalg.norm(z[0], 4); np.linalg.norm(v, 1.5); np.linalg.norm(v, -1)
 """
 NOT_BY_MPMATH = (
-    r"(sum|prod|mean|var)\(.*where|z\.m[ai]|ptp\(z|cov|corrcoef|gradient|bincount|geomspace|unwrap|np.ones\(3"
+    r"(sum|prod|mean|var)\(.*where|z\.m[ai]|ptp\(z"
+    r"|cov|corrcoef|gradient|bincount|geomspace|unwrap|descending|np.ones\(3"
 )
 
 

@@ -158,7 +158,7 @@ if NUMPY >= "2.2.0":
     EXPRESSIONS += "np.matvec(x, v); np.vecmat(q[0], x)\n"
     ERRORS += "np.matvec(v, v)\n"
 if NUMPY >= "2.3.0":
-    EXPRESSIONS += "np.take_along_axis(m, k); np.sort(np.unique(m, sorted=False)); np.sin(s, out=...)\n"
+    EXPRESSIONS += "np.take_along_axis(m, k); np.sort(np.unique(m, sorted=False)); np.square(s, out=...)\n"
     EXPRESSIONS += "np.add.reduce(v, out=...)\n"
 if NUMPY >= "2.4.0":
     EXPRESSIONS += "np.pad(m, {1: (1, 2)}); np.pad(x, {0: 1, -1: (0, 2)}, 'edge')\n"

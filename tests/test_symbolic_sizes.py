@@ -1,9 +1,11 @@
 """After a second size, one trace serves all sizes; a number that keeps changing becomes an input."""
 
+import itertools
 import warnings
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import stagejit as sj
 from stagejit.ir.sizes import UndecidedError, exact_quotient, substitute, symbol
@@ -234,3 +236,36 @@ def test_views_that_depend_on_the_size_or_the_strides_are_as_in_numpy():
     flat = sj.compile(lambda x: x.reshape(-1))(base.T)
     flat += 1
     assert base.sum().item() == 0
+
+
+SHRINKING = {
+    "window means": lambda u: sliding_window_view(u**3, (3, 3)).mean((2, 3)),
+    "interior": lambda u: np.sin(u[1:-1, 1:-1]) * u[2:, :-2],
+    "flattened interior": lambda u: np.sin(np.sin(u[1:-1, 1:-1]).reshape(-1)),
+    "second halves": lambda u: (
+        np.sin(np.sin(u[u.shape[0] // 2 :, u.shape[1] // 2 :]).sum(0)) + np.cos(u[::2, ::2]).sum()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHRINKING)
+def test_a_product_of_shortened_sizes_may_shrink_to_one_element(name):
+    rng, compiled = np.random.default_rng(4), sj.compile(SHRINKING[name], backend="cpu")
+    for shape in [(8, 8), (6, 6), (7, 7), (4, 4), (3, 3)]:
+        assert_same_as_eager(compiled, SHRINKING[name], rng.normal(size=shape))
+    assert compiled.hits >= 1
+
+
+def test_the_bounds_of_a_size_hold_and_are_exact_for_a_product_of_shortened_sizes():
+    n, m = symbol(0, 4, 7), symbol(1, 8, 15)
+    formulas = [
+        lambda n, m: (n - 2) * (m - 5),
+        lambda n, m: (n - 3) * (n - 3) * (m - 2),
+        lambda n, m: (n - 6) * (9 - m) + n,
+        lambda n, m: (n - n // 2) * (n - n // 2) - (m - 9) // 3 * n,
+    ]
+    for position, formula in enumerate(formulas):
+        values = list(itertools.starmap(formula, itertools.product(range(4, 8), range(8, 16))))
+        size = formula(n, m)
+        assert size.low <= min(values) <= max(values) <= size.high
+        assert position > 1 or (size.low, size.high) == (min(values), max(values))

@@ -8,12 +8,14 @@ trace the `JUDGE` may settle it with a guard, and anywhere else it raises `Undec
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
+from itertools import compress, product
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 _TYPICAL_SIZE = 256
+_MOST_EXPANDED_DEGREE = 4  # expanding a term takes twice as long for each further atom
 
 
 class UndecidedError(TypeError):
@@ -81,6 +83,38 @@ def _leading(terms: Mapping[_Monomial, int]) -> _Monomial:
     return max(terms, key=lambda monomial: (len(monomial), repr(monomial)))
 
 
+def _interval(terms: Mapping[_Monomial, float], range_of: Callable[[Any], tuple[float, float]]) -> tuple[float, float]:
+    """The sum of each term's own least and greatest values."""
+    total_low = total_high = 0.0
+    for monomial, factor in terms.items():
+        low = high = float(factor)
+        for atom in monomial:
+            corners = [x * y if x and y else 0 for x in (low, high) for y in range_of(atom)]
+            low, high = min(corners), max(corners)
+        total_low, total_high = total_low + low, total_high + high
+    return total_low, total_high
+
+
+def _bounds(terms: Mapping[_Monomial, int]) -> tuple[float, float]:
+    """Numbers between which the polynomial stays.
+
+    Term by term, `(n - 2) * (m - 2)` seems able to be negative, since `-2 * n` is least where `n * m` is greatest.
+    Written in how far each atom lies above its least value, such a product has no negative term left.
+    """
+    low, high = _interval(terms, lambda atom: (atom.low, atom.high))
+    if not 1 < max(map(len, terms)) <= _MOST_EXPANDED_DEGREE or min(terms.values()) > 0 or max(terms.values()) < 0:
+        return low, high
+    if any(math.isinf(atom.low) for monomial in terms for atom in monomial):
+        return low, high
+    shifted: dict[_Monomial, float] = defaultdict(int)
+    for monomial, factor in terms.items():
+        for kept in product((True, False), repeat=len(monomial)):
+            lows = [int(atom.low) for atom, is_kept in zip(monomial, kept) if not is_kept]
+            shifted[tuple(compress(monomial, kept))] += factor * math.prod(lows)
+    other_low, other_high = _interval(shifted, lambda atom: (0, atom.high - atom.low))
+    return max(low, other_low), min(high, other_high)
+
+
 class Size:
     """Its `repr` is a Python expression in the symbols' names."""
 
@@ -88,14 +122,7 @@ class Size:
 
     def __init__(self, terms: Mapping[_Monomial, int]) -> None:
         self.terms, self._hash = terms, hash(frozenset(terms.items()))
-        self.low: float = 0
-        self.high: float = 0
-        for monomial, factor in terms.items():
-            low = high = float(factor)
-            for atom in monomial:
-                corners = [x * y if x and y else 0 for x in (low, high) for y in (atom.low, atom.high)]
-                low, high = min(corners), max(corners)
-            self.low, self.high = self.low + low, self.high + high
+        self.low, self.high = _bounds(terms)
 
     def __hash__(self) -> int:
         return self._hash

@@ -23,7 +23,8 @@ class Extent(NamedTuple):
     per_start: int = 0
 
     def least(self, tile: "TileSizes") -> int:
-        return least(self.fixed + self.per_row * tile.least)
+        """No launch is empty, even where the bounds of a product of its sizes are too loose to show that."""
+        return max(1, least(self.fixed + self.per_row * tile.least))
 
     def usual(self, tile: "TileSizes") -> int:
         return estimate(self.fixed + self.per_row * tile.usual)

@@ -24,6 +24,8 @@ class SizedExecutable:
             return CpuExecutable(with_sizes(graph, sizes), results, fuse)
 
         def ranged(bits: tuple[int, ...]) -> CpuExecutable | None:
+            if 0 in bits:  # a size of 0 is in no range
+                return None
             try:
                 executable = exact(tuple(symbol(at, 1 << (n - 1), (1 << n) - 1) for at, n in enumerate(bits)))
                 executable.plan()
