@@ -64,7 +64,6 @@ class _Blocks:
         self._last_taken: dict[int, int] = {}
         self._takes = itertools.count()
         self._shifts = itertools.cycle(range(0, 4096, 320))  # so that blocks don't all share cache sets
-        self._bytes = 0
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -78,24 +77,30 @@ class _Blocks:
             blocks = self._blocks.setdefault(size, [])
             if _UNREFERENCED in (counts := _references(blocks)):
                 block = blocks.pop(counts.index(_UNREFERENCED))
-            elif self._make_room(size, now):
-                block = np.ndarray(size, np.uint8, *_pages(size, next(self._shifts)))
-                self._bytes += size
             else:
-                return aligned_bytes(nbytes)
+                try:
+                    if not self._make_room(size, now):
+                        return aligned_bytes(nbytes)
+                    block = np.ndarray(size, np.uint8, *_pages(size, next(self._shifts)))
+                except (OSError, MemoryError):
+                    # The pool's free blocks may make the difference. If not, NumPy raises `MemoryError`.
+                    self._make_room(MOST_POOLED_BYTES, now)
+                    return aligned_bytes(nbytes)
             blocks.insert(0, block)
             return block
 
     def _make_room(self, wanted: int, now: int) -> bool:
         """Releases the free blocks of sizes that are out of use, and of others while the pool is full."""
+        # Counted afresh, since an interrupt could fall between a change and the update of a running total.
+        pooled = sum(size * len(blocks) for size, blocks in self._blocks.items())
         for size in sorted(self._blocks, key=self._last_taken.__getitem__):
-            if self._bytes + wanted <= MOST_POOLED_BYTES and now - self._last_taken[size] < _STALE_AFTER_TAKES:
+            if pooled + wanted <= MOST_POOLED_BYTES and now - self._last_taken[size] < _STALE_AFTER_TAKES:
                 break
             blocks = self._blocks[size]
             in_use = [count != _UNREFERENCED for count in _references(blocks)]
-            self._bytes -= size * in_use.count(False)
+            pooled -= size * in_use.count(False)
             blocks[:] = itertools.compress(blocks, in_use)
-        return self._bytes + wanted <= MOST_POOLED_BYTES
+        return pooled + wanted <= MOST_POOLED_BYTES
 
 
 _BLOCKS = _Blocks()

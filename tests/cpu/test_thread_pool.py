@@ -10,6 +10,7 @@ import pytest
 from cpu_workload import arrays, check, output_of, start, step
 
 import stagejit as sj
+from stagejit.backends.cpu.cores import available_cores
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs affinity masks and /proc")
 
@@ -56,7 +57,7 @@ def test_the_default_count_follows_affinity():
     core = min(os.sched_getaffinity(0))
     code = f"import os; os.sched_setaffinity(0, [{core}]); import stagejit; print(stagejit.get_num_threads())"
     assert run(f"os.execv(sys.executable, [sys.executable, '-c', {code!r}])") == "1"
-    assert run("print(sj.get_num_threads())") == str(len(os.sched_getaffinity(0)))
+    assert run("print(sj.get_num_threads())") == str(available_cores())
 
 
 @on_linux

@@ -361,4 +361,8 @@ def module_source(functions: Mapping[str, Function]) -> str:
     declarations = {line: None for function in functions.values() for line in function.declarations.values()}
     # Without the width, LLVM splits 512-bit vectors on processors that prefer 256.
     attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
-    return "\n".join([*(function.definition(name) for name, function in functions.items()), *declarations, attributes])
+    # The linker must reserve an object's memory at once, but forgets the table through which x86 code calls the
+    # C library. One writable byte makes it reserve a page, which has room for that table.
+    writable = "@writable = global i8 1"
+    definitions = [function.definition(name) for name, function in functions.items()]
+    return "\n".join([*definitions, *declarations, attributes, writable])

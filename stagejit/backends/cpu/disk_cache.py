@@ -6,7 +6,7 @@ An entry is the SHA-256 of its key and its code, followed by the code.
 import hashlib
 import os
 import re
-import tempfile
+import secrets
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,10 +46,11 @@ def read(key: str) -> bytes | None:
     path = folder / f"{key}.kernel"
     try:
         with path.open("rb") as file:
-            private, checksum, code = _is_private(os.fstat(file.fileno())), file.read(32), file.read(LIMIT_BYTES)
+            status = os.fstat(file.fileno())
+            checksum, code = file.read(32), file.read(min(status.st_size, LIMIT_BYTES))
     except OSError:
         return None
-    if not private or checksum != _checksum(key, code):
+    if not _is_private(status) or checksum != _checksum(key, code):
         return None
     with suppress(OSError):
         os.utime(path)  # trimming drops the entries that were used longest ago
@@ -64,12 +65,13 @@ def write(key: str, code: bytes) -> None:
         if _writes % _WRITES_BETWEEN_TRIMS == 0:
             _trim(folder)
         _writes += 1
-        descriptor, partial = tempfile.mkstemp(".partial", f"{key}.", folder)
+        # Not `tempfile`, which on Windows tries billions of names in a folder that it may not write to.
+        partial = folder / f"{key}.{secrets.token_hex(8)}.partial"
         try:
-            with os.fdopen(descriptor, "wb") as file:
+            with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.write(_checksum(key, code) + code)
             os.replace(partial, folder / f"{key}.kernel")
-        except OSError:
+        except OSError:  # such as on Windows, while another process reads the entry
             os.unlink(partial)
 
 

@@ -1,6 +1,6 @@
 """The native interpreter that runs a whole stage from a table of 64-bit words.
 
-    program   end, inputs, run_part, pool, run_in_pool, three functions of CPython, tasks...
+    program   end, inputs, run_part, pool, run_in_pool, three functions of CPython, is cancelled, tasks...
     task      end, end of the setup steps, rows, tile rows, least rows, parts, steps...
     step      end, kernel, pointers, extents, pointer entries..., extent entries..., static arguments...
     pointer   array, offset, bytes for each row before the tile, bytes for each part before this one
@@ -19,10 +19,13 @@ import numpy as np
 
 from stagejit.backends.cpu import jit
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg, Variable
+from stagejit.backends.cpu.background import interruptibly
+from stagejit.memory import HUGE_BYTES, take
 
 PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromLongLong")
 NOT_CONTIGUOUS = 2  # a status; a kernel that fails gives 1
-PROGRAM_HEADER, TASK_HEADER, STEP_HEADER = 8, 6, 4
+PROGRAM_HEADER, TASK_HEADER, STEP_HEADER = 9, 6, 4
+CANCELLED = 8  # once another thread sets this word of the program, no further step starts
 MOST_DYNAMIC_ARGUMENTS = 256
 
 _TUPLE_ITEMS = tuple.__basicsize__
@@ -73,6 +76,11 @@ def part_function() -> Function:
     fn = Function(PTR, PTR, I64)
     task, arrays, part = fn.parameters
     rows, tile, least, parts = (task.word(index) for index in range(2, 6))
+    cancelled = arrays.word(-1, PTR).offset(_ARRAY_DATA).load(PTR).offset(CANCELLED, 8)
+
+    def is_wanted() -> Reg:
+        return fn.emit(I64, f"load atomic i64, {cancelled} monotonic, align 8").eq(0)
+
     dynamic = fn.allocate(f"[{MOST_DYNAMIC_ARGUMENTS} x i64]")
     units = rows / least
     stop = (part + 1).eq(parts).select(rows, units * (part + 1) / parts * least)
@@ -81,11 +89,11 @@ def part_function() -> Function:
     with fn.repeat() as again:
         start = row.get()
         count = (stop - start < tile + least).select(stop - start, tile)
-        with _records(first_step.get(), task.offset(task.word(0), 8)) as step:
+        with _records(first_step.get(), task.offset(task.word(0), 8)) as step, fn.when(is_wanted()):
             status.set(status.get() | _run_step(step, arrays, dynamic, start, count, part))
         first_step.set(task.offset(task.word(1), 8))
         row.set(start + count)
-        again.set(row.get() < stop)
+        again.set((row.get() < stop) & is_wanted())
     return fn.finish(status.get())
 
 
@@ -99,7 +107,7 @@ def program_function() -> Function:
     with fn.loop(0, program.word(1) + 2) as index:
         flags.set(flags.get() & arrays.word(index, PTR).offset(_ARRAY_FLAGS).load(I32))
     status = Variable(flags.get().eq(0).select(fn.integer(NOT_CONTIGUOUS), 0))
-    release_gil, take_gil, to_python = (program.word(index, PTR) for index in range(5, PROGRAM_HEADER))
+    release_gil, take_gil, to_python = (program.word(index, PTR) for index in range(5, CANCELLED))
     thread_state = fn.call(release_gil, PTR)
     with (
         fn.when(status.get().eq(0) & (program.word(0) > PROGRAM_HEADER)),
@@ -120,10 +128,31 @@ class _MethodDefinition(ctypes.Structure):
 
 
 @cache
-def entry_points() -> tuple[Callable[..., int], int]:
-    """The program's interpreter, and the address of the part's. A call through ctypes takes ten times as long."""
+def _entry_points() -> tuple[_MethodDefinition, int]:
     _check_object_layout()
-    run_program, run_part = jit.load_all([program_function(), part_function()])
-    definition = jit.forever(_MethodDefinition(b"run_stage", run_program, _TAKES_A_TUPLE, None))
-    make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(jit.python_api("PyCFunction_NewEx"))
-    return make(ctypes.addressof(definition), None, None), run_part
+    run_program, run_part = jit.load_forever([program_function(), part_function()])
+    return jit.forever(_MethodDefinition(b"run_stage", run_program, _TAKES_A_TUPLE, None)), run_part
+
+
+def part_address() -> int:
+    return _entry_points()[1]
+
+
+def interpreter(referents: object) -> Callable[..., int]:
+    """A built-in function that runs a program. A call through ctypes would take ten times as long.
+
+    It keeps `referents`, the owners of the addresses in the table, so no code is unloaded while it could be called.
+    """
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return signature(jit.python_api("PyCFunction_NewEx"))(ctypes.addressof(_entry_points()[0]), referents, None)
+
+
+def cancellable(run: Callable[..., int], arena_bytes: int) -> Callable[..., int]:
+    """The same interpreter, for a program that runs long enough for someone to press Ctrl-C."""
+
+    def run_in_background(table: np.ndarray, arena: np.ndarray, *arrays: np.ndarray) -> int:
+        # A step may go on after Ctrl-C, so the call shares neither its flag nor its thread's arena with later ones.
+        table, arena = table.copy(), arena if arena_bytes > HUGE_BYTES else take(HUGE_BYTES)
+        return interruptibly(lambda: run(table, arena, *arrays), cancel=lambda: table.put(CANCELLED, 1))
+
+    return run_in_background

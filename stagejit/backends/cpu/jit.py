@@ -1,52 +1,54 @@
-"""Compiles LLVM assembly to object code, and loads that into the process."""
+"""Compiles LLVM assembly to object code, and finds what has been compiled before."""
 
 import ctypes
 import hashlib
+import mmap
 import os
+import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 import llvmlite.binding as llvm
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu import disk_cache
 from stagejit.backends.cpu.assembly import Function, module_source
+from stagejit.backends.cpu.background import interruptibly
+from stagejit.backends.cpu.linker import Library, new_machine
 from stagejit.backends.cpu.target import Target, host
 
 _T = TypeVar("_T")
 
+_NAME = re.compile(rb"stagejit_[0-9a-f]{64}")
+_HEADROOM_BYTES, _HEADROOM_PER_CHARACTER, _HEADROOM_MAPPINGS = 16 << 20, 64, 8
+
 _lock = threading.RLock()
-_addresses: dict[str, int] = {}
-_batches: set[str] = set()
+_libraries: WeakValueDictionary[str, Library] = WeakValueDictionary()  # by the key of a function
+_batches: WeakValueDictionary[str, Library] = WeakValueDictionary()  # the same, by the key of the whole object
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def _new_machine(target: Target) -> llvm.TargetMachine:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small", jit=True
-    )
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A loaded function. Whoever keeps its address must keep this too, or the code is unloaded."""
+
+    address: int
+    library: Library
 
 
-_machine = cache(_new_machine)
+_machine = cache(new_machine)
 
 
 def forever(value: _T) -> _T:
     """Never freed, since a worker may still be spinning in generated code at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
-
-
-@cache
-def _linker() -> llvm.LLJIT:
-    # JITLink allocates an object in one piece. LLVM's older linker may put a kernel's constants beyond
-    # the 2 GiB that its code can reach, and then aborts the process.
-    return forever(llvm.create_lljit_compiler(_new_machine(host()), use_jit_link=True))
 
 
 def _prepare(source: str, target: Target) -> llvm.ModuleRef:
@@ -60,58 +62,86 @@ def _prepare(source: str, target: Target) -> llvm.ModuleRef:
     return module
 
 
-def machine_code_listing(function: Function, target: Target) -> str:
-    """The assembly that `function` becomes, for any target."""
+def machine_code_listing(function: Function | str, target: Target) -> str:
+    """The assembly that a function or a module's source becomes, for any target."""
     with _lock:
         return _machine(target).emit_assembly(_prepare(str(function), target))
+
+
+def object_code(source: str, target: Target) -> bytes:
+    with _lock:
+        return _machine(target).emit_object(_prepare(source, target))
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _link(batch: str, code: bytes) -> None:
-    if batch not in _batches:
-        forever(llvm.JITLibraryBuilder().add_object_img(code).add_current_process().link(_linker(), batch))
-        _batches.add(batch)
+def _check_headroom(characters: int) -> None:
+    """LLVM aborts the process when it runs out of memory or of mappings, so ask the system for some of each first."""
+    nbytes = _HEADROOM_BYTES + _HEADROOM_PER_CHARACTER * characters
+    try:
+        trial = [mmap.mmap(-1, nbytes // _HEADROOM_MAPPINGS) for _ in range(_HEADROOM_MAPPINGS)]
+    except OSError as error:
+        raise MemoryError(f"unable to allocate the {nbytes >> 20} MiB that compiling a stage may need") from error
+    trial.clear()
 
 
-def _find(key: str, batch: str) -> None:
-    _addresses[key] = forever(_linker().lookup(batch, f"stagejit_{key}"))[f"stagejit_{key}"]
+def _link(batch: str, code: bytes) -> Library:
+    library = _batches[batch] = Library(code, {name.decode() for name in _NAME.findall(code)})
+    return library
 
 
-def _find_on_disk(key: str) -> bool:
+def _from_disk(key: str) -> Library | None:
     """A function's entry names the batch that it was compiled in, whose own entry has the code."""
     batch = (disk_cache.read(key) or b"").decode()
-    if batch and batch not in _batches and (code := disk_cache.read(batch)):
-        _link(batch, code)
-    if batch in _batches:
-        _find(key, batch)
-    return batch in _batches
+    library = _batches.get(batch)
+    if batch and not library and (code := disk_cache.read(batch)):
+        library = _link(batch, code)
+    return library
 
 
-def load_all(functions: Sequence[Function]) -> list[int]:
-    """Their addresses. Those that neither this process nor the disk cache has are compiled, in one batch.
+def _compile(functions: Mapping[str, Function]) -> Library:
+    source = module_source({f"stagejit_{key}": function for key, function in functions.items()})
+    _check_headroom(len(source))
+    batch, code = _digest(source), object_code(source, host())
+    TOTALS.kernels_compiled += len(functions)
+    disk_cache.write(batch, code)
+    for key in functions:
+        disk_cache.write(key, batch.encode())
+    return _link(batch, code)
+
+
+def _libraries_of(functions: Mapping[str, Function]) -> dict[str, Library]:
+    with _lock:
+        _check_headroom(0)
+        found = {key: x for key in functions if (x := _libraries.get(key) or _from_disk(key))}
+        if missing := {key: function for key, function in functions.items() if key not in found}:
+            found |= dict.fromkeys(missing, _compile(missing))
+        _libraries.update(found)
+        return found
+
+
+def load_all(functions: Sequence[Function]) -> list[Kernel]:
+    """Those that neither this process nor the disk cache has are compiled, in one batch.
 
     Setting LLVM up for a module takes as long as compiling a small kernel does.
     """
+    if not functions:
+        return []
     keys = [_digest(f"{llvm.llvm_version_info}{host()}{function}") for function in functions]
-    with _lock:
-        missing = {key: fn for key, fn in zip(keys, functions) if key not in _addresses and not _find_on_disk(key)}
-        if missing:
-            source = module_source({f"stagejit_{key}": function for key, function in missing.items()})
-            batch, code = _digest(source), _machine(host()).emit_object(_prepare(source, host()))
-            TOTALS.kernels_compiled += len(missing)
-            disk_cache.write(batch, code)
-            _link(batch, code)
-            for key in missing:
-                disk_cache.write(key, batch.encode())
-                _find(key, batch)
-        return [_addresses[key] for key in keys]
+    libraries = interruptibly(lambda: _libraries_of(dict(zip(keys, functions))))
+    return [Kernel(libraries[key].addresses[f"stagejit_{key}"], libraries[key]) for key in keys]
+
+
+def load_forever(functions: Sequence[Function]) -> list[int]:
+    """The addresses of functions that are never unloaded."""
+    return [forever(kernel).address for kernel in load_all(functions)]
 
 
 def load(function: Function) -> int:
-    return load_all([function])[0]
+    """Like `load_forever`, for one function."""
+    return load_forever([function])[0]
 
 
 @cache

@@ -19,6 +19,7 @@ ASLEEP, LOCK, POOL = 0, 1, 2  # words of a worker's seat
 
 _SPINS_BEFORE_SLEEP = 10_000  # a few hundred microseconds
 _SPINS_BEFORE_YIELD = 2_000
+_FULL_SYSTEM = 15  # the only scope that ARM defines for an instruction barrier
 
 
 def _read(table: Reg, index: int) -> Reg:
@@ -34,8 +35,8 @@ def _modify(table: Reg, index: int, operation: str, operand: int | Reg) -> Reg:
 def _pause(fn: Function) -> None:
     if host().is_x86:
         fn.call("llvm.x86.sse2.pause", None)
-    elif host().triple.startswith(("aarch64", "arm64")):
-        fn.statement('call void asm sideeffect "isb", ""()')
+    elif host().is_arm:  # most ARM cores ignore `yield`, but a barrier takes about as long as x86's pause
+        fn.call("llvm.aarch64.isb", None, fn.const(I32, _FULL_SYSTEM))
 
 
 def _run_unclaimed(pool: Reg) -> None:
@@ -104,7 +105,7 @@ def _run_in_pool(pool: Reg, run_part: Reg, task: Reg, arrays: Reg, parts: Reg) -
             spins.set(spins.get() + 1)
             _pause(fn)
             with fn.when(spins.get() > _SPINS_BEFORE_YIELD):
-                fn.call("sched_yield", I32)
+                fn.call("SwitchToThread" if host().is_windows else "sched_yield", I32)
             again.set(_read(pool, UNFINISHED) > 0)
         status.set(status.get() | _modify(pool, STATUS, "xchg", 0))
         _modify(pool, OWNED, "xchg", 0)

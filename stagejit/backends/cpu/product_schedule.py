@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
@@ -110,7 +110,7 @@ def _block_rows(rows: int, fewest_rows: int, columns: int, panel: Panel, target:
     return min(range(1, tallest + 1), key=lambda block_rows: _block_cost(rows, columns, block_rows, panel))
 
 
-@cache
+@lru_cache(maxsize=1024)
 def choose_panel(dtype: np.dtype, rows: int, columns: int, target: Target) -> Panel:
     fewest = least(columns)
     lanes = min(target.lanes(dtype.itemsize), 1 << (fewest.bit_length() - 1))

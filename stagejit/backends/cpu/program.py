@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from stagejit.backends.cpu import driver, jit, threads
 from stagejit.backends.cpu.calls import Call, Extent, Spec
 from stagejit.backends.cpu.loop_schedule import schedule_loop
 from stagejit.backends.cpu.product_schedule import Pack, schedule_pack, schedule_product
-from stagejit.backends.cpu.regions import Member, find_regions
+from stagejit.backends.cpu.regions import Member, cycles, find_regions
 from stagejit.backends.cpu.routines import schedule_routine
 from stagejit.backends.cpu.target import Target, host
 from stagejit.backends.cpu.tiling import Task, make_tasks
@@ -25,13 +27,23 @@ _ARENA, _CONSTANTS, _ARGUMENTS = range(3)  # the arrays that the driver is given
 Linker = Callable[[Task, Member, int], tuple[int, Sequence[int]]]
 
 
-_KERNELS: dict[Spec, int] = {}
+# Some 30 ms, beside which starting a thread costs nothing. An estimate 30 times too low still heeds Ctrl-C in a second.
+_LONG_CYCLES = 100_000_000
+_PROGRAMS_REMEMBERED = 64
+
+_KERNELS: WeakValueDictionary[Spec, jit.Kernel] = WeakValueDictionary()
+# The kernels of the latest programs outlive them, since the next program tends to need some of the same.
+_RECENT: deque[list[jit.Kernel]] = deque(maxlen=_PROGRAMS_REMEMBERED)
 
 
-def kernel_addresses(specs: Sequence[Spec]) -> list[int]:
-    missing = [spec for spec in dict.fromkeys(specs) if spec not in _KERNELS]
-    _KERNELS.update(zip(missing, jit.load_all([spec.render() for spec in missing])))
-    return [_KERNELS[spec] for spec in specs]
+def load_kernels(specs: Sequence[Spec]) -> list[jit.Kernel]:
+    found = {spec: kernel for spec in specs if (kernel := _KERNELS.get(spec))}
+    missing = [spec for spec in dict.fromkeys(specs) if spec not in found]
+    loaded = dict(zip(missing, jit.load_all([spec.render() for spec in missing])))
+    _KERNELS.update(loaded)
+    found |= loaded
+    _RECENT.append(list(found.values()))
+    return [found[spec] for spec in specs]
 
 
 def schedule(task: Task, member: Member, target: Target) -> Call:
@@ -59,6 +71,12 @@ def _moments(tasks: list[Task]) -> Iterator[list[Buffer]]:
         yield from steps if task.rows == 1 else [[*task.per_part, *(buffer for step in steps for buffer in step)]]
 
 
+def _estimated_cycles(tasks: list[Task], buffers: Iterable[Buffer]) -> float:
+    """The work of one thread, and a cycle for each byte, since memory may be touched for the first time."""
+    work = sum(cycles(launch, host()) / task.parts for task in tasks for launch, _ in task.members)
+    return work + sum(most(buffer.nbytes) for buffer in buffers)
+
+
 class Program:
     def __init__(self, launches: list[Launch], inputs: int, thread_count: int, link: Linker | None = None) -> None:
         if any(least(size) < 1 for launch in launches for size in launch.shape):
@@ -75,14 +93,15 @@ class Program:
         self._link: Linker = link or (lambda task, member, kernel: (kernel, ()))
         steps = [(task, member) for task in self.tasks for member in [*task.setup, *task.members]]
         calls = [schedule(task, member, host()) for task, member in steps]
-        self._calls = {
-            member: each for (_, member), each in zip(steps, zip(calls, kernel_addresses([x.spec for x in calls])))
-        }
+        kernels = load_kernels([call.spec for call in calls])
+        self._calls = {member: (call, kernel.address) for (_, member), call, kernel in zip(steps, calls, kernels)}
 
-        self.interpreter, run_part = driver.entry_points()
+        self.interpreter = driver.interpreter((kernels, link))
+        if _estimated_cycles(self.tasks, buffers) > _LONG_CYCLES:
+            self.interpreter = driver.cancellable(self.interpreter, self.arena_bytes)
         pool = [threads.POOL.table.ctypes.data, threads.entry_points()[0]] if self.workers else [0, 0]
         words = _record(
-            [inputs, run_part, *pool, *map(jit.python_api, driver.PYTHON_FUNCTIONS)],
+            [inputs, driver.part_address(), *pool, *map(jit.python_api, driver.PYTHON_FUNCTIONS), 0],
             [self._task(task) for task in self.tasks],
         )
         self.table = np.array([0 if isinstance(word, Size) else word for word in words], np.int64)

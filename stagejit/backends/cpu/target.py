@@ -9,6 +9,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from stagejit.backends.cpu.background import interruptibly
+
 _X86_LEVELS = {"avx2": "x86-64-v3", "sse": "x86-64-v2"}
 
 
@@ -24,6 +26,19 @@ class Target:
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_windows(self) -> bool:
+        return "-windows" in self.triple
+
+    @property
+    def code_model(self) -> str:
+        """The C library may lie far from a kernel. The linker bridges that with stubs, except on Intel Macs."""
+        return "large" if self.is_x86 and "-apple" in self.triple else "small"
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
@@ -43,11 +58,14 @@ AVX512 = _describe("x86_64-unknown-linux-gnu", "x86-64-v4", {"avx512vl", "fma"},
 @cache
 def host() -> Target:
     """This processor, or the subset of it that `STAGEJIT_CPU` names."""
-    triple, found = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    # An interrupt within llvmlite could leave its lock held.
+    triple, cpu, found = interruptibly(
+        lambda: (llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features())
+    )
     features = {name for name, present in found.items() if present}
     level = os.environ.get("STAGEJIT_CPU", "")
     if not level:
-        return _describe(triple, llvm.get_host_cpu_name(), features, found.flatten())
+        return _describe(triple, cpu, features, found.flatten())
     needed = {"avx2", "fma"} if level == "avx2" else {"sse4.2"}
     if level not in _X86_LEVELS or not needed <= features:
         raise ValueError(f"STAGEJIT_CPU={level} must be one of {list(_X86_LEVELS)} that this processor has")

@@ -10,14 +10,10 @@ import numpy as np
 
 from stagejit.backends.cpu import jit
 from stagejit.backends.cpu import pool_kernels as words
+from stagejit.backends.cpu.cores import available_cores
 from stagejit.memory import aligned_bytes
 
 MOST_THREADS = 256
-
-
-def _available_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MOST_THREADS)
 
 
 def _python_function(name: str, *arguments: type) -> "ctypes._FuncPointer":
@@ -39,7 +35,7 @@ class _Pool:
         """A forked child inherits this table, but none of the workers."""
         self.table[:] = 0
         self._lock = threading.Lock()
-        self.size = self.chosen or _available_cores()
+        self.size = self.chosen or min(available_cores(), MOST_THREADS)
         self.workers = 0
 
     def join_team(self, runtime: ctypes.CDLL) -> None:
@@ -55,6 +51,7 @@ class _Pool:
             self.workers = MOST_THREADS
 
     def start_workers(self, count: int) -> None:
+        _, work = entry_points()
         with self._lock:
             self.table[words.ACQUIRE] = jit.python_api("PyThread_acquire_lock")
             self.table[words.RELEASE] = jit.python_api("PyThread_release_lock")
@@ -64,14 +61,15 @@ class _Pool:
                 lock = _python_function("PyThread_allocate_lock")()
                 _python_function("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(lock, 1)
                 seat[words.LOCK], seat[words.POOL] = lock, self.table.ctypes.data
-                start(entry_points()[1], seat.ctypes.data)  # if it fails, callers run its parts
+                # The seat is taken first, so that an interrupt can't leave two workers in it.
                 self.table[words.WORKERS] = self.workers = self.workers + 1
+                start(work, seat.ctypes.data)  # if it fails, callers run its parts
 
 
 @cache
 def entry_points() -> list[int]:
     """The addresses of the caller's code and of the worker's."""
-    return jit.load_all([words.caller_function(), words.worker_function()])
+    return jit.load_forever([words.caller_function(), words.worker_function()])
 
 
 POOL = _Pool()
@@ -88,5 +86,5 @@ def set_num_threads(count: int) -> None:
 
 
 def get_num_threads() -> int:
-    """By default, the number of cores that the process may run on."""
+    """By default, the cores that the affinity mask, a CPU quota and `OMP_NUM_THREADS` all allow."""
     return POOL.size

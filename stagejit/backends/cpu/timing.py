@@ -1,41 +1,51 @@
 """Times each step of a program, by calling its kernel through a stopwatch."""
 
+import sys
 import time
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
-from stagejit.backends.cpu import routines
+from stagejit.backends.cpu import jit, routines
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg
 from stagejit.backends.cpu.product_schedule import ThinProduct
-from stagejit.backends.cpu.program import kernel_addresses
 from stagejit.backends.cpu.regions import Member
+from stagejit.backends.cpu.target import host
 from stagejit.backends.cpu.tiling import Task
 from stagejit.backends.interface import KernelCost
 from stagejit.fuse.loop_ir import Launch, Loop, Product, Routine
 
 _MOVES = ("load", "parameter", "literal")
+# On macOS the plain clock counts only microseconds. Windows has neither, and needs neither.
+_MONOTONIC_CLOCK = getattr(time, "CLOCK_MONOTONIC_RAW" if sys.platform == "darwin" else "CLOCK_MONOTONIC", 0)
 
 
-class _StopwatchSpec:
+def _nanoseconds(fn: Function) -> Reg:
+    """Reads the system's finest steady clock."""
+    reading = fn.allocate("[2 x i64]")
+    if host().is_windows:
+        fn.call("QueryPerformanceCounter", I32, reading)
+        fn.call("QueryPerformanceFrequency", I32, reading.offset(1, 8))
+        ticks, per_second = reading.word(0), reading.word(1)
+        return ticks / per_second * 10**9 + ticks % per_second * 10**9 / per_second
+    fn.call("clock_gettime", I32, fn.const(I32, _MONOTONIC_CLOCK), reading)
+    return reading.word(0) * 10**9 + reading.word(1)
+
+
+def stopwatch_function() -> Function:
     """Its static arguments are a kernel, a total of nanoseconds, and then that kernel's own."""
-
-    def render(self) -> Function:
-        fn = Function(PTR, PTR)
-        dynamic, static = fn.parameters
-        moment = fn.allocate("[2 x i64]")
-
-        def now() -> Reg:
-            fn.call("clock_gettime", I32, fn.const(I32, time.CLOCK_MONOTONIC), moment)
-            return moment.word(0) * 10**9 + moment.word(1)
-
-        start = now()
-        status = fn.call(static.word(0, PTR), I64, dynamic, static.offset(2, 8))
-        fn.emit(I64, f"atomicrmw add {static.word(1, PTR)}, {now() - start} monotonic, align 8")
-        return fn.finish(status)
+    fn = Function(PTR, PTR)
+    dynamic, static = fn.parameters
+    start = _nanoseconds(fn)
+    status = fn.call(static.word(0, PTR), I64, dynamic, static.offset(2, 8))
+    fn.emit(I64, f"atomicrmw add {static.word(1, PTR)}, {_nanoseconds(fn) - start} monotonic, align 8")
+    return fn.finish(status)
 
 
-_STOPWATCH = _StopwatchSpec()
+@cache
+def _stopwatch() -> int:
+    return jit.load(stopwatch_function())
 
 
 class Stopwatches:
@@ -47,7 +57,7 @@ class Stopwatches:
     def __call__(self, task: Task, member: Member, kernel: int) -> tuple[int, Sequence[int]]:
         total = np.zeros(1, np.int64)
         self._steps.append((task, member.launch, total))
-        return kernel_addresses([_STOPWATCH])[0], (kernel, total.ctypes.data)
+        return _stopwatch(), (kernel, total.ctypes.data)
 
     def read_and_reset(self) -> list[KernelCost]:
         """A step's time is the mean over the threads that shared it."""
