@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.context import IN_BACKWARD, TRACER
-from stagejit.eager.masked import masked_backward, unmask
+from stagejit.eager.masked import masked_backward, selecting_nodes, unmask
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
 from stagejit.ir.interpreter import POOLED_ELEMENTS, evaluate
 from stagejit.ir.primitive import Apply
@@ -113,6 +113,7 @@ def _sweep(
     pending: dict[TapeNode, Terms] = {}
     found: dict[Edge, Any] = {}
     masks: dict[TapeNode, Mask] = {}
+    selecting = selecting_nodes(nodes)
     _accumulate(ap, pending, roots, cotangents if create_graph else map(_data, cotangents))
     for node in reversed(nodes):
         if node not in pending:
@@ -120,8 +121,8 @@ def _sweep(
         terms = pending.pop(node)
         taps = _take_wanted(ap, node, terms, wanted[node], found) if node in wanted else ()
         if node in leading:
-            if node.primitive is where or (masks and node in masks):
-                gradients = masked_backward(ap, node, terms, leading[node], masks, pending)
+            if node.primitive is where or (masks and node in masks) or node in selecting:
+                gradients = masked_backward(ap, node, terms, leading[node], masks, pending, node in selecting)
             else:
                 gradients = node.backward(ap, terms, leading[node], taps)
                 if masks:

@@ -1,11 +1,21 @@
 """The step of a backward pass through `where`, and through the nodes that its masks reach."""
 
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 from typing import Any
 
 from stagejit.eager.tape import PrimitiveNode, TapeNode, Terms
 from stagejit.ir.primitive import Apply
-from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, takes_masks, union
+from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, reads_its_mask, selections, takes_masks, union
+
+_primitive = attrgetter("primitive")
+
+
+def selecting_nodes(nodes: Sequence[TapeNode]) -> Collection[TapeNode]:
+    """Those that start a mask, besides `where`. The `nodes` are in order."""
+    if not any(reads_its_mask(each) for each in set(map(_primitive, nodes)) if each):  # as on most tapes
+        return ()
+    return selections((node.primitive, node, [edge[0] for edge in node.edges if edge]) for node in nodes)
 
 
 def masked_backward(
@@ -15,6 +25,7 @@ def masked_backward(
     needed: tuple[bool, ...],
     masks: dict[TapeNode, Mask],
     pending: Collection[TapeNode],
+    is_selection: bool,
 ) -> Sequence[Any]:
     """As `node.backward`. It moves the node's mask on to its operands, of which the `pending` ones have a cotangent."""
     assert isinstance(node, PrimitiveNode)
@@ -24,7 +35,7 @@ def masked_backward(
     wanted = [
         bool(x and x.primitive and takes_masks(x.primitive) and (x in masks or x not in pending)) for x in sources
     ]
-    found = operand_masks(ap, primitive, mask, terms[0][0].shape, operands, wanted, node.attrs)
+    found = operand_masks(ap, primitive, mask, terms[0][0].shape, operands, wanted, node.attrs, is_selection)
     for position, (source, own) in enumerate(zip(sources, found)):
         if source is not None:
             if source in pending or source in sources[:position]:

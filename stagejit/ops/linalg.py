@@ -1,6 +1,6 @@
 """Dense linear algebra on stacks of square matrices. As in NumPy, float32 is computed in float64.
 
-`cholesky`, `eigh` and `eigvalsh` read only the lower triangle, so their gradients are zero above it.
+`cholesky` reads only the lower triangle, so its gradient is zero above it.
 """
 
 import math
@@ -13,18 +13,19 @@ from stagejit.ir.graph import Rewriter, Value
 from stagejit.ir.layout import Span, along
 from stagejit.ir.primitive import Apply, Attrs, Derivative, Example, Primitive, Rules
 from stagejit.ir.types import Shape, Type
-from stagejit.ops.arithmetic import abs_, add, div, less_equal, mul, neg, sub, where
+from stagejit.ops.arithmetic import add, mul, neg, where
 from stagejit.ops.contraction import matmul
 from stagejit.ops.library import routine, shared_item
 from stagejit.ops.movement import flipped, inverse, slice_, transpose
-from stagejit.ops.reductions import max_
 from stagejit.ops.shaping import broadcast, reshaped, sum_
 
-_POSITIVE = np.array([[[2, 0.3, -0.4], [0.5, 3, 0.1], [-0.2, 0.7, 5]], [[4, 1, 0], [-0.6, 1, 0.2], [0.9, 0.4, 2.5]]])
-_EXAMPLES = Example((_POSITIVE,), {}), Example(((3, 1, 1),), {}, 1.0, 2.0)
+POSITIVE_EXAMPLE = np.array(
+    [[[2, 0.3, -0.4], [0.5, 3, 0.1], [-0.2, 0.7, 5]], [[4, 1, 0], [-0.6, 1, 0.2], [0.9, 0.4, 2.5]]]
+)
+_EXAMPLES = Example((POSITIVE_EXAMPLE,), {}), Example(((3, 1, 1),), {}, 1.0, 2.0)
 
 
-def _on_matrices(
+def on_matrices(
     name: str,
     core_shape: Callable[..., Shape],
     evaluate: Callable[..., Any],
@@ -44,14 +45,14 @@ def _on_matrices(
     return routine(name, 2, infer, evaluate, derivative, *examples, rewrite=rewrite)
 
 
-def _product(ap: Apply, x: Any, y: Any) -> Any:
+def product(ap: Apply, x: Any, y: Any) -> Any:
     if len(x.shape) <= 3:
         return ap(matmul, x, y)
     stacks = [reshaped(ap, each, (math.prod(x.shape[:-2]), *each.shape[-2:])) for each in (x, y)]
     return reshaped(ap, ap(matmul, *stacks), (*x.shape[:-1], y.shape[-1]))
 
 
-def _rows(ap: Apply, x: Any, start: int, count: int) -> Any:
+def rows_of(ap: Apply, x: Any, start: int, count: int) -> Any:
     return ap(slice_, x, window=along(x.shape, len(x.shape) - 2, Span(start if count else 0, count)))
 
 
@@ -65,7 +66,7 @@ def _lower_half(ap: Apply, x: Any) -> Any:
     return ap(where, np.tri(size, dtype=bool), ap(where, np.eye(size, dtype=bool), ap(mul, x, 0.5), x), 0)
 
 
-def _folded(ap: Apply, g: Any) -> Any:
+def folded(ap: Apply, g: Any) -> Any:
     """From the gradient by a symmetric matrix, that by the lower triangle which stands for it."""
     return _lower_half(ap, ap(add, g, flipped(ap, g)))
 
@@ -86,7 +87,7 @@ class _SolveDerivative:
         attrs: Attrs,
     ) -> Sequence[Any]:
         by_b = ap(solve, flipped(ap, operands[0]), cotangents[0])
-        by_a = _product(ap, ap(neg, by_b), flipped(ap, outputs[0])) if needed[0] else None
+        by_a = product(ap, ap(neg, by_b), flipped(ap, outputs[0])) if needed[0] else None
         return by_a, by_b if needed[1] else None
 
 
@@ -105,12 +106,12 @@ def _rewrite_solve(rw: Rewriter, a: Value, b: Value) -> Value | None:
 
 
 # Raises `LinAlgError` if a matrix is singular.
-solve: Primitive = _on_matrices(
+solve: Primitive = on_matrices(
     "solve",
     lambda n, k: (n, k),
     np.linalg.solve,
     _SolveDerivative(),
-    (Example((_POSITIVE, _POSITIVE[::-1, :, :2]), {}), Example(((3, 1, 1), (3, 1, 2)), {}, 1.0, 2.0)),
+    (Example((POSITIVE_EXAMPLE, POSITIVE_EXAMPLE[::-1, :, :2]), {}), Example(((3, 1, 1), (3, 1, 2)), {}, 1.0, 2.0)),
     _rewrite_solve,
 )
 
@@ -158,8 +159,8 @@ def _cofactor_rule(ap: Apply, g: Any, _out: Any, a: Any) -> Any:
 
 
 # The gradient of the determinant: the transposed adjugate.
-cofactor: Primitive = _on_matrices("cofactor", lambda n: (n, n), _evaluate_cofactor, Rules(_cofactor_rule))
-det = _on_matrices(
+cofactor: Primitive = on_matrices("cofactor", lambda n: (n, n), _evaluate_cofactor, Rules(_cofactor_rule))
+det = on_matrices(
     "det",
     lambda n: (),
     np.linalg.det,
@@ -168,56 +169,18 @@ det = _on_matrices(
 
 
 def _slogdet_rule(ap: Apply, g: Any, _out: Any, a: Any) -> Any:
-    return ap(mul, _rows(ap, reshaped(ap, g, (*g.shape, 1)), 1, 1), flipped(ap, inverted(ap, a)))
+    return ap(mul, rows_of(ap, reshaped(ap, g, (*g.shape, 1)), 1, 1), flipped(ap, inverted(ap, a)))
 
 
 # The sign and then the logarithm, along a last axis.
-slogdet = _on_matrices("slogdet", lambda n: (2,), lambda a: np.stack(np.linalg.slogdet(a), -1), Rules(_slogdet_rule))
+slogdet = on_matrices("slogdet", lambda n: (2,), lambda a: np.stack(np.linalg.slogdet(a), -1), Rules(_slogdet_rule))
 
 
 def _cholesky_rule(ap: Apply, g: Any, out: Any, _a: Any) -> Any:
     upper = flipped(ap, out)
-    half_solved = ap(solve, upper, _lower_half(ap, _product(ap, upper, g)))
-    return _folded(ap, ap(solve, upper, flipped(ap, half_solved)))
+    half_solved = ap(solve, upper, _lower_half(ap, product(ap, upper, g)))
+    return folded(ap, ap(solve, upper, flipped(ap, half_solved)))
 
 
 # The lower factor. Raises `LinAlgError` if a matrix is not positive definite.
-cholesky = _on_matrices("cholesky", lambda n: (n, n), np.linalg.cholesky, Rules(_cholesky_rule))
-
-
-def _evaluate_eigh(a: np.ndarray) -> np.ndarray:
-    values, vectors = np.linalg.eigh(a)
-    return np.concatenate([values[..., None, :], vectors], axis=-2)
-
-
-def eigenvectors(ap: Apply, packed: Any) -> Any:
-    return _rows(ap, packed, 1, packed.shape[-1])
-
-
-def _eigh_rule(ap: Apply, g: Any, out: Any, _a: Any) -> Any:
-    """NaN where eigenvalues agree to within rounding: the limit there depends on more than `g` tells."""
-    size = out.shape[-1]
-    if size == 0:
-        return eigenvectors(ap, g)
-    values, vectors, diagonal = _rows(ap, out, 0, 1), eigenvectors(ap, out), np.eye(size, dtype=bool)
-    largest = reshaped(ap, ap(max_, ap(abs_, values), axes=(len(out.shape) - 1,)), (*out.shape[:-2], 1, 1))
-    rounding = ap(mul, largest, 4 * float(np.finfo(out.dtype).eps + size * np.finfo(np.float64).eps))
-    gaps = ap(sub, values, flipped(ap, values))
-    gaps = ap(where, diagonal, 1, ap(where, ap(less_equal, ap(abs_, gaps), rounding), math.nan, gaps))
-    turns = ap(div, _product(ap, flipped(ap, vectors), eigenvectors(ap, g)), gaps)
-    inner = ap(where, diagonal, _rows(ap, g, 0, 1), turns)
-    return _folded(ap, _product(ap, _product(ap, vectors, inner), flipped(ap, vectors)))
-
-
-# A row of ascending eigenvalues, above the matrix whose columns are their eigenvectors.
-eigh = _on_matrices("eigh", lambda n: (n + 1, n), _evaluate_eigh, Rules(_eigh_rule))
-
-
-def _eigvalsh_rule(ap: Apply, g: Any, _out: Any, a: Any) -> Any:
-    vectors = eigenvectors(ap, ap(eigh, a))
-    weighted = ap(mul, vectors, reshaped(ap, g, (*g.shape[:-1], 1, g.shape[-1])))
-    return _folded(ap, _product(ap, weighted, flipped(ap, vectors)))
-
-
-# Apart from `eigh`, so that its first derivative divides by no gap.
-eigvalsh = _on_matrices("eigvalsh", lambda n: (n,), np.linalg.eigvalsh, Rules(_eigvalsh_rule))
+cholesky = on_matrices("cholesky", lambda n: (n, n), np.linalg.cholesky, Rules(_cholesky_rule))

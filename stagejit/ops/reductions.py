@@ -13,9 +13,14 @@ from stagejit.ops.movement import concatenate, inverse, slice_, transpose
 from stagejit.ops.shaping import broadcast, filled, reduction, reshaped, sum_, unreduced
 
 
+def extreme_elements(ap: Apply, out: Any, x: Any, axes: tuple[int, ...]) -> Any:
+    """Which elements of `x` made its `max` or `min`."""
+    return ap(or_, ap(equal, x, unreduced(ap, out, x.shape, axes)), ap(not_equal, x, x))
+
+
 def _extremum_rule(ap: Apply, g: Any, out: Any, x: Any, axes: tuple[int, ...]) -> Any:
     """Ties share the gradient equally, and so do the NaNs that made a result NaN."""
-    chosen = ap(or_, ap(equal, x, unreduced(ap, out, x.shape, axes)), ap(not_equal, x, x))
+    chosen = extreme_elements(ap, out, x, axes)
     ties = ap(sum_, ap(cast, chosen, dtype=x.dtype), axes=axes)
     return ap(where, chosen, unreduced(ap, ap(div, g, ties), x.shape, axes), 0)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
 from stagejit.ops.arithmetic import add, where
-from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, takes_masks, union
+from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, passes_masks, selections, union
 from stagejit.stages.activity import backward_path, downstream, reads_of
 
 
@@ -17,6 +17,7 @@ class _Backward:
         self.builder = GraphBuilder(graph.stage + 1)
         self._recalled = {value: self.builder.input(value.type) for value in saved}
         self._producers = {output: node for node in graph.nodes for output in node.outputs}
+        self.selections = selections((x.primitive, x.output, x.operands) for x in graph.nodes if x.output in active)
 
     def recall(self, value: Value) -> Value:
         if value not in self._recalled and not isinstance(value, Constant):
@@ -42,9 +43,12 @@ class _Backward:
     def pass_masks(self, node: Node, masks: dict[Value, Mask | None]) -> None:
         needed, mask = self.needed(node), masks.get(node.output)
         found: Sequence[Mask | None] = [None] * len(needed)
-        if node.primitive is where or (mask and takes_masks(node.primitive)):
+        is_selection = node.output in self.selections
+        if node.primitive is where or is_selection or (mask and passes_masks(node.primitive)):
             operands = self.arguments(node)[1]
-            found = operand_masks(self.builder, node.primitive, mask, node.output.shape, operands, needed, node.attrs)
+            found = operand_masks(
+                self.builder, node.primitive, mask, node.output.shape, operands, needed, node.attrs, is_selection
+            )
         for operand, own, flag in zip(node.operands, found, needed):
             if flag:
                 self.add_mask(masks, operand, own)
@@ -74,7 +78,7 @@ def derive(
     for value, term in [(value, builder.input(value.type)) for value in seeded]:
         accumulate(value, term)
     # A later stage's cotangent for a saved value arrives without its mask, which this stage's graph implies.
-    selects = any(node.primitive is where for node in graph.nodes)
+    selects = bool(backward.selections) or any(node.primitive is where for node in graph.nodes)
     implied = backward.masks_from(results) if selects and not set(seeded) <= set(results) else {}
     masks = {value: implied.get(value) for value in seeded}
     for node in backward_path(graph, seeded, backward.active)[0]:

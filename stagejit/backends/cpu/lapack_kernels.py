@@ -3,46 +3,33 @@
 Each copies its matrix into the workspace in Fortran's order, and gives whether it failed, if it can.
 """
 
-import ctypes
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from importlib import import_module
 
-from stagejit.backends.cpu import jit
-from stagejit.backends.cpu.assembly import BOOL, F64, I32, PTR, Function, Reg, Variable
+from stagejit.backends.cpu.assembly import BOOL, F64, PTR, Function, Reg, Variable
+from stagejit.backends.cpu.lapack_library import FUNCTIONS, library
 from stagejit.backends.cpu.sequence_kernels import Dense, counting
 
-_FUNCTIONS = ("dgesv", "dgetrf", "dpotrf", "dsyevd", "dtrtrs")  # their addresses are a kernel's static arguments
 _SMALL = 8  # rows
 _LEAST_PIVOT = 1e-7  # as a share of the largest element
 _EIGEN_BLOCK = 70  # words of workspace for each row, enough for LAPACK's blocked reduction
 
 
-@cache
-def addresses() -> tuple[int, ...]:
-    capsules = import_module("scipy.linalg.cython_lapack").__pyx_capi__
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(jit.python_api("PyCapsule_GetName"))
-    opened = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
-        jit.python_api("PyCapsule_GetPointer")
-    )
-    return tuple(opened(capsules[name], name_of(capsules[name])) for name in _FUNCTIONS)
-
-
 def _fails(fn: Function, name: str, *arguments: Dense | Reg | str) -> Reg:
     """Calls LAPACK, which takes every argument by reference and reports in one more."""
+    integer = library().integer
 
     def reference(argument: Dense | Reg | str) -> Reg:
         if isinstance(argument, Dense):
             return argument.start
-        slot = fn.allocate("i32")
-        slot.store(fn.const(I32, ord(argument)) if isinstance(argument, str) else argument.to(I32))
+        slot = fn.allocate(f"i{integer.bits}")
+        slot.store(fn.const(integer, ord(argument)) if isinstance(argument, str) else argument.to(integer))
         return slot
 
     info = reference(fn.integer(0))
-    fn.call(fn.parameters[1].word(_FUNCTIONS.index(name), PTR), None, *map(reference, arguments), info)
-    return info.load(I32).ne(0)
+    fn.call(fn.parameters[1].word(FUNCTIONS.index(name), PTR), None, *map(reference, arguments), info)
+    return info.load(integer).ne(0)
 
 
 @contextmanager
@@ -97,7 +84,7 @@ def _substitute_back(solution: Dense, upper: Dense, n: Reg, columns: Reg) -> Non
 
 def solve(fn: Function, out: Dense, a: Dense, b: Dense, work: Dense) -> Reg:
     n, columns = b.shape
-    solution, pivots = work.after(n * n), Dense(work.after(n * (n + columns)).start, I32)
+    solution, pivots = work.after(n * n), Dense(work.after(n * (n + columns)).start, library().integer)
     solved, failed = Variable(fn.const(BOOL, 0)), Variable(fn.const(BOOL, 0))
     with fn.when((n <= _SMALL) & (columns <= _SMALL)):
         _load(work, a, b)
@@ -126,7 +113,7 @@ def _is_triangular(x: Dense, n: Reg) -> Reg:
 def _factored(fn: Function, a: Dense, work: Dense) -> tuple[Reg, Dense, Reg]:
     """Leaves the LU factors in `work`. Gives the size, the pivots' rows, and whether a pivot is zero."""
     n = a.shape[0]
-    pivots = Dense(work.after(n * n).start, I32)
+    pivots = Dense(work.after(n * n).start, library().integer)
     factored, singular = Variable(fn.const(BOOL, 0)), Variable(fn.const(BOOL, 0))
     with fn.when(n <= _SMALL):
         _load(work, a)
@@ -200,13 +187,13 @@ def eigen_words(n: int) -> int:
     return n * n + n + (5 * n + 3) + (2 * n * n + _EIGEN_BLOCK * n + 1)
 
 
-def eigen(vectors: bool, fn: Function, out: Dense, a: Dense, work: Dense) -> Reg:
+def eigen(vectors: bool, triangle: str, fn: Function, out: Dense, a: Dense, work: Dense) -> Reg:
     n = a.shape[0]
     _load(work, a)
     values = work.after(n * n)
     integers, floats = values.after(n), values.after(6 * n + 3)
     spaces = floats, 2 * n * n + _EIGEN_BLOCK * n + 1, integers, 5 * n + 3
-    failed = _fails(fn, "dsyevd", "V" if vectors else "N", "L", n, work, n.max(1), values, *spaces)
+    failed = _fails(fn, "dsyevd", "V" if vectors else "N", triangle, n, work, n.max(1), values, *spaces)
     with counting(0, n) as k:
         out[k] = values[k]
     if vectors:

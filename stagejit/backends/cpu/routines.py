@@ -10,6 +10,7 @@ from stagejit.backends.cpu import lapack_kernels as lapack
 from stagejit.backends.cpu import sequence_kernels as sequences
 from stagejit.backends.cpu.assembly import PTR, Function, Reg, Ty, Variable
 from stagejit.backends.cpu.calls import Call, Extent
+from stagejit.backends.cpu.lapack_library import library
 from stagejit.fuse.loop_ir import Access, Buffer, Routine
 from stagejit.ir.sizes import estimate
 from stagejit.ir.types import FLOAT64
@@ -34,8 +35,9 @@ _KERNELS = {
     "slogdet": _Kernel(lapack.slogdet, lambda n: 2 * n**3 / 3, lambda n: n * (n + 1)),
     "cofactor": _Kernel(lapack.cofactor, lambda n: 5 * n**3, lambda n: n * (2 * n + 1)),
     "cholesky": _Kernel(lapack.cholesky, lambda n: n**3 / 3, lambda n: n * n),
-    "eigh": _Kernel(partial(lapack.eigen, True), lambda n: 4 * n**3, lapack.eigen_words),
-    "eigvalsh": _Kernel(partial(lapack.eigen, False), lambda n: 4 * n**3 / 3, lapack.eigen_words),
+    "eigh": _Kernel(partial(lapack.eigen, True, "L"), lambda n: 4 * n**3, lapack.eigen_words),
+    "eigh_upper": _Kernel(partial(lapack.eigen, True, "U"), lambda n: 4 * n**3, lapack.eigen_words),
+    "eigvalsh": _Kernel(partial(lapack.eigen, False, "L"), lambda n: 4 * n**3 / 3, lapack.eigen_words),
 }
 
 
@@ -64,6 +66,7 @@ class RoutineSpec(NamedTuple):
     types: tuple[Ty, ...]
     ranks: tuple[int, ...]
     attrs: tuple[tuple[str, Any], ...]
+    lapack_integer: Ty | None  # the kernels ask the library for it, and their code depends on it
 
     def render(self) -> Function:
         fn = Function(PTR, PTR)
@@ -83,6 +86,7 @@ class RoutineSpec(NamedTuple):
 def schedule_routine(routine: Routine, batch: Extent) -> Call:
     shapes = [(), *routine.cores[1:], ()][: len(routine.operands)]
     types = tuple(Ty.of(access.buffer.dtype) for access in routine.operands)
-    spec = RoutineSpec(routine.name, types, tuple(map(len, shapes)), tuple(routine.attrs.items()))
+    addresses, integer = library() if is_serial(routine) else ((), None)
+    spec = RoutineSpec(routine.name, types, tuple(map(len, shapes)), tuple(routine.attrs.items()), integer)
     sizes = [*(access.strides[0] for access in routine.operands), *(size for shape in shapes for size in shape)]
-    return Call(spec, (batch, *map(Extent, sizes)), lapack.addresses() if is_serial(routine) else ())
+    return Call(spec, (batch, *map(Extent, sizes)), addresses)

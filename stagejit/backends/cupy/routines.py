@@ -31,8 +31,8 @@ def _raising(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _eigh(a: Any) -> Any:
-    values, vectors = cupy.linalg.eigh(a)
+def _eigh(a: Any, triangle: str = "L") -> Any:
+    values, vectors = cupy.linalg.eigh(a, triangle)
     return cupy.concatenate([values[..., None, :], vectors], axis=-2)
 
 
@@ -47,6 +47,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "slogdet": _in_float64(lambda a: cupy.stack(list(cupy.linalg.slogdet(a)), axis=-1)),
     "cofactor": _in_float64(lambda a: cofactors_by_elimination(cupy, a)),
     "eigh": _in_float64(_eigh),
+    "eigh_upper": _in_float64(lambda a: _eigh(a, "U")),
     "eigvalsh": _in_float64(cupy.linalg.eigvalsh),
 }
 

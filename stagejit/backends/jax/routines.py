@@ -67,8 +67,8 @@ def _cholesky(require: Any, a: Any) -> Any:
     return factor
 
 
-def _eigh(require: Any, a: Any) -> Any:
-    vectors, values = lax.linalg.eigh(a, symmetrize_input=False)
+def _eigh(require: Any, a: Any, lower: bool = True) -> Any:
+    vectors, values = lax.linalg.eigh(a, lower=lower, symmetrize_input=False)
     require(~jnp.isnan(values))
     return jnp.concatenate([values[..., None, :], vectors], axis=-2)
 
@@ -98,6 +98,7 @@ ROUTINES: dict[str, Routine] = {
     "cofactor": _in_float64(_cofactor),
     "cholesky": _in_float64(_cholesky),
     "eigh": _in_float64(_eigh),
+    "eigh_upper": _in_float64(partial(_eigh, lower=False)),
     "eigvalsh": _in_float64(lambda require, a: _eigh(require, a)[..., 0, :]),
     "cumsum": _scan(lax.cumsum),
     "cumprod": _scan(lax.cumprod),

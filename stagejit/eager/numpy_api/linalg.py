@@ -14,6 +14,7 @@ from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.types import FLOAT64, Shape, broadcast_shapes
+from stagejit.ops import eigen
 from stagejit.ops import linalg as ops
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.ops.movement import flipped
@@ -79,23 +80,23 @@ def _cholesky(a: Tensor, /, *, upper: bool = False) -> Tensor:
     return wrap(record(ops.cholesky, _matrices(a)))
 
 
-def _with_triangle_below(a: Tensor, triangle: str) -> Any:
+def _is_upper(triangle: str) -> bool:
     if triangle.upper() not in ("L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
-    return _matrices(a) if triangle.upper() == "L" else flipped(record, _matrices(a))
+    return triangle.upper() == "U"
 
 
 @implements(np.linalg.eigvalsh)
 def _eigvalsh(a: Tensor, UPLO: str = "L") -> Tensor:
-    return wrap(record(ops.eigvalsh, _with_triangle_below(a, UPLO)))
+    return wrap(record(eigen.eigvalsh, flipped(record, _matrices(a)) if _is_upper(UPLO) else _matrices(a)))
 
 
 @implements(np.linalg.eigh)
 def _eigh(a: Tensor, UPLO: str = "L") -> Any:
-    x = _with_triangle_below(a, UPLO)
-    packed = record(ops.eigh, x)
-    values = wrap(record(ops.eigvalsh, x)) if x.edge else wrap(packed)[..., 0, :].copy()
-    return _EighResult(values, wrap(ops.eigenvectors(record, packed)))
+    primitive, x = eigen.eigh_upper if _is_upper(UPLO) else eigen.eigh, _matrices(a)
+    packed = record(primitive, x)
+    values = _eigvalsh(a, UPLO) if x.edge else wrap(packed)[..., 0, :].copy()
+    return _EighResult(values, wrap(eigen.eigenvectors(record, packed)))
 
 
 @implements(np.linalg.matrix_power)

@@ -1,0 +1,151 @@
+"""Eigenvalues and eigenvectors of symmetric matrices, each given by one triangle. The gradient is zero in the other.
+
+A simple eigenvalue and its vector are smooth whatever the other eigenvalues do, but the vectors of a repeated one are
+not even continuous. So the rules take their cotangent's mask (`ops/masking.py`), which says which eigenpairs are used,
+and at no order do they differentiate any other. A cotangent's zeros can't say that: for `V @ diag(log(w)) @ V.T` at
+the identity, every cotangent of an element off the diagonal is zero, and yet its gradient isn't.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from stagejit.ir.primitive import Apply, Attrs, Example, Family, Primitive
+from stagejit.ir.types import Type
+from stagejit.ops.arithmetic import abs_, add, div, less_equal, mul, stop_gradient, sub, where
+from stagejit.ops.linalg import POSITIVE_EXAMPLE, folded, on_matrices, product, rows_of
+from stagejit.ops.masking import Mask, RulesWithMask
+from stagejit.ops.movement import flipped
+from stagejit.ops.reductions import max_
+from stagejit.ops.shaping import broadcast, reshaped, sum_
+
+
+def eigenvectors(ap: Apply, packed: Any) -> Any:
+    return rows_of(ap, packed, 1, packed.shape[-1])
+
+
+def _as_row(ap: Apply, x: Any) -> Any:
+    return reshaped(ap, x, (*x.shape[:-1], 1, x.shape[-1]))
+
+
+def _column_sums(ap: Apply, x: Any) -> Any:
+    """As a row. Of booleans, whether any is true."""
+    return _as_row(ap, ap(sum_, x, axes=(len(x.shape) - 2,)))
+
+
+def _only(ap: Apply, used: Any, columns: Any) -> Any:
+    """Zeros the columns that aren't used. It does so by `where`, which gives the next order its mask."""
+    return columns if used is None else ap(where, used, columns, 0)
+
+
+def _inverse_gaps(ap: Apply, values: Any) -> Any:
+    """`1 / (values[j] - values[i])` at (i, j): 0 on the diagonal, and NaN where the two agree to within rounding."""
+    size = values.shape[-1]
+    largest = _as_row(ap, ap(max_, ap(abs_, values), axes=(len(values.shape) - 1,)))
+    rounding = ap(mul, largest, 4 * float(np.finfo(values.dtype).eps + size * np.finfo(np.float64).eps))
+    gaps = ap(sub, values, flipped(ap, values))
+    gaps = ap(where, ap(less_equal, ap(abs_, gaps), rounding), math.nan, gaps)
+    return ap(where, np.eye(size, dtype=bool), 0, ap(div, 1, gaps))
+
+
+def _resolved(ap: Apply, g: Any, a: Any, vectors: Any, basis: Any, inverse_gaps: Any) -> Any:
+    """Column j is `S[j] @ g[:, j]`, where the reduced resolvent `S[j]` is the pseudo-inverse of `w[j] * I - a`.
+
+    `vectors` has the eigenvectors that are used, and `basis` has all of them, without a gradient. The columns that
+    aren't used are zero in `g`, in `vectors`, in `inverse_gaps` and so in the result.
+    """
+    coordinates = product(ap, flipped(ap, basis), ap(stop_gradient, g))
+    value = product(ap, basis, ap(mul, coordinates, inverse_gaps))
+    return ap(resolvent, value, g, a, vectors, basis, inverse_gaps)
+
+
+class _ResolventDerivative:
+    """From `dS = S da S - (v da v) S S - S S da v v - v v da S S`, which names no eigenvector but the column's own."""
+
+    def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
+        return needed[2], (False, needed[2], True, True, True, True)
+
+    def pull_back(
+        self,
+        ap: Apply,
+        cotangents: Sequence[Any],
+        outputs: Sequence[Any],
+        operands: Sequence[Any],
+        needed: Sequence[bool],
+        attrs: Attrs,
+    ) -> Sequence[Any]:
+        (cotangent,), (out,), (_, g, *system) = cotangents, outputs, operands
+        vectors, by_g, by_a = system[1], _resolved(ap, cotangent, *system), None
+
+        def scaled(columns: Any, x: Any, y: Any) -> Any:
+            return ap(mul, columns, _column_sums(ap, ap(mul, x, y)))
+
+        if needed[2]:
+            twice = _resolved(ap, ap(add, scaled(by_g, vectors, g), scaled(out, vectors, cotangent)), *system)
+            along_vectors = product(ap, ap(add, twice, scaled(vectors, by_g, out)), flipped(ap, vectors))
+            by_a = folded(ap, ap(sub, product(ap, by_g, flipped(ap, out)), along_vectors))
+        return None, by_g if needed[1] else None, by_a, None, None, None
+
+
+def _resolvent_type(value: Any, *others: Any) -> Type:
+    if len(value.shape) < 2 or value.shape[-2] != value.shape[-1] or any(x.shape != value.shape for x in others):
+        raise ValueError("resolvent needs stacks of square matrices, all of one shape")
+    if value.dtype.kind != "f" or any(x.dtype != value.dtype for x in others):
+        raise TypeError("resolvent needs matrices of one floating-point dtype")
+    return Type(value.dtype, value.shape)
+
+
+# Its first operand, with the derivative of `_resolved`. Only that function applies it, and lowering removes it.
+resolvent: Primitive = Primitive(
+    "resolvent",
+    Family.LIBRARY,
+    _resolvent_type,
+    lambda value, *_: value,
+    _ResolventDerivative(),
+    body=lambda _builder, value, *_: value,
+    cost=0,
+    examples=(Example((POSITIVE_EXAMPLE, *[-POSITIVE_EXAMPLE] * 5), {}),),
+)
+
+
+def _evaluate_eigh(triangle: Literal["L", "U"], a: np.ndarray) -> np.ndarray:
+    values, vectors = np.linalg.eigh(a, triangle)
+    return np.concatenate([values[..., None, :], vectors], axis=-2)
+
+
+def _eigh_rule(ap: Apply, g: Any, out: Any, a: Any, mask: Mask | None = None) -> Any:
+    """NaN if a repeated eigenvalue's pair is used: the limit there depends on more than `g` tells."""
+    if out.shape[-1] == 0:
+        return eigenvectors(ap, g)
+    used = mask and _column_sums(ap, ap(broadcast, mask.array(ap), shape=out.shape))
+    vectors, fixed = _only(ap, used, eigenvectors(ap, out)), ap(stop_gradient, out)
+    inverse_gaps = _only(ap, used, _inverse_gaps(ap, rows_of(ap, fixed, 0, 1)))
+    turned = _resolved(ap, eigenvectors(ap, g), a, vectors, eigenvectors(ap, fixed), inverse_gaps)
+    stretched = ap(mul, vectors, rows_of(ap, g, 0, 1))
+    return folded(ap, product(ap, ap(add, turned, stretched), flipped(ap, vectors)))
+
+
+def _eigh_upper_rule(ap: Apply, g: Any, out: Any, a: Any, mask: Mask | None = None) -> Any:
+    return flipped(ap, _eigh_rule(ap, g, out, flipped(ap, a), mask))
+
+
+# A row of ascending eigenvalues, above the matrix whose columns are their eigenvectors. From the lower triangle.
+eigh = on_matrices("eigh", lambda n: (n + 1, n), partial(_evaluate_eigh, "L"), RulesWithMask(_eigh_rule))
+
+# From the upper one. `eigh` of the transpose would give other signs than NumPy does.
+eigh_upper = on_matrices(
+    "eigh_upper", lambda n: (n + 1, n), partial(_evaluate_eigh, "U"), RulesWithMask(_eigh_upper_rule)
+)
+
+
+def _eigvalsh_rule(ap: Apply, g: Any, _out: Any, a: Any, mask: Mask | None = None) -> Any:
+    used = mask and _as_row(ap, ap(broadcast, mask.array(ap), shape=g.shape))
+    vectors = _only(ap, used, eigenvectors(ap, ap(eigh, a)))
+    return folded(ap, product(ap, ap(mul, vectors, _as_row(ap, g)), flipped(ap, vectors)))
+
+
+# From the lower triangle. It is apart from `eigh`, so that its first derivative divides by no gap.
+eigvalsh = on_matrices("eigvalsh", lambda n: (n,), np.linalg.eigvalsh, RulesWithMask(_eigvalsh_rule))
