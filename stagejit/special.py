@@ -16,6 +16,7 @@ from stagejit.eager.numpy_api.special import log_sum_exp
 from stagejit.eager.numpy_api.ufuncs import applied, promoted, tensors_of, weak_operand, where
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import UnsupportedError
+from stagejit.modes import errstate
 from stagejit.ops import gamma
 from stagejit.ops.elementwise import checked_order
 from stagejit.ops.transcendental import gap
@@ -57,7 +58,7 @@ def logsumexp(a: Any, axis: _Axes = None, b: Any = None, keepdims: bool = False,
         return log_sum_exp(floating(a), axis, keepdims)
     given = [weak_operand(as_array(x) if holds_tensor(x) else x) for x in (a, 1 if b is None else b)]
     a, b = map(floating, tensors_of(promoted(given)))
-    with np.errstate(divide="ignore", invalid="ignore"):
+    with errstate(divide="ignore", invalid="ignore"):
         shift, total = _shifted_sum(a, b, axis)
         results = shift + np.log(abs(total) if return_sign else total), np.sign(where(shift == -np.inf, 0, total))
     result, sign = results if keepdims or not total.ndim else (x.squeeze(axis) for x in results)

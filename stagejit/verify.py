@@ -12,6 +12,7 @@ from stagejit.closure.compile import CompiledFunction, compile, function_behind
 from stagejit.closure.snapshot import Trace
 from stagejit.eager.context import TRACER, enable_grad
 from stagejit.errors import TracingError
+from stagejit.modes import errstate
 from stagejit.saving.loaded import LoadedFunction
 from stagejit.trees import flatten
 from stagejit.verification.agreement import Agreement
@@ -72,7 +73,7 @@ def verify(
     depth = next(x for x in (nderivs, own, _DEFAULT_NDERIVS) if x is not None)
     report = Report(getattr(function, "__name__", type(inner).__name__), depth, int(seed))
     generators = [value for _, value in reachable(inner, args, kwargs)]
-    with enable_grad(), np.errstate(all="ignore"), random_state_kept(generators):
+    with enable_grad(), errstate(all="ignore"), random_state_kept(generators):
         _check(make(function, args, kwargs, loss_fn, report))
     _require_every_order(report)
     return report

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.batcher import Batcher
+from stagejit.eager.context import intercepting
 from stagejit.eager.handle import read
 from stagejit.eager.tape import owned, record
 from stagejit.eager.tensor import Tensor, as_supported_array, shape_of, wrap
@@ -54,7 +55,7 @@ def seen_from_outside(
     def backward(own: Any, *cotangents: Any) -> list[Any]:
         again, inner = Batcher(size), copy(own)
         given = [None if x is None else read(x) for x in (*own.saved_tensors, *cotangents)]
-        with again:
+        with intercepting(again), again:
             # Copies, since a backward may write to what it is given.
             lanes = [x and wrap(read(again.argument(x, flag))) for x, flag in zip(given, flags + [True] * len(given))]
             vars(inner).update(unflatten(tree, iter((others | dict(zip(places, lanes))).values())))

@@ -7,14 +7,13 @@ value on both tapes, so a backward pass that starts inside can go on through nod
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from stagejit.eager.batched_graphs import apply_batched
-from stagejit.eager.context import TRACER, Batching, running_trace
+from stagejit.eager.context import TRACER, Batching, intercepting, running_trace
 from stagejit.eager.handle import read
 from stagejit.eager.placement import on_device
 from stagejit.eager.tape import Leaf, TapeNode, Terms, Var, new_var, plain_apply, record
@@ -66,7 +65,7 @@ def first_example(data: Any) -> Any:
 
 
 class Batcher(Batching):
-    """The mapped function runs in a `with` block of it.
+    """The mapped function runs in a block of `with intercepting(batcher), batcher`.
 
     `draws` has the random values of an earlier chunk of the same batch, if they are to be the same.
     """
@@ -82,14 +81,13 @@ class Batcher(Batching):
     # The two sides
 
     def __enter__(self) -> None:
-        self._token = TRACER.set(self)
+        pass
 
     def __exit__(self, error: type[BaseException] | None, *_details: object) -> None:
         try:
             if error is None:
                 self._check_unchanged()
         finally:
-            TRACER.reset(self._token)
             self._proxies, self._outer, self._initial = {}, {}, {}  # each is in a reference cycle with the batcher
 
     def _check_unchanged(self) -> None:
@@ -101,14 +99,8 @@ class Batcher(Batching):
         if any(x._grad is not UNREAD and x._grad is not self.read_grad(x) for x in self._outer):
             raise TracingError("a function under vmap can't set the .grad of a tensor from outside")
 
-    @contextmanager
-    def outside(self) -> Iterator[None]:
-        """Unlike `tracing`, it leaves the enclosing trace to judge sizes."""
-        token = TRACER.set(self.parent)
-        try:
-            yield
-        finally:
-            TRACER.reset(token)
+    def outside(self) -> intercepting:
+        return intercepting(self.parent)
 
     def argument(self, var: Var, is_batched: bool = True) -> Tensor:
         """The tensor inside for a value from outside."""
@@ -140,8 +132,9 @@ class Batcher(Batching):
     # Operations
 
     def recorded(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
-        token = TRACER.set(self.parent)
+        inside = TRACER.get()
         try:
+            TRACER.set(self.parent)
             if any(map(self.owns, operands)):
                 outer, flags = zip(*map(self.opened, operands))
                 made = self._by_rule(record, primitive, outer, flags, attrs)
@@ -152,15 +145,16 @@ class Batcher(Batching):
                 return self.parent.recorded(primitive, operands, attrs)
             return plain_apply()(primitive, *with_typed_numbers(list(map(_data, operands))), **attrs)
         finally:
-            TRACER.reset(token)
+            TRACER.set(inside)
 
     def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
         outer, flags = zip(*map(self.opened, operands))
-        token = TRACER.set(self.parent)
+        inside = TRACER.get()
         try:
+            TRACER.set(self.parent)
             made = self._by_rule(plain_apply(), primitive, list(map(_data, outer)), flags, attrs)
         finally:
-            TRACER.reset(token)
+            TRACER.set(inside)
         if True not in flags:
             return made
         if type(made) is tuple:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
-from functools import wraps
-from typing import Any, Protocol, Self, TypeVar, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -14,6 +12,7 @@ from stagejit.ir.graph import Value
 from stagejit.ir.primitive import Apply, Attrs, Primitive
 from stagejit.ir.sizes import JUDGE, Judge
 from stagejit.ir.types import Shape
+from stagejit.modes import Mode
 
 
 class Rewindable(Protocol):
@@ -75,7 +74,7 @@ class Batching:
         """The result's data. It sees the operands as `record` does, since it records on the tape outside."""
         raise NotImplementedError
 
-    def outside(self) -> AbstractContextManager[None]:
+    def outside(self) -> Mode:
         raise NotImplementedError
 
     def opened(self, operand: Any) -> tuple[Any, bool]:
@@ -94,33 +93,15 @@ SCOPE: ContextVar[str] = ContextVar("scope", default="")
 IN_BACKWARD: ContextVar[bool] = ContextVar("in_backward", default=False)
 DIFFERENTIATING: ContextVar[bool] = ContextVar("differentiating", default=False)  # in the function of a transform
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_EARLIER_MODES: ContextVar[tuple[bool, ...]] = ContextVar("earlier_modes", default=())
 
-
-class GradMode:
+class GradMode(Mode, variables=(GRAD_ENABLED,)):
     """Sets the grad mode in a `with` block, or in a function that it decorates."""
 
     def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
+        self._enabled = enabled  # pickles of decorated functions hold this name
 
-    def __enter__(self) -> Self:
-        _EARLIER_MODES.set((*_EARLIER_MODES.get(), GRAD_ENABLED.get()))
+    def _switch(self) -> None:
         GRAD_ENABLED.set(self._enabled)
-        return self
-
-    def __exit__(self, *_error: object) -> None:
-        *earlier, mode = _EARLIER_MODES.get()
-        _EARLIER_MODES.set(tuple(earlier))
-        GRAD_ENABLED.set(mode)
-
-    def __call__(self, fn: _Function) -> _Function:
-        @wraps(fn)
-        def in_mode(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return fn(*args, **kwargs)
-
-        return in_mode  # type: ignore[return-value]
 
 
 def no_grad() -> GradMode:
@@ -133,14 +114,16 @@ def enable_grad() -> GradMode:
     return GradMode(True)
 
 
-@contextmanager
-def tracing(tracer: Tracing | None) -> Iterator[None]:
-    tokens = TRACER.set(tracer), JUDGE.set(tracer)
-    try:
-        yield
-    finally:
-        TRACER.reset(tokens[0])
-        JUDGE.reset(tokens[1])
+class tracing(Mode, variables=(TRACER, JUDGE)):
+    """Runs a block under a tracer, or under none."""
+
+
+class intercepting(Mode, variables=(TRACER,)):
+    """Hands a block's operations to a `vmap`, or back. Unlike `tracing`, it leaves the trace to judge sizes."""
+
+
+class differentiating(Mode, variables=(DIFFERENTIATING,)):
+    """Marks the function of a transform."""
 
 
 def running_trace() -> Tracing | None:
@@ -148,13 +131,13 @@ def running_trace() -> Tracing | None:
     return cast("Tracing | None", JUDGE.get())
 
 
-@contextmanager
-def scope(name: str) -> Iterator[None]:
+class _Scope(Mode, variables=(SCOPE,)):
+    def _switch(self) -> None:
+        SCOPE.set(f"{SCOPE.get()}/{self._value}" if SCOPE.get() else self._value)
+
+
+def scope(name: str) -> Mode:
     """Labels the nodes that are traced inside it, and their derivatives, in listings. Scopes nest."""
     if not isinstance(name, str) or not name.isprintable() or not name:
         raise ValueError(f"a scope's name must be one line of text, not {name!r}")
-    token = SCOPE.set(f"{SCOPE.get()}/{name}" if SCOPE.get() else name)
-    try:
-        yield
-    finally:
-        SCOPE.reset(token)
+    return _Scope(name)

@@ -147,11 +147,12 @@ def with_backward(
     operands = [*(tracer.value(tracer(stop_gradient, x)) for x in results), *map(tracer.value, inputs)]
     stand_ins = [tracer.builder(copy, x) for x in operands[: len(results)] * 2]
     start, effects = len(tracer.builder.nodes), _effects(tracer)
-    token = _NESTING.set(_NESTING.get() + 1)
+    depth = _NESTING.get()
     try:
+        _NESTING.set(depth + 1)
         returned = backward(stand_ins[: len(results)], stand_ins[len(results) :])
     finally:
-        _NESTING.reset(token)
+        _NESTING.set(depth)
     gradients = [None if x is None else tracer.value(x) for x in returned]
     nodes = tracer.builder.nodes[start:]
     if not _depends(nodes, stand_ins[: len(results)]).isdisjoint(tracer.observed):

@@ -1,6 +1,7 @@
 """The backward pass. It is iterative, so a tape may be of any depth."""
 
 from collections.abc import Collection, Iterable, Sequence
+from contextvars import copy_context
 from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
@@ -85,17 +86,15 @@ def backpropagate(
     seeds: Sequence[tuple[Edge, Var]], targets: Collection[Edge] | None, create_graph: bool, retain_graph: bool
 ) -> dict[Edge, Var]:
     """The gradient by each of `targets` that has one, or by every leaf."""
-    token = IN_BACKWARD.set(True)
-    try:
-        return _sweep(seeds, targets, create_graph, retain_graph)
-    finally:
-        IN_BACKWARD.reset(token)
+    # In a context of its own, so that no mode that is set during the pass can outlast it.
+    return copy_context().run(_sweep, seeds, targets, create_graph, retain_graph)
 
 
 @np.errstate(all="ignore")
 def _sweep(
     seeds: Sequence[tuple[Edge, Var]], targets: Collection[Edge] | None, create_graph: bool, retain_graph: bool
 ) -> dict[Edge, Var]:
+    IN_BACKWARD.set(True)
     wanted: dict[TapeNode, list[int]] = {}
     for node, index in targets or ():
         wanted[node] = sorted([*wanted[node], index]) if node in wanted else [index]

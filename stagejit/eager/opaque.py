@@ -6,8 +6,7 @@ runs a backward pass on the same tape, so one primitive serves every order.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,19 +22,17 @@ from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import TracingError, UnsupportedError
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
 from stagejit.ir.types import TAPE, Type
+from stagejit.modes import Mode
 from stagejit.trees import flatten
 
 TRANSPOSING: ContextVar[bool] = ContextVar("transposing", default=False)
 
 
-@contextmanager
-def transposable_backwards(required: bool = True) -> Iterator[None]:
+class transposable_backwards(Mode, variables=(TRANSPOSING,)):
     """Inside it, a `Function`'s backward that leaves the tape raises. Its transpose would silently be zero."""
-    token = TRANSPOSING.set(required)
-    try:
-        yield
-    finally:
-        TRANSPOSING.reset(token)
+
+    def __init__(self, required: bool = True) -> None:
+        super().__init__(required)
 
 
 class PrivateTape(NamedTuple):

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from stagejit.devices import HOST, library_of
 from stagejit.eager.batcher import Batcher
+from stagejit.eager.context import intercepting
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
 from stagejit.eager.placement import device_name, placed_like
@@ -71,7 +72,7 @@ def _mapped(fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, rand
         batcher, parts = Batcher(span.length, randomness, draws), batches
         if len(spans) > 1:
             parts = {at: record(slice_, x, window=along(x.shape, 0, span)) for at, x in batches.items()}
-        with batcher:
+        with intercepting(batcher), batcher:
             given = [batcher.argument(parts[at]) if at in parts else leaf for at, leaf in enumerate(leaves)]
             args, kwargs = unflatten(tree, iter(given))
             results, result_tree = flatten(fn(*args, **kwargs))

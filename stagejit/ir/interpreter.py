@@ -10,6 +10,7 @@ from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.primitive import Attrs, Family, Primitive, with_typed_numbers
 from stagejit.ir.sizes import substitute
 from stagejit.memory import empty
+from stagejit.modes import errstate
 
 POOLED_ELEMENTS = 16_384  # from here on, fresh pages from malloc would cost more than the arithmetic
 _NUMBERS = frozenset({bool, int, float})
@@ -34,7 +35,7 @@ def evaluate(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
 
 def evaluate_quietly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
     """Like native code, gives no floating-point warnings."""
-    with np.errstate(all="ignore"):
+    with errstate(all="ignore"):
         return evaluate(primitive, *operands, **attrs)
 
 

@@ -8,6 +8,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from stagejit.ir.primitive import PRIMITIVES, Family, with_typed_numbers
 from stagejit.ir.scalar import BodyBuilder, Scalar
+from stagejit.modes import errstate
 
 _MIRRORED: dict[np.ufunc, np.ufunc] = {np.greater: np.less, np.greater_equal: np.less_equal}
 
@@ -38,7 +39,7 @@ def body_of(formula: Callable[..., Any]) -> Callable[..., Scalar]:
 
 def evaluation_of(formula: Callable[..., Any]) -> Callable[..., Any]:
     def evaluate(*operands: Any, **attrs: Any) -> Any:
-        with np.errstate(all="ignore"):  # a formula computes the branches that it doesn't select as well
+        with errstate(all="ignore"):  # a formula computes the branches that it doesn't select as well
             return formula(*with_typed_numbers(operands), **attrs)
 
     return evaluate

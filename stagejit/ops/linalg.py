@@ -13,6 +13,7 @@ from stagejit.ir.graph import Rewriter, Value
 from stagejit.ir.layout import Span, along
 from stagejit.ir.primitive import Apply, Attrs, Derivative, Example, Primitive, Rules
 from stagejit.ir.types import Shape, Type
+from stagejit.modes import errstate
 from stagejit.ops.arithmetic import add, mul, neg, where
 from stagejit.ops.contraction import matmul
 from stagejit.ops.library import routine, shared_item
@@ -138,7 +139,7 @@ def cofactors_by_elimination(xp: Any, a: Any) -> Any:
 def _evaluate_cofactor(a: np.ndarray) -> np.ndarray:
     """However small a pivot is, it cancels between a determinant and an inverse that share their factors."""
     wide = a.astype(np.float64, copy=False)
-    with np.errstate(all="ignore"):
+    with errstate(all="ignore"):
         scale = np.linalg.det(wide)[..., None, None]
         regular = (abs(scale) > 1e-150) & (abs(scale) < 1e150)
         result = scale * np.linalg.inv(np.where(regular, wide, np.eye(a.shape[-1]))).mT

@@ -14,6 +14,7 @@ import scipy.special
 
 from stagejit.ir.primitive import Apply, Example, Primitive
 from stagejit.ir.scalar import BodyBuilder, Scalar
+from stagejit.modes import errstate
 from stagejit.ops.arithmetic import abs_, add, div, equal, less, mul, neg, sub, where
 from stagejit.ops.elementwise import elementwise, type_with_order
 from stagejit.ops.formulas import body_of, evaluation_of, polynomial
@@ -43,7 +44,7 @@ def _evaluate_sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarra
     """SciPy's own formula, which on all but small arrays NumPy's vector code runs several times as fast."""
     if x.size < 1024 or x.dtype.kind != "f":
         return scipy.special.expit(x, out=out)
-    with np.errstate(over="ignore", under="ignore"):
+    with errstate(over="ignore", under="ignore"):
         out = np.negative(x, out=out)
         return np.divide(1, np.add(np.exp(out, out=out), 1, out=out), out=out)
 

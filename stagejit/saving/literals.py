@@ -11,6 +11,7 @@ from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Attrs
 from stagejit.ir.sizes import Size, Symbol, symbol
 from stagejit.ir.types import DTYPES, Shape
+from stagejit.modes import errstate
 from stagejit.saving.fields import integer, named, record, require, row, rows, short, tagged, typed
 from stagejit.saving.vocabulary import DTYPE_NAMES, NUMBER_TYPES
 
@@ -60,7 +61,7 @@ def read_literal(value: Any, depth: int = 0) -> Any:
             return slice(*(read_literal(each, depth + 1) for each in row(items, 3)))
         case "scalar", pair:
             dtype = read_dtype(row(pair, 2)[0])
-            with np.errstate(all="ignore"):
+            with errstate(all="ignore"):
                 return dtype.type(typed(read_literal(pair[1], depth + 1), type(dtype.type(0).item())))
         case "dtype", name:
             return read_dtype(name)

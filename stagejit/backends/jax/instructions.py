@@ -11,6 +11,7 @@ from jax import lax
 
 from stagejit.ir.graph import Node
 from stagejit.ir.scalar import BodyBuilder, Instruction
+from stagejit.modes import errstate
 
 _AS_IN_LAX = (
     *("neg", "sub", "rem", "lt", "le", "eq", "ne", "shift_left", "sqrt", "cbrt", "pow"),
@@ -110,7 +111,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def _literal(number: float, dtype: np.dtype) -> np.ndarray:
-    with np.errstate(over="ignore"):
+    with errstate(over="ignore"):
         return np.array(number).astype(dtype)
 
 

@@ -11,6 +11,7 @@ from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.numpy_api.ufuncs import applied, is_beyond, promoted, tensors_of, weak_operand, where
 from stagejit.eager.tensor import Tensor, operand
 from stagejit.ir.types import BOOL
+from stagejit.modes import errstate
 from stagejit.ops.transcendental import sinc
 
 
@@ -74,7 +75,7 @@ def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0
 def _isclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: bool = False) -> Any:
     a, b = tensors_of([weak_operand(a), weak_operand(b)])
     b = b * 1.0  # integers would wrap in the difference
-    with np.errstate(invalid="ignore"):
+    with errstate(invalid="ignore"):
         close = ((abs(a - b) <= atol + rtol * abs(b)) & (abs(b) < np.inf)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close
 

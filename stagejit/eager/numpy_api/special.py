@@ -11,6 +11,7 @@ from stagejit.eager.numpy_api.ufuncs import applied, as_dtype, given_dtype, tens
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, wrap
 from stagejit.ir.primitive import Primitive
+from stagejit.modes import errstate
 from stagejit.ops import gamma, transcendental
 
 
@@ -32,7 +33,7 @@ def _composed(ufunc: np.ufunc, function: Callable[..., Any]) -> None:
     def call(*inputs: Any) -> Tensor:
         values = [weak_operand(x) for x in inputs]
         dtype = float_dtype(ufunc, *map(given_dtype, values))
-        with np.errstate(all="ignore"):  # SciPy's own are silent
+        with errstate(all="ignore"):  # SciPy's own are silent
             return function(*tensors_of([as_dtype(x, dtype) for x in values]))
 
     IMPLEMENTATIONS[ufunc] = call

@@ -17,6 +17,7 @@ from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, number_as,
 from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import PRIMITIVES, Family, Primitive
 from stagejit.ir.types import BOOL, DTYPES, FLOAT64, supported
+from stagejit.modes import errstate
 from stagejit.ops import arithmetic as ops
 from stagejit.ops import transcendental
 from stagejit.ops.cusp import VALUE, cusp, gate_of
@@ -229,6 +230,6 @@ def _float_power(x: Any, y: Any) -> Tensor:
 def _reciprocal(x: Tensor) -> Tensor:
     if x.dtype.kind == "f":
         return 1 / x
-    with np.errstate(all="ignore"):
+    with errstate(all="ignore"):
         of_zero = np.reciprocal(np.zeros((), x.dtype))  # an infinity, converted as this processor does
     return where(x == 0, of_zero, where(abs(x) == 1, x, 0))

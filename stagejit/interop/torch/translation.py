@@ -24,6 +24,7 @@ from stagejit.interop.torch.records import SYMBOLIC, Call, Captured, Ref, exampl
 from stagejit.ir.graph import Value
 from stagejit.ir.sizes import symbol, symbols_in
 from stagejit.ir.types import Type
+from stagejit.modes import errstate
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.tracing.tracer import Tracer
 
@@ -47,7 +48,7 @@ class Translation(Tracer):
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with tracing(self), enable_grad(), np.errstate(all="ignore"):
+            with tracing(self), enable_grad(), errstate(all="ignore"):
                 yield
         except NeedsFixedError:
             raise LeftToPyTorchError("it needs a fixed size or number where one changes") from None
