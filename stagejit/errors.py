@@ -2,29 +2,29 @@
 
 import os
 import sys
-import traceback
+from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("numpy", "scipy"))
+
+
+def user_frame() -> FrameType:
+    """The innermost frame that belongs to the user."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None:
+        is_ours = frame.f_code.co_filename.startswith((_PACKAGE, "<stagejit"))
+        if not is_ours and frame.f_globals.get("__name__", "").partition(".")[0] not in ("numpy", "scipy"):
+            break
+        frame = frame.f_back
+    return frame
+
+
+def line_of(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def user_line() -> str:
     """`file:line` of the innermost frame that belongs to the user."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None:
-        path = frame.f_code.co_filename
-        if not path.startswith((_PACKAGE, "<stagejit")) and not any(part in path for part in _LIBRARIES):
-            break
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def scipy_hint() -> str:
-    """What to add to the message when it is a function of `scipy.special` that converts a tensor."""
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    if any(name.startswith("scipy.special") for name in callers):
-        return " Only the ufuncs of scipy.special take tensors: sj.special has logsumexp, softmax and the others."
-    return ""
+    return line_of(user_frame())
 
 
 class UnsupportedError(NotImplementedError, TypeError):
@@ -40,7 +40,7 @@ class DerivativeOrderError(GradientError):
 
 
 class ConversionError(RuntimeError, TypeError):
-    """Turning a tensor into an ndarray would silently cut its gradient."""
+    """Turning a tensor into an ndarray or a number would silently cut its gradient."""
 
 
 class AliasError(RuntimeError):

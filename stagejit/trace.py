@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.context import tracing
+from stagejit.eager.conversions import with_plain_refusals
 from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError
 from stagejit.eager.opaque import opaque
 from stagejit.eager.tensor import UNREAD, Tensor
@@ -77,7 +78,7 @@ def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tre
     call = unflatten(tree, iter(leaves))
     arguments = len(tracer.operands)
     try:
-        returned = fn(*call[0], **call[1])
+        returned = with_plain_refusals(fn, *call)
     except GradientError as error:
         if tracer.leaves_trace:
             raise NeedsEagerError(GRADIENT_LEAVES_TRACE) from error

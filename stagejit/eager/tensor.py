@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-import warnings
+import sys
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
@@ -12,13 +12,22 @@ from typing import Any, Self
 import numpy as np
 
 from stagejit.devices import device_of, imported, library_of, to_host
-from stagejit.eager.context import DIFFERENTIATING, GRAD_ENABLED, TRACER, no_grad
+from stagejit.eager.context import GRAD_ENABLED, TRACER, no_grad
+from stagejit.eager.conversions import (
+    array_cuts_gradient,
+    array_leaves_trace,
+    check_number,
+    may_be_differentiating,
+    noted,
+    sparse_operand,
+    unsupported,
+)
 from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
 from stagejit.eager.placement import adopted, device_name, on_device, placed_like
 from stagejit.eager.tape import Edge, Leaf, Var, new_var, owned, plain_apply, record, stopped
-from stagejit.errors import ConversionError, DeviceError, GradientError, TracingError, UnsupportedError, scipy_hint
+from stagejit.errors import DeviceError, GradientError, TracingError, UnsupportedError
 from stagejit.ir.types import Shape, broadcast_shapes, supported
 from stagejit.ops.arithmetic import add, cast
 from stagejit.ops.shaping import filled
@@ -201,12 +210,7 @@ class Tensor(Handle):
         """The data, read-only. It is copied only from a device."""
         data = to_host(read(self).data)
         if not isinstance(data, np.ndarray):
-            raise TracingError(
-                "converting a traced tensor to an ndarray would freeze its value into the compiled function, "
-                "or drop its batch under vmap. "
-                "That also happens in `array[t]` and `array += t`: "
-                "make the array a tensor, with sj.tensor or np.zeros_like." + scipy_hint()
-            )
+            raise array_leaves_trace()
         array = data.view()
         array.flags.writeable = False
         return array
@@ -216,11 +220,7 @@ class Tensor(Handle):
             raise DeviceError(f"a tensor on {self.device} isn't copied to the host implicitly; use .to('cpu')")
         array = self.numpy()
         if self.requires_grad and GRAD_ENABLED.get():
-            raise ConversionError(
-                "converting a tensor that requires grad to an ndarray, or storing it in one, would cut its "
-                "gradient. Join tensors with np.stack, and make an array to fill with np.zeros_like(t, shape=...). "
-                "Call .detach() first if you do want it cut." + scipy_hint()
-            )
+            raise array_cuts_gradient()
         return np.array(array, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -239,23 +239,27 @@ class Tensor(Handle):
         data = read(self).data
         return (data if library_of(data) else self.numpy()).__dlpack_device__()
 
+    def _as_numbers(self, is_explicit: bool) -> np.ndarray:
+        """The data, for a method that hands it to its caller as Python's numbers, which have no gradient."""
+        if may_be_differentiating():
+            check_number(read(self).edge, sys._getframe(2), is_explicit)
+        try:
+            return self._observed()
+        except TracingError as error:  # a batch has no one value
+            noted(error)
+            raise
+
     def item(self) -> Any:
-        return self._observed().item()
+        return self._as_numbers(is_explicit=True).item()
 
     def tolist(self) -> Any:
-        return self._observed().tolist()
+        return self._as_numbers(is_explicit=True).tolist()
 
     def __bool__(self) -> bool:
         return bool(self._observed(bool))
 
     def __float__(self) -> float:
-        if DIFFERENTIATING.get() and read_in_mode(self).edge is not None:
-            warnings.warn(
-                "float(), which the functions of math also call, cuts a gradient; use NumPy's functions, "
-                "or .item() if you want only the number",
-                stacklevel=2,
-            )
-        return float(self._observed().item())
+        return float(self._as_numbers(is_explicit=False).item())
 
     def __int__(self) -> int:
         return int(self._observed(np.int64).item())
@@ -305,7 +309,7 @@ class Tensor(Handle):
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func not in IMPLEMENTATIONS:
-            raise UnsupportedError(f"{func.__module__}.{func.__name__} is not supported on stagejit tensors")
+            raise unsupported(f"{func.__module__}.{func.__name__}")
         result = IMPLEMENTATIONS[func](*args, **kwargs)
         return result.to(self.device) if func in _TAKE_LIKE and kwargs.get("device") is None else result
 
@@ -450,6 +454,8 @@ def as_supported_array(value: Any) -> np.ndarray:
             f"a {type(value).__name__} is not supported, as it computes differently; pass an ndarray"
         )
     array = np.asarray(value)  # which another device's array refuses
+    if array.dtype.hasobject and type(value).__module__.startswith("scipy.sparse"):
+        raise sparse_operand()
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     supported(array.dtype)

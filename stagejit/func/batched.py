@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from stagejit.devices import HOST, library_of
 from stagejit.eager.batcher import Batcher
 from stagejit.eager.context import intercepting
+from stagejit.eager.conversions import with_plain_refusals
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
 from stagejit.eager.placement import device_name, placed_like
@@ -75,7 +76,7 @@ def _mapped(fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, rand
         with intercepting(batcher), batcher:
             given = [batcher.argument(parts[at]) if at in parts else leaf for at, leaf in enumerate(leaves)]
             args, kwargs = unflatten(tree, iter(given))
-            results, result_tree = flatten(fn(*args, **kwargs))
+            results, result_tree = flatten(with_plain_refusals(fn, args, kwargs))
             # As in torch.func, a single result may have its axis in a tuple.
             own = out_dims[0] if result_tree is None and type(out_dims) is tuple and len(out_dims) == 1 else out_dims
             places = list(zip(leaves_like(result_tree, own, "out_dims", repeats=True), paths(result_tree, "result")))

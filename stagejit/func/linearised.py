@@ -5,6 +5,7 @@ from typing import Any
 
 from stagejit.eager.batcher import Batcher
 from stagejit.eager.context import GRAD_ENABLED, TRACER, enable_grad, running_trace
+from stagejit.eager.conversions import with_plain_refusals
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import read
 from stagejit.eager.placement import placed_like
@@ -71,7 +72,7 @@ class Linearised:
         starts = list(map(perturbed, self.inputs.vars))
         self._targets = [var.edge for var in starts if var.edge]
         with enable_grad(), watching(self._targets):
-            returned, aux = fn(self.inputs.tensors(starts)), None
+            returned, aux = with_plain_refusals(fn, [self.inputs.tensors(starts)], {}), None
             if has_aux:
                 if not isinstance(returned, tuple | list) or len(returned) != 2:
                     raise TypeError("with has_aux=True, the function must return a pair: (result, aux)")

@@ -5,11 +5,9 @@ from contextlib import contextmanager
 
 from stagejit.eager.batcher import Batcher, Lane
 from stagejit.eager.context import DIFFERENTIATING, TRACER
+from stagejit.eager.conversions import TRANSFORMED
 from stagejit.eager.tape import Edge, TapeNode, Var, new_var, record
 from stagejit.ops.arithmetic import copy
-
-# The arguments of the transforms whose functions are running. Not a context variable: one may start a thread.
-_LIVE: set[TapeNode] = set()
 
 
 class _Perturbation(TapeNode):
@@ -31,11 +29,11 @@ def perturbed(var: Var) -> Var:
 @contextmanager
 def watching(edges: Sequence[Edge]) -> Iterator[None]:
     nodes, token = {node for node, _ in edges}, DIFFERENTIATING.set(True)
-    _LIVE.update(nodes)
+    TRANSFORMED.update(nodes)
     try:
         yield
     finally:
-        _LIVE.difference_update(nodes)
+        TRANSFORMED.difference_update(nodes)
         DIFFERENTIATING.reset(token)
 
 
@@ -45,7 +43,7 @@ def is_watched(edges: Iterable[Edge | None]) -> bool:
     seen = set(unvisited)
     while unvisited:
         node = unvisited.pop()
-        if node in _LIVE or not (node.edges or type(node) is _Perturbation):
+        if node in TRANSFORMED or not (node.edges or type(node) is _Perturbation):
             return True
         for edge in node.edges:
             if edge is not None and edge[0] not in seen:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from stagejit.eager.conversions import unsupported
 from stagejit.eager.dynamic import current
 from stagejit.eager.numpy_api.arguments import stored
 from stagejit.eager.numpy_api.registry import implements, require_default
 from stagejit.eager.numpy_api.special import log_sum_exp
 from stagejit.eager.numpy_api.ufuncs import as_dtype, given_dtype, tensors_of, weak_operand, where
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, operand, store
-from stagejit.errors import UnsupportedError
 from stagejit.ir.types import BOOL, supported
 
 
@@ -27,7 +27,7 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[st
     name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
     implementation = IMPLEMENTATIONS.get(ufunc if method == "__call__" else (ufunc, method))
     if implementation is None:
-        raise UnsupportedError(f"the ufunc {name} is not supported on stagejit tensors")
+        raise unsupported(f"the ufunc {name}")
     if method == "__call__" and ufunc.signature is None:
         return _elementwise(ufunc, inputs, outs, **kwargs)
     return stored(implementation(*inputs, **kwargs), outs[0])
