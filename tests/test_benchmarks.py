@@ -16,6 +16,7 @@ import stagejit as sj
 BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
 TIMES = "\N{MULTIPLICATION SIGN}"
 
+pytest.importorskip("resource", reason="the benchmarks measure memory as Unix does")
 sys.path.insert(0, str(BENCHMARKS))
 measuring = importlib.import_module("measuring")
 WORKLOADS = importlib.import_module("workloads").WORKLOADS | importlib.import_module("more_workloads").WORKLOADS

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stagejit.backends.cpu.phis import Phi, resolved
+
 
 class Ty(NamedTuple):
     """A scalar, or a vector when `lanes` exceeds 1. Kinds are NumPy's, and "p" for pointers."""
@@ -241,17 +243,17 @@ Operand = Reg | float
 
 
 class Variable:
-    """A mutable value, which LLVM promotes to a register."""
+    """A mutable value in a register. One that is made inside a `when` ends with it."""
 
     def __init__(self, initial: Reg) -> None:
-        self._ty, self._slot = initial.ty, initial.fn.allocate(str(initial.ty))
+        self._fn, self.ty = initial.fn, initial.ty
         self.set(initial)
 
     def get(self) -> Reg:
-        return self._slot.fn.emit(self._ty, f"load {self._ty}, {self._slot}")
+        return Reg(self._fn, self.ty, self._fn.variables[self])
 
     def set(self, value: Reg) -> None:
-        self._slot.fn.statement(f"store {value}, {self._slot}")
+        self._fn.variables[self] = value.text
 
 
 class Function:
@@ -260,7 +262,9 @@ class Function:
     def __init__(self, *parameters: Ty) -> None:
         self.parameters = [Reg(self, ty, f"%p{index}") for index, ty in enumerate(parameters)]
         self._allocations: list[str] = []
-        self._lines: list[str] = []
+        self._lines: list[str | Phi] = []
+        self._block, self._body = "entry", ""
+        self.variables: dict[Variable, str] = {}  # the value that each has at this point
         self.declarations: dict[str, str] = {}
         self._names = 0
 
@@ -316,23 +320,43 @@ class Function:
         self.statement(text)
         return self.integer(0)
 
+    def _branch(self, destinations: str, following: str) -> str:
+        """Ends the current block, and gives its name. The `following` one starts."""
+        self._lines += [f"  br {destinations}", f"{following}:"]
+        ended, self._block = self._block, following
+        return ended
+
+    def _merge(self, variable: Variable, incoming: dict[str, str]) -> Phi:
+        phi = Phi(self._name("%phi"), str(variable.ty), incoming)
+        self._lines.append(phi)
+        self.variables[variable] = phi.name
+        return phi
+
     @contextmanager
     def when(self, condition: Reg, rare: bool = False) -> Iterator[None]:
         body, after = self._name("then"), self._name("after")
         weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rare else ""
-        self._lines += [f"  br {condition}, label %{body}, label %{after}{weights}", f"{body}:"]
+        skipped_from = self._branch(f"{condition}, label %{body}, label %{after}{weights}", body)
+        before = dict(self.variables)
         yield
-        self._lines += [f"  br label %{after}", f"{after}:"]
+        taken_from = self._branch(f"label %{after}", after)
+        inside, self.variables = self.variables, before
+        for variable, value in before.items():
+            if inside[variable] != value:
+                self._merge(variable, {taken_from: inside[variable], skipped_from: value})
 
     @contextmanager
     def repeat(self) -> Iterator[Variable]:
         """Runs the body once, and again for as long as the yielded flag is true at its end."""
         again = Variable(self.const(BOOL, 1))
         body, after = self._name("loop"), self._name("after")
-        self._lines += [f"  br label %{body}", f"{body}:"]
+        entered_from = self._branch(f"label %{body}", body)
+        phis = {variable: self._merge(variable, {entered_from: value}) for variable, value in self.variables.items()}
         yield again
-        condition = again.get()
-        self._lines += [f"  br {condition}, label %{body}, label %{after}", f"{after}:"]
+        repeated_from = self._branch(f"{again.get()}, label %{body}, label %{after}", after)
+        for variable, phi in phis.items():
+            phi.incoming[repeated_from] = self.variables[variable]
+        del self.variables[again]
 
     @contextmanager
     def loop(self, start: int | Reg, stop: int | Reg, step: int | Reg = 1) -> Iterator[Reg]:
@@ -344,14 +368,16 @@ class Function:
             following = index + step
             counter.set(following)
             again.set(following < stop)
+        del self.variables[counter]
 
     def finish(self, result: int | Reg = 0) -> Function:
         self.statement(f"ret {self.integer(result)}")
+        self._body = resolved(self._lines)
         return self
 
     def definition(self, name: str) -> str:
         header = f"define i64 @{name}({', '.join(map(str, self.parameters))}) #0 {{"
-        return "\n".join([header, *self._allocations, *self._lines, "}"])
+        return "\n".join([header, "entry:", *self._allocations, self._body, "}"])
 
     def __str__(self) -> str:
         return module_source({"kernel": self})

@@ -10,72 +10,86 @@ import atexit
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 _T = TypeVar("_T")
 
 _POLL_SECONDS = 0.05  # on Windows, a signal doesn't end a wait for a lock
 _GRACE_SECONDS = 0.2  # for cancelled work to stop, so that the next call has the cores to itself
+_EXIT_POLLS, _EXIT_POLL_SECONDS = 1000, 2e-5
 
-_running: set[_thread.LockType] = set()  # each is locked until its call ends
+
+class _Call(Generic[_T]):
+    result: _T
+    thread_id: int
+
+    def __init__(self, work: Callable[[], _T]) -> None:
+        self._work, self._finished = work, threading.Lock()
+        self._finished.acquire()
+        self.errors: list[BaseException] = []
+
+    def start(self) -> bool:
+        """Unlike `threading.Thread.start`, this is one step, which an interrupt can't leave half done."""
+        try:
+            _thread.start_new_thread(self._run, ())
+        except RuntimeError:  # the system has no thread to spare, or Python is shutting down
+            return False
+        return True
+
+    def _run(self) -> None:
+        _running.add(self)
+        self.thread_id = threading.get_native_id()
+        try:
+            self.result = self._work()
+        except BaseException as error:
+            self.errors.append(error)
+        del self._work  # so that its arrays are free for reuse by the time that the caller goes on
+        _running.remove(self)
+        self._finished.release()
+
+    def ends_within(self, seconds: float) -> bool:
+        return self._finished.acquire(timeout=seconds)
+
+    def join(self) -> None:
+        while not self.ends_within(_POLL_SECONDS):
+            pass
+        # Python warns at a fork if Linux lists another thread, as it does for a moment longer.
+        for _ in range(_EXIT_POLLS):
+            if not os.path.exists(f"/proc/self/task/{self.thread_id}"):
+                break
+            time.sleep(_EXIT_POLL_SECONDS)
 
 
-def _wait_for(finished: _thread.LockType) -> None:
-    while finished in _running and not finished.acquire(timeout=_POLL_SECONDS):
-        pass
+_running: set[_Call[Any]] = set()
 
 
 def interruptibly(work: Callable[[], _T], cancel: Callable[[], Any] | None = None) -> _T:
     """Gives `work()`. If a signal's handler raises meanwhile, `cancel` asks the work to stop early."""
     if threading.get_ident() != threading.main_thread().ident:
         return work()
-    results: list[_T] = []
-    errors: list[BaseException] = []
-    finished = threading.Lock()
-    finished.acquire()
-
-    def run() -> None:
-        _running.add(finished)
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
-        _running.remove(finished)
-        finished.release()
-
+    call = _Call(work)
     try:
-        has_thread = _start(run)
-        while has_thread and not finished.acquire(timeout=_POLL_SECONDS):
-            pass
+        if has_thread := call.start():
+            call.join()
     except BaseException:
         if cancel is not None:
             cancel()
-            if finished in _running:
-                finished.acquire(timeout=_GRACE_SECONDS)
+            if call in _running:
+                call.ends_within(_GRACE_SECONDS)
         raise
-    if not has_thread:
-        return work()
-    if errors:
-        raise errors.pop()
-    return results.pop()
-
-
-def _start(run: Callable[[], None]) -> bool:
-    """Unlike `threading.Thread.start`, this is one step, which an interrupt can't leave half done."""
-    try:
-        _thread.start_new_thread(run, ())
-    except RuntimeError:  # the system has no thread to spare, or Python is shutting down
-        return False
-    return True
+    if call.errors:
+        raise call.errors.pop()
+    return call.result if has_thread else work()
 
 
 @atexit.register
 def _wait_for_abandoned_calls() -> None:
     """A normal exit unloads LAPACK and LLVM, under any call still in them. An exit by Ctrl-C unloads nothing."""
     if getattr(sys, "last_type", None) is not KeyboardInterrupt or hasattr(sys, "ps1"):
-        for finished in list(_running):
-            _wait_for(finished)
+        while _running:
+            time.sleep(_POLL_SECONDS)
 
 
 if hasattr(os, "register_at_fork"):

@@ -52,13 +52,10 @@ def forever(value: _T) -> _T:
 
 
 def _prepare(source: str, target: Target) -> llvm.ModuleRef:
-    """Kernels arrive vectorised and hoisted, so promoting variables is the only pass they need."""
+    """Kernels arrive vectorised, hoisted and in SSA form, so they need no pass."""
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.run(module, llvm.create_pass_builder(_machine(target), llvm.create_pipeline_tuning_options(0)))
     return module
 
 
