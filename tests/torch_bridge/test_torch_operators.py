@@ -161,3 +161,35 @@ def test_operators_agree_with_eager(group):
         results = torch.compile(everything, backend="stagejit", fullgraph=True, options={"backend": "numpy"})(operands)
         found = [line for each in zip(expressions, results, operands) for line in problems(*each)]
         assert not found, "\n".join(found)
+
+
+ORIGIN = torch.zeros(1, 2, dtype=torch.float64)
+LENGTHS = {
+    "norm": lambda x: (x - ORIGIN).norm(),
+    "cdist": lambda x: torch.cdist(x, ORIGIN).sum(),
+    "matrix_norm": lambda x: torch.linalg.matrix_norm(x),
+    "hypot": lambda x: x[0, 0].hypot(x[0, 1]),
+    "cubic norm": lambda x: x.norm(3),
+    "std": lambda x: x.std(),
+    "std_mean": lambda x: torch.std_mean(x, 1)[0].sum(),
+}
+
+
+@pytest.mark.parametrize("name", LENGTHS)
+def test_a_length_of_zero_does_not_hide_the_curvature_of_its_square(name):
+    """Along an axis each is a multiple of |t|, so the kernel's curvature is -2 times that multiple squared."""
+    length, unit = LENGTHS[name], torch.tensor([[1.0, 0]]).double()
+    kernel = torch.compile(lambda x: (-(length(x) ** 2)).exp(), backend="stagejit", options={"backend": "numpy"})
+    with native():
+        (slope,) = torch.autograd.grad(kernel(x := ORIGIN.clone().requires_grad_()), x, create_graph=True)
+        curvature = torch.autograd.grad(slope, x, unit)[0][0, 0]
+    assert not slope.any()
+    assert curvature.isnan() or torch.isclose(curvature, -2 * length(unit) ** 2)
+
+
+def test_the_distances_of_points_from_themselves_leave_the_curvature_finite():
+    x = leaf(3, 2)
+    expected = tower((-(x[:, None] - x).square().sum(-1)).exp(), [x], 2)
+    with native():
+        actual = tower(torch.compile(lambda x: (-(torch.cdist(x, x) ** 2)).exp(), backend="stagejit")(x), [x], 2)
+    assert_matches(actual[2][0], expected[2][0])

@@ -8,6 +8,7 @@ import numpy as np
 
 from stagejit import special
 from stagejit.eager.dynamic import for_user
+from stagejit.eager.numpy_api.ufuncs import with_cusp
 from stagejit.eager.tensor import shape_of
 from stagejit.interop.torch.operators.pointwise import pointwise, scaled
 from stagejit.interop.torch.operators.table import cast, lowers, positions, require, with_flat_slope
@@ -62,9 +63,13 @@ _register_extremum("max", np.max)
 _register_extremum("min", np.min)
 
 
-def _root(total: Any, order: Any = 2) -> Any:
-    """PyTorch gives a norm or a deviation of zero a gradient of zero."""
-    return np.where(total == 0, 0, np.where(total == 0, 1, total) ** (1 / order))
+def _root(total: Any, terms: Any, order: Any = 2) -> Any:
+    """`total` sums powers of `terms`, and keeps their axes. At zero the gradient is zero, as in PyTorch.
+
+    The guard that makes it so would also give a smooth function of the root no curvature, which `with_cusp` prevents.
+    """
+    root: Any = np.where(total == 0, 0, np.where(total == 0, 1, total) ** (1 / order))
+    return with_cusp(root, terms)
 
 
 @lowers("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim")
@@ -73,8 +78,8 @@ def _norm(out: Type, x: Any, order: Any = 2, dims: Any = None, keepdim: bool = F
     require(order >= 1, f"a norm of order {order}")
     if order == math.inf:
         return abs(x).max(axes).reshape(out.shape)
-    total = ((x if order == 2 else abs(x)) ** order).sum(axes)
-    return (total if order == 1 else _root(total, order)).reshape(out.shape)
+    total = ((x if order == 2 else abs(x)) ** order).sum(axes, keepdims=True)
+    return (total if order == 1 else _root(total, x, order)).reshape(out.shape)
 
 
 @lowers("var.correction")
@@ -83,8 +88,9 @@ def _variance(out: Type, x: Any, dims: Any = None, correction: Any = None, keepd
 
 
 @lowers("std.correction")
-def _deviation(out: Type, *args: Any, **kwargs: Any) -> Any:
-    return _root(_variance(out, *args, **kwargs))
+def _deviation(out: Type, x: Any, dims: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+    mean = x.mean(_axes(x, dims), keepdims=True)
+    return _root(_variance(Type(out.dtype, shape_of(mean)), x, dims, correction), x - mean).reshape(out.shape)
 
 
 def _with_mean(spread: Callable[..., Any]) -> Callable[..., Any]:
