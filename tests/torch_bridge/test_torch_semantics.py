@@ -468,3 +468,61 @@ def test_without_one_of_pytorchs_internals_the_graph_is_left_to_it(missing, monk
 def test_a_prologue_that_cannot_be_trimmed_stays(monkeypatch):
     monkeypatch.delattr("stagejit.interop.torch.prologue.GuardBuilder")
     agree(lambda x: x.sin(), leaf(3), **QUICK)
+
+
+def tripled():
+    """A new class each time, since Dynamo remembers one that has been marked."""
+
+    class Tripled(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(x):
+            return x * 1
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            pass
+
+        @staticmethod
+        def backward(ctx, g):
+            return 3 * g
+
+    return Tripled
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [torch.func.grad, torch.func.jacrev, lambda f: lambda x: torch.func.vmap(torch.func.grad(f))(x[None])[0]],
+    ids=["grad", "jacrev", "vmap of grad"],
+)
+def test_a_users_backward_is_kept_under_a_transform(transform):
+    function = tripled()
+    assert compiled(transform(lambda x: function.apply(x) ** 2))(torch.tensor(2.0)) == 12
+
+
+def test_a_users_forward_passes_no_gradient_to_a_tensor_that_it_closes_over():
+    w = leaf(2)
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * w
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * w
+
+    result = compiled(lambda x: Scaled.apply(x) + w, **QUICK)(torch.full((2,), 5.0))
+    assert grad(result.sum(), w)[0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("target", [0, 1], ids=["the base", "a part"])
+def test_a_write_after_an_unsafe_split_reaches_the_shared_memory(target):
+    def fn(x):
+        y = x.sin()
+        first, second = y.unsafe_split(2)
+        (y, first)[target].add_(1)
+        return y.cos(), first.cos(), second
+
+    agree(fn, leaf(4).detach(), left=["add_"], **QUICK)

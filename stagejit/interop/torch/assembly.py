@@ -14,8 +14,8 @@ from stagejit.interop.torch.fallback import reason_of, report
 from stagejit.interop.torch.partition import partition, visible_refs
 from stagejit.interop.torch.records import Captured
 from stagejit.interop.torch.segment import Context, Segment
+from stagejit.interop.torch.specialising import refusal
 from stagejit.interop.torch.threads import share_threads
-from stagejit.interop.torch.translation import refusal
 from stagejit.stages.stage import Options
 
 

@@ -17,19 +17,31 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from stagejit.interop.torch.fallback import LeftToPyTorchError
-from stagejit.interop.torch.operators import DECOMPOSITIONS, DTYPES, VIEWS
-from stagejit.interop.torch.records import CPU, SYMBOLIC, Call, Captured, Ref, name_of, refs_in, symbols_of
+from stagejit.interop.torch.layouts import eager_orders, empty_in_order, memory_order
+from stagejit.interop.torch.operators import DECOMPOSITIONS, DTYPES, LOWERINGS, VIEWS
+from stagejit.interop.torch.records import (
+    CPU,
+    SYMBOLIC,
+    Call,
+    Captured,
+    Ref,
+    name_of,
+    refs_in,
+    symbols_of,
+    uses_transforms,
+)
 
 aten = torch.ops.aten
 
 _PURE_MODULES = {"torch", "torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft", "torch._tensor"}
 _PURE_MODULES |= {"torch.functional", "torch.nn.functional", "_operator", "math", "builtins"}
 _EFFECTS = ("requires_grad_", "retain_grad", "detach_", "backward", "setattr", "register_hook", "share_memory_")
+# Their results share memory, but autograd doesn't know them as views. Until a write, that makes no difference.
+_UNSAFE_SPLITS = (aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 _SIZE_QUERIES = ("size", "numel", "nelement", "sym_size", "sym_numel", "len")
-_TRANSFORMS = ("functorch", "forward_ad", "dual_level")
 
 
 def _problem(tensor: torch.Tensor) -> str | None:
@@ -40,6 +52,18 @@ def _problem(tensor: torch.Tensor) -> str | None:
     return None if tensor.dtype in DTYPES else f"the dtype {tensor.dtype} is not supported"
 
 
+def _makes_new_tensors(op: Any) -> bool:
+    return op not in (aten._unsafe_view.default, *_UNSAFE_SPLITS) and not any(x.alias_info for x in op._schema.returns)
+
+
+def _with_eager_strides(result: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensors, structure = tree_flatten(result)
+    if all(x.ndim < 2 for x in tensors) or (orders := eager_orders(op, args, kwargs)) is None:
+        return result
+    differs = [len(order) == x.ndim and order != memory_order(x.shape, x.stride()) for x, order in zip(tensors, orders)]
+    return tree_unflatten([empty_in_order(x, o) if d else x for x, o, d in zip(tensors, orders, differs)], structure)
+
+
 class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -48,6 +72,7 @@ class _Recorder(TorchDispatchMode):
         self.current: Any = None
         self._refs: dict[int, tuple[Ref, torch.Tensor]] = {}
         self._storages: list[Any] = []  # kept, so that no address is used twice
+        self._unsafely_split: set[int] = set()  # storages
         self.saved: list[tuple[torch.Tensor, int]] = []
 
     def ref(self, tensor: torch.Tensor, is_new: bool = False) -> Ref:
@@ -81,7 +106,7 @@ class _Recorder(TorchDispatchMode):
         if op.namespace == "prim" or op.__name__.startswith(("sym_", "is_")):
             return op(*args, **kwargs)
         if self.current.reason is None and (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
-            return result
+            return self._as_own_tensor(result, op, args, kwargs) if op in DECOMPOSITIONS else result
         if op is aten.convolution.default:  # a kernel's geometry decides the graph, so Dynamo must fix it
             list(map(int, tree_leaves([*args[1].shape[2:], *args[3:]])))
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
@@ -89,6 +114,8 @@ class _Recorder(TorchDispatchMode):
         else:
             given = self.refs((args, kwargs))
         result = op(*args, **kwargs)
+        if op in LOWERINGS and _makes_new_tensors(op) and not any(ref.problem for ref in refs_in(given)):
+            result = _with_eager_strides(result, op, args, kwargs)
         if op is aten.detach.default and given[0][0] not in self.current.operands and not args[0].requires_grad:
             self._refs[id(result)] = given[0][0], result  # how a new tensor reaches Python, not a gradient stop
             return result
@@ -96,7 +123,10 @@ class _Recorder(TorchDispatchMode):
         if reshapes:
             self.ref(result, is_new=True)
         call = Call(op, *given, self.refs(result), torch.is_grad_enabled())
-        if op in VIEWS:
+        is_unsafe_view = op in _UNSAFE_SPLITS and call.args[0] in self.current.operands
+        if is_unsafe_view:
+            self._unsafely_split.add(call.args[0].storage)
+        if op in VIEWS or is_unsafe_view:
             for ref in refs_in(call.result):
                 ref.view_of = call
         self._check(call, reshapes)
@@ -111,11 +141,22 @@ class _Recorder(TorchDispatchMode):
         with self:
             return decomposition(*args, **kwargs) if decomposition else NotImplemented
 
+    def _as_own_tensor(self, result: torch.Tensor, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A decomposition may end in a view, even of an operand, where the operator gives a new, dense tensor."""
+        (order,) = eager_orders(op, args, kwargs) or [list(range(result.ndim))]
+        own = empty_in_order(result, order)
+        self.current.calls.append(
+            Call(aten.clone.default, (self.ref(result),), {}, self.ref(own), torch.is_grad_enabled())
+        )
+        return own
+
     def _check(self, call: Call, reshapes: bool) -> None:
-        # Autograd doesn't track what these make, so they must act on a temporary.
-        if (reshapes or call.op.__name__.startswith("unsafe_")) and call.args[0] in self.current.operands:
+        # Autograd doesn't track what this makes, so it must act on a temporary.
+        if reshapes and call.args[0] in self.current.operands:
             self.refuse(f"{call.op} is not supported")
         written = call.args[0] if call.is_inplace else None
+        if isinstance(written, Ref) and written.storage in self._unsafely_split:
+            self.refuse("it writes to memory that unsafe_split has shared")
         while isinstance(written, Ref) and written.view_of:
             if written.view_of.op is aten.detach.default:  # it would get a history that its base doesn't have
                 self.refuse("it writes to a detached tensor")
@@ -242,8 +283,7 @@ def capture(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Captured],
             raise LeftToPyTorchError(f"an input is a {type(x).__name__}")
     if torch._C._are_functorch_transforms_active():
         raise LeftToPyTorchError("it is called inside a torch.func transform")
-    names = [f"{getattr(node.target, '__module__', '')}.{name_of(node)}" for node in module.graph.nodes]
-    if any(word in name for name in names for word in _TRANSFORMS):
+    if uses_transforms(module.graph.nodes):
         raise LeftToPyTorchError("it uses torch.func or forward mode")
     examples = [x for node in module.graph.nodes for x in tree_leaves(node.meta.get("example_value"))]
     mode = torch._guards.TracingContext.get().fake_mode

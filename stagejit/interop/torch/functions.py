@@ -1,6 +1,7 @@
 """Keeps users' `autograd.Function`s and nested regions as they were written.
 
 Dynamo replaces a Function by a trace of its backward under `no_grad`, which silently loses the second derivative.
+Where it believes that no input requires grad, as for the argument of `torch.func.grad`, it keeps only the forward.
 So the frame is traced again, with the class marked as one that Dynamo puts in the graph without looking inside.
 """
 
@@ -14,6 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of, report
+from stagejit.interop.torch.records import uses_transforms
 
 
 def _graphs(module: GraphModule) -> list[GraphModule]:
@@ -59,26 +61,42 @@ def _reads_outer_tensor(cls: Any, traced: Collection[Any]) -> bool:
 
 
 def keep_functions_whole(module: GraphModule) -> None:
-    """Returns only if Dynamo has looked inside none."""
+    """Returns only if Dynamo has looked inside none that a gradient could reach."""
     nodes = [node for each in _graphs(module) for node in each.graph.nodes]
-    if not any(_calls(node, "autograd_function_apply") for node in nodes):
+    has_traced_backward = any(_calls(node, "autograd_function_apply") for node in nodes)
+    if not has_traced_backward and not _may_be_differentiated(nodes):
         return
     try:
-        restart = _mark_functions(nodes)
+        traced = _traced_code()
+        classes = _traced_functions(traced)
+        if not classes and not has_traced_backward:
+            return
+        restart = _mark_functions(classes, nodes, traced)
     except Exception as error:
         report("a whole frame", reason_of(error))
         raise torch._dynamo.exc.SkipFrame("stagejit keeps autograd.Functions differentiable") from None
     raise restart
 
 
-def _mark_functions(nodes: list[Node]) -> Exception:
+def _may_be_differentiated(nodes: list[Node]) -> bool:
+    values = tree_leaves([node.meta.get("example_value") for node in nodes if node.op != "placeholder"])
+    return uses_transforms(nodes) or any(isinstance(x, torch.Tensor) and x.requires_grad for x in values)
+
+
+def _traced_code() -> set[CodeType]:
+    """What Dynamo followed calls into. The frame that it compiles may itself be a Function's forward."""
+    frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return set(torch._guards.TracingContext.get().traced_code) - {frame.f_code}
+
+
+def _traced_functions(traced: Collection[CodeType]) -> list[Any]:
+    is_marked = torch._dynamo.trace_rules.is_callable_allowed
+    return [cls for cls in _subclasses(torch.autograd.Function) if _code(cls.forward) in traced and not is_marked(cls)]
+
+
+def _mark_functions(classes: list[Any], nodes: list[Node], traced: Collection[CodeType]) -> Exception:
     """Gives the exception that makes Dynamo trace the frame again."""
-    dynamo, traced = torch._dynamo, set(torch._guards.TracingContext.get().traced_code)
-    classes = [
-        cls
-        for cls in _subclasses(torch.autograd.Function)
-        if {_code(cls.forward), _code(cls.backward)} <= traced and not dynamo.trace_rules.is_callable_allowed(cls)
-    ]
+    dynamo = torch._dynamo
     # Dynamo runs a marked class on fake tensors, which mix with neither NumPy nor real tensors.
     uses_numpy = any(type(node.target).__module__ == "torch._dynamo.utils" for node in nodes)
     if uses_numpy or not classes or any(_reads_outer_tensor(cls, traced) for cls in classes):

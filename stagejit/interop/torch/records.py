@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_TRANSFORMS = ("functorch", "forward_ad", "dual_level")
 CPU = torch.device("cpu")
 _UNKNOWN_SIZE = 64  # stands for one that depends on data, wherever a guarded choice must be made
 
@@ -74,6 +76,12 @@ def name_of(node: Node) -> str:
     if getattr(node.target, "__name__", "") == "trampoline_autograd_apply":  # a user's Function
         return f"{inspect.getclosurevars(node.target).nonlocals['fn_cls'].__name__}.apply"
     return str(getattr(node.target, "__name__", node.target))
+
+
+def uses_transforms(nodes: Iterable[Node]) -> bool:
+    """Whether they enter `torch.func` or forward mode."""
+    names = [f"{getattr(node.target, '__module__', '')}.{name_of(node)}" for node in nodes]
+    return any(word in name for name in names for word in _TRANSFORMS)
 
 
 def refs_in(value: Any) -> list[Ref]:

@@ -19,9 +19,10 @@ from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.cotangents import in_forward_mode
 from stagejit.interop.torch.fallback import LeftToPyTorchError, StageError, reason_of, report
 from stagejit.interop.torch.first_stage import first_stage
+from stagejit.interop.torch.layouts import has_strides, memory_order
 from stagejit.interop.torch.operators import VIEWS
 from stagejit.interop.torch.partition import device_of, independent_groups
-from stagejit.interop.torch.records import CPU, SYMBOLIC, Captured, Ref, example_size, refs_in
+from stagejit.interop.torch.records import CPU, SYMBOLIC, Captured, Ref, refs_in
 from stagejit.interop.torch.threads import follow_thread_count
 from stagejit.interop.torch.translation import Translation, translate
 from stagejit.ir.graph import Value
@@ -46,20 +47,13 @@ def _root(ref: Ref, known: Any) -> Ref:
     return ref
 
 
-def _example(size: Any) -> int:
-    return example_size(size.node.expr, size.node.shape_env) if isinstance(size, torch.SymInt) else size
-
-
-def _memory_order(ref: Ref) -> list[int]:
-    """The axes, outermost first. Those of size 1 keep their places."""
-    long = [axis for axis, size in enumerate(ref.shape) if not statically_known_true(size == 1)]
-    ordered = iter(sorted(long, key=lambda axis: -_example(ref.strides[axis])))
-    return [next(ordered) if axis in long else axis for axis in range(len(ref.shape))]
-
-
 def _is_reshape(ref: Ref, root: Ref) -> bool:
     """Whether it is contiguous, and covers all of `root`."""
-    return statically_known_true(math.prod(ref.shape) == math.prod(root.shape)) and all(
+    return statically_known_true(math.prod(ref.shape) == math.prod(root.shape)) and _is_contiguous(ref)
+
+
+def _is_contiguous(ref: Ref) -> bool:
+    return all(
         statically_known_true(size == 1) or statically_known_true(stride == math.prod(ref.shape[axis + 1 :]))
         for axis, (size, stride) in enumerate(zip(ref.shape, ref.strides))
     )
@@ -81,12 +75,26 @@ class Segment:
         source, captured = self._source, self._context.captured
         for position, node in enumerate(self.inputs):
             self._name_tensors(captured[node].value, f"inputs[{position}]")
+        self._guard_layouts()
         values = [captured[node].value for node in self.outputs]
         self._compute(self._to_compute(refs_in(values)))
         source.line(f"return {listed([self._expression(value) for value in values])}")
         function = source.build()
         function.__module__ = __name__  # FX asks for it
         return function
+
+    def _guard_layouts(self) -> None:
+        """Dynamo guards the strides of the graph's inputs. What PyTorch's operators return, it only predicts."""
+        source, made = self._source, [x for x in self.inputs if x.op not in ("placeholder", "get_attr")]
+        tests = [
+            f"{self._names[ref]}.is_contiguous()"
+            if _is_contiguous(ref)
+            else source.call(has_strides, self._names[ref], self._expression(ref.strides))
+            for ref in refs_in([self._context.captured[node].value for node in made])
+            if ref.shape and not ref.problem
+        ]
+        if tests and any(each.calls for each in self._nodes):
+            self._give_up(f"if not ({' and '.join(tests)})", "'an input has other strides than Dynamo predicted'")
 
     def _name_tensors(self, value: Any, expression: str) -> None:
         if isinstance(value, Ref):
@@ -108,7 +116,7 @@ class Segment:
 
     def _compute(self, refs: list[Ref]) -> None:
         source, translation = self._source, translate(self._nodes)
-        orders = {ref: order for ref in refs if (order := _memory_order(ref)) != sorted(order)}
+        orders = {ref: order for ref in refs if (order := memory_order(ref.shape, ref.strides)) != sorted(order)}
         with translation.running():
             updated = translation.updated()
             tensors = {ref: translation.tensors[ref] for ref in [*refs, *updated]}
@@ -167,7 +175,7 @@ class Segment:
         if flags and self._nodes[0].grad_enabled:  # as after a write to another input that shares its memory
             self._give_up(f"if {' or '.join(flags)}", "'an input has come to require grad'")
         for number, symbol in enumerate(translation.symbols):
-            source.line(f"n{number} = {self._symbol(symbol)}")
+            source.line(f"n{number} = {self._evaluated(symbol, int)}")
             self._give_up(f"if n{number} < 2")
         formulas.numbers = {at: source.assign(self._expression(x)) for at, x in enumerate(translation.numbers)}
         for formula, holds, _ in translation.assumptions:
@@ -189,20 +197,23 @@ class Segment:
                 assert call is not None
                 arguments = [*map(self._expression, call.args)]
                 arguments += [f"{key}={self._expression(x)}" for key, x in call.kwargs.items()]
-                self._name_tensors(call.result, source.assign(source.call(VIEWS[call.op], *arguments)))
+                self._name_tensors(call.result, source.assign(source.call(VIEWS.get(call.op, call.op), *arguments)))
             return self._names[value]
         if isinstance(value, tuple | list):
             kind = list if isinstance(value, list) else type(value)
             return source.call(getattr(kind, "_make", kind), listed([self._expression(item) for item in value]))
         if not isinstance(value, SYMBOLIC):
             return source.constant(value)
-        expression = value.node.expr
+        return self._evaluated(value.node.expr, value.node.pytype)
+
+    def _evaluated(self, expression: Any, kind: type) -> str:
+        source = self._source
         if expression.is_Symbol:
             return self._symbol(expression)
         symbols = list(expression.free_symbols)
         text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expression)}"
         computed = source.call(eval(text, {"math": math, "torch": torch}), *map(self._symbol, symbols))
-        return source.call(value.node.pytype, computed)
+        return source.call(kind, computed)
 
     @cached_property
     def _original(self) -> Callable[..., Any]:

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import numpy as np
+import sympy
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils._sympy.functions import FloorDiv, Mod, PythonMod
+from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 from stagejit.eager.context import GradMode, enable_grad, tracing
 from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError, for_user
 from stagejit.eager.handle import read, write
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, shape_of, wrap
-from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
+from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.operators import DTYPES, LOWERINGS, VIEWS
-from stagejit.interop.torch.records import SYMBOLIC, Call, Captured, Ref, example_size, refs_in, symbols_of
+from stagejit.interop.torch.records import SYMBOLIC, Call, Captured, Ref, example_size, refs_in
 from stagejit.ir.graph import Value
 from stagejit.ir.sizes import symbol, symbols_in
 from stagejit.ir.types import Type
@@ -31,11 +32,24 @@ from stagejit.tracing.tracer import Tracer
 _OPERATORS = {FloorDiv: operator.floordiv, Mod: operator.mod, PythonMod: operator.mod}
 
 
-class Translation(Tracer):
-    """A trace that has no data. Its symbols are Dynamo's, and its number arguments are expressions in those."""
+def _known_divisor(size: Any, shape_env: Any) -> Any:
+    """The greatest that Dynamo guards, as after `view(-1, 3)`.
 
-    def __init__(self) -> None:
+    Our sizes are polynomials, in which `3 * (n // 3)` is not `n`. So the quotient becomes the symbol instead.
+    """
+    divisors = [x.args[1] for x in shape_env.divisible if x.args[0] == size and size not in x.args[1].free_symbols]
+    divisors = [shape_env.replace(x) for x in divisors]
+    divisors.append(sympy.Integer(math.lcm(*[int(x) for x in divisors if x.is_Integer])))
+    usable = [x for x in divisors if 2 * example_size(x, shape_env) <= example_size(size, shape_env)]
+    return max(usable, key=lambda x: (example_size(x, shape_env), str(x)), default=sympy.Integer(1))
+
+
+class Translation(Tracer):
+    """A trace that has no data. Its symbols and its number arguments are expressions in Dynamo's symbols."""
+
+    def __init__(self, narrowing: Mapping[Any, Any]) -> None:
         super().__init__()
+        self._narrowing = narrowing
         self.symbols: list[Any] = []
         self.numbers: list[Any] = []
         self.refs: list[Ref] = []  # of the operands
@@ -54,16 +68,29 @@ class Translation(Tracer):
             raise LeftToPyTorchError("it needs a fixed size or number where one changes") from None
 
     def size(self, value: Any) -> Any:
-        return self._size(value.node.expr, value.node.shape_env) if isinstance(value, torch.SymInt) else value
+        return self._size(self._expression(value), value.node.shape_env) if isinstance(value, torch.SymInt) else value
+
+    def _expression(self, value: Any) -> Any:
+        return sympy.sympify(value.node.expr.xreplace(self._narrowing))
+
+    def _symbol(self, expression: Any, shape_env: Any) -> Any:
+        if expression not in self.symbols:
+            self.symbols.append(expression)
+            self.sizes.append(example_size(expression, shape_env))
+        return symbol(self.symbols.index(expression))
 
     def _size(self, expression: Any, shape_env: Any) -> Any:
         if expression.is_Integer:
             return int(expression)
-        if expression.is_Symbol and (hint := example_size(expression, shape_env)) > 1:
-            if expression not in self.symbols:
-                self.symbols.append(expression)
-                self.sizes.append(hint)
-            return symbol(self.symbols.index(expression))
+        if expression.is_Symbol and example_size(expression, shape_env) > 1:
+            divisor = _known_divisor(expression, shape_env)
+            return self._size(divisor, shape_env) * self._symbol(FloorDiv(expression, divisor), shape_env)
+        if isinstance(expression, Min | Max) and expression.free_symbols <= shape_env.backed_var_to_val.keys():
+            choose = min if isinstance(expression, Min) else max
+            chosen = choose(expression.args, key=lambda x: example_size(x, shape_env))
+            for other in expression.args:  # Dynamo guards the choice
+                shape_env.evaluate_expr(chosen <= other if choose is min else chosen >= other)
+            return self._size(chosen, shape_env)
         parts = [self._size(x, shape_env) for x in expression.args]
         if expression.is_Add or expression.is_Mul:
             return sum(parts) if expression.is_Add else math.prod(parts)
@@ -80,7 +107,7 @@ class Translation(Tracer):
         return Type(DTYPES[ref.dtype], tuple(map(self.size, ref.shape)))
 
     def _number(self, value: Any) -> Any:
-        expression = value.node.expr
+        expression = self._expression(value)
         if isinstance(value, torch.SymInt):
             try:
                 return for_user(self.size(value))
@@ -153,29 +180,10 @@ class Translation(Tracer):
         return self.value(data) if edge else self(stop_gradient, self.value(data))
 
 
-def translate(nodes: Sequence[Captured]) -> Translation:
-    translation = Translation()
+def translate(nodes: Sequence[Captured], narrowing: Mapping[Any, Any] | None = None) -> Translation:
+    """`narrowing` has what to read in the place of some of Dynamo's symbols."""
+    translation = Translation(narrowing or {})
     with translation.running():
         for each in nodes:
             translation.add(each)
     return translation
-
-
-def _fix_inner_sizes(each: Captured) -> bool:
-    """Only Dynamo's guards know why some sizes agree, such as a chunk's. It fixes those that aren't a batch's."""
-    shapes = [ref.shape for ref in each.operands]
-    fixed = symbols_of(shapes) - symbols_of([shape[:1] for shape in shapes])
-    for size in [x for shape in shapes for x in shape if isinstance(x, torch.SymInt) and x.node.hint is not None]:
-        for each_symbol in size.node.expr.free_symbols & fixed:
-            size.node.shape_env.evaluate_expr(each_symbol)
-    return bool(fixed) and not fixed & symbols_of(shapes)
-
-
-def refusal(each: Captured, bound: Any) -> str | None:
-    """Why the node can't be compiled, found by translating it alone. The symbols in `bound` have known values."""
-    try:
-        translation = translate([each])
-    except Exception as error:
-        return refusal(each, bound) if isinstance(error, ValueError) and _fix_inner_sizes(each) else reason_of(error)
-    needed = {*translation.symbols, *(x for number in translation.numbers for x in number.node.expr.free_symbols)}
-    return None if needed <= set(bound) else "it depends on a size that the graph doesn't name"

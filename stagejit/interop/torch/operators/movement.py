@@ -7,6 +7,7 @@ import numpy as np
 
 from stagejit.eager.dynamic import as_size
 from stagejit.eager.handle import Step
+from stagejit.eager.numpy_api.matrices import diagonal_steps
 from stagejit.eager.numpy_api.shapes import view
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import operand, shape_of, wrap
@@ -47,10 +48,7 @@ lowers("flip")(lambda out, x, axes: np.flip(x, tuple(axes)))
 @lowers("diagonal_copy")
 @lowers("diagonal", is_view=True)
 def _diagonal(out: Type, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
-    matrices = np.moveaxis(x, (first, second), (-2, -1))
-    *batch, rows, columns = shape_of(matrices)
-    flat = _reshaped(Type(x.dtype, (*batch, rows * columns)), matrices)
-    return sliced(flat, -1, offset if offset >= 0 else -offset * columns, out.shape[-1], int(columns + 1))
+    return view(x, diagonal_steps(shape_of(x), first % x.ndim, second % x.ndim, int(offset))[0])
 
 
 @lowers("slice.Tensor", is_view=True)
