@@ -20,6 +20,9 @@ class Report:
     made: Counter[tuple[int, str]] = field(default_factory=Counter)
     skipped: Counter[tuple[int, str]] = field(default_factory=Counter)
     overruled: int | None = None  # the order from which another library's eager gradients aren't the reference
+    # For a call on another library's tensors: its operators by name, and those of them that weren't compiled.
+    operators: Counter[str] = field(default_factory=Counter)
+    uncompiled: Counter[str] = field(default_factory=Counter)
 
     def count(self, order: int, check: str, is_made: bool) -> None:
         (self.made if is_made else self.skipped)[order, check] += 1
@@ -34,11 +37,19 @@ class Report:
         made, skipped = self.made[order, check], self.skipped[order, check]
         return f"{made} made, {skipped} skipped" if made or skipped else "-"
 
+    def coverage(self) -> str:
+        total = self.operators.total()
+        names = [name if count == 1 else f"{name} ({count})" for name, count in self.uncompiled.most_common()]
+        rest = f"; not compiled: {', '.join(names)}" if names else ""
+        return f"compiled {total - self.uncompiled.total()} of {total} operators{rest}"
+
     def __repr__(self) -> str:
         rows: list[tuple[str, ...]] = [("order", *CHECKS)]
         rows += [(str(order), *(self._cell(order, check) for check in CHECKS)) for order in range(self.nderivs + 1)]
         widths = [max(map(len, column)) for column in zip(*rows)]
         table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if self.operators:
+            table.append(self.coverage())
         if self.overruled is not None:
             table.append(f"eager code differs from order {self.overruled} on; finite differences side with ours")
         return "\n".join([f"verified {self.function} to order {self.nderivs} (seed {self.seed})", *table])

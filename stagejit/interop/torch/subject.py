@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stagejit.backends.counters import TOTALS
 from stagejit.errors import UnsupportedError
+from stagejit.interop.torch.coverage import OperatorCount
 from stagejit.interop.torch.entry import backend
 from stagejit.interop.torch.watching import Captured, Operations, Stops, is_readable, tensors_in
 from stagejit.trees import flatten, paths, unflatten
@@ -21,6 +22,7 @@ from stagejit.verification.sandbox import FLOAT32, Hook, widened
 from stagejit.verification.subject import LOSS, Orders, Point, Subject, Sweep
 
 _ROOM_TO_RECOMPILE = 256
+_ALL_IN_PYTORCH = 'all of it ran in PyTorch. Compile it with backend="stagejit", and read the log'
 
 
 def _named(prefix: str, value: Any) -> dict[str, Any]:
@@ -41,7 +43,9 @@ class TorchSubject(Subject):
     ) -> None:
         super().__init__(report)
         original = getattr(function, "_orig_mod", getattr(function, "_torchdynamo_orig_callable", function))
-        self._function = torch.compile(function, backend=backend) if original is function else function
+        # A module that was compiled in place is checked as it runs, even if that compiles nothing.
+        is_compiled = original is not function or getattr(function, "_compiled_call_impl", None) is not None
+        self._function = function if is_compiled else torch.compile(function, backend=backend)
         self._loss_fn, (self._leaves, self._tree) = loss_fn, flatten((args, kwargs))
         known = list(reachable(original, args, kwargs))
         for name, module in [(name, x) for name, x in known if isinstance(x, torch.nn.Module)]:
@@ -60,6 +64,20 @@ class TorchSubject(Subject):
         self.given = {name: x.numpy(force=True) for name, x in self._operands.items()}
         self.differentiable = [name for name, x in self._operands.items() if x.requires_grad]
         self.uses_float32 = any(x.dtype == FLOAT32 for x in self.given.values())
+        self._require_compiled_operators()
+
+    def _require_compiled_operators(self) -> None:
+        """What PyTorch runs in an eager call, and no longer in a compiled one, was compiled."""
+        eager, compiled, report = OperatorCount(), OperatorCount(), self.report
+        with torch.compiler.set_stance("force_eager"):
+            self._run(self.given, Sweep(0), inside=eager, has_loss=False)
+        calls = TOTALS.native_calls
+        with torch._dynamo.config.patch(recompile_limit=_ROOM_TO_RECOMPILE):
+            self._run(self.given, Sweep(0), inside=compiled, has_loss=False)
+        report.operators = eager.names
+        report.uncompiled = eager.names if TOTALS.native_calls == calls else eager.names & compiled.names
+        if report.uncompiled == report.operators:
+            raise self._never_hit(f"{_ALL_IN_PYTORCH} ({report.coverage()})")
 
     def _find_captured(self, known: list[torch.Tensor]) -> list[torch.Tensor]:
         copies = {id(x): x.detach().requires_grad_(x.requires_grad).clone() for x in self._arguments.values()}
@@ -89,7 +107,7 @@ class TorchSubject(Subject):
         args, kwargs = unflatten(self._tree, (replaced.get(id(x), x) for x in self._leaves))
         return self._function(*args, **kwargs)
 
-    def _run(self, point: Point, sweep: Sweep, around: Any = None, inside: Any = None) -> Orders:
+    def _run(self, point: Point, sweep: Sweep, around: Any = None, inside: Any = None, has_loss: bool = True) -> Orders:
         """The context `around` holds for the whole sweep, and `inside` for the call alone."""
         values = {name: torch.from_numpy(np.array(x)) for name, x in point.items()}
         with self._isolated({x: values[name] for name, x in self._captured.items()}):
@@ -103,7 +121,7 @@ class TorchSubject(Subject):
                 with inside or nullcontext():
                     returned = self._call({id(x): passed[name] for name, x in self._arguments.items()})
                     outputs = _named("the result", returned)
-                    if self._loss_fn is not None:
+                    if has_loss and self._loss_fn is not None:
                         results = returned if isinstance(returned, tuple | list) else [returned]
                         outputs |= _named(LOSS, self._loss_fn(*results))
                 return self._differentiate(outputs, leaves, sweep)
@@ -113,7 +131,7 @@ class TorchSubject(Subject):
         with torch._dynamo.config.patch(recompile_limit=_ROOM_TO_RECOMPILE):
             orders = self._run(point, sweep)
         if TOTALS.native_calls == calls:
-            raise self._never_hit('all of it ran in PyTorch. Compile it with backend="stagejit", and read the log')
+            raise self._never_hit(_ALL_IN_PYTORCH)
         return orders
 
     def eager(self, point: Point, sweep: Sweep, *hooks: Hook, wide: bool = False, stops: Hook | None = None) -> Orders:
