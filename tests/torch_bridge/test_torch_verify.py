@@ -71,3 +71,28 @@ def test_a_wrong_function_is_caught():
 def test_a_call_with_nothing_compiled_fails():
     with pytest.raises(sj.VerificationError, match="all of it ran in PyTorch"):
         sj.verify(lambda x: torch.special.i0e(x), leaf(3))
+
+
+def test_the_report_counts_what_was_compiled():
+    report = sj.verify(compiled(lambda x: torch.special.i0e(x.sin() * x).t().exp(), **QUICK), leaf(2, 2), nderivs=1)
+    assert "compiled 3 of 4 operators; not compiled: special_i0e" in str(report)
+
+
+def test_the_count_includes_what_dynamo_never_traced():
+    untraced = torch.compiler.disable(lambda x: x.sin().sin())
+    report = sj.verify(compiled(lambda x: untraced(x.sin()), **QUICK), leaf(2), nderivs=1)
+    assert (report.operators, report.uncompiled) == ({"sin": 3}, {"sin": 2})
+
+
+def test_a_compiled_loss_does_not_hide_that_the_function_was_not():
+    with pytest.raises(sj.VerificationError, match="compiled 0 of 1 operators"):
+        sj.verify(lambda x: torch.special.i0e(x), leaf(3), compiled(lambda y: y.sin().sum(), **QUICK))
+
+
+def test_a_module_that_was_compiled_in_place_is_checked_as_it_runs():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Tanh()).double()
+    model.compile(backend="stagejit", **QUICK)
+    assert "compiled 2 of 2 operators" in str(sj.verify(model, leaf(3, 2), nderivs=1))
+    model.compile(backend="eager")
+    with pytest.raises(sj.VerificationError, match="compiled 0 of 2 operators"):
+        sj.verify(model, leaf(3, 2))

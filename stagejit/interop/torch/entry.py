@@ -8,11 +8,18 @@ from typing import Any
 from torch.fx import GraphModule
 
 from stagejit.backends.registry import check_backend
-from stagejit.interop.torch.fallback import reason_of, report
+from stagejit.interop.torch.fallback import LOGGER, reason_of, report
 from stagejit.interop.torch.functions import call_regions_plainly, keep_functions_whole
 from stagejit.stages.stage import Options
 
 _OPTIONS = ("backend", "optimize")
+
+
+def prepare_pytorch() -> None:
+    try:
+        import_module(f"{__package__}.module_compile").repair_module_compile(backend)
+    except (ImportError, AttributeError) as error:
+        LOGGER.warning("stagejit: use torch.compile(module), not module.compile(), here: %s", reason_of(error))
 
 
 def backend(
