@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.closure.effects import SIZE_GUARDS, unaccepted_effect
 from stagejit.closure.node import run_on_tape
 from stagejit.closure.replay import Fallback, Match, Replay
 from stagejit.eager.batcher import first_example
@@ -24,15 +25,9 @@ Finder = Callable[[tuple[Any, ...], dict[str, Any]], tuple[Replay, Match, bool] 
 
 def _obstacle(traced: Traced) -> str | None:
     """What only the function's own Python can do for each example."""
-    obstacles = {
-        "draws random numbers": traced.generators,
-        "reads a tensor's value in Python": traced.checks,
-        "writes to an input": traced.updates,
-        "makes an input or a result require grad": traced.started or traced.new_leaves,
-        "uses .grad": traced.grads_read or traced.grads_written,
-        "returns a number that it computed": any(isinstance(leaf, Computed) for leaf in traced.leaves),
-    }
-    return next((reason for reason, is_present in obstacles.items() if is_present), None)
+    if any(isinstance(leaf, Computed) for leaf in traced.leaves):
+        return "returns a number that it computed"
+    return unaccepted_effect(traced, (*SIZE_GUARDS, "views", "gradients", "runs_backward"))
 
 
 def call_batched(find: Finder, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:

@@ -161,9 +161,9 @@ class Guards:
         miss_if(source, f"{data}.shape != {tuple(shape)!r}", reason)
 
 
-def sameness(edges: Sequence[Edge | None]) -> list[int]:
+def sameness(edges: Sequence[Edge | int | None]) -> list[int]:
     """For each operand, the first one that is the same tensor to the tape."""
-    first: dict[Edge | None, int] = {}
+    first: dict[Edge | int | None, int] = {}
     return [first.setdefault(edge, position) for position, edge in enumerate(edges)]
 
 

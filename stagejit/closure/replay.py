@@ -39,8 +39,8 @@ class Match(NamedTuple):
     sizes: tuple[int, ...]
 
 
-_SHARED_UPDATE = Fallback("an input that the function changes shares its data with another input")
-_STRIDED_RESHAPE = Fallback("it writes to a reshape of a strided input, which NumPy may copy")
+SHARED_UPDATE = Fallback("an input that the function changes shares its data with another input")
+STRIDED_RESHAPE = Fallback("it writes to a reshape of a strided input, which NumPy may copy")
 _LEAF_UPDATE = Fallback("the function writes to a leaf that requires grad")
 _SAMENESS_DIFFERS = "the inputs that are the same tensor changed, which an inner sj.grad can see"
 
@@ -63,7 +63,7 @@ def _writes_to_leaf(target: Tensor) -> bool:
     return base.requires_grad and base.is_leaf
 
 
-def _is_contiguous(operand: Any) -> bool:
+def is_contiguous_operand(operand: Any) -> bool:
     return is_contiguous(operand) if isinstance(operand, Tensor) else operand.flags.c_contiguous
 
 
@@ -134,12 +134,11 @@ class Replay:
             miss_if(source, f"{source.call(sameness, edges)} != {source.constant(expected)}", _SAMENESS_DIFFERS)
             for gradient in traced.gradients:
                 fall_back_if(source.call(gradient.leaves_trace, edges), Fallback(GRADIENT_LEAVES_TRACE))
-        written = [*traced.started, *(x.operand for x in traced.updates), *(at for at, _ in traced.grads_written)]
-        if written:
+        if written := traced.written:
             everything = listed([x.handle for x in self._operands])
-            fall_back_if(source.call(written_and_shared, everything, source.constant(written)), _SHARED_UPDATE)
+            fall_back_if(source.call(written_and_shared, everything, source.constant(written)), SHARED_UPDATE)
         for position in traced.reshaped:
-            fall_back_if(f"not {source.call(_is_contiguous, self._operands[position].handle)}", _STRIDED_RESHAPE)
+            fall_back_if(f"not {source.call(is_contiguous_operand, self._operands[position].handle)}", STRIDED_RESHAPE)
         for update in traced.updates:
             if update.recorded and (target := self._operands[update.operand]).kind.requires_grad:
                 fall_back_if(source.call(_writes_to_leaf, target.handle), _LEAF_UPDATE)

@@ -8,6 +8,7 @@ import numpy as np
 
 from stagejit.backends.counters import TOTALS
 from stagejit.closure.compile import checked_options
+from stagejit.closure.effects import SIZE_GUARDS, unaccepted_effect
 from stagejit.closure.guards import Miss
 from stagejit.closure.listing import stage_listing
 from stagejit.closure.replay import Fallback, Replay
@@ -31,7 +32,8 @@ def _types_only(signature: Signature) -> Signature:
 def is_adaptable(traced: Traced, was_grad_enabled: bool) -> bool:
     """Whether the graph holds in the current grad mode, for another choice of what requires grad."""
     has_callback = any(node.family is Family.OPAQUE for node in traced.graph.nodes)
-    rigid = traced.runs_backward or traced.started or traced.updates or traced.grads_read or has_callback
+    accepted = *SIZE_GUARDS, "checks", "generators", "views", "new_leaves", "grads_written"
+    rigid = has_callback or unaccepted_effect(traced, accepted)
     return not rigid and (was_grad_enabled or not GRAD_ENABLED.get())
 
 

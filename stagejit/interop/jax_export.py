@@ -16,6 +16,7 @@ from stagejit.backends.counters import TOTALS
 from stagejit.backends.jax.precision import as_jax, narrowed
 from stagejit.closure.captured.facts import ABSENT
 from stagejit.closure.captured.state import CapturedState
+from stagejit.closure.effects import SIZE_GUARDS, reason_to_run_eagerly, unaccepted_effect
 from stagejit.closure.guards import Miss
 from stagejit.closure.replay import Match, Replay
 from stagejit.closure.signature import Static, static_key
@@ -32,6 +33,8 @@ from stagejit.trace import trace_function
 from stagejit.tracing.records import NeedsEagerError, Result, Traced
 
 _SIGNATURES_KEPT = 64
+# JAX's arrays are never written to and have no tape, so it makes no difference that a result is a view or a leaf.
+_ACCEPTED = (*SIZE_GUARDS, "views", "new_leaves", "grads_read", "gradients", "runs_backward")
 
 
 def _stand_in(leaf: Type | Static) -> Any:
@@ -49,8 +52,8 @@ def _refuse_effects(traced: Traced, state: CapturedState) -> None:
         problem = f"reads a tensor's value in Python at {traced.checks[0].line}; use np.where"
     elif traced.generators:
         problem = "draws random numbers; pass them as an argument"
-    elif traced.updates or traced.grads_written or traced.started:
-        problem = "changes an argument or a captured tensor; return the new value"
+    elif effect := unaccepted_effect(traced, _ACCEPTED):
+        problem = f"{effect}; return the new value"
     elif changed:
         problem = f"changes {changed[0].path}"
     else:
@@ -106,7 +109,12 @@ class _Trace:
 
     def match(self) -> Match | Miss:
         with tracing(None), GradMode(True):
-            return self._replay.run(self._stand_ins, {}, True)
+            found = self._replay.run(self._stand_ins, {}, True)
+            if isinstance(found, Match) and self._traced.gradients:
+                arguments = [x for x in self._stand_ins if isinstance(x, Tensor)]
+                if reason := reason_to_run_eagerly(self._traced, [*arguments, *found.captured]):
+                    raise TracingError(f"to_jax can't trace this function: {reason}; compute that input inside it")
+            return found
 
     def _check_unchanged(self, tensors: Sequence[Tensor], writes: Sequence[Any]) -> None:
         if isinstance(found := self.match(), Miss):

@@ -4,15 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from stagejit.closure.compile import CompiledFunction, function_behind
-from stagejit.closure.guards import Miss
+from stagejit.closure.effects import reason_to_run_eagerly
+from stagejit.closure.guards import Miss, sameness
 from stagejit.closure.replay import Replay
 from stagejit.closure.signature import ArrayKind, Static, static_key
 from stagejit.closure.snapshot import Trace
 from stagejit.closure.source import Source, listed
 from stagejit.devices import HOST
+from stagejit.eager.handle import read
 from stagejit.errors import UnsupportedError
 from stagejit.saving.loaded import LoadedFunction
-from stagejit.saving.program import Program, SavedTrace, captured_operands, operand_kinds
+from stagejit.saving.program import Program, SavedTrace, captured_operands, operand_kinds, stand_in
+from stagejit.tracing.records import Traced
 from stagejit.trees import argument_paths
 
 
@@ -62,4 +65,20 @@ def _as_of_now(replay: Replay, bound: int) -> SavedTrace | Miss:
     for position, tensor, is_grad in captured_operands(traced):
         if not is_grad and ArrayKind.of(tensor)._replace(device=HOST) != kinds[position]:
             return Miss(f"a captured tensor is no longer {kinds[position]}")
-    return SavedTrace(replay.signature, traced, replay.sameness, bound)
+    return _lost_relation(traced, replay.sameness) or SavedTrace(replay.signature, traced, replay.sameness, bound)
+
+
+def _lost_relation(traced: Traced, traced_sameness: list[int] | None) -> Miss | None:
+    """A file holds the captured tensors as separate leaves, so the guards on how they are related must hold now."""
+    kinds = operand_kinds(traced)
+    first = len(kinds) - len(traced.captured)
+    if traced_sameness:
+        then = [group if kind.requires_grad else None for group, kind in zip(traced_sameness, kinds)][first:]
+        if sameness(then) != sameness([read(x).edge for x in traced.captured]):
+            return Miss("the captured tensors that are the same tensor changed, which an inner sj.grad can see")
+    if reason := reason_to_run_eagerly(traced, [*map(stand_in, kinds[:first]), *traced.captured]):
+        raise UnsupportedError(
+            f"can't save a function that runs eagerly, because {reason}. "
+            "A file keeps no history or view of a captured tensor: compute it inside the function."
+        )
+    return None

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.closure.effects import unaccepted_effect
 from stagejit.closure.guards import written_and_shared
 from stagejit.closure.signature import ArrayKind
 from stagejit.eager.custom_gradient import custom_gradient
@@ -166,7 +167,7 @@ def _trace(saved: SavedTrace, tables: _Tables) -> dict[str, Any]:
     if traced.generators:
         raise UnsupportedError("can't save a function that makes random draws. Pass the draws in as an argument.")
     # Lines lose their directory, in either style, so that a file doesn't depend on where it was made.
-    return {
+    written = {
         "arguments": _arguments(saved),
         "grad_enabled": saved.signature.grad_enabled,
         "captured": _captured(traced, tables),
@@ -191,6 +192,9 @@ def _trace(saved: SavedTrace, tables: _Tables) -> dict[str, Any]:
         "sameness": saved.sameness,
         "runs_backward": traced.runs_backward,
     }
+    if effect := unaccepted_effect(traced, [*written, "numbers"]):  # those are marked among the arguments
+        raise UnsupportedError(f"can't save a function that {effect}")
+    return written
 
 
 def write_program(program: Program) -> tuple[dict[str, Any], bytes]:

@@ -123,3 +123,8 @@ class Traced:
     grads_written: tuple[tuple[int, Result | None], ...] = ()
     gradients: tuple[InnerGradient, ...] = ()
     runs_backward: bool = False  # or asks what requires grad: the graph holds for no other choice of that
+
+    @property
+    def written(self) -> list[int]:
+        """The operands whose data, `.grad` or `.requires_grad` a call changes."""
+        return [*self.started, *(x.operand for x in self.updates), *(at for at, _ in self.grads_written)]

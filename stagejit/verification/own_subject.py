@@ -9,7 +9,7 @@ import numpy as np
 
 from stagejit.closure.compile import CompiledFunction
 from stagejit.closure.eager_call import call_eagerly
-from stagejit.closure.guards import written_and_shared
+from stagejit.closure.effects import reason_to_run_eagerly
 from stagejit.closure.replay import Fallback, Match
 from stagejit.devices import HOST, to_host
 from stagejit.eager.context import tracing
@@ -17,7 +17,6 @@ from stagejit.eager.grad import grad
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor, as_supported_array, wrap
 from stagejit.random import Generator, default_generator
-from stagejit.trace import GRADIENT_LEAVES_TRACE
 from stagejit.trees import flatten, paths, unflatten
 from stagejit.verification.draws import Draws
 from stagejit.verification.operands import isolated, named_operands, reachable
@@ -45,13 +44,9 @@ class OwnSubject(Subject):
         captured = match.captured if isinstance(match, Match) else traced.captured
         arrays = [*(x for x in self._leaves if isinstance(x, Tensor | np.ndarray)), *captured]
         # The runs below make the operands independent, which would hide that the call as given falls back.
-        if any(
-            x.leaves_trace([read(x).edge if isinstance(x, Tensor) else None for x in arrays]) for x in traced.gradients
-        ):
-            raise self._never_hit(GRADIENT_LEAVES_TRACE)
+        if reason := reason_to_run_eagerly(traced, arrays):
+            raise self._never_hit(reason)
         updated = [update.operand for update in traced.updates]
-        if (written := [*traced.started, *updated]) and written_and_shared(arrays, written):
-            raise self._never_hit("an input that the function changes shares its data with another input")
 
         known = list(reachable(function.__wrapped__, args, kwargs))
         self._draws = Draws(report.seed)
