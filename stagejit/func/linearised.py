@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stagejit.eager.batcher import Batcher
-from stagejit.eager.context import GRAD_ENABLED, TRACER, enable_grad, running_trace
+from stagejit.eager.context import GRAD_ENABLED, TRACER, differentiating, enable_grad, running_trace
 from stagejit.eager.conversions import with_plain_refusals
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import read
@@ -71,7 +71,7 @@ class Linearised:
             self._tracer.note_gradient((), ())  # what is stopped below depends on what requires grad
         starts = list(map(perturbed, self.inputs.vars))
         self._targets = [var.edge for var in starts if var.edge]
-        with enable_grad(), watching(self._targets):
+        with enable_grad(), differentiating(True), watching(self._targets):
             returned, aux = with_plain_refusals(fn, [self.inputs.tensors(starts)], {}), None
             if has_aux:
                 if not isinstance(returned, tuple | list) or len(returned) != 2:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from stagejit.eager.batcher import Batcher, Lane
-from stagejit.eager.context import DIFFERENTIATING, TRACER
+from stagejit.eager.context import TRACER
 from stagejit.eager.conversions import TRANSFORMED
 from stagejit.eager.tape import Edge, TapeNode, Var, new_var, record
 from stagejit.ops.arithmetic import copy
@@ -28,13 +28,12 @@ def perturbed(var: Var) -> Var:
 
 @contextmanager
 def watching(edges: Sequence[Edge]) -> Iterator[None]:
-    nodes, token = {node for node, _ in edges}, DIFFERENTIATING.set(True)
-    TRANSFORMED.update(nodes)
+    nodes = {node for node, _ in edges}
     try:
+        TRANSFORMED.update(nodes)
         yield
     finally:
         TRANSFORMED.difference_update(nodes)
-        DIFFERENTIATING.reset(token)
 
 
 def is_watched(edges: Iterable[Edge | None]) -> bool:

@@ -31,7 +31,8 @@ PLATFORMS = {
     "Linux on ARM": (target.NEON, ELF, POSIX, "isb"),
     "macOS on ARM": (replace(target.NEON, triple="arm64-apple-darwin23.0.0", cpu="apple-m1"), MACH_O, POSIX, "isb"),
     "macOS on x86": (replace(OLDEST_X86, triple="x86_64-apple-darwin23.0.0"), MACH_O, POSIX, "pause"),
-    "Windows": (replace(OLDEST_X86, triple="x86_64-pc-windows-msvc"), COFF, WIN32, "pause"),
+    "Windows, COFF": (replace(OLDEST_X86, triple="x86_64-pc-windows-msvc"), COFF, WIN32, "pause"),
+    "Windows, as loaded": (replace(OLDEST_X86, triple="x86_64-pc-windows-msvc-elf"), ELF, WIN32, "pause"),
 }
 
 
@@ -95,6 +96,16 @@ def test_the_runtime_assembles_and_names_only_what_the_platform_has(name, specs,
     assert {"sin", "fmodf", "log", *system} <= symbols <= MATH | system
     if other.is_windows:
         assert symbols <= {symbol for names in linker.WINDOWS_SYMBOLS.values() for symbol in names}
+
+
+def test_a_comparison_with_a_constant_in_memory_links_and_runs():
+    """The instruction has a byte after the constant's address, so its relocation has a negative addend."""
+    fn = Function(PTR)
+    x = fn.parameters[0].load(F64)
+    fn.parameters[0].store((x < 1.25).select(x, -x))
+    value = ctypes.c_double(1.5)
+    ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(jit.load(fn.finish()))(ctypes.addressof(value))
+    assert value.value == -1.5
 
 
 def test_a_function_with_a_large_frame_links_and_runs():

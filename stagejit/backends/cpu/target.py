@@ -62,6 +62,8 @@ def host() -> Target:
     triple, cpu, found = interruptibly(
         lambda: (llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features())
     )
+    if "-windows" in triple:
+        triple += "-elf"  # in a COFF object, LLVM's linker misreads a negative offset from a constant, and aborts
     features = {name for name, present in found.items() if present}
     level = os.environ.get("STAGEJIT_CPU", "")
     if not level:

@@ -17,6 +17,7 @@ from stagejit.eager.numpy_api.special import log_sum_exp
 from stagejit.eager.numpy_api.ufuncs import as_dtype, given_dtype, tensors_of, weak_operand, where
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, operand, store
 from stagejit.ir.types import BOOL, supported
+from stagejit.modes import errstate
 
 
 def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -40,7 +41,7 @@ def _loop(ufunc: np.ufunc, values: list[Any], outs: tuple[Any, ...], options: di
     """The dtypes that the operands are converted to. NumPy itself judges the options, on empty arrays."""
     given = [given_dtype(x) for x in values]
     samples = [current(x) if isinstance(kind, type) else np.empty(0, kind) for x, kind in zip(values, given)]
-    with np.errstate(all="ignore"):
+    with errstate(all="ignore"):
         ufunc(*samples, out=tuple(None if out is None else np.empty(0, out.dtype) for out in outs), **options)
     if options["dtype"] is None:
         return ()
@@ -83,7 +84,7 @@ def _masked(ufunc: np.ufunc, inputs: list[Any], mask: Any) -> Any:
     """The elements left out get harmless operands, so that they raise nothing and put no NaN in a gradient."""
     if operand(mask).dtype != BOOL:
         raise TypeError(f"the argument where of {ufunc.__name__} must be boolean")
-    with np.errstate(all="ignore"):
+    with errstate(all="ignore"):
         return IMPLEMENTATIONS[ufunc](*[where(mask, x, True) if isinstance(x, Tensor) else x for x in inputs])
 
 
