@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+from fields import FunctionalField, TapeField
 from scanned import SCANNED
 from workloads import Workload
 
@@ -28,13 +29,15 @@ def library(module: Any, **extra: Any) -> SimpleNamespace:
     return SimpleNamespace(**{name: getattr(module, name) for name in FUNCTIONS}, **extra)
 
 
-def tape_grad(grad):
+def on_tape(grad):
+    """A library's `grad` and `field`, from the `grad` of its tape."""
+
     def differentiate(fn, xs):
         xs = [x if x.requires_grad else x.detach().requires_grad_() for x in xs]
         outputs = fn(*xs)
         return grad(outputs[0].sum(), xs, create_graph=True), outputs
 
-    return differentiate
+    return {"grad": differentiate, "field": partial(TapeField, grad)}
 
 
 def tape_step(workload, lib, grad, unit):
@@ -46,7 +49,9 @@ def tape_step(workload, lib, grad, unit):
     return step
 
 
-def functional_grad(grad):
+def functional(grad):
+    """A library's `grad` and `field`, from its transform `grad`."""
+
     def differentiate(fn, xs):
         def summed(xs):
             outputs = fn(*xs)
@@ -54,7 +59,7 @@ def functional_grad(grad):
 
         return grad(summed, has_aux=True)(list(xs))
 
-    return differentiate
+    return {"grad": differentiate, "field": partial(FunctionalField, grad)}
 
 
 def functional_step(workload, lib):
@@ -73,7 +78,7 @@ def stagejit(workload: Workload, mode: str) -> Entry:
 
     import stagejit as sj
 
-    lib = library(np, sigmoid=scipy.special.expit, split=np.split, grad=tape_grad(sj.grad))
+    lib = library(np, sigmoid=scipy.special.expit, split=np.split, **on_tape(sj.grad))
 
     def unit(*args):
         return workload.unit(lib, *args)
@@ -89,7 +94,7 @@ def torch_tape(workload: Workload, mode: str) -> Entry:
     import torch
 
     grad = torch.autograd.grad
-    lib = library(torch, sigmoid=torch.sigmoid, split=torch.chunk, grad=tape_grad(grad))
+    lib = library(torch, sigmoid=torch.sigmoid, split=torch.chunk, **on_tape(grad))
     traced = []
 
     def unit(*args):
@@ -106,21 +111,19 @@ def torch_tape(workload: Workload, mode: str) -> Entry:
     return Entry(tape_step(workload, lib, grad, chosen), torch.from_numpy)
 
 
-def torch_compile(workload: Workload) -> Entry:
+def torch_compile(workload: Workload, mode: str | None = None) -> Entry:
     """The whole step over `torch.func`: `torch.compile` refuses double backward under the tape."""
     import torch
 
-    grad = functional_grad(torch.func.grad)
-    lib = library(torch, sigmoid=torch.sigmoid, split=torch.chunk, grad=grad)
-    return Entry(torch.compile(functional_step(workload, lib), fullgraph=True), torch.from_numpy)
+    lib = library(torch, sigmoid=torch.sigmoid, split=torch.chunk, **functional(torch.func.grad))
+    return Entry(torch.compile(functional_step(workload, lib), fullgraph=True, mode=mode), torch.from_numpy)
 
 
 def jax_jit(workload: Workload) -> Entry:
     import jax
 
     jax.config.update("jax_enable_x64", workload.dtype == "float64")
-    grad = functional_grad(jax.grad)
-    lib = library(jax.numpy, sigmoid=jax.nn.sigmoid, split=jax.numpy.split, grad=grad)
+    lib = library(jax.numpy, sigmoid=jax.nn.sigmoid, split=jax.numpy.split, **functional(jax.grad))
     step = jax.jit(functional_step(workload, lib))
     return Entry(lambda *args: jax.block_until_ready(step(*args)), jax.numpy.asarray)
 
