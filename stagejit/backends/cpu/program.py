@@ -12,12 +12,13 @@ from stagejit.backends.cpu import driver, jit, threads
 from stagejit.backends.cpu.calls import Call, Extent, Spec
 from stagejit.backends.cpu.loop_schedule import schedule_loop
 from stagejit.backends.cpu.product_schedule import Pack, schedule_pack, schedule_product
-from stagejit.backends.cpu.regions import Member, cycles, find_regions
+from stagejit.backends.cpu.regions import cycles, find_regions
 from stagejit.backends.cpu.routines import schedule_routine
 from stagejit.backends.cpu.target import Target, host
 from stagejit.backends.cpu.tiling import Task, make_tasks
 from stagejit.fuse.buffers import padded, plan_arena
 from stagejit.fuse.loop_ir import Access, Buffer, Launch, Loop, Product, Routine
+from stagejit.fuse.regions import Member
 from stagejit.ir.sizes import Size, UndecidedError, evaluator, least, most
 from stagejit.memory import aligned_bytes
 

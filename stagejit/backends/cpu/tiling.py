@@ -11,13 +11,13 @@ import numpy as np
 from stagejit.backends.cpu.calls import TileSizes
 from stagejit.backends.cpu.loop_schedule import LONG_CHAIN_COST
 from stagejit.backends.cpu.product_schedule import Pack
-from stagejit.backends.cpu.regions import CYCLES_PER_THREAD, Member, Region, Write, cycles, stays_in_rows, write_kind
+from stagejit.backends.cpu.regions import CYCLES_PER_THREAD, cycles
 from stagejit.backends.cpu.target import Target, core_cache_bytes
+from stagejit.fuse.accumulators import accumulate_by_part
 from stagejit.fuse.buffers import padded, plan_arena
-from stagejit.fuse.loop_ir import LEFT, Access, Buffer, Launch, Loop, Product, Store, copy_loop, fill_loop, identity
-from stagejit.ir.scalar import Instruction
+from stagejit.fuse.loop_ir import LEFT, Access, Buffer, Launch, Loop, Product, copy_loop
+from stagejit.fuse.regions import Member, Region, kept_within_tiles
 from stagejit.ir.sizes import estimate, exact_quotient, least, most
-from stagejit.ir.types import FLOAT64
 
 _TILE_UNIT = 48  # a multiple of the product kernel's block heights and of the vector widths
 _MOST_TILE_ROWS = 96 * _TILE_UNIT
@@ -64,10 +64,7 @@ def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target
     if rows == 1:
         yield _serial(launches)
         return
-    uses = [(launch, access, axis or 0) for launch, axis in region.members for access in launch.operands]
-    crossing = {access.buffer for launch, access, axis in uses if not stays_in_rows(launch, access, axis)}
-    kept_within = dict.fromkeys(x.buffer for _, x, _ in uses if x.buffer in private and x.buffer not in crossing)
-    local = {buffer: most(buffer.nbytes // rows) for buffer in kept_within}
+    local = {buffer: most(buffer.nbytes // rows) for buffer in kept_within_tiles(region.members, private)}
     steps = [[access.buffer for access in launch.operands] for launch in launches]
 
     work = sum(cycles(launch, target) for launch in launches)
@@ -87,9 +84,12 @@ def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target
     task = Task(list(region.members), rows, parts, tile, local=offsets, tile_space=space, per_part={space})
     _store_narrow_by_columns(task, capacity)
     _repeat_row_constants(task, capacity, target)
-    totals = _add_accumulators(task)
+    sums = accumulate_by_part(task.members, parts)
+    task.members = sums.members
+    task.setup += [Member(fill, None) for fill in sums.fills]
+    task.per_part.update(sums.buffers)
     yield task
-    yield _serial(totals)
+    yield _serial(list(sums.totals))
 
 
 def _tile_sizes(rows: int, parts: int, row_bytes: int, has_products: bool) -> TileSizes:
@@ -151,36 +151,3 @@ def _repeat_row_constants(task: Task, capacity: int, target: Target) -> None:
                 task.setup.append(Member(copy_loop((capacity, width), operands[position], row), None))
                 task.repeated.add(copies)
         task.members[index] = Member(replace(launch, operands=tuple(operands)), axis)
-
-
-def _add_accumulators(task: Task) -> list[Launch]:
-    """Points each sum over rows at its thread's own copy, and gives the launches that combine the copies."""
-    accumulators: dict[tuple[Buffer, np.dtype], Buffer] = {}
-    totals: list[Launch] = []
-    for index, (launch, axis) in enumerate(task.members):
-        operands, stores = list(launch.operands), list(launch.stores)
-        for position, store in enumerate(stores):
-            if write_kind(launch, store, axis or 0) is not Write.PARTIAL:
-                continue
-            access = operands[store.operand]
-            whole, combine = access.buffer, str(store.combine)
-            widens = isinstance(launch, Loop) and not access.indirect and whole.dtype.kind == "f" and combine == "add"
-            dtype = FLOAT64 if widens else whole.dtype
-            if (whole, dtype) not in accumulators:
-                piece = padded(most(whole.size) * dtype.itemsize) // dtype.itemsize
-                copies = accumulators[whole, dtype] = Buffer(dtype, task.parts * piece)
-                task.per_part.add(copies)
-                task.setup.append(
-                    Member(fill_loop((whole.size,), Access(copies, (1,)), identity(combine, dtype)), None)
-                )
-                totals.append(_total(whole, copies, task.parts, combine, store.accumulates))
-            operands[store.operand] = access._replace(buffer=accumulators[whole, dtype])
-            stores[position] = store._replace(accumulates=True)
-        task.members[index] = Member(replace(launch, operands=tuple(operands), stores=tuple(stores)), axis)
-    return totals
-
-
-def _total(whole: Buffer, copies: Buffer, parts: int, combine: str, accumulates: bool) -> Loop:
-    operands = Access(whole, (1, 0)), Access(copies, (1, copies.size // parts))
-    body = (Instruction("load", copies.dtype, (), 1),)
-    return Loop((whole.size, parts), operands, (Store(0, 0, combine, accumulates),), (1,), body)

@@ -10,11 +10,11 @@ import numpy as np
 from stagejit.backends.cpu import jit, routines
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg
 from stagejit.backends.cpu.product_schedule import ThinProduct
-from stagejit.backends.cpu.regions import Member
 from stagejit.backends.cpu.target import host
 from stagejit.backends.cpu.tiling import Task
 from stagejit.backends.interface import KernelCost
 from stagejit.fuse.loop_ir import Launch, Loop, Product, Routine
+from stagejit.fuse.regions import Member
 
 _MOVES = ("load", "parameter", "literal")
 # On macOS the plain clock counts only microseconds. Windows has neither, and needs neither.
