@@ -233,6 +233,8 @@ class Tensor(Handle):
             library = library_of(array)
             copy = library.copy(array) if library else array
             array = array.copy() if copy is array else copy  # PyTorch can write even to JAX's arrays
+            if options.get("copy") and options.get("dl_device") in (None, array.__dlpack_device__()):
+                options["copy"] = None  # it is a copy already, and CuPy refuses to make one within a device
         return array.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

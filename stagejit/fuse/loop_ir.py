@@ -84,6 +84,15 @@ class Launch:
     def points(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def written(self) -> frozenset[Buffer]:
+        return frozenset(self.operands[store.operand].buffer for store in self.stores)
+
+    @property
+    def can_fail(self) -> bool:
+        """Whether it checks its data, as it does an index."""
+        return any(access.indirect for access in self.operands)
+
     def footprint(self, access: Access) -> int:
         """Roughly, the bytes of one operand that the launch touches."""
         sizes = [size for size, stride in zip(self.shape, access.strides) if stride != 0 or access.indirect]
@@ -97,6 +106,10 @@ class Loop(Launch):
     body: tuple[Instruction, ...]
     parameters: tuple[np.ndarray, ...] = ()
     cost: int = 1  # instructions at each point
+
+    @property
+    def can_fail(self) -> bool:
+        return super().can_fail or any(instruction.op == "require" for instruction in self.body)
 
 
 BATCH, ROWS, COLUMNS, INNER = range(4)
@@ -139,3 +152,11 @@ def copy_loop(shape: Shape, target: Access, source: Access) -> Loop:
 
 def fill_loop(shape: Shape, target: Access, number: np.ndarray) -> Loop:
     return Loop(shape, (target,), (Store(0, 0),), (), (Instruction("parameter", number.dtype),), (number,))
+
+
+def product_as_loop(product: Product) -> Loop:
+    dtype = product.operands[OUT].buffer.dtype
+    loads = [Instruction("load", dtype, immediate=operand) for operand in (LEFT, RIGHT)]
+    store = product.stores[0]._replace(value=2)
+    body = (*loads, Instruction("mul", dtype, (0, 1)))
+    return Loop(product.shape, product.operands, (store,), product.reduced, body, cost=2)

@@ -13,13 +13,13 @@ from collections import Counter
 from contextlib import contextmanager
 from functools import partial
 from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import toolchain
 
-EVENTS = Counter()  # of launches, products, uploads and downloads
+EVENTS = Counter()  # of launches, products, graphs, allocations, uploads and downloads
 SOURCES = []  # of every module that was compiled
 _MARGIN = 256
 _QUICKLY = "-arch=compute_80", "--Ofast-compile=max", "--minimal"
@@ -29,6 +29,7 @@ _spoiled = []
 class _State(threading.local):
     device = 0
     linalg = "ignore"
+    stream = None
 
 
 _STATE = _State()
@@ -36,6 +37,8 @@ _STATE = _State()
 
 class Device:
     compute_capability = "shim"
+    # Few multiprocessors, so that each block takes several tiles even of a small input.
+    attributes = MappingProxyType({"MultiProcessorCount": 3, "MaxSharedMemoryPerBlockOptin": 163 << 10})
 
     def __init__(self, device=None):
         self.id = _STATE.device if device is None else int(device)
@@ -74,8 +77,12 @@ class MemoryPointer:
     def __add__(self, offset):
         return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
 
+    def memset_async(self, value, size):
+        ctypes.memset(self.ptr, value, size)
+
 
 def alloc(size):
+    EVENTS["allocations"] += 1
     return MemoryPointer(_Memory(size), 0)
 
 
@@ -152,6 +159,8 @@ class ndarray:
         return 2, self.data.device_id
 
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        if copy:
+            raise BufferError("CuPy only copies to another device")
         return SimpleNamespace(array=self)  # a capsule that only `from_dlpack` below can open
 
     def __reduce__(self):
@@ -168,7 +177,8 @@ def asarray(a, dtype=None, order=None, *, blocking=False):
     if isinstance(a, ndarray):
         return a
     EVENTS["uploads"] += 1
-    return _filled(np.asarray(a, dtype))
+    values = np.asarray(a, dtype)
+    return _filled(values if values.ndim or values else np.zeros_like(values))  # CuPy's `fill` clears a zero's bytes
 
 
 def compile_using_nvrtc(source, options=()):
@@ -180,23 +190,97 @@ def compile_using_nvrtc(source, options=()):
 
 class Module:
     def load(self, cubin):
-        self._run, self._library, self._device = toolchain.grid_runner(), toolchain.load(cubin), _STATE.device
+        self._library = toolchain.load(cubin) if toolchain.grid_runner() else None
 
     def get_function(self, name):
-        needs_fibers, *types = ctypes.c_char_p.in_dll(self._library, f"about_{name}").value.decode().split()
-        entry = ctypes.cast(getattr(self._library, f"enter_{name}"), ctypes.c_void_p)
-        return partial(self._launch, entry, needs_fibers == "1", types)
+        return Function(self._library, name)
 
-    def _launch(self, entry, needs_fibers, types, grid, block, args):
+
+class Function:
+    def __init__(self, library, name):
+        needs_fibers, *self._types = ctypes.c_char_p.in_dll(library, f"about_{name}").value.decode().split()
+        self._entry = ctypes.cast(getattr(library, f"enter_{name}"), ctypes.c_void_p)
+        self._needs_fibers, self._device, self.most_shared_bytes = needs_fibers == "1", _STATE.device, 48 << 10
+
+    ptr = property(lambda self: self)
+
+    def __call__(self, grid, block, args, shared_mem=0):
         assert self._device == _STATE.device, "a kernel of another device"
         assert type(grid) is type(block) is tuple and min(*grid, *block) > 0
-        assert grid[0] < 2**31 and grid[1] < 2**16 and block[0] * block[1] <= 256
-        words = b"".join(_word(*pair).ljust(8, b"\0") for pair in zip(types, args, strict=True))
+        assert grid[0] < 2**31 and grid[1] < 2**16 and block[0] * block[1] <= 1024
+        assert shared_mem <= self.most_shared_bytes and len(args) <= 512, "CUDA_ERROR_INVALID_VALUE"
+        words = b"".join(_word(*pair).ljust(8, b"\0") for pair in zip(self._types, args, strict=True))
+        _queue("launches", partial(self._run, words, (*grid, *block, shared_mem)))
+
+    def _run(self, words, geometry):
         values = ctypes.create_string_buffer(words)
-        places = (ctypes.c_void_p * len(args))(*range(start := ctypes.addressof(values), start + len(words), 8))
-        EVENTS["launches"] += 1
-        fault = self._run(entry, places, needs_fibers, *grid, *block)
+        start = ctypes.addressof(values)
+        places = (ctypes.c_void_p * len(self._types))(*range(start, start + len(words), 8))
+        fault = toolchain.grid_runner()(self._entry, places, self._needs_fibers, *geometry)
         assert fault is None, fault.decode()
+
+
+def _set_attribute(function, attribute, value):
+    assert attribute == 8 and value <= Device.attributes["MaxSharedMemoryPerBlockOptin"]
+    function.most_shared_bytes = value
+
+
+class Stream:
+    """Work runs at once, unless it is being captured. Then it is noted, with the work that it must wait for."""
+
+    def __init__(self, non_blocking=False):
+        self.ptr, self.graph, self.waits_for = id(self), None, frozenset()
+
+    def __enter__(self):
+        self._before, _STATE.stream = _STATE.stream, self
+        return self
+
+    def __exit__(self, *_):
+        _STATE.stream = self._before
+
+    def begin_capture(self):
+        self.graph = Graph()
+
+    def record(self):
+        return self.graph, self.waits_for
+
+    def wait_event(self, event):
+        self.graph, self.waits_for = event[0], self.waits_for | event[1]
+
+    def end_capture(self):
+        needed = {at for _, waits_for in self.graph.nodes for at in waits_for} | self.waits_for
+        assert len(needed) == len(self.graph.nodes), "cudaErrorStreamCaptureUnjoined"
+        return self.graph
+
+
+_DEFAULT_STREAM = Stream()
+
+
+def get_current_stream():
+    return _STATE.stream or _DEFAULT_STREAM
+
+
+class Graph:
+    def __init__(self):
+        self.nodes = []
+
+    def launch(self):
+        """The latest work that is ready goes first, so that a missing dependency spoils the result."""
+        EVENTS["graphs"] += 1
+        done = set()
+        while waiting := [at for at in range(len(self.nodes)) if at not in done]:
+            at = max(at for at in waiting if self.nodes[at][1] <= done)
+            self.nodes[at][0]()
+            done.add(at)
+
+
+def _queue(kind, work):
+    stream = get_current_stream()
+    if stream.graph is None:
+        EVENTS[kind] += 1
+        return work()
+    stream.graph.nodes.append((work, stream.waits_for))
+    stream.waits_for = frozenset([len(stream.graph.nodes) - 1])
 
 
 def _word(c_type, value):
@@ -218,17 +302,36 @@ def _gemm_batched(dtype, handle, transa, transb, m, n, k, alpha, a, lda, sa, b, 
         matrices = np.lib.stride_tricks.as_strided(first, (count, rows, columns), strides)
         return matrices.mT if transposed else matrices
 
+    def multiply():
+        out = stack(c, m, n, ldc, sc)
+        with np.errstate(all="ignore"):
+            product = alpha * (stack(a, m, k, lda, sa, transa) @ stack(b, k, n, ldb, sb, transb))
+            out[...] = product + beta * out if beta else product
+
     assert handle == _STATE.device + 1
-    EVENTS["products"] += 1
     alpha, beta = (stack(x, 1, 1, 1, 0, count=1).item() for x in (alpha, beta))
-    out = stack(c, m, n, ldc, sc)
-    with np.errstate(all="ignore"):
-        product = alpha * (stack(a, m, k, lda, sa, transa) @ stack(b, k, n, ldb, sb, transb))
-        out[...] = product + beta * out if beta else product
+    _queue("products", multiply)
 
 
 def _gemm(dtype, handle, transa, transb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
     _gemm_batched(dtype, handle, transa, transb, m, n, k, alpha, a, lda, 0, b, ldb, 0, beta, c, ldc, 0, 1)
+
+
+class _CublasFunction:
+    """As ctypes gives it."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __call__(self, *args):
+        for kind, value in zip(self.argtypes, args, strict=True):
+            assert (kind(value).value or 0) == value, "an argument doesn't fit its C type"
+        if "gemm" in self._name:
+            (_gemm_batched if "Batched" in self._name else _gemm)("f" if self._name[6] == "S" else "d", *args)
+
+
+class _Cublas:
+    __getitem__ = staticmethod(_CublasFunction)
 
 
 class Event:
@@ -263,15 +366,14 @@ def _quiet_unless_asked(function):
 def modules():
     """`cupy` and `cupyx`."""
     names = "zeros arange eye concatenate stack broadcast_to swapaxes where argmax take_along_axis triu cumsum cumprod"
-    cublas = {f"{x}gemm": partial(_gemm, dtype) for x, dtype in zip("sd", "fd")}
-    cublas |= {f"{x}gemmStridedBatched": partial(_gemm_batched, dtype) for x, dtype in zip("sd", "fd")}
     cuda = SimpleNamespace(
-        **{x.__name__: x for x in (Device, Event, Module, alloc)},
+        **{x.__name__: x for x in (Device, Event, Module, Stream, alloc, get_current_stream)},
         get_device_id=lambda: _STATE.device,
         get_cublas_handle=lambda: _STATE.device + 1,
         get_elapsed_time=lambda start, end: 1e3 * (end.time - start.time),
         compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
-        cublas=SimpleNamespace(CUBLAS_OP_N=0, CUBLAS_OP_T=1, **cublas),
+        cublas=None,
+        driver=SimpleNamespace(funcSetAttribute=_set_attribute),
         nvrtc=SimpleNamespace(getVersion=lambda: (0, 0)),
         runtime=SimpleNamespace(
             CUDARuntimeError=RuntimeError, getDeviceCount=lambda: 2, getDeviceProperties=lambda _: {"name": b"shim"}
@@ -300,6 +402,7 @@ def install():
         if reason := toolchain.missing_for_host():
             return reason
         sys.modules.update(modules())
+        importlib.import_module("stagejit.backends.cupy.cublas")._library = _Cublas
     try:
         importlib.import_module("stagejit.backends.cupy.runtime")
     except RuntimeError as error:

@@ -1,7 +1,8 @@
 // What the generated kernels use of CUDA, for a host compiler. It includes nothing, so that they compile quickly.
 #define __global__
 #define __device__
-#define __launch_bounds__(threads)
+#define __noinline__
+#define __launch_bounds__(...)
 #define __shared__ static  // blocks run one after another
 #define memcpy __builtin_memcpy
 
@@ -10,6 +11,7 @@ extern "C" {
 extern Dim threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 void let_others_run();
+unsigned long long exchange_in_warp(unsigned long long bits, unsigned lane_mask);
 void check_aligned(const void* address, unsigned size);
 #define UNARY(name) double name(double); float name##f(float);
 #define BINARY(name) double name(double, double); float name##f(float, float);
@@ -18,6 +20,15 @@ UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(lo
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan)
 UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
 BINARY(atan2) BINARY(pow) BINARY(hypot) BINARY(fmod) BINARY(copysign)
+double fma(double, double, double); float fmaf(float, float, float);
+}
+
+template <class T> T __shfl_xor_sync(unsigned, T value, unsigned lane_mask) {
+  unsigned long long bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = exchange_in_warp(bits, lane_mask);
+  memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 template <class T> T atomicAdd(T* at, T value) { check_aligned(at, sizeof(T)); T old = *at; *at += value; return old; }

@@ -20,6 +20,16 @@ ALL_DTYPES = sorted(DTYPES, key=str)
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-40, -1e30, np.inf, -np.inf, np.nan]
 
 
+@pytest.fixture(params=["1", "0"], ids=["tiles", "no tiles"])
+def both_schedules(request, monkeypatch):
+    monkeypatch.setenv("STAGEJIT_CUDA_TILES", request.param)
+
+
+@pytest.fixture
+def without_tiles(monkeypatch):
+    monkeypatch.setenv("STAGEJIT_CUDA_TILES", "0")
+
+
 def check(fn, *arrays):
     with np.errstate(all="ignore"):
         expected = fn(*arrays)
@@ -116,7 +126,7 @@ def scattering(primitive, rows):
 
 
 @pytest.mark.parametrize(("primitive", "ufunc"), [(scatter_add, np.add), (scatter_max, np.maximum)], ids=str)
-def test_threads_that_scatter_to_one_element_lose_nothing(primitive, ufunc):
+def test_threads_that_scatter_to_one_element_lose_nothing(primitive, ufunc, both_schedules):
     rng = np.random.default_rng(0)
     index = rng.integers(-5, 4, 100)
     updates = [rng.integers(-200, 200, (100, 3)).astype(dtype) for dtype in ALL_DTYPES]
@@ -130,7 +140,7 @@ def test_threads_that_scatter_to_one_element_lose_nothing(primitive, ufunc):
 
 
 @pytest.mark.parametrize("bad", [4, -5, 2**32, np.iinfo(np.int64).min])
-def test_an_index_out_of_range_touches_nothing_and_raises(bad):
+def test_an_index_out_of_range_touches_nothing_and_raises(bad, both_schedules):
     for fn in (lambda index, x: x[index], scattering(scatter_add, 4), scattering(scatter_max, 4)):
         compiled = on_hits(fn, "cupy")
         with pytest.raises(IndexError, match=f"index {bad} is out of bounds"):
@@ -151,7 +161,7 @@ def test_only_a_stage_that_can_fail_waits_for_the_device():
         on_hits(lambda n: n ** (n - 1), "cupy")(index)
 
 
-def test_products_of_any_layout():
+def test_products_of_any_layout(both_schedules):
     def products(a, b, stack):
         lefts = a, a[::-1], b.T, a[:, ::-1], np.broadcast_to(a[0], a.shape), a[:1], stack[1, :, ::2], stack[:, :, 2:6]
         rights = b, a.T, b[:, 1:4], b[:, :1], b[:, ::2], stack[::-1, :4]
@@ -160,18 +170,22 @@ def test_products_of_any_layout():
     arrays = normal(5, 4), normal(4, 5), normal(3, 6, 8)
     check(products, *arrays)
     check(products, *[(100 * x).astype(np.int8) for x in arrays])
+
+
+def test_cublas_reads_transposes_where_they_lie_and_adds_products_up(without_tiles):
+    arrays = normal(5, 4), normal(4, 5)
     compiled, (a, b) = on_hits(lambda a, b: a.T @ b.T + b @ a, "cupy"), on_device(*[x.astype("f") for x in arrays[:2]])
     with counting(products=2, launches=0):
         result = compiled(a, b)
     assert_close(result, arrays[0].T @ arrays[1].T + arrays[1] @ arrays[0], 1e-5)
 
 
-def test_a_long_integer_product_accumulates_in_two_passes():
+def test_a_long_integer_product_accumulates_in_two_passes(without_tiles):
     a = np.arange(60_000).reshape(2, -1)
     check(lambda a, b: a @ b + a[::-1] @ b, a, a.T % 7)
 
 
-def test_views_on_the_device_are_read_where_they_lie():
+def test_views_on_the_device_are_read_where_they_lie(both_schedules):
     def fn(x):
         return x + 1, x.sum(0), x.reshape(-1), x @ x.T, np.cumsum(x, 1), x[np.array([1, 0])]
 
@@ -184,7 +198,7 @@ def test_views_on_the_device_are_read_where_they_lie():
         assert_same(tripled(whole.T), 3 * host.T)
 
 
-def test_a_new_batch_size_needs_no_new_kernel():
+def test_a_new_batch_size_needs_no_new_kernel(both_schedules):
     def loss(x, w):
         return (np.tanh(x[1:] @ w) ** 2).sum(1).mean() + x[2:].sum()
 
@@ -205,7 +219,7 @@ def test_a_new_batch_size_needs_no_new_kernel():
     assert_same(step(compiled, 2), step(loss, 2))
 
 
-def test_wide_indices_and_small_grids_give_the_same_results(monkeypatch):
+def test_wide_indices_and_small_grids_give_the_same_results(monkeypatch, without_tiles):
     monkeypatch.setattr("stagejit.backends.cupy.loop_schedule._NARROW_LIMIT", 0)
     monkeypatch.setattr("stagejit.backends.cupy.loop_schedule._MOST_BLOCKS", 2)
     x = np.arange(7 * 130 * 3.0).reshape(7, 130, 3)
@@ -236,7 +250,7 @@ def test_a_singular_matrix_has_a_determinant_with_a_gradient_but_no_solution():
         on_hits(lambda a: np.linalg.cholesky(-a), "cupy")(a)
 
 
-def test_a_profile_counts_each_launch():
+def test_a_profile_counts_each_launch(without_tiles):
     x, w = on_device(normal(6, 4), normal(4, 5))
     rows = sj.compile(lambda x, w: np.tanh(x @ w), nderivs=0).profile(x, w).kernels
     assert {(row.name, row.flops, row.is_product) for row in rows} == {

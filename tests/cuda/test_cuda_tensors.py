@@ -1,7 +1,7 @@
 """Tensors that hold CuPy's arrays: the eager tape, devices, DLPack, and the benchmark that uses them."""
 
-import importlib
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -93,6 +93,7 @@ def test_a_tensor_shares_no_memory_with_the_array_that_it_came_from_or_went_to()
     for tensor in (made, imported, pickle.loads(pickle.dumps(made))):
         assert (tensor.device, tensor.tolist()) == ("cuda:0", [0.0, 1.0, 2.0])
     assert cupy.from_dlpack(made).get().tolist() == [0.0, 1.0, 2.0]
+    assert made.__dlpack__(copy=True) is not None  # CuPy itself refuses to copy within a device
 
 
 def test_a_cupy_array_as_an_argument_chooses_the_back_end():
@@ -188,17 +189,19 @@ def test_asking_without_cupy_or_a_device_says_what_to_install():
     assert all("CUDA Toolkit" in line and "libnvrtc" in line for line in lines[4:])
 
 
-def test_the_benchmark_checks_its_contestants_and_says_what_it_skips(monkeypatch, tmp_path, capsys):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    gpu = importlib.import_module("gpu")
-    monkeypatch.setattr("measuring.ROUND_SECONDS", 0)
-    monkeypatch.setitem(sys.modules, "torch", None)
-    options = "--workloads chain_8 --rounds 1 --contestants sj-whole sj-staged torch-eager --json"
-    monkeypatch.setattr(sys, "argv", ["gpu.py", *options.split(), str(tmp_path / "gpu.json")])
-    gpu.main()
-    saved, printed = json.loads((tmp_path / "gpu.json").read_text()), capsys.readouterr().out
-    rows = saved["workloads"]["chain_8"]
-    assert list(rows) == ["sj-whole", "sj-staged"] and all(x["error"] < 1e-12 < x["step_ms"] for x in rows.values())
-    assert printed.startswith(saved["card"]) and "skipping torch-eager" in printed and "geometric mean" not in printed
-    race = {name: {"sj-whole": {"step_ms": 1.0}, "jax-jit": {"step_ms": ms}} for name, ms in [("a", 8.0), ("b", 0.5)]}
-    assert "against jax-jit: geometric mean 2.00, worst 0.50" in gpu.summary(race)
+def test_the_benchmark_checks_its_contestants_and_counts_their_launches(tmp_path):
+    """Each contestant has a process of its own, so the stand-in is installed as each one starts."""
+    (tmp_path / "sitecustomize.py").write_text("import fake_cupy; fake_cupy.install()")
+    path = os.pathsep.join(map(str, [tmp_path, ROOT, ROOT / "tests" / "cuda"]))
+    command = [sys.executable, ROOT / "benchmarks" / "gpu.py", "--json", tmp_path / "gpu.json", "--rounds", "1"]
+    command += ["--workloads", "chain_8", "--scales", "2", "--contestants", "sj-whole", "sj-untiled", "sj-eager"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0 and "sj-whole against sj-untiled: geometric mean" in done.stdout, done.stderr
+    rows = json.loads((tmp_path / "gpu.json").read_text())["workloads"]["chain_8 x2"]
+    assert rows["sj-whole"]["launches"] == 1 < rows["sj-untiled"]["launches"]
+    assert all(row["error"] < 1e-12 and row["step_ms"] > 0 for row in rows.values())
+
+
+def test_a_zero_without_axes_keeps_its_sign_on_the_device():
+    assert np.signbit(sj.tensor(-0.0, device="cuda").item())
+    assert np.signbit(on_hits(lambda x, i: x[i], "cupy")(np.array([-0.0]), sj.tensor([0], device="cuda")).item())

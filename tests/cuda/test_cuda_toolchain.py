@@ -29,9 +29,9 @@ def steps_of(fn, *types):
 
 
 def for_device(steps, product):
-    from stagejit.backends.cupy.runtime import OPTIONS
+    from stagejit.backends.cupy.runtime import OPTIONS, module_source
 
-    source = "\n".join([PRELUDE, *dict.fromkeys(step.kernel.source for step in steps)])
+    source = module_source(dict.fromkeys(step.kernel for step in steps))
     return toolchain.compile_for_device(source, (*OPTIONS, "-arch=sm_90"), product)
 
 

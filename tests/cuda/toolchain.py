@@ -11,7 +11,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 KERNEL = re.compile(r"^extern \"C\" __global__ .*?(\w+)\(([^()]*)\) \{$(.*?)^\}", re.MULTILINE | re.DOTALL)
-_CHECKS = "-fsanitize=signed-integer-overflow,shift,integer-divide-by-zero,float-cast-overflow,bounds"
+_CHECKS = "-fsanitize=signed-integer-overflow,shift,integer-divide-by-zero,float-cast-overflow,bounds,alignment"
 
 
 def missing_for_host():
@@ -31,7 +31,7 @@ def nvrtc():
 
 
 def compile_for_device(source, options, product="PTX"):
-    """`product` is "PTX" or, if the options name a real architecture, "CUBIN"."""
+    """`product` is "PTX", "ProgramLog" or, if the options name a real architecture, "CUBIN"."""
     library, program = nvrtc(), ctypes.c_void_p()
 
     def fetch(what):
@@ -77,7 +77,7 @@ _LOADED = []
 def grid_runner():
     ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
     launch = load(_shared_object((HERE / "shim.cpp").read_text(), "-O1", "-fno-exceptions"), ctypes.RTLD_GLOBAL).launch
-    launch.restype, launch.argtypes = ctypes.c_char_p, [ctypes.c_void_p] * 2 + [ctypes.c_bool] + [ctypes.c_uint] * 4
+    launch.restype, launch.argtypes = ctypes.c_char_p, [ctypes.c_void_p] * 2 + [ctypes.c_bool] + [ctypes.c_uint] * 5
     return launch
 
 
@@ -87,9 +87,9 @@ def compile_for_host(source):
     for name, parameters, body in KERNEL.findall(source):
         types = [each.rpartition(" ")[0].replace("__restrict__", "").replace(" ", "") for each in parameters.split(",")]
         values = ", ".join(f"*({each.replace('const', '')}*)a[{at}]" for at, each in enumerate(types))
-        needs_fibers = int("__syncthreads" in body or "atomicCAS" in body)
+        needs_fibers = int(any(word in body for word in ("__syncthreads", "atomicCAS", " step_")))
         extras.append(f'extern "C" void enter_{name}(void** a) {{ {name}({values}); }}')
         extras.append(f'const char* about_{name} = "{needs_fibers} {" ".join(types)}";')
-    text = "\n".join([(HERE / "shim.h").read_text(), source, *extras])
+    text = "\n".join([(HERE / "shim.h").read_text(), source.replace("extern __shared__", 'extern "C"'), *extras])
     flags = "-O0 -w -ffp-contract=off -fno-builtin -fno-exceptions -fno-asynchronous-unwind-tables -nostdlib"
     return _shared_object(text, _CHECKS, *flags.split())

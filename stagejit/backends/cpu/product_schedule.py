@@ -16,7 +16,6 @@ from stagejit.fuse.loop_ir import (
     BATCH,
     COLUMNS,
     INNER,
-    LEFT,
     RIGHT,
     ROWS,
     Access,
@@ -26,9 +25,9 @@ from stagejit.fuse.loop_ir import (
     Product,
     Store,
     copy_loop,
+    product_as_loop,
 )
 from stagejit.ir.layout import Layout
-from stagejit.ir.scalar import Instruction
 from stagejit.ir.sizes import estimate, exact_quotient, least, most
 
 _MOST_ROWS = 12
@@ -62,15 +61,7 @@ def is_thin(product: Product) -> bool:
 
 
 def as_loop(product: Product) -> Loop:
-    dtype = product.operands[0].buffer.dtype
-    body = (
-        Instruction("load", dtype, (), LEFT),
-        Instruction("load", dtype, (), RIGHT),
-        Instruction("mul", dtype, (0, 1)),
-    )
-    return ThinProduct(
-        product.shape, product.operands, (product.stores[0]._replace(value=2),), product.reduced, body, cost=2
-    )
+    return ThinProduct(**vars(product_as_loop(product)))
 
 
 def relaid_right(product: Product, order: tuple[int, int]) -> tuple[Launch, Access]:

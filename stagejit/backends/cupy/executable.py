@@ -1,5 +1,6 @@
 """The "cupy" back end: a stage as launches on the current stream of its inputs' device."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,12 +12,15 @@ import numpy as np
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu.timing import describe
+from stagejit.backends.cupy.fused_kernel import Arguments, FusedKernel
+from stagejit.backends.cupy.graphs import Extent, is_worth_a_graph
 from stagejit.backends.cupy.plan import Plan
-from stagejit.backends.cupy.runtime import cupy
+from stagejit.backends.cupy.runtime import card_of, cupy
+from stagejit.backends.cupy.schedule import Part, fused_parts
 from stagejit.backends.interface import Executable, KernelCost
 from stagejit.errors import DeviceError
 from stagejit.fuse.launches import launches
-from stagejit.fuse.loop_ir import Launch, Product
+from stagejit.fuse.loop_ir import Access, Launch, Loop, Product
 from stagejit.ir.graph import Graph, Node, Value, with_sizes
 from stagejit.ir.interpreter import interpret
 from stagejit.ir.layout import Layout
@@ -51,11 +55,6 @@ def _with_strides(graph: Graph, strides: Sequence[Strides]) -> Graph:
     return replace(graph, inputs=inputs, nodes=(*(x for x in views if x.attrs["strides"] is not None), *graph.nodes))
 
 
-def _sized(launch: Launch, sizes: tuple[int, ...]) -> Launch:
-    fields = {name: value for name, value in vars(launch).items() if name not in ("body", "parameters")}
-    return replace(launch, **substitute(fields, sizes))
-
-
 def _is_one_number(array: np.ndarray) -> bool:
     return array.size == 1 or (array.size > 0 and not any(array.strides))
 
@@ -73,14 +72,23 @@ def _in_elements(value: Value, strides: Any, sizes: tuple[int, ...]) -> Strides:
 
 def upload(array: np.ndarray, blocking: bool = False) -> Any:
     """To the current device. Pinned memory is read after the call returns, by when its owner may have changed it."""
+    if not array.ndim:  # CuPy would fill it in as a number, which loses the sign of a zero
+        return upload(array[None], blocking)[0]
     return cupy.asarray(array if blocking else array.copy(), order="C", blocking=blocking)
 
 
+def _extent(value: Value, strides: Strides, sizes: tuple[int, ...]) -> Extent:
+    shape = substitute(value.shape, sizes)
+    spans = [(size - 1) * stride for size, stride in zip(shape, strides or Layout.dense(shape).strides)]
+    return Extent(value.dtype, sum(x for x in spans if x < 0), 0 if 0 in shape else 1 + sum(map(abs, spans)))
+
+
 class CupyExecutable:
-    def __init__(self, graph: Graph, fuse: bool) -> None:
-        self._graph, self._fuse = graph, fuse
+    def __init__(self, graph: Graph, fuse: bool, tiles: bool) -> None:
+        self._graph, self._fuse, self._tiles = graph, fuse, tiles
         self._constants: dict[tuple[int, int], tuple[np.ndarray, Any]] = {}
-        self._general: dict[tuple[Strides, ...], list[Launch]] = {}
+        self._launches = lru_cache(_PLANS_KEPT)(self._make_launches)
+        self._parts = lru_cache(_PLANS_KEPT)(self._make_parts)
         self._plan = lru_cache(_PLANS_KEPT)(self._make_plan)
 
     def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> list[Any]:
@@ -101,17 +109,18 @@ class CupyExecutable:
             return self._launch(arrays, sizes)[1]
 
     def _launch(
-        self, arrays: Sequence[Any], sizes: tuple[int, ...], after_step: Callable[[], None] | None = None
+        self, arrays: Sequence[Any], sizes: tuple[int, ...], after_part: Callable[[], None] | None = None
     ) -> tuple[Plan, list[Any]]:
         layouts = tuple([x.strides if isinstance(x, cupy.ndarray) else _is_one_number(x) for x in arrays])
-        plan, types = self._plan(cupy.cuda.get_device_id(), sizes, layouts)
+        device = cupy.cuda.get_device_id()
+        plan, types = self._plan(device, sizes, layouts)
         arguments = [
             x.data if type(layout) is tuple else _from_host(x, layout, at in plan.by_value)
             for at, (x, layout) in enumerate(zip(arrays, layouts))
         ]
         outputs = [cupy.ndarray(shape, dtype) for dtype, shape in types]
         try:
-            failed = plan.run([*arguments, *[x.data for x in outputs]], after_step)
+            failed = plan.run(device, [*arguments, *[x.data for x in outputs]], after_part)
         except np.linalg.LinAlgError as error:
             self._explain(arrays, sizes, error)
         if failed:
@@ -133,24 +142,35 @@ class CupyExecutable:
             return self._constants[device, id(array)][1]
 
         strides = tuple(_in_elements(value, layout, sizes) for value, layout in zip(graph.inputs, layouts))
-        numbers = [position for position, layout in enumerate(layouts) if layout is True]
-        plan = Plan(self._launches(strides, sizes), sizes, len(graph.inputs) + len(graph.outputs), numbers, constant)
+        numbers = frozenset(position for position, layout in enumerate(layouts) if layout is True)
+        all_strides = [*strides, *[None] * len(graph.outputs)]
+        extents = [_extent(value, each, sizes) for value, each in zip([*graph.inputs, *graph.outputs], all_strides)]
+
+        built_in = None if self._serves_any_size(strides, sizes) else sizes
+        work = self._launches(strides, built_in)
+        by_value = numbers - {x.buffer.argument for each in work for x in each.operands if _is_read_in_memory(each, x)}
+        parts = self._parts(device, strides, built_in, by_value)
+        if as_graph := is_worth_a_graph(parts, extents):
+            # A graph's kernels can't be given new values, so the numbers are copied to memory with the arrays.
+            parts, by_value = self._parts(device, strides, built_in, frozenset()), numbers
+        plan = Plan(parts, sizes, Arguments(len(graph.inputs), by_value), extents, as_graph, constant)
         return plan, [substitute(x.type, sizes) for x in graph.outputs]
 
-    def _launches(self, strides: tuple[Strides, ...], sizes: tuple[int, ...]) -> list[Launch]:
-        """Fusing before the sizes are known gives every size the same kernels."""
-        graph = _with_strides(self._graph, strides)
-        if not sizes:
-            return launches(graph, self._fuse)
+    def _serves_any_size(self, strides: tuple[Strides, ...], sizes: tuple[int, ...]) -> bool:
+        """Whether the launches that were fused before the sizes were known will do. They give all the same kernels."""
         with suppress(UndecidedError):
-            if (general := self._general.get(strides)) is None:
-                if len(self._general) >= _PLANS_KEPT:
-                    self._general.clear()
-                general = self._general[strides] = launches(graph, self._fuse)
-            sized = [_sized(launch, sizes) for launch in general]
-            if all(launch.points for launch in sized):
-                return sized
-        return launches(with_sizes(graph, sizes), self._fuse)
+            return all(0 not in substitute(shape, sizes) for shape in {x.shape for x in self._launches(strides, None)})
+        return False
+
+    def _make_launches(self, strides: tuple[Strides, ...], sizes: tuple[int, ...] | None) -> list[Launch]:
+        graph = _with_strides(self._graph, strides)
+        return launches(graph if sizes is None else with_sizes(graph, sizes), self._fuse)
+
+    def _make_parts(
+        self, device: int, strides: tuple[Strides, ...], sizes: tuple[int, ...] | None, by_value: frozenset[int]
+    ) -> Sequence[Part]:
+        work = self._launches(strides, sizes)
+        return fused_parts(work, Arguments(len(strides), by_value), card_of(device)) if self._tiles else work
 
     def profile(self, *arrays: Any) -> list[KernelCost]:
         device = next((x.data.device_id for x in arrays if isinstance(x, cupy.ndarray)), None)
@@ -169,10 +189,12 @@ class CupyExecutable:
         mark()
         plan, _ = self._launch(arrays, (), mark)
         events[-1].synchronize()
-        seconds = [0.0] * len(plan.launches)
-        for origin, (start, end) in zip(plan.origins, pairwise(events)):
-            seconds[origin] += cupy.cuda.get_elapsed_time(start, end) / 1e3
-        return [_cost(launch, time) for launch, time in zip(plan.launches, seconds)]
+        seconds = [cupy.cuda.get_elapsed_time(start, end) / 1e3 for start, end in pairwise(events)]
+        return [_cost(part, time) for part, time in zip(plan.parts, seconds)]
+
+
+def _is_read_in_memory(launch: Launch, access: Access) -> bool:
+    return bool(access.indirect) or not isinstance(launch, Loop)
 
 
 def _from_host(array: np.ndarray, is_one_number: Any, by_value: bool) -> Any:
@@ -182,11 +204,18 @@ def _from_host(array: np.ndarray, is_one_number: Any, by_value: bool) -> Any:
     return upload(array).data
 
 
-def _cost(launch: Launch, seconds: float) -> KernelCost:
-    name, operations = describe(launch)
-    moved = sum(launch.footprint(access) for access in launch.operands)
-    return KernelCost(name, seconds, operations * launch.points, moved, isinstance(launch, Product))
+def _cost(part: Part, seconds: float) -> KernelCost:
+    if isinstance(part, FusedKernel):
+        flops = sum(_cost(launch, 0).flops for launch in part.launches)
+        moved = sum(access.buffer.nbytes for access in part.operands)
+        return KernelCost(part.title, seconds, flops, moved, any(isinstance(x, Product) for x in part.launches))
+    name, operations = describe(part)
+    moved = sum(part.footprint(access) for access in part.operands)
+    return KernelCost(name, seconds, operations * part.points, moved, isinstance(part, Product))
 
 
 def cupy_backend(graph: Graph, results: int, fuse: bool) -> Executable:
-    return CupyExecutable(graph, fuse)
+    tiles = os.environ.get("STAGEJIT_CUDA_TILES") or "1"
+    if tiles not in ("0", "1"):
+        raise ValueError(f"STAGEJIT_CUDA_TILES must be 1 or 0, not {tiles!r}")
+    return CupyExecutable(graph, fuse, tiles=fuse and tiles == "1")

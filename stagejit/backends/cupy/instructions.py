@@ -10,6 +10,8 @@ typedef signed char i8; typedef short i16; typedef int i32; typedef long long i6
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; typedef unsigned long long u64;
 typedef double f64;
 template <class To, class From> __device__ inline To bitcast(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
+template <class T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
+extern __shared__ Vector<u8, 16> shared_memory[];
 """
 
 _I32, _I64, _U32, _U64 = map(np.dtype, ("i4", "i8", "u4", "u8"))

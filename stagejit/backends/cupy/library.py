@@ -20,7 +20,7 @@ from stagejit.ir.types import Type
 def _one_node(primitive: Primitive, types: tuple[Any, ...], attrs: tuple[Any, ...]) -> CupyExecutable:
     builder = GraphBuilder()
     output = builder(primitive, *[builder.input(Type(*each)) for each in types], **dict(attrs))
-    return CupyExecutable(builder.finish([output]), fuse=True)
+    return CupyExecutable(builder.finish([output]), fuse=True, tiles=False)
 
 
 def _view(primitive: Primitive, x: Any, attrs: Mapping[str, Any]) -> Any:

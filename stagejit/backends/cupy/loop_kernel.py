@@ -40,33 +40,15 @@ class LoopSpec(NamedTuple):
     team_axis: str  # of the block, along which threads share one output; empty without a reduction
 
 
-@cache
-def render(spec: LoopSpec) -> Kernel:
-    return _Renderer(spec).render()
+class PointRenderer:
+    """Renders what one thread does at one point of a loop. A subclass says which threads visit which points."""
 
-
-class _Renderer:
-    def __init__(self, spec: LoopSpec) -> None:
-        self.spec, self.fn = spec, KernelBuilder()
+    def __init__(self, spec: LoopSpec, fn: KernelBuilder, operands: Sequence[Expr], failed: Expr) -> None:
+        self.spec, self.fn, self.operands, self.failed = spec, fn, operands, failed
         self.unsigned = bits_of(spec.index_type)  # divides sooner
-        written = {store.operand for store in spec.stores}
-        self.operands = [
-            self.fn.operand(x.dtype, "" if x.by_value else "* __restrict__" if at in written else "const* __restrict__")
-            for at, x in enumerate(spec.operands)
-        ]
-        self.failed = self.fn.operand(FLAG, "*")
         self.kept, self.reduced = range(spec.kept), range(spec.kept, len(spec.walks[0]))
         self.reductions = [x for x in spec.stores if x.combine and spec.operands[x.operand].rows_from is None]
-
-    def render(self) -> Kernel:
-        fn = self.fn
-        outputs, origin = fn.number("outputs", self.unsigned), [literal(0, self.spec.index_type)] * len(self.spec.walks)
-        if self.reductions:
-            self._reduce(outputs, origin)
-        else:
-            with fn.grid_loop(outputs) as position:
-                self._point(self._advance(origin, position, self.kept), {})
-        return fn.finish()
+        self.origin = [literal(0, spec.index_type)] * len(spec.walks)
 
     def _advance(self, offsets: Sequence[Expr], position: Expr, axes: range) -> list[Expr]:
         """Each walk's offset, moved to a position that counts through `axes` in C order."""
@@ -92,56 +74,11 @@ class _Renderer:
     def _combine(self, store: Store, total: Expr, term: Expr) -> None:
         self.fn.assign(total, compute(self.fn, str(store.combine), total.dtype, total, term.to(total.dtype)))
 
-    def _reduce(self, outputs: Expr, origin: list[Expr]) -> None:
-        """A team of threads shares each output. Each row of the grid reduces a share of the terms to its own copy."""
-        fn, along = self.fn, self.spec.team_axis
-        across = "y" if along == "x" else "x"
-        with fn.loop(f"blockIdx.x * blockDim.{across}", outputs, f"gridDim.x * blockDim.{across}") as first:
-            position = fn.let(self.unsigned, f"{first} + threadIdx.{across}")
-            is_real = fn.let(BOOL, f"{position} < {outputs}")  # the others still have to meet the barriers
-            offsets = self._advance(origin, fn.let(self.unsigned, f"{is_real} ? {position} : 0"), self.kept)
-            totals = {store: self._identity(store, wide=True) for store in self.reductions}
-            with fn.block(f"if ({is_real})"):
-                self._accumulate(offsets, totals)
-            totals = self._across_team(totals)
-            with fn.block(f"if ({is_real} && threadIdx.{along} == 0)"):
-                for store, total in totals.items():
-                    offset = offsets[self.spec.operands[store.operand].walk]
-                    target = element(self.operands[store.operand], f"blockIdx.y * {outputs} + {offset}")
-                    if store.accumulates:
-                        self._combine(store, target, total)
-                    else:
-                        fn.assign(target, total)
-
-    def _accumulate(self, offsets: list[Expr], totals: dict[Store, Expr]) -> None:
-        """A long sum is made of short ones, which are added up in float64."""
-        fn, along = self.fn, self.spec.team_axis
-        terms, step = fn.number("terms", self.unsigned), fn.let(self.unsigned, f"gridDim.y * blockDim.{along}")
-        length = fn.let(self.unsigned, f"{_TERMS_PER_BLOCK} * {step}")
-        with fn.loop(f"blockIdx.y * blockDim.{along} + threadIdx.{along}", terms, length) as start:
-            stop = compute(fn, "minimum", self.unsigned, compute(fn, "add", self.unsigned, start, length), terms)
-            parts = {store: self._identity(store) for store in totals}
-            with fn.loop(start, stop, step) as term:
-                self._point(self._advance(offsets, term, self.reduced), parts)
-            for store, total in totals.items():
-                self._combine(store, total, parts[store])
-
-    def _across_team(self, totals: dict[Store, Expr]) -> dict[Store, Expr]:
-        """A tree in shared memory. The results are right in the team's first thread."""
-        fn, along = self.fn, self.spec.team_axis
-        thread = fn.let(self.unsigned, "threadIdx.y * blockDim.x + threadIdx.x")
-        arrays = {store: fn.shared(total.dtype) for store, total in totals.items()}
-        own = {store: element(array, thread) for store, array in arrays.items()}
-        for store, total in totals.items():
-            fn.assign(own[store], total)
-        with fn.block(f"for (u32 distance = blockDim.{along} / 2; distance; distance /= 2)"):
-            fn.emit("__syncthreads();")
-            with fn.block(f"if (threadIdx.{along} < distance)"):
-                partner = f"{thread} + distance" + (" * blockDim.x" if along == "y" else "")
-                for store, array in arrays.items():
-                    self._combine(store, own[store], element(array, partner))
-        fn.emit("__syncthreads();")  # before the next outputs overwrite the arrays
-        return own
+    def _store_total(self, store: Store, target: Expr, total: Expr) -> None:
+        if store.accumulates:
+            self._combine(store, target, total)
+        else:
+            self.fn.assign(target, total)
 
     def _point(self, offsets: list[Expr], totals: dict[Store, Expr]) -> None:
         fn = self.fn
@@ -190,3 +127,76 @@ class _Renderer:
         inside = fn.let(BOOL, f"{row} >= 0 && {row} < {rows}")
         self._require(inside)
         return element(array, f"{offsets[operand.walk]} + {row.to(self.spec.index_type)} * {stride}"), inside
+
+
+@cache
+def render(spec: LoopSpec) -> Kernel:
+    return _KernelRenderer(spec).render()
+
+
+class _KernelRenderer(PointRenderer):
+    def __init__(self, spec: LoopSpec) -> None:
+        fn, written = KernelBuilder(), {store.operand for store in spec.stores}
+        operands = [
+            fn.operand(x.dtype, "" if x.by_value else "* __restrict__" if at in written else "const* __restrict__")
+            for at, x in enumerate(spec.operands)
+        ]
+        super().__init__(spec, fn, operands, fn.operand(FLAG, "*"))
+
+    def render(self) -> Kernel:
+        fn = self.fn
+        outputs = fn.number("outputs", self.unsigned)
+        if self.reductions:
+            self._reduce(outputs)
+        else:
+            with fn.grid_loop(outputs) as position:
+                self._point(self._advance(self.origin, position, self.kept), {})
+        return fn.finish()
+
+    def _reduce(self, outputs: Expr) -> None:
+        """A team of threads shares each output. Each row of the grid reduces a share of the terms to its own copy."""
+        fn, along = self.fn, self.spec.team_axis
+        across = "y" if along == "x" else "x"
+        with fn.loop(f"blockIdx.x * blockDim.{across}", outputs, f"gridDim.x * blockDim.{across}") as first:
+            position = fn.let(self.unsigned, f"{first} + threadIdx.{across}")
+            is_real = fn.let(BOOL, f"{position} < {outputs}")  # the others still have to meet the barriers
+            offsets = self._advance(self.origin, fn.let(self.unsigned, f"{is_real} ? {position} : 0"), self.kept)
+            totals = {store: self._identity(store, wide=True) for store in self.reductions}
+            with fn.block(f"if ({is_real})"):
+                self._accumulate(offsets, totals)
+            totals = self._across_team(totals)
+            with fn.block(f"if ({is_real} && threadIdx.{along} == 0)"):
+                for store, total in totals.items():
+                    offset = offsets[self.spec.operands[store.operand].walk]
+                    target = element(self.operands[store.operand], f"blockIdx.y * {outputs} + {offset}")
+                    self._store_total(store, target, total)
+
+    def _accumulate(self, offsets: list[Expr], totals: dict[Store, Expr]) -> None:
+        """A long sum is made of short ones, which are added up in float64."""
+        fn, along = self.fn, self.spec.team_axis
+        terms, step = fn.number("terms", self.unsigned), fn.let(self.unsigned, f"gridDim.y * blockDim.{along}")
+        length = fn.let(self.unsigned, f"{_TERMS_PER_BLOCK} * {step}")
+        with fn.loop(f"blockIdx.y * blockDim.{along} + threadIdx.{along}", terms, length) as start:
+            stop = compute(fn, "minimum", self.unsigned, compute(fn, "add", self.unsigned, start, length), terms)
+            parts = {store: self._identity(store) for store in totals}
+            with fn.loop(start, stop, step) as term:
+                self._point(self._advance(offsets, term, self.reduced), parts)
+            for store, total in totals.items():
+                self._combine(store, total, parts[store])
+
+    def _across_team(self, totals: dict[Store, Expr]) -> dict[Store, Expr]:
+        """A tree in shared memory. The results are right in the team's first thread."""
+        fn, along = self.fn, self.spec.team_axis
+        thread = fn.let(self.unsigned, "threadIdx.y * blockDim.x + threadIdx.x")
+        arrays = {store: fn.shared(total.dtype) for store, total in totals.items()}
+        own = {store: element(array, thread) for store, array in arrays.items()}
+        for store, total in totals.items():
+            fn.assign(own[store], total)
+        with fn.block(f"for (u32 distance = blockDim.{along} / 2; distance; distance /= 2)"):
+            fn.emit("__syncthreads();")
+            with fn.block(f"if (threadIdx.{along} < distance)"):
+                partner = f"{thread} + distance" + (" * blockDim.x" if along == "y" else "")
+                for store, array in arrays.items():
+                    self._combine(store, own[store], element(array, partner))
+        fn.emit("__syncthreads();")  # before the next outputs overwrite the arrays
+        return own

@@ -1,14 +1,13 @@
 """Matrix products: cuBLAS for floats, and a generated reduction for the rest."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.backends.cupy.runtime import cupy
-from stagejit.fuse.loop_ir import COLUMNS, INNER, LEFT, RIGHT, ROWS, Access, Buffer, Loop, Product, Store, copy_loop
+from stagejit.backends.cupy import cublas
+from stagejit.fuse.loop_ir import COLUMNS, INNER, ROWS, Access, Buffer, Loop, Product, copy_loop, product_as_loop
 from stagejit.ir.layout import Layout
-from stagejit.ir.scalar import Instruction
 
 _INT_LIMIT = 1 << 31  # cuBLAS takes extents as C ints
 
@@ -35,34 +34,30 @@ class GemmStep(NamedTuple):
     shape: tuple[int, ...]
     matrices: tuple[_Matrix, ...]  # the result, the left factor, the right one
     accumulates: bool
+    workspace: Buffer | None = None  # the plan gives it
 
     @property
     def operands(self) -> tuple[Access, ...]:
-        return tuple(x.access for x in self.matrices)
+        return (*(x.access for x in self.matrices), *([Access(self.workspace, ())] if self.workspace else []))
 
-    def bind(self, _functions: Mapping[Any, Any]) -> Callable[..., None]:
-        cublas, handle = cupy.cuda.cublas, cupy.cuda.get_cublas_handle  # a handle belongs to one thread
+    @property
+    def written(self) -> frozenset[Buffer]:
+        return frozenset([self.operands[0].buffer])
+
+    def bind(self) -> Callable[..., None]:
         (batch, rows, columns, inner), (_, a, b), dtype = self.shape, self.matrices, self.operands[0].buffer.dtype
-        gemm = getattr(cublas, f"{'s' if dtype.itemsize == 4 else 'd'}gemm{'StridedBatched' if batch > 1 else ''}")
+        gemm = cublas.gemm(dtype, batched=batch > 1)
         factors = np.array([1, self.accumulates], dtype)
         alpha, beta = factors.ctypes.data, factors[1:].ctypes.data
         # cuBLAS is column-major, so it computes the transposed result from the factors in the other order.
-        ops = [cublas.CUBLAS_OP_T if x.transposed else cublas.CUBLAS_OP_N for x in (b, a)]
-        head = (*ops, columns, rows, inner, alpha)
+        head = (b.transposed, a.transposed, columns, rows, inner, alpha)
         after_c, after_a, after_b = ((x.leading, x.access.strides[0])[: 1 + (batch > 1)] for x in self.matrices)
         after_c += (batch,) * (batch > 1)
 
-        def multiply(out: Any, left: Any, right: Any, _alive: np.ndarray = factors) -> None:
-            gemm(handle(), *head, right.ptr, *after_b, left.ptr, *after_a, beta, out.ptr, *after_c)
+        def multiply(out: Any, left: Any, right: Any, workspace: Any, _alive: np.ndarray = factors) -> None:
+            gemm(cublas.handle(workspace), *head, right.ptr, *after_b, left.ptr, *after_a, beta, out.ptr, *after_c)
 
         return multiply
-
-
-def _as_loop(product: Product) -> Loop:
-    dtype = product.operands[0].buffer.dtype
-    loads = [Instruction("load", dtype, immediate=operand) for operand in (LEFT, RIGHT)]
-    store = Store(0, 2, "add", product.stores[0].accumulates)
-    return Loop(product.shape, product.operands, (store,), (INNER,), (*loads, Instruction("mul", dtype, (0, 1))))
 
 
 def schedule_product(product: Product) -> list[Loop | GemmStep]:
@@ -70,7 +65,7 @@ def schedule_product(product: Product) -> list[Loop | GemmStep]:
     shape, (out, left, right) = product.shape, product.operands
     result = _as_matrix(out, shape, ROWS, COLUMNS)
     if out.buffer.dtype.kind != "f" or max(shape) >= _INT_LIMIT or result is None or result.transposed:
-        return [_as_loop(product)]
+        return [product_as_loop(product)]
     copies: list[Loop] = []
     matrices = [result]
     for access, outer, inner in ((left, ROWS, INNER), (right, INNER, COLUMNS)):

@@ -1,16 +1,17 @@
 """Library calls, by CuPy's own scans, sorting and linear algebra."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.backends.cupy.loop_schedule import KernelStep, flat_geometry
+from stagejit.backends.cupy.loop_schedule import flat_geometry
 from stagejit.backends.cupy.runtime import cupy
 from stagejit.backends.cupy.source import Kernel, KernelBuilder, element
+from stagejit.backends.cupy.steps import KernelStep
 from stagejit.errors import UnsupportedError
 from stagejit.fuse.loop_ir import Access, Routine
 from stagejit.ir.types import FLOAT64, INT64
@@ -59,7 +60,7 @@ class RoutineStep(NamedTuple):
     def operands(self) -> tuple[Access, ...]:
         return self.routine.operands
 
-    def bind(self, _functions: Mapping[Any, Any]) -> Callable[..., None]:
+    def bind(self) -> Callable[..., None]:
         routine, function = self.routine, _FUNCTIONS[self.routine.name]
         batch = routine.shape if routine.points > 1 else ()  # CuPy's batched routines suit only small matrices
         types = [((*batch, *core), access.buffer.dtype) for core, access in zip(routine.cores, routine.operands)]
@@ -95,7 +96,8 @@ def schedule_routine(routine: Routine) -> KernelStep | RoutineStep:
         _, (length,), (width,) = routine.cores
         kernel = _search_kernel(routine.operands[1].buffer.dtype, routine.attrs["right"])
         total = math.prod([*routine.shape, width])
-        return KernelStep(routine.operands, kernel, *flat_geometry(total), tuple(map(np.int64, (total, width, length))))
+        numbers = tuple(map(np.int64, (total, width, length)))
+        return KernelStep(routine.operands, routine.written, kernel, *flat_geometry(total), numbers)
     if routine.name not in _FUNCTIONS:
         raise UnsupportedError(f"the cupy back end has no routine {routine.name!r}")
     return RoutineStep(routine)

@@ -2,17 +2,20 @@
 
 import hashlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu import disk_cache
 from stagejit.backends.cupy.instructions import PRELUDE
 from stagejit.backends.cupy.source import Kernel
+from stagejit.backends.cupy.tiling import Card
 from stagejit.errors import DeviceError
 
 # Without contraction a value has the same bits in every kernel that computes it, which the mask of `max` relies on.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
+_MOST_DYNAMIC_SHARED_BYTES = 8  # the driver's number for this attribute of a kernel
 
 _loaded: dict[tuple[int, str], Any] = {}
 _lock = threading.Lock()
@@ -48,6 +51,12 @@ def _import_cupy() -> Any:
 cupy = _import_cupy()
 
 
+@cache
+def card_of(device: int) -> Card:
+    attributes = cupy.cuda.Device(device).attributes
+    return Card(attributes["MultiProcessorCount"], attributes["MaxSharedMemoryPerBlockOptin"])
+
+
 def load_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, Any]:
     """Their functions on the current device. Those that are new to it are compiled in one batch."""
     cuda, distinct = cupy.cuda, dict.fromkeys(kernels)
@@ -56,12 +65,21 @@ def load_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, Any]:
         if new := {kernel.name: kernel for kernel in distinct if (device, kernel.name) not in _loaded}:
             module = cuda.Module()
             module.load(_machine_code(list(new.values())))
-            _loaded.update({(device, name): module.get_function(name) for name in new})
+            for name, kernel in new.items():
+                function = module.get_function(name)
+                if kernel.callees:  # a kernel has to ask for more than 48 KiB of shared memory
+                    cuda.driver.funcSetAttribute(function.ptr, _MOST_DYNAMIC_SHARED_BYTES, card_of(device).shared_bytes)
+                _loaded[device, name] = function
     return {kernel: _loaded[device, kernel.name] for kernel in distinct}
 
 
+def module_source(kernels: Sequence[Kernel]) -> str:
+    callees = dict.fromkeys(callee for kernel in kernels for callee in kernel.callees)
+    return "\n".join([PRELUDE, *callees, *(kernel.source for kernel in kernels)])
+
+
 def _machine_code(kernels: list[Kernel]) -> bytes:
-    cuda, source = cupy.cuda, "\n".join([PRELUDE, *(kernel.source for kernel in kernels)])
+    cuda, source = cupy.cuda, module_source(kernels)
     target = cuda.Device().compute_capability, cuda.nvrtc.getVersion(), OPTIONS
     key = hashlib.sha256(f"{target}{source}".encode()).hexdigest()
     if (code := disk_cache.read(key)) is None:

@@ -1,14 +1,17 @@
 """A small typed builder of CUDA C."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
-THREADS = 256  # in a block, at most
+THREADS = 256  # in a block of a kernel that runs one loop, at most
+WARP = 32
+U32 = np.dtype(np.uint32)
+VECTOR_BYTES = 16  # the most that a thread loads with one instruction
 
 
 def c_type(dtype: np.dtype) -> str:
@@ -54,10 +57,15 @@ class Kernel(NamedTuple):
     name: str
     source: str
     numbers: tuple[Expr, ...]
+    callees: tuple[str, ...] = ()  # the source of each device function that it calls
 
 
 class KernelBuilder:
-    def __init__(self) -> None:
+    """Builds a kernel or a device function. The numbers that are `known` are built in, and aren't parameters."""
+
+    def __init__(self, known: Mapping[str, object] | None = None) -> None:
+        self._known = known or {}
+        self._callees: dict[str, None] = {}
         self._operands: list[str] = []
         self._numbers: dict[Expr, None] = {}
         self._lines: list[str] = []
@@ -72,6 +80,8 @@ class KernelBuilder:
 
     def number(self, name: str, dtype: np.dtype) -> Expr:
         """A parameter, declared when it is first used."""
+        if name in self._known:
+            return Expr(f"({c_type(dtype)})({self._known[name]})", dtype)
         self._numbers[Expr(name, dtype)] = None
         return Expr(name, dtype)
 
@@ -79,9 +89,17 @@ class KernelBuilder:
         self._lines.append("  " * self._depth + statement)
 
     def let(self, dtype: np.dtype, value: object) -> Expr:
+        return self.declare(c_type(dtype), dtype, value)
+
+    def declare(self, declared_type: str, dtype: np.dtype, value: object) -> Expr:
+        """A variable that is made of elements of `dtype`, such as a pointer or a vector."""
         made = Expr(f"v{next(self._names)}", dtype)
-        self.emit(f"{c_type(dtype)} {made} = {value};")
+        self.emit(f"{declared_type} {made} = {value};")
         return made
+
+    def call(self, function: Kernel, arguments: Sequence[object]) -> None:
+        self._callees[function.source] = None
+        self.emit(f"{function.name}({', '.join(map(str, arguments))});")
 
     def assign(self, target: Expr, value: Expr) -> None:
         self.emit(f"{target} = {value.to(target.dtype)};")
@@ -110,12 +128,20 @@ class KernelBuilder:
         """The threads of the grid take the positions in turn."""
         return self.loop("blockIdx.x * blockDim.x + threadIdx.x", stop, "gridDim.x * blockDim.x")
 
-    def finish(self) -> Kernel:
+    def finish(self, threads: int = THREADS, blocks: int | None = None) -> Kernel:
+        """A kernel whose registers leave room for `blocks` blocks of `threads` on one multiprocessor."""
+        bounds = f"{threads}, {blocks}" if blocks else threads
+        return self._finish(f'extern "C" __global__ void __launch_bounds__({bounds})', "kernel")
+
+    def finish_function(self) -> Kernel:
+        """A device function. It is never inlined, so a kernel that calls it a hundred times compiles it once."""
+        return self._finish("__device__ __noinline__ void", "step")
+
+    def _finish(self, qualifiers: str, prefix: str) -> Kernel:
         parameters = [*self._operands, *(f"{c_type(x.dtype)} {x}" for x in self._numbers)]
         text = "\n".join([f"({', '.join(parameters)}) {{", *self._lines, "}"])
-        name = f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
-        source = f'extern "C" __global__ void __launch_bounds__({THREADS}) {name}{text}'
-        return Kernel(name, source, tuple(self._numbers))
+        name = f"{prefix}_{hashlib.sha256((qualifiers + text).encode()).hexdigest()[:24]}"
+        return Kernel(name, f"{qualifiers} {name}{text}", tuple(self._numbers), tuple(self._callees))
 
 
 def element(array: Expr, index: object) -> Expr:
