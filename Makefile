@@ -2,13 +2,15 @@
 
 PYTHON ?= python3
 JOBS ?= 2
+GPU_JOBS ?= auto
 RESULTS ?= build/bench
 CHART ?= $(RESULTS)/performance.png
 
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor bench-sizes bench-deepxde
+BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor bench-sizes bench-deepxde \
+	bench-threads bench-launches
 
 .PHONY: help demo test lint bench bench-report $(BENCHMARKS) has-gpu test-gpu bench-gpu
 # Two installs would share one environment, and two benchmarks the same cores.
@@ -57,6 +59,12 @@ bench-sizes: $(VENV)/bench.stamp
 bench-deepxde: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/deepxde_burgers.py
 
+bench-threads: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/threads.py --json $(RESULTS)/threads.json
+
+bench-launches: $(VENV)/dev.stamp
+	$(BIN)/python benchmarks/launches.py
+
 bench-report: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/report.py $(RESULTS)/workloads.json $(RESULTS)/more_workloads.json \
 		--first-calls $(RESULTS)/first_calls.json --scaling $(RESULTS)/scaling.json --floor $(RESULTS)/floor.json \
@@ -70,10 +78,10 @@ has-gpu:
 	@$(ON_GPU) benchmarks/gpu.py --card
 
 test-gpu: has-gpu
-	STAGEJIT_TEST_BACKENDS=cupy JAX_PLATFORMS=cpu $(ON_GPU) -m pytest --continue-on-collection-errors $(PYTEST_FLAGS)
+	STAGEJIT_TEST_BACKENDS=cupy JAX_PLATFORMS=cpu $(ON_GPU) -m pytest -m gpu -n $(GPU_JOBS) $(PYTEST_FLAGS)
 
 bench-gpu: has-gpu
-	$(ON_GPU) benchmarks/gpu.py --json $(RESULTS)/gpu.json
+	$(ON_GPU) benchmarks/gpu.py --json $(RESULTS)/gpu.json $(GPU_FLAGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \

@@ -33,5 +33,13 @@ def pytest_configure(config):
         patch.setenv("JAX_ENABLE_X64", "1")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks what `make test-gpu` runs: the files that are about CUDA, and each other test's turn on "cupy"."""
+    for item in items:
+        if "cuda" in item.path.name or "cupy" in item.name.partition("[")[2]:
+            item.add_marker(pytest.mark.gpu)
+
+
 def pytest_collection_finish():
     gc.freeze()

@@ -150,5 +150,12 @@ CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
 }
 
 
+# These differ from the ones above only on a GPU.
+GPU_CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
+    "sj-untiled": partial(stagejit, mode="whole"),
+    "torch-graphs": partial(torch_compile, mode="reduce-overhead"),
+}
+
+
 def takes_part(contestant: str, workload: Workload) -> bool:
     return contestant != "jax-scan" or workload.loss in SCANNED

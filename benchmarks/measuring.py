@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from contestants import CONTESTANTS
+from contestants import CONTESTANTS, GPU_CONTESTANTS
 from workloads import Arrays, Workload
 
+TOLERANCE = {"float32": 1e-3, "float64": 1e-9}
 BATCHES = 3
 ROUND_SECONDS = 0.25
 KEEP_PAGES = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.arena_max=1"
@@ -28,7 +29,8 @@ class Trial:
     """One contestant's step on one workload, with inputs that are the same for every contestant."""
 
     def __init__(self, workload: Workload, contestant: str) -> None:
-        self.step, convert, arrange = CONTESTANTS[contestant](workload)
+        self.tolerance = TOLERANCE[workload.dtype]
+        self.step, convert, arrange = (CONTESTANTS | GPU_CONTESTANTS)[contestant](workload)
 
         def prepare(arrays: Arrays) -> list[Any]:
             return [convert(a.astype(workload.dtype) if a.dtype.kind == "f" else a) for a in arrays]
@@ -54,6 +56,10 @@ class Trial:
         loss, gradients = self.step(self.params, self.batches[1])
         parts = [np.zeros(p.shape) if g is None else np.asarray(g) for p, g in zip(self.params, gradients)]
         return float(loss), np.concatenate([part.ravel() for part in parts])
+
+    def last_figures(self) -> dict[str, float]:
+        """What is measured once the timing is over."""
+        return {"peak_mb": peak_mb()}
 
 
 def peak_mb() -> float:

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import workloads
-from workloads import Workload, layers, normals
+from workloads import Arrays, Workload, layers, normals
 
 
 def pinn_rows(scale: int) -> Workload:
@@ -26,3 +27,28 @@ WORKLOADS = {
     "pinn_depth": pinn_depth,
     "lstm_steps": partial(lstm_batch, axis="steps"),
 }
+
+
+def with_more_rows(workload: Workload, scale: int) -> Workload:
+    """Any of the workloads or the equations, with its batch `scale` times as tall."""
+
+    def batch(rng: np.random.Generator) -> Arrays:
+        draws = [workload.batch(rng) for _ in range(scale)]
+        if workload.batch is not workloads.atoms:
+            return [np.concatenate(arrays) for arrays in zip(*draws)]
+        # Several clusters of atoms, each of whose pairs name its own.
+        positions, first, second, centres, forces = map(np.array, zip(*draws))
+        starts = positions.shape[1] * np.arange(scale)[:, None]
+        return [
+            np.vstack(positions),
+            (first + starts).ravel(),
+            (second + starts).ravel(),
+            centres[0],
+            np.vstack(forces),
+        ]
+
+    def params(rng: np.random.Generator) -> Arrays:
+        """The chain has one parameter for each row."""
+        return [np.tile(x, scale) if workload.unit is workloads.chain else x for x in workload.params(rng)]
+
+    return replace(workload, params=params, batch=batch)
