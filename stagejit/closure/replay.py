@@ -202,9 +202,14 @@ class Replay:
 
     def _finish(self, outputs: list[str]) -> None:
         source, traced = self.source, self.traced
-        for update in traced.updates:
-            target = self._operands[update.operand].handle
-            source.line(source.call(_commit, target, outputs[update.output], str(update.recorded)))
+        commits = "; ".join(
+            source.call(_commit, self._operands[x.operand].handle, outputs[x.output], str(x.recorded))
+            for x in traced.updates
+        )
+        if commits:
+            # Ctrl-C must not leave a model half updated, and making an update twice does no harm.
+            source.line(f"try: {commits}")
+            source.line(f"except KeyboardInterrupt: {commits}; raise")
         names: dict[Result, str] = {}
 
         def name(result: Any) -> str:

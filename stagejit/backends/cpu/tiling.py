@@ -21,6 +21,7 @@ from stagejit.ir.sizes import estimate, exact_quotient, least, most
 
 _TILE_UNIT = 48  # a multiple of the product kernel's block heights and of the vector widths
 _MOST_TILE_ROWS = 96 * _TILE_UNIT
+_MOST_TILE_CYCLES = 100_000_000  # after Ctrl-C, a thread stops only between a tile's steps
 _NARROW = 4  # rows of up to this many elements are stored column by column, so that rows fill the lanes
 
 
@@ -73,7 +74,8 @@ def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target
     row_bytes = plan_arena(steps, local)[1] + streamed // estimate(rows) + 1
     if all(isinstance(launch, Pack) for launch in launches):
         row_bytes = 1  # nothing is read twice, so a thread takes its share in one go
-    tile = _tile_sizes(rows, parts, row_bytes, any(isinstance(launch, Product) for launch in launches))
+    most_rows = min(_MOST_TILE_ROWS, int(_MOST_TILE_CYCLES * estimate(rows) / (work + 1)))
+    tile = _tile_sizes(rows, parts, row_bytes, most_rows, any(isinstance(launch, Product) for launch in launches))
     if parts == 1 and tile.usual >= most(rows):
         yield _serial(launches)
         return
@@ -92,8 +94,8 @@ def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target
     yield _serial(list(sums.totals))
 
 
-def _tile_sizes(rows: int, parts: int, row_bytes: int, has_products: bool) -> TileSizes:
-    usual = min(core_cache_bytes() // 2 // row_bytes, _MOST_TILE_ROWS)
+def _tile_sizes(rows: int, parts: int, row_bytes: int, most_rows: int, has_products: bool) -> TileSizes:
+    usual = min(core_cache_bytes() // 2 // row_bytes, most_rows)
     if has_products or usual >= _TILE_UNIT:
         usual = max(1, usual // _TILE_UNIT) * _TILE_UNIT
     else:
