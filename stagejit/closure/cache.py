@@ -5,17 +5,21 @@ import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagejit.backends.counters import TOTALS
+from stagejit.closure.captured.hazards import UnguardableError
 from stagejit.closure.captured.state import CapturedState
+from stagejit.closure.captured.watching import CannotWatchError
 from stagejit.closure.guards import Miss
 from stagejit.closure.replay import Fallback, Replay
 from stagejit.closure.signature import Signature
+from stagejit.eager.tensor import Tensor
 from stagejit.errors import user_line
 from stagejit.stages.stage import Options
 from stagejit.trace import MustNotVaryError, trace_function
 from stagejit.tracing.records import NeedsEagerError, Place, Traced
+from stagejit.trees import flatten
 
 _MOST_KEPT = 64  # families, and traces in one family
 _RECENT_TRACES = 4
@@ -23,6 +27,14 @@ _VALUES_BEFORE_A_NUMBER_VARIES = 3  # two are as likely to be a flag or an expon
 # How many traces are free, for one signature and in all. More are earned by hits, and slowly by eager calls.
 _TRACES_PER_SIGNATURE, _TRACES_IN_ALL = 8, 100
 _HITS_PER_TRACE, _EAGER_CALLS_BEFORE_A_TRACE = 100, 1000
+
+
+class _Refusal(NamedTuple):
+    """A path through the function that depends on something unguardable. Its other paths may still compile."""
+
+    sizes_and_numbers: Any
+    check_state: Callable[[], Miss | None]
+    fallback: Fallback
 
 
 @dataclass
@@ -35,6 +47,7 @@ class _Family:
     traces: Counter[Any] = field(default_factory=Counter)
     unreplayable: str | None = None  # why the last trace could not be kept
     eager_only: Fallback | None = None
+    refusals: list[_Refusal] = field(default_factory=list)
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay | None:
         replays = sorted(self.replays, key=_specific_first)
@@ -64,6 +77,7 @@ class TraceCache:
         self._lock = threading.RLock()
         self._latest: Signature | None = None
         self._eager_calls = 0
+        self._has_warned = False
         self._used: tuple[Replay, ...] = ()
         self.recent: tuple[Replay, ...] = ()  # worth trying before a call's signature is worked out
         self.retraces: deque[str] = deque(maxlen=_MOST_KEPT)
@@ -111,6 +125,9 @@ class TraceCache:
     ) -> Replay | Fallback:
         reason, varying = self._why(family, signature, args, kwargs), family.varying(signature)
         key = tuple(value for place, value in signature.places() if place not in varying)
+        for refusal in family.refusals:
+            if refusal.sizes_and_numbers == key and refusal.check_state() is None:
+                return refusal.fallback
         earned = hits // _HITS_PER_TRACE + (self._eager_calls // _EAGER_CALLS_BEFORE_A_TRACE).bit_length()
         if family.traces[key] >= _TRACES_PER_SIGNATURE + earned or self.traces >= _TRACES_IN_ALL + earned:
             return self._give_up(family, reason)
@@ -118,46 +135,81 @@ class TraceCache:
             self.retraces.append(reason)
         try:
             traced, state = self._trace(family, args, kwargs, varying)
+        except CannotWatchError as error:  # which may not last
+            self.traces -= 1
+            self._warn(f"runs eagerly: {error}")
+            return Fallback(str(error))
         except NeedsEagerError as error:
             family.eager_only = Fallback(str(error))
             return family.eager_only
         family.traces[key] += 1
+        hazard = state.hazard()
+        if traced is None or (hazard and (family.unreplayable or not state.may_be_initialising())):
+            return self._refuse(family, key, state, str(hazard))
         if bound := state.bound_to_tensor():
             state.restore()
             family.unreplayable = f"it binds {bound.path} to a tensor; update it in place, as in t[...] = new"
             return Fallback(family.unreplayable)
-        if not state.adopt_flags():
-            family.unreplayable = f"the function itself changes {state.changed()[0].path}, which a replay would not"
+        if hazard or not state.adopt_flags():
+            change = hazard or f"the function itself changes {state.changed()[0].path}, which a replay would not"
+            family.unreplayable = change
             return Replay(traced, args, kwargs, self._options)
         family.unreplayable = None
+        state.forget_search()
         family.replays = [Replay(traced, args, kwargs, self._options, state), *family.replays][:_MOST_KEPT]
         return family.replays[0]
+
+    def _refuse(self, family: _Family, key: Any, state: CapturedState, reason: str) -> Fallback:
+        family.refusals = [_Refusal(key, state.unchanged_part(), Fallback(reason)), *family.refusals][:_MOST_KEPT]
+        family.unreplayable = None
+        state.restore(logs_too=True)
+        self._warn(f"runs eagerly: {reason}")
+        return family.refusals[0].fallback
+
+    def _warn(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{user_line()}: {getattr(self._fn, '__name__', 'the function')} {message}", RuntimeWarning, 1
+            )
 
     def _give_up(self, family: _Family, reason: str | None) -> Fallback:
         # A trace that checks values would run in vain before each eager call.
         family.replays = [x for x in family.replays if not x.traced.checks]
         self._set_recent([x for x in self._used if not x.traced.checks])
-        if self._eager_calls == 0:
-            name = getattr(self._fn, "__name__", "the function")
-            warnings.warn(
-                f"{user_line()}: {name} keeps being retraced, and now runs eagerly: {reason}", RuntimeWarning, 1
-            )
+        self._warn(f"keeps being retraced, and now runs eagerly: {reason}")
         self._eager_calls += 1
         return Fallback("it kept being retraced")
 
     def _trace(
         self, family: _Family, args: tuple[Any, ...], kwargs: dict[str, Any], varying: set[Place]
-    ) -> tuple[Traced, CapturedState]:
-        """Where a trace with `varying` places fails, they are fixed: the plain trace has the last word."""
+    ) -> tuple[Traced | None, CapturedState]:
+        """Where a trace with `varying` places fails, they are fixed: the plain trace has the last word.
+
+        There is no trace where the search for state had to stop it.
+        """
         self.traces += 1
         unsure: set[Place] = set()
+        tensors = {leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Tensor)}
+        keys: set[Tensor] = set()
+
+        def learns_from(state: CapturedState) -> bool:
+            """Whether the code that was searched needs to see more of the arguments as they are."""
+            nonlocal varying
+            new_keys = (tensors & state.keys) - keys
+            numbers = {x for x in varying if x.axis is None and state.asks_for_types}  # `type` sees through stand-ins
+            keys.update(new_keys)
+            varying = varying - numbers
+            return bool(new_keys or numbers)
+
         while True:
             TOTALS.traces += 1
             state = CapturedState(self._fn, args, kwargs)
-            if state.asks_for_types:  # `type` would see through a changing number
-                varying = {place for place in varying if place.axis is not None}
+            learns_from(state)
             try:
-                traced = trace_function(self._fn, args, kwargs, varying, state.keys)
+                traced = trace_function(state.watched(self._fn), args, kwargs, varying, keys)
+            except UnguardableError:
+                return None, state
             except NeedsEagerError:
                 state.restore()
                 raise
@@ -165,10 +217,12 @@ class TraceCache:
                 family.fixed.update(error.places)
                 varying = varying - family.fixed
             except Exception:
-                if not varying:
-                    raise
-                unsure, varying = varying, set()
+                if not learns_from(state):
+                    if not varying:
+                        raise
+                    unsure, varying = varying, set()
             else:
-                family.fixed |= unsure
-                return traced, state
+                if not learns_from(state):
+                    family.fixed |= unsure
+                    return traced, state
             state.restore()

@@ -48,15 +48,12 @@ def guard_static(source: Source, name: str, expected: Static, reason: str = _ARG
         miss_if(source, f"{name} is not {source.constant(expected.value)} and {differs}", reason)
 
 
-def _unpack(source: Source, name: str, tree: Tree | None) -> Iterator[str]:
+def _unpack(source: Source, name: str, tree: Tree | None, is_kind_known: bool = False) -> Iterator[str]:
     if tree is None:
         yield name
         return
-    miss_if(
-        source,
-        f"type({name}) is not {source.constant(tree.kind)} or len({name}) != {len(tree.children)}",
-        _ARGUMENTS_DIFFER,
-    )
+    other_kind = "" if is_kind_known else f"type({name}) is not {source.constant(tree.kind)} or "
+    miss_if(source, other_kind + (f"len({name}) != {len(tree.children)}" if tree.children else name), _ARGUMENTS_DIFFER)
     if not tree.children:
         return
     if tree.keys is not None:
@@ -83,7 +80,7 @@ class Guards:
         assert signature.tree is not None
         miss_if(source, f"{source.call(GRAD_ENABLED.get)} is not {signature.grad_enabled}", _ARGUMENTS_DIFFER)
         positional, named = signature.tree.children
-        names = [*_unpack(source, "args", positional), *_unpack(source, "kwargs", named)]
+        names = [*_unpack(source, "args", positional, True), *_unpack(source, "kwargs", named, True)]
         for position, (name, leaf) in enumerate(zip(names, signature.leaves)):
             if isinstance(leaf, ArrayKind):
                 self._array(name, leaf, _ARGUMENTS_DIFFER)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, wraps
-from types import CodeType, ModuleType
 from typing import Any
 
 import jax
@@ -14,7 +13,6 @@ from jax.sharding import PartitionSpec as P
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.jax.precision import as_jax, narrowed
-from stagejit.closure.captured.facts import ABSENT
 from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.effects import SIZE_GUARDS, reason_to_run_eagerly, unaccepted_effect
 from stagejit.closure.guards import Miss
@@ -46,7 +44,7 @@ def _stand_in(leaf: Type | Static) -> Any:
 
 
 def _refuse_effects(traced: Traced, state: CapturedState) -> None:
-    changed = state.changed()
+    changed, hazard = state.changed(), state.hazard()
     state.restore()
     if traced.checks:
         problem = f"reads a tensor's value in Python at {traced.checks[0].line}; use np.where"
@@ -54,15 +52,13 @@ def _refuse_effects(traced: Traced, state: CapturedState) -> None:
         problem = "draws random numbers; pass them as an argument"
     elif effect := unaccepted_effect(traced, _ACCEPTED):
         problem = f"{effect}; return the new value"
+    elif hazard:
+        problem = f"isn't, at {hazard}"
     elif changed:
         problem = f"changes {changed[0].path}"
     else:
         return
     raise TracingError(f"to_jax needs a pure function, and this one {problem}")
-
-
-def _is_code(value: Any) -> bool:
-    return value is ABSENT or isinstance(value, ModuleType | CodeType) or callable(value)
 
 
 def _bind_partitioned(program: Program, arrays: Sequence[Any]) -> Sequence[Any]:
@@ -94,12 +90,12 @@ class _Trace:
         self._stand_ins = tuple(map(_stand_in, signature))
         try:
             state = CapturedState(fn, self._stand_ins, {})
-            self._traced = traced = trace_function(flat, self._stand_ins, {})
+            self._traced = traced = trace_function(state.watched(flat), self._stand_ins, {})
         except NeedsEagerError as error:
             raise TracingError(f"to_jax can't trace this function: {error}") from None
         _refuse_effects(traced, state)
         self._replay = Replay(traced, self._stand_ins, {}, Options(nderivs=0, optimize=False), state)
-        self._has_state = bool(traced.captured) or not all(_is_code(fact.value) for fact in state._facts)
+        self._has_state = bool(traced.captured) or state.has_data()
         self._argument_count = sum(isinstance(x, Type) for x in signature)
         graph = traced.graph
         results = [

@@ -1,9 +1,11 @@
 """Reads off a function's bytecode which names it loads, and what it takes from them."""
 
 import dis
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -11,8 +13,16 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _CELL_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _STORES = {"LOAD_DEREF": "STORE_DEREF", "LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_ATTR": "STORE_ATTR"}
+_PADDING = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOP", "NOT_TAKEN")
 APPENDS = ("append", "extend", "appendleft", "add")
+# These take attributes from their first argument by names that the caller's code needn't spell out.
+_REFLECTING_CALLS = ("getattr", "hasattr", "vars", "dir")
+_REFLECTING_NAMES = (
+    *("__getattribute__", "__getstate__", "attrgetter", "methodcaller"),
+    *("asdict", "astuple", "getmembers", "getattr_static", "dumps"),
+)
 
 
 class Use(IntEnum):
@@ -24,6 +34,16 @@ class Use(IntEnum):
     COUNT = 3  # steps it by a constant, and stores it back
 
 
+class Step(NamedTuple):
+    """An instruction, without the differences between versions of Python that don't matter here."""
+
+    name: str
+    value: Any
+    line: int
+    offset: int
+    depth: int  # of the stack afterwards, comparable only where no jump lies between
+
+
 class Chain(NamedTuple):
     """A global or a closure cell, and the attributes and constant items that are taken from it at once."""
 
@@ -31,84 +51,216 @@ class Chain(NamedTuple):
     is_global: bool
     links: tuple[tuple[bool, Any], ...]  # whether each is an attribute, and its key
     use: Use  # of what it leads to
-    is_given_a_constant: bool  # what it leads to is followed by a constant other than None, as a seed would be
 
 
 class Reads(NamedTuple):
     chains: tuple[Chain, ...]
     attributes: frozenset[tuple[str, Use]]  # loaded from any object, or spelled as text for `getattr`
+    optional_attributes: frozenset[str]  # whose absence the code would notice
     stored_attributes: frozenset[str]
-    imports: frozenset[str]
+    # Whose attributes it takes by computed names: a variable and a path of attributes, or nothing for any object.
+    reflected: frozenset[tuple[str, ...]]
+    reads_any_global: bool
+    imports: frozenset[str]  # each module that a statement may name, with a dot for each relative level
+    lines: dict[str, int]  # on which each name first appears
 
 
-def _is_subscript(instruction: dis.Instruction) -> bool:
-    return instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]")
+def _normalised(instruction: dis.Instruction) -> Iterator[tuple[str, Any]]:
+    name, value = instruction.opname, instruction.argval
+    if "_FAST" in name:  # one instruction may stand for two
+        variables = value if isinstance(value, tuple) else [value]
+        yield from zip(re.findall("(?:LOAD|STORE|DELETE)_FAST", name), variables)
+    elif name == "BINARY_OP":
+        yield "BINARY_SUBSCR" if instruction.argrepr == "[]" else name, instruction.argrepr
+    elif name not in _PADDING:
+        yield name, value
 
 
-def _stores_back(code: Sequence[dis.Instruction], at: int) -> bool:
+@lru_cache(maxsize=4096)
+def steps_of(code: CodeType) -> tuple[Step, ...]:
+    """Ends in a few empty steps, so that looking ahead never runs off the end."""
+    steps, depth = [], 0
+    for instruction in dis.get_instructions(code):
+        depth += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        line = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
+        parts = list(_normalised(instruction))
+        for at, (name, value) in enumerate(parts, 1):
+            steps.append(Step(name, value, line, instruction.offset, depth - (len(parts) - at)))
+    return (*steps, *[Step("", None, 0, len(code.co_code), 0)] * 8)
+
+
+def call_in_progress(code: CodeType, offset: int) -> list[Step]:
+    """The steps that lead up to the call at `offset`, from the start of the line on which that call starts."""
+    steps = steps_of(code)
+    end = next(at for at, step in enumerate(steps) if step.offset >= offset)
+    start = end
+    while start and steps[start - 1].line >= steps[end].line:
+        start -= 1
+    return list(steps[start:end])
+
+
+def _stores_back(code: Sequence[Step], at: int) -> bool:
     """Whether the operation two places after the load `at` goes back to where that load came from."""
-    if code[at + 3].opname == "SWAP":
-        return code[at + 2].argrepr.endswith("=")  # in place, and not a chained comparison
-    wanted = "STORE_SUBSCR" if _is_subscript(code[at]) else _STORES.get(code[at].opname)
+    if code[at + 3].name == "SWAP":
+        return code[at + 2].value.endswith("=")  # in place, and not a chained comparison
+    wanted = "STORE_SUBSCR" if code[at].name == "BINARY_SUBSCR" else _STORES.get(code[at].name)
     for length, store in enumerate(code[at + 3 : at + 8]):
-        if store.opname.startswith("STORE_"):
-            holder, again = ([(x.opname, x.argval) for x in code[end - length : end]] for end in (at, at + 3 + length))
-            return store.opname == wanted and holder == again and store.argval in (None, code[at].argval)
+        if store.name.startswith("STORE_"):
+            holder, again = ([x[:2] for x in code[end - length : end]] for end in (at, at + 3 + length))
+            return store.name == wanted and holder == again and store.value in (None, code[at].value)
     return False
 
 
-def _use(code: Sequence[dis.Instruction], at: int) -> Use:
+def _use(code: Sequence[Step], at: int) -> Use:
     following = code[at + 1]
-    if following.opname in _ATTRIBUTE_LOADS and following.argval in APPENDS:
+    if following.name in _ATTRIBUTE_LOADS and following.value in APPENDS:
         return Use.APPEND
-    if following.opname not in _CONSTANT_LOADS:
-        return Use.STORE_INTO if following.opname == "STORE_ATTR" else Use.READ
-    operation = code[at + 2]
-    if operation.opname == "BINARY_OP" and not _is_subscript(operation) and _stores_back(code, at):
+    if following.name not in _CONSTANT_LOADS:
+        return Use.STORE_INTO if following.name == "STORE_ATTR" else Use.READ
+    if code[at + 2].name == "BINARY_OP" and _stores_back(code, at):
         return Use.COUNT
-    return Use.STORE_INTO if operation.opname == "STORE_SUBSCR" else Use.READ
+    return Use.STORE_INTO if code[at + 2].name == "STORE_SUBSCR" else Use.READ
 
 
-def _chain(code: Sequence[dis.Instruction], at: int) -> Chain:
+def _chain(code: Sequence[Step], at: int) -> Chain:
     first = code[at]
     links: list[tuple[bool, Any]] = []
     while _use(code, at) is Use.READ:
         # `x.a += 1` and `x[k] += 1` copy their holder before they read from it.
-        is_constant = code[at + 1].opname in _CONSTANT_LOADS
-        end = at + 1 + is_constant
-        while code[end].opname == "COPY":
+        is_item = code[at + 1].name in _CONSTANT_LOADS
+        end = at + 1 + is_item
+        while code[end].name == "COPY":
             end += 1
-        if not (_is_subscript(code[end]) if is_constant else code[end].opname in _ATTRIBUTE_LOADS):
+        key = code[at + 1 if is_item else end].value
+        # A constant slice makes a new container, so it names no item.
+        if code[end].name not in (["BINARY_SUBSCR"] if is_item else _ATTRIBUTE_LOADS) or isinstance(key, slice):
             break
-        links.append((not is_constant, code[at + 1 if is_constant else end].argval))
+        links.append((not is_item, key))
         at = end
-    following = next(each for each in code[at + 1 : at + 3] if each.opname != "PUSH_NULL")
-    is_given_a_constant = following.opname in _CONSTANT_LOADS and following.argval is not None
-    return Chain(first.argval, first.opname in _GLOBAL_LOADS, tuple(links), _use(code, at), is_given_a_constant)
+    return Chain(first.value, first.name in _GLOBAL_LOADS, tuple(links), _use(code, at))
+
+
+def _arguments(code: Sequence[Step], at: int) -> list[Sequence[Step]]:
+    """The steps of each argument, where what is loaded `at` is called at once and no argument has a branch."""
+    base = code[at].depth
+    ends: dict[int, int] = {}  # of each argument, which is the last step that leaves the stack at its depth
+    for end in range(at + 1, len(code)):
+        step = code[end]
+        if "JUMP" in step.name or "FOR_ITER" in step.name or not step.name:
+            break
+        if step.depth <= base:
+            if step.name != "CALL" or step.depth != base - 1 or not all(x + 1 in ends for x in range(step.value)):
+                break
+            bounds = [at, *(ends[x + 1] for x in range(step.value))]
+            return [code[first + 1 : last + 1] for first, last in pairwise(bounds)]
+        ends[step.depth - base] = end
+    return []
+
+
+def _operand_before(code: Sequence[Step], at: int) -> Sequence[Step]:
+    """Nothing where a branch may have chosen it."""
+    start = at - 1
+    while code[start].name in _ATTRIBUTE_LOADS:
+        start -= 1
+    is_joined = any("JUMP" in x.name and code[start].offset < x.value <= code[at].offset for x in code)
+    return () if is_joined else code[start:at]
+
+
+def _text(operand: Sequence[Step]) -> str | None:
+    is_text = len(operand) == 1 and operand[0].name == "LOAD_CONST" and isinstance(operand[0].value, str)
+    return operand[0].value if is_text else None
+
+
+def _subject(code: Sequence[Step], operand: Sequence[Step]) -> tuple[str, ...]:
+    """The names in `variable.a.b`, if the function rebinds none of them."""
+    if not operand or operand[0].name not in VARIABLE_LOADS or any(x.name != "LOAD_ATTR" for x in operand[1:]):
+        return ()
+    names = tuple(step.value for step in operand)
+    variables = {x.value for x in code if x.name in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")}
+    attributes = {x.value for x in code if x.name == "STORE_ATTR"}
+    return () if names[0] in variables or not attributes.isdisjoint(names[1:]) else names
+
+
+def _global_by_text(code: Sequence[Step], at: int) -> str | None:
+    """The name in `globals()["name"]` or `globals().get("name")`."""
+    if code[at + 2].name in _ATTRIBUTE_LOADS and code[at + 2].value == "get":
+        return _text(next(iter(_arguments(code, at + 2)), []))
+    return _text(code[at + 2 : at + 3]) if code[at + 3].name == "BINARY_SUBSCR" else None
+
+
+def _imports(code: Sequence[Step], at: int) -> Iterator[str]:
+    level, taken, name = code[at - 2].value, code[at - 1].value, code[at].value
+    module = "." * level + name
+    yield module
+    if taken is None:
+        yield name.partition(".")[0]
+    yield from (f"{module}{'.' * bool(name)}{each}" for each in taken or ())
+
+
+def _names_in_text(constant: Any) -> Iterator[str]:
+    """Text may name an attribute, as for `getattr`, and so may a field of a format."""
+    if isinstance(constant, tuple | frozenset):
+        for item in constant:
+            yield from _names_in_text(item)
+    elif isinstance(constant, str):
+        yield constant
+        for field in re.findall(r"\{([^{}\s]*)\}", constant):
+            yield from re.findall(r"\.(\w+)", field)
 
 
 @lru_cache(maxsize=4096)
 def reads_of(function_code: CodeType) -> Reads:
-    """Includes the functions, classes and comprehensions that are defined inside it."""
-    code = [each for each in dis.get_instructions(function_code) if each.opname != "EXTENDED_ARG"]
+    """Includes what the functions that are defined inside it take from its own closure cells, and from any object."""
+    code = steps_of(function_code)
     chains: list[Chain] = []
-    attributes: set[tuple[str, Use]] = set()
-    stored = {each.argval for each in code if each.opname == "STORE_ATTR"}
-    imports = {each.argval for each in code if each.opname == "IMPORT_NAME"}
-    for at, instruction in enumerate(code):
-        kind, name = instruction.opname, instruction.argval
+    attributes = {(name, Use.READ) for name in _names_in_text(function_code.co_consts)}
+    optional: set[str] = set()
+    reflected: set[tuple[str, ...]] = set()
+    imports: set[str] = set()
+    lines: dict[str, int] = {}
+    reads_any_global = False
+    stored = {step.value for step in code if step.name == "STORE_ATTR"}
+    own_names = {step.value for step in code if step.name == "STORE_NAME"}
+    for at, (kind, name, line, *_) in enumerate(code):
         if kind in _GLOBAL_LOADS or (kind in _CELL_LOADS and name in function_code.co_freevars):
-            chains.append(_chain(code, at))
+            chains += [] if name in own_names and function_code.co_name == "<module>" else [_chain(code, at)]
         elif kind in (*_ATTRIBUTE_LOADS, "IMPORT_FROM"):
             attributes.add((name, _use(code, at)))
-    for constant in function_code.co_consts:
-        if isinstance(constant, CodeType):
-            inner = reads_of(constant)
-            chains += [chain for chain in inner.chains if chain.is_global or chain.name in function_code.co_freevars]
-            attributes |= inner.attributes
-            stored |= inner.stored_attributes
-            imports |= inner.imports
         else:
-            texts = constant if isinstance(constant, tuple) else (constant,)
-            attributes.update((text, Use.READ) for text in texts if isinstance(text, str))
-    return Reads(tuple(chains), frozenset(attributes), frozenset(stored), frozenset(imports))
+            if kind == "IMPORT_NAME":
+                imports.update(_imports(code, at))
+            elif kind == "MATCH_CLASS":
+                optional.update(code[at - 1].value)
+                attributes.update([("__match_args__", Use.READ)] if name else [])
+            continue
+        lines.setdefault(name, line)
+        if kind in _GLOBAL_LOADS and name == "globals":
+            text = _global_by_text(code, at)
+            chains += [Chain(text, True, (), Use.READ)] if text else []
+            reads_any_global |= not text
+        elif kind in _GLOBAL_LOADS and name in _REFLECTING_CALLS:
+            arguments = _arguments(code, at)
+            if len(arguments) > 1 and (text := _text(arguments[1])):
+                optional.add(text)
+            else:
+                reflected.add(_subject(code, arguments[0] if arguments else ()))
+        elif name == "__dict__":
+            reflected.add(_subject(code, _operand_before(code, at)))
+        elif name in _REFLECTING_NAMES:
+            reflected.add(())
+    if "AttributeError" in lines:
+        optional.update(name for name, _ in attributes if name.isidentifier())
+    for inner in [reads_of(x) for x in function_code.co_consts if isinstance(x, CodeType)]:
+        chains += [chain for chain in inner.chains if not chain.is_global and chain.name in function_code.co_freevars]
+        attributes |= inner.attributes
+        lines = inner.lines | lines
+    return Reads(
+        tuple(dict.fromkeys(chains)),
+        frozenset(attributes),
+        frozenset(optional),
+        frozenset(stored),
+        frozenset(reflected),
+        reads_any_global,
+        frozenset(imports),
+        lines,
+    )

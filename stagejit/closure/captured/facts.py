@@ -2,85 +2,63 @@
 
 from __future__ import annotations
 
-import random
-from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, auto
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
+from stagejit.closure.captured.contents import generator_state, is_generator, set_generator_state
+from stagejit.closure.captured.holders import ABSENT, builtin_base, is_a, is_plain, item_of, own_dict, put_attribute
 from stagejit.closure.signature import static_key
-
-_PLAIN = (int, float, complex, str, bytes, type(None), np.generic, np.dtype, range, slice)
-SEQUENCES = (list, tuple, deque)
-RANDOM = (np.random.Generator, np.random.RandomState, random.Random)
-ABSENT = object()
-USE_OUR_GENERATOR = "draw from sj.random.default_rng() instead"
 
 
 class Link(Enum):
     """How a value is taken from its holder."""
 
-    ATTRIBUTE = "."
-    ITEM = "[]"
-    OWN_ATTRIBUTE = "vars"  # from the holder's own dict, where it may be absent
-    NAMES = "names"  # of the holder's own attributes
-    CONTENT = "content"  # a comparable summary of the holder itself
-
-
-def _random_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.get_state() if isinstance(generator, np.random.RandomState) else generator.getstate()
-
-
-def content_of(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, np.random.RandomState):
-        return [content_of(x) if isinstance(x, np.ndarray) else x for x in value.get_state()]
-    if isinstance(value, RANDOM):
-        return repr(_random_state(value)) if isinstance(value, np.random.Generator) else _random_state(value)
-    return static_key(list(value) if isinstance(value, Iterable) else value)
-
-
-def is_plain(value: Any) -> bool:
-    return isinstance(value, _PLAIN) or (type(value) in (tuple, frozenset) and all(map(is_plain, value)))
-
-
-def is_container(value: Any) -> bool:
-    return isinstance(value, (*SEQUENCES, dict))
+    ITSELF = auto()  # the holder is the value
+    ATTRIBUTE = auto()
+    ITEM = auto()
+    OWN_ATTRIBUTE = auto()  # from the holder's own dict, where it may be absent
+    RESULT = auto()  # the key is a function that fetches it
+    NAMES = auto()  # of the holder's own attributes
+    CONTENT = auto()  # the key is a function that gives a comparable summary of the holder
 
 
 class Snapshot:
-    """The insides of a mutable container, an array or a random generator."""
+    """The insides of an array, a random generator, or a mutable container whose `items` are given."""
 
-    KINDS = (list, deque, dict, set, np.ndarray, *RANDOM)
-
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, items: Any = None) -> None:
         self._value = value
-        self._insides: Any
-        if isinstance(value, (*RANDOM, np.ndarray)):
-            self._insides = value.copy() if isinstance(value, np.ndarray) else _random_state(value)
+        if is_generator(value):
+            self._insides = generator_state(value)
         else:
-            self._insides = list(value.items() if isinstance(value, dict) else value)
+            self._insides = np.array(value) if is_a(value, np.ndarray) else items
 
     def restore(self) -> None:
         value, insides = self._value, self._insides
-        if isinstance(value, np.random.Generator):
-            value.bit_generator.state = insides
-        elif isinstance(value, np.random.RandomState):
-            value.set_state(insides)
-        elif isinstance(value, random.Random):
-            value.setstate(insides)
-        elif isinstance(value, np.ndarray):
+        if is_generator(value):
+            set_generator_state(value, insides)
+        elif is_a(value, np.ndarray):
             if value.flags.writeable and value.shape == insides.shape:
-                value[...] = insides
-        else:
-            value.clear()
-            (value.update if isinstance(value, dict | set) else value.extend)(insides)
+                np.asarray(value)[...] = insides
+        elif not is_a(value, tuple | frozenset):
+            base = builtin_base(value)
+            base.clear(value)
+            (base.update if is_a(value, dict | set) else base.extend)(value, insides)
+
+
+def has_python_lookup(holder: Any) -> bool:
+    """Whether taking any attribute from it runs Python code."""
+    return type(type(holder).__getattribute__) is FunctionType
+
+
+def attribute_of(holder: Any, name: str) -> Any:
+    if has_python_lookup(holder):
+        return (type if is_a(holder, type) else object).__getattribute__(holder, name)
+    return getattr(holder, name)
 
 
 @dataclass(eq=False)
@@ -95,20 +73,30 @@ class Fact:
     path: str
     length: int | None = None  # of a sequence whose items are all guarded
     by_identity: bool = False  # though it is a container or a tensor, which another like it could replace
+    is_inherited: bool = False  # an attribute that the holder has from its class
+    is_in_library: bool = False  # part of a library's object
     snapshot: Snapshot | None = None
+
+    def ancestors(self) -> Iterator[Fact]:
+        fact = self
+        while fact.parent is not None:
+            fact = fact.parent
+            yield fact
 
     def fetch(self) -> Any:
         try:
             match self.link:
-                case Link.CONTENT:
-                    return content_of(self.holder)
+                case Link.ITSELF:
+                    return self.holder
+                case Link.CONTENT | Link.RESULT:
+                    return self.key(self.holder)
                 case Link.NAMES:
-                    return tuple(vars(self.holder))
+                    return tuple(own_dict(self.holder))
                 case Link.OWN_ATTRIBUTE:
-                    return vars(self.holder).get(self.key, ABSENT)
+                    return own_dict(self.holder).get(self.key, ABSENT)
                 case Link.ATTRIBUTE:
-                    return getattr(self.holder, self.key)
-            return ABSENT if isinstance(self.holder, dict) and self.key not in self.holder else self.holder[self.key]
+                    return attribute_of(self.holder, self.key)
+            return item_of(self.holder, self.key)
         except (AttributeError, LookupError, ValueError):
             return ABSENT
 
@@ -116,20 +104,21 @@ class Fact:
         now = self.fetch()
         if self.link in (Link.CONTENT, Link.NAMES):
             return now != self.value
-        if is_plain(now):
-            return static_key(now) != static_key(self.value)
-        return now is not self.value or (self.length is not None and len(now) != self.length)
+        if now is not self.value:
+            return not is_plain(now) or static_key(now) != static_key(self.value)
+        return self.length is not None and builtin_base(now).__len__(now) != self.length
 
     def restore(self) -> None:
         if self.snapshot is not None:
             self.snapshot.restore()
         if self.link is Link.NAMES:
-            for name in set(vars(self.holder)).difference(self.value):
-                del vars(self.holder)[name]
-        elif self.link is not Link.CONTENT and self.fetch() is not self.value:
-            if self.link is Link.ITEM:
-                self.holder[self.key] = self.value
-            elif self.value is ABSENT:
-                delattr(self.holder, self.key)
+            for name in set(own_dict(self.holder)).difference(self.value):
+                put_attribute(self.holder, name, ABSENT)
+        elif self.link in (Link.ATTRIBUTE, Link.OWN_ATTRIBUTE) and self.fetch() is not self.value:
+            put_attribute(self.holder, self.key, ABSENT if self.is_inherited else self.value)
+        elif self.link is Link.ITEM and self.fetch() is not self.value:
+            base = builtin_base(self.holder)
+            if self.value is ABSENT:
+                base.__delitem__(self.holder, self.key)
             else:
-                setattr(self.holder, self.key, self.value)
+                base.__setitem__(self.holder, self.key, self.value)

@@ -1,86 +1,161 @@
 """The captured state at the start of a trace, and the guards that it is the same at a later call."""
 
 import keyword
-import random
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from stagejit.closure.captured.facts import (
-    ABSENT,
-    SEQUENCES,
-    USE_OUR_GENERATOR,
-    Fact,
-    Link,
-    Snapshot,
-    content_of,
-    is_plain,
-)
-from stagejit.closure.captured.search import Search
+from stagejit.closure.captured.contents import CacheEntries, array_content, generator_content, global_generators
+from stagejit.closure.captured.facts import Fact, Link, Snapshot, attribute_of, has_python_lookup
+from stagejit.closure.captured.hazards import USE_OUR_GENERATOR, UnguardableError
+from stagejit.closure.captured.holders import ABSENT, SEQUENCES, builtin_base, is_a, is_plain, item_of, own_dict
+from stagejit.closure.captured.observer import Observer, StopTracing
+from stagejit.closure.captured.watching import CannotWatchError, run_watched
 from stagejit.closure.guards import Miss, guard_static, miss_if
 from stagejit.closure.signature import Static, static_key
 from stagejit.closure.source import Source
 from stagejit.eager.tensor import Tensor
 from stagejit.trees import Tree, argument_paths, flatten
 
-_GLOBAL_GENERATORS = {"np.random": vars(np.random)["random"].__self__, "random": vars(random)["random"].__self__}
+_MOST_FACTS_OF_A_PATH = 500  # the first found, which the first branches read
+_DRAWING_NAMES = ("rvs", "sample", "random", "torch")  # one of them is on the line that draws from a global generator
 
 
 def _as_plain(value: Any) -> Any:
     """A container as one that `flatten` opens."""
-    return (
-        [*value, *value.values()]
-        if isinstance(value, dict)
-        else list(value)
-        if isinstance(value, deque | set)
-        else value
-    )
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    return list(value) if isinstance(value, deque | set) else value
+
+
+def _has_traced_tensor(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf._tracer is not None for leaf in flatten(_as_plain(value))[0])
 
 
 def _is_name(text: str) -> bool:
     return text.isascii() and text.isidentifier() and not keyword.iskeyword(text)
 
 
-def _container_classes(tree: Tree | None) -> Iterator[tuple[type, str]]:
-    """A named tuple's methods are code that the function may run."""
+def _container_classes(tree: Tree | None) -> Iterator[type]:
+    """A named tuple's class may hold state that the function reads."""
     if tree is not None:
-        yield tree.kind, tree.kind.__name__
+        yield tree.kind
         for child in tree.children:
             yield from _container_classes(child)
 
 
+def _misses(cached: Any) -> int:
+    return cached.cache_info().misses
+
+
+def _is_data(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_data, value))
+    return is_plain(value) or is_a(value, np.ndarray | Tensor | FunctionType | type)
+
+
 class CapturedState:
+    """Complete once the function that `watched` gives has been traced."""
+
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.facts: list[Fact] = []
+        self.flags: list[tuple[Fact, Any]] = []  # that each replay sets, as the trace did
+        self._observer = Observer()
+        self._draws = [
+            Fact(None, x, Link.CONTENT, generator_content, generator_content(x), name, snapshot=Snapshot(x))
+            for name, x in global_generators().items()
+        ]
+        self._filled_caches: list[Fact] = []
         leaves, tree = flatten((args, kwargs))
         objects = [each for each in zip(leaves, argument_paths(tree)) if not isinstance(each[0], Tensor | np.ndarray)]
-        search = Search([(fn, getattr(fn, "__name__", "fn")), *objects, *dict(_container_classes(tree)).items()])
-        self._facts, self.keys, self.asks_for_types = search.facts, frozenset(search.keys), search.asks_for_types
-        self._watched = search.watched
-        self.flags: list[tuple[Fact, Any]] = []  # that each replay sets, as the trace did
-        self._draws = [
-            Fact(None, x, Link.CONTENT, None, content_of(x), f"{name} ({USE_OUR_GENERATOR})", snapshot=Snapshot(x))
-            for name, x in _GLOBAL_GENERATORS.items()
-        ]
+        classes = [(kind, kind.__name__) for kind in set(_container_classes(tree))]
+        self._observer.start(fn, [(fn, getattr(fn, "__name__", "fn")), *objects, *classes])
+        self.keys = frozenset(self._observer.search.keys)  # tensors whose identity matters, as the keys of a dict
+
+    @property
+    def asks_for_types(self) -> bool:
+        return self._observer.asks_for_types
+
+    def watched(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, to be called once, in a trace. That raises `UnguardableError` if the search can't go on."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            observer = self._observer
+            observer.base = sys._getframe()
+            try:
+                result = None if observer.refusal else run_watched(observer, partial(fn, *args, **kwargs))
+                self._guard_caches()
+            except UnguardableError as error:
+                observer.refusal = observer.refusal or observer.located(str(error))
+            except (StopTracing, CannotWatchError):
+                if not observer.refusal:
+                    raise
+            finally:
+                observer.base = None
+                self.facts, self.keys = observer.search.facts, frozenset(observer.search.keys)
+            if observer.refusal:
+                raise UnguardableError(observer.refusal)
+            return result
+
+        return call
+
+    def _guard_caches(self) -> None:
+        """A function that `functools` caches may not run at all, so its entries are guarded in its place."""
+        search = self._observer.search
+        for cached, path, misses in search.caches:  # which may grow
+            entries = CacheEntries(cached)
+            search.guard_content(cached, entries, f"the cache of {path}")
+            new = [x for x in entries.results if not (search.has_seen(x) or _has_traced_tensor(x))]
+            for result in new:
+                search.hold(result, f"a result of {path}")
+            search.settle()
+            # The trace may have changed an object since it made it, so only the next one can guard that.
+            if self._observer.hazard or not all(map(_is_data, new)):
+                self._filled_caches.append(Fact(None, cached, Link.CONTENT, _misses, misses, f"the cache of {path}"))
+
+    # What the trace did
 
     def changed(self) -> list[Fact]:
         """State that the function both reads and changes, which a replay would leave as it is."""
-        return [fact for fact in [*self._facts, *self._draws] if fact.has_changed()]
+        facts = dict.fromkeys([*self.facts, *self._filled_caches, *self._observer.search.generators, *self._draws])
+        return [fact for fact in facts if fact.has_changed()]
+
+    def hazard(self) -> str | None:
+        """What the trace took from outside that the next call would find otherwise, with its line and the fix."""
+        observer = self._observer
+        if observer.refusal or observer.hazard:
+            return observer.refusal or observer.hazard
+        drawn = next((fact for fact in self.changed() if fact.key is generator_content), None)
+        if drawn is None:
+            return None
+        if drawn not in self._draws:
+            return observer.located(f"it draws from {drawn.path}; {USE_OUR_GENERATOR}")
+        line = next((observer.lines[name] for name in _DRAWING_NAMES if name in observer.lines), observer.first_line)
+        return f"{line}: it draws from the global generator of {drawn.path}; {USE_OUR_GENERATOR}"
+
+    def may_be_initialising(self) -> bool:
+        """Whether the next call may do without the hazard, since this one stored what it found or set a seed."""
+        stores = [x for x in self.changed() if x.key is not generator_content and not x.is_in_library]
+        sets_seed = not self._observer.hazard and not {"seed", "manual_seed"}.isdisjoint(self._observer.lines)
+        return bool(stores or sets_seed)
+
+    def _stored_tensors(self) -> list[Fact]:
+        """Attributes that aren't guarded, since nothing reads them, and that the trace pointed at tensors."""
+        stores = self._observer.search.stores(self._observer.stored_attributes)
+        return [fact for fact in stores if isinstance(fact.fetch(), Tensor)]
 
     def bound_to_tensor(self) -> Fact | None:
         """Something that the trace pointed at a tensor, which can't be replayed."""
         for fact in self.changed():
-            now = (
-                fact.holder
-                if fact.link is Link.CONTENT
-                else vars(fact.holder)
-                if fact.link is Link.NAMES
-                else fact.fetch()
-            )
-            if any(isinstance(leaf, Tensor) and leaf._tracer is not None for leaf in flatten(_as_plain(now))[0]):
+            whole = own_dict(fact.holder) if fact.link is Link.NAMES else fact.holder
+            if _has_traced_tensor(whole if fact.link in (Link.CONTENT, Link.NAMES) else fact.fetch()):
                 return fact
-        return next((x for x in self._watched if isinstance(x.fetch(), Tensor) and x.has_changed()), None)
+        return next(iter(self._stored_tensors()), None)
 
     def adopt_flags(self) -> bool:
         """Where the trace only flipped flags, as `model.eval()` does, leaves that to each replay instead."""
@@ -91,48 +166,118 @@ class CapturedState:
         self.restore()
         return True
 
-    def restore(self) -> None:
+    def restore(self, logs_too: bool = False) -> None:
         """Undoes a trace that is given up."""
-        for fact in [*self.changed(), *(x for x in self._watched if isinstance(x.fetch(), Tensor))]:
+        logs = self._observer.search.written if logs_too else []
+        # Classes come first, since an object may have a value from its class.
+        for fact in sorted([*self.changed(), *self._stored_tensors(), *logs], key=lambda x: not is_a(x.holder, type)):
             fact.restore()
+
+    def forget_search(self) -> None:
+        """A trace that is kept needs only its facts, and not the copies of all that the search saw."""
+        self._observer, self._draws = Observer(), []
+
+    # Guards
+
+    def has_data(self) -> bool:
+        """Whether anything is guarded besides the identity of code."""
+        values = [fact.value for fact in self.facts if fact.link is not Link.ITSELF or fact.length is not None]
+        return not all(x is ABSENT or callable(x) or is_a(x, ModuleType | CodeType) for x in values)
 
     def guard(self, source: Source) -> dict[Tensor, tuple[str, str]]:
         """Gives, for each tensor that was found, the variable that now holds it and its path."""
-        names: dict[Fact, str] = {}
-        tensors: dict[Tensor, tuple[str, str]] = {}
-        for fact in self._facts:
-            holder = names[fact.parent] if fact.parent else source.constant(fact.holder)
-            reason, value = f"{fact.path} changed", fact.value
-            if fact.link in (Link.CONTENT, Link.NAMES):
-                content = f"tuple({holder}.__dict__)" if fact.link is Link.NAMES else source.call(content_of, holder)
-                miss_if(source, f"{content} != {source.constant(value)}", reason)
-                continue
-            name = names[fact] = self._fetch(source, fact, holder, reason)
-            if isinstance(value, Tensor) and value not in self.keys:
-                first, _ = tensors.setdefault(value, (name, fact.path))
-                other = f"type({name}) is not {source.constant(Tensor)}" if first == name else f"{name} is not {first}"
-                miss_if(source, other, reason)
-            elif is_plain(value):
-                guard_static(source, name, Static(static_key(value), value), reason)
-            elif isinstance(value, (*SEQUENCES, dict, set, np.ndarray)) and not fact.by_identity:
-                length = "" if fact.length is None else f" or len({name}) != {fact.length}"
-                miss_if(source, f"type({name}) is not {source.constant(type(value))}{length}", reason)
-            else:
-                length = "" if fact.length is None else f" or len({name}) != {fact.length}"
-                miss_if(source, f"{name} is not {source.constant(value)}{length}", reason)
-        return tensors
+        return _guard(source, self.facts, self.keys)
 
-    @staticmethod
-    def _fetch(source: Source, fact: Fact, holder: str, reason: str) -> str:
-        name, key = source.variable(), source.constant(fact.key)
-        if fact.link is Link.OWN_ATTRIBUTE:
-            expression = f"{holder}.__dict__.get({key}, {source.constant(ABSENT)})"
-        elif fact.link is Link.ITEM and isinstance(fact.holder, defaultdict):
-            expression = f"{holder}.get({key}, {source.constant(ABSENT)})"
-        elif fact.link is Link.ITEM:
-            expression = f"{holder}[{key}]"
+    def unchanged_part(self) -> Callable[[], Miss | None]:
+        """Checks the state that the trace left as it was. While that holds, the function takes the same path."""
+        changed = set(self.changed())
+        facts = [x for x in self.facts[:_MOST_FACTS_OF_A_PATH] if changed.isdisjoint([x, *x.ancestors()])]
+        source = Source("unchanged", "")
+        _guard(source, [x for x in facts if x.link is not Link.CONTENT], self.keys)
+        source.line("return None")
+        return source.build()
+
+
+def _guard(source: Source, facts: Sequence[Fact], keys: frozenset[Tensor]) -> dict[Tensor, tuple[str, str]]:
+    names: dict[Fact, str] = {}
+    tensors: dict[Tensor, tuple[str, str]] = {}
+    for fact in facts:
+        if fact.link is Link.ITSELF and fact.length is None:
+            names[fact] = source.constant(fact.holder)
+            continue
+        holder = names[fact.parent] if fact.parent else source.constant(fact.holder)
+        reason, value = f"{fact.path} changed", fact.value
+        if fact.link in (Link.CONTENT, Link.NAMES):
+            miss_if(source, _content_differs(source, fact, holder), reason)
+            continue
+        if value is ABSENT and (namespace := _namespace(source, fact, holder)):
+            miss_if(source, f"{source.constant(fact.key)} in {namespace}", reason)
+            names[fact] = source.constant(ABSENT)
+            continue
+        name = names[fact] = source.variable()
+        source.line(f"try: {name} = {_fetch(source, fact, holder)}")
+        failure = (
+            f"{name} = {source.constant(ABSENT)}" if value is ABSENT else f"return {source.constant(Miss(reason))}"
+        )
+        source.line(f"except (AttributeError, LookupError, ValueError): {failure}")
+        length = "" if fact.length is None else f" or {_length(source, value, name)} != {fact.length}"
+        if is_a(value, Tensor) and value not in keys:
+            first, _ = tensors.setdefault(value, (name, fact.path))
+            other = f"type({name}) is not {source.constant(Tensor)}" if first == name else f"{name} is not {first}"
+            miss_if(source, other, reason)
+        elif is_plain(value):
+            guard_static(source, name, Static(static_key(value), value), reason)
+        elif is_a(value, (*SEQUENCES, dict, set, np.ndarray)) and not fact.by_identity:
+            miss_if(source, f"type({name}) is not {source.constant(type(value))}{length}", reason)
         else:
-            expression = f"{holder}.{fact.key}" if _is_name(fact.key) else f"getattr({holder}, {key})"
-        source.line(f"try: {name} = {expression}")
-        source.line(f"except (AttributeError, LookupError, ValueError): return {source.constant(Miss(reason))}")
-        return name
+            miss_if(source, f"{name} is not {source.constant(value)}{length}", reason)
+    return tensors
+
+
+def _own_dict(source: Source, fact: Fact, holder: str) -> str:
+    if is_a(fact.holder, type):  # a class's view of its attributes is live, and slow to make
+        return source.constant(own_dict(fact.holder))
+    return source.call(own_dict, holder) if has_python_lookup(fact.holder) else f"{holder}.__dict__"
+
+
+def _namespace(source: Source, fact: Fact, holder: str) -> str | None:
+    """The dict that the fact is an entry of."""
+    if fact.link is Link.OWN_ATTRIBUTE:
+        return _own_dict(source, fact, holder)
+    return holder if fact.link is Link.ITEM and type(fact.holder) is dict else None
+
+
+def _content_differs(source: Source, fact: Fact, holder: str) -> str:
+    if fact.link is Link.NAMES:
+        return f"tuple({_own_dict(source, fact, holder)}) != {source.constant(fact.value)}"
+    if fact.key is type:
+        return f"type({holder}) is not {source.constant(fact.value)}"
+    if fact.key is array_content and type(fact.holder) is np.ndarray:  # which is common enough to spare its call
+        parts = zip([f"{holder}.dtype", f"{holder}.shape", f"{holder}.tobytes()"], fact.value)
+        return " or ".join(f"{now} != {source.constant(before)}" for now, before in parts)
+    return f"{source.call(fact.key, holder)} != {source.constant(fact.value)}"
+
+
+def _length(source: Source, sequence: Any, name: str) -> str:
+    is_overridden = type(type(sequence).__len__) is FunctionType
+    return source.call(builtin_base(sequence).__len__, name) if is_overridden else f"len({name})"
+
+
+def _fetch(source: Source, fact: Fact, holder: str) -> str:
+    """An expression that runs none of the user's code."""
+    key, kind = source.constant(fact.key), type(fact.holder)
+    match fact.link:
+        case Link.ITSELF:
+            return holder
+        case Link.RESULT:
+            return f"{key}({holder})"
+        case Link.OWN_ATTRIBUTE:
+            return f"{_own_dict(source, fact, holder)}[{key}]"
+        case Link.ITEM if type(kind.__getitem__) is FunctionType:
+            return source.call(item_of, holder, key)
+        case Link.ITEM if hasattr(kind, "__missing__") or fact.value is ABSENT:
+            return source.call(dict.get, holder, key, source.constant(ABSENT))
+        case Link.ITEM:
+            return f"{holder}[{key}]"
+    is_direct = _is_name(fact.key) and not has_python_lookup(fact.holder)
+    return f"{holder}.{fact.key}" if is_direct else source.call(attribute_of, holder, key)

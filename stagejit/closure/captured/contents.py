@@ -1,0 +1,195 @@
+"""Summaries of the values that can't be guarded attribute by attribute. Equal summaries mean equal contents."""
+
+import gc
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from stagejit.closure.captured.holders import is_a, members_of
+from stagejit.closure.captured.libraries import package_of
+from stagejit.closure.signature import static_key
+from stagejit.devices import library_of, to_host
+
+Summary = Callable[[Any], Any]
+
+
+def array_content(array: np.ndarray) -> Any:
+    return array.dtype, array.shape, np.ndarray.tobytes(array)
+
+
+class Members:
+    """Tests whether a container still has these members, or a dict these keys."""
+
+    def __init__(self, members: list[Any]) -> None:
+        self._members, self._key = members, static_key(members)
+
+    def __call__(self, container: Any) -> bool:
+        now = members_of(container)
+        return len(now) == len(self._members) and (all(map(is_, now, self._members)) or static_key(now) == self._key)
+
+
+def _is_from(value: Any, package: str, *names: str) -> bool:
+    """An extra is never imported for this test. If it isn't loaded, nothing can be an object of its."""
+    return any(is_a(value, getattr(sys.modules.get(package), name, ())) for name in names)
+
+
+# Random generators
+
+
+def is_generator(value: Any) -> bool:
+    kinds = np.random.Generator, np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence, random.Random
+    return (is_a(value, kinds) and not is_a(value, random.SystemRandom)) or _is_from(value, "torch", "Generator")
+
+
+def global_generators() -> dict[str, Any]:
+    generators = {"np.random": vars(np.random)["random"].__self__, "random": vars(random)["random"].__self__}
+    torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    return generators if torch is None else {**generators, "torch": torch}
+
+
+def generator_state(generator: Any) -> Any:
+    """Includes the count of the children that it has spawned."""
+    if isinstance(generator, np.random.Generator):
+        return generator_state(generator.bit_generator)
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state, getattr(generator.seed_seq, "state", None)
+    if isinstance(generator, np.random.SeedSequence):
+        return generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        set_generator_state(generator.bit_generator, state)
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = state[0]
+        if state[1] is not None:
+            set_generator_state(generator.seed_seq, state[1])
+    elif isinstance(generator, np.random.SeedSequence):
+        np.random.SeedSequence.__init__(generator, **state)  # its fields are read-only
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict | tuple):
+        return [_comparable(x) for x in (state.values() if isinstance(state, dict) else state)]
+    return np.asarray(state).tobytes() if hasattr(state, "__array__") else state
+
+
+def generator_content(generator: Any) -> Any:
+    state = generator_state(generator)
+    return state if isinstance(generator, random.Random) else _comparable(state)
+
+
+# Arrays and tables of other libraries, and objects that are written in C
+
+
+def _values_content(values: Any) -> Any:
+    array = np.asarray(values)
+    return static_key(array.tolist()) if array.dtype.hasobject else array_content(array)
+
+
+class _Labels:
+    """An index of pandas never changes, so it is compared by its content only if it was replaced."""
+
+    def __init__(self, index: Any) -> None:
+        self._index = index
+
+    def __eq__(self, other: Any) -> bool:
+        return self._index is other._index or self._index.identical(other._index)
+
+
+def _series_content(series: Any) -> Any:
+    return _values_content(series.values), _Labels(series.index), series.name, dict(series.attrs)
+
+
+def _frame_content(frame: Any) -> Any:
+    values = _values_content(frame.to_numpy())
+    return values, _Labels(frame.index), _Labels(frame.columns), dict(frame.attrs)
+
+
+def _mixed_frame_content(frame: Any) -> Any:
+    """One array for the whole of it would box every number."""
+    columns = [_values_content(column.values) for _, column in frame.items()]
+    return columns, _Labels(frame.index), _Labels(frame.columns), dict(frame.attrs)
+
+
+def _torch_content(tensor: Any) -> Any:
+    dense = tensor.detach().to_dense().cpu().resolve_conj().contiguous().reshape(-1)
+    return tensor.dtype, tensor.shape, dense.view(sys.modules["torch"].uint8).numpy().tobytes()
+
+
+def _device_content(array: Any) -> Any:
+    return array_content(to_host(array))
+
+
+def _buffer_content(value: Any) -> Any:
+    with memoryview(value) as view:
+        return view.format, view.shape, view.tobytes()
+
+
+def is_immutable(value: Any) -> bool:
+    """For a library's object. One that is hashed by its value must not change."""
+    kind = type(value)
+    is_hashed_by_value = kind.__hash__ not in (None, object.__hash__) and kind.__eq__ is not object.__eq__
+    is_jax_array = package_of(kind.__module__) in ("jax", "jaxlib") and hasattr(kind, "__array__")
+    return is_hashed_by_value or is_jax_array or _is_from(value, "pandas", "Index")
+
+
+def array_summary(value: Any) -> Summary | None:
+    """For an array or a table that isn't NumPy's, and can be written to."""
+    if _is_from(value, "pandas", "Series"):
+        return _series_content
+    if _is_from(value, "pandas", "DataFrame"):
+        return _frame_content if value.dtypes.nunique() == 1 else _mixed_frame_content
+    if _is_from(value, "torch", "Tensor"):
+        return _torch_content
+    if _is_from(value, "cupy", "ndarray") and library_of(value):
+        return _device_content
+    with suppress(TypeError, ValueError, BufferError), memoryview(value):
+        return _buffer_content
+    return None
+
+
+def byte_count(value: Any, summary: Summary) -> int:
+    if summary in (_series_content, _frame_content, _mixed_frame_content):
+        return 8 * value.size
+    if summary is pickle.dumps:
+        return len(summary(value))
+    return memoryview(value).nbytes if summary is _buffer_content else value.nbytes
+
+
+def native_summary(value: Any) -> Summary | None:
+    """What an object keeps in C is visible only to pickle, if to anything."""
+    with suppress(Exception):
+        if pickle.dumps(value) == pickle.dumps(value):
+            return pickle.dumps
+    return None
+
+
+# `functools.lru_cache`
+
+
+class CacheEntries:
+    """Tests whether a cache still has the entries that it has now. Others may be added."""
+
+    def __init__(self, cached: Any) -> None:
+        referents = gc.get_referents(cached)  # a cache shows its entries to nobody but the garbage collector
+        at = max(at for at, x in enumerate(referents) if type(x) is dict and x is not vars(cached))
+        self._table = referents[at]
+        self._entries = list(self._table.values())
+        keys = set(map(id, self._table))
+        in_links = [x for x in referents[:at] if id(x) not in keys and x is not cached.__wrapped__]
+        self.results = self._entries if cached.cache_info().maxsize is None else in_links
+
+    def __call__(self, _cached: Any) -> bool:
+        return len(self._table) >= len(self._entries) and all(map(is_, self._table.values(), self._entries))

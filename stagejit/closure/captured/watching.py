@@ -1,0 +1,167 @@
+"""Reports the Python functions and the built-in ones that a trace calls, beside any profiler, debugger or coverage."""
+
+import gc
+import sys
+import threading
+from collections.abc import Callable
+from types import BuiltinFunctionType, FrameType, MethodDescriptorType
+from typing import Any, Protocol
+
+from stagejit.eager.context import running_trace
+from stagejit.tracing.records import NeedsEagerError
+
+_PACKAGE = __name__.partition(".")[0] + "."
+
+
+class Listener(Protocol):
+    def entered(self, frame: FrameType) -> None:
+        """A Python function that isn't stagejit's is about to run in `frame`."""
+
+    def calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
+        """`frame`, which isn't stagejit's, is about to call a function that is written in C."""
+
+
+class CannotWatchError(NeedsEagerError):
+    """Python reports no calls just now, as at a debugger's prompt."""
+
+
+# By trace. Other threads have traces of their own or none, and so has code that runs anew on each call, such as
+# an opaque `Function`. Neither is reported.
+_LISTENERS: dict[Any, Listener] = {}
+_LOCK = threading.RLock()
+_is_ours: dict[Any, bool] = {}  # by module name
+
+
+def _classify(module: Any) -> bool:
+    _is_ours[module] = isinstance(module, str) and module.startswith(_PACKAGE)
+    return _is_ours[module]
+
+
+class _Probe:
+    """Finds out whether calls are reported at all."""
+
+    has_heard = False
+
+    def entered(self, frame: FrameType) -> None:
+        self.has_heard = True
+
+    def calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
+        pass
+
+
+_foreign_function = eval("lambda: None", {})
+
+
+def _check_reporting(listener: Listener) -> None:
+    trace = running_trace()
+    _LISTENERS[trace] = probe = _Probe()
+    _foreign_function()
+    _LISTENERS[trace] = listener
+    if not probe.has_heard:
+        raise CannotWatchError("a debugger or a profiler keeps Python from reporting the calls of a trace")
+
+
+def _run_checked(listener: Listener, call: Callable[[], Any]) -> Any:
+    _check_reporting(listener)
+    result = call()
+    _check_reporting(listener)  # the function may have started a profiler of its own
+    return result
+
+
+if sys.version_info >= (3, 12):
+    _EVENTS = sys.monitoring.events
+    _tool: int | None = None
+
+    def _on_start(_code: Any, _offset: int) -> Any:
+        frame = sys._getframe(1)
+        if _is_ours.get(module := frame.f_globals.get("__name__")) or _classify(module):
+            return sys.monitoring.DISABLE
+        if listener := _LISTENERS.get(running_trace()):
+            listener.entered(frame)
+
+    def _on_call(_code: Any, _offset: int, called: Any, first_argument: Any) -> Any:
+        frame = sys._getframe(1)
+        if _is_ours.get(module := frame.f_globals.get("__name__")) or _classify(module):
+            return sys.monitoring.DISABLE
+        if listener := _LISTENERS.get(running_trace()):
+            if type(called) is MethodDescriptorType and issubclass(type(first_argument), called.__objclass__):
+                called = called.__get__(first_argument)
+            if issubclass(type(called), BuiltinFunctionType):
+                listener.calls(frame, called)
+
+    def _start_reporting() -> None:
+        global _tool
+        _tool = next((tool for tool in (4, 3, 5) if sys.monitoring.get_tool(tool) is None), None)
+        if _tool is not None:
+            sys.monitoring.use_tool_id(_tool, "stagejit")
+            sys.monitoring.register_callback(_tool, _EVENTS.PY_START, _on_start)
+            sys.monitoring.register_callback(_tool, _EVENTS.CALL, _on_call)
+            sys.monitoring.set_events(_tool, _EVENTS.PY_START | _EVENTS.CALL)
+
+    def _stop_reporting() -> None:
+        global _tool
+        if _tool is not None:
+            sys.monitoring.set_events(_tool, 0)
+            sys.monitoring.free_tool_id(_tool)
+            _tool = None
+
+    _run_reported = _run_checked
+
+else:
+
+    def _start_reporting() -> None:
+        """A profile function belongs to one thread, so `_run_reported` sets it."""
+
+    _stop_reporting = _start_reporting
+
+    def _on_event(frame: FrameType, event: str, argument: Any) -> None:
+        if event[0] != "c" or _is_ours.get(module := frame.f_globals.get("__name__")) or _classify(module):
+            return
+        if listener := _LISTENERS.get(running_trace()):
+            if event == "call":
+                listener.entered(frame)
+            elif event == "c_call":
+                listener.calls(frame, argument)
+
+    def _run_reported(listener: Listener, call: Callable[[], Any]) -> Any:
+        earlier: Any = sys.getprofile()
+
+        def to_both(frame: FrameType, event: str, argument: Any) -> None:
+            earlier(frame, event, argument)
+            _on_event(frame, event, argument)
+
+        # cProfile's hook is written in C and can't be called from here. It pauses, and its `enable` resumes it.
+        is_paused = earlier is not None and not callable(earlier)
+        if is_paused and not hasattr(earlier, "enable"):
+            raise CannotWatchError("a profiler holds the hook that reports the calls of a trace")
+        try:
+            sys.setprofile(to_both if callable(earlier) and earlier is not _on_event else _on_event)
+            return _run_checked(listener, call)
+        finally:
+            if is_paused:
+                earlier.enable()
+            else:
+                sys.setprofile(earlier)
+
+
+_was_collecting = False
+
+
+def run_watched(listener: Listener, call: Callable[[], Any]) -> Any:
+    """Runs `call` in the running trace. The garbage collector waits, since it would run other people's code there."""
+    global _was_collecting
+    trace = running_trace()
+    try:
+        with _LOCK:
+            _LISTENERS[trace] = listener
+            if len(_LISTENERS) == 1:
+                _was_collecting = gc.isenabled()
+                gc.disable()
+                _start_reporting()
+        return _run_reported(listener, call)
+    finally:
+        with _LOCK:
+            if _LISTENERS.pop(trace, None) and not _LISTENERS:
+                _stop_reporting()
+                if _was_collecting:
+                    gc.enable()
