@@ -5,6 +5,7 @@ import sys
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_PASSED_THROUGH = ("numpy", "scipy", "functools", "contextlib")  # the last two call our own code back
 
 
 def user_frame() -> FrameType:
@@ -12,7 +13,7 @@ def user_frame() -> FrameType:
     frame = sys._getframe(1)
     while frame.f_back is not None:
         is_ours = frame.f_code.co_filename.startswith((_PACKAGE, "<stagejit"))
-        if not is_ours and frame.f_globals.get("__name__", "").partition(".")[0] not in ("numpy", "scipy"):
+        if not is_ours and frame.f_globals.get("__name__", "").partition(".")[0] not in _PASSED_THROUGH:
             break
         frame = frame.f_back
     return frame

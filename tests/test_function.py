@@ -343,7 +343,12 @@ def differentiates_again(ctx, g):
         (keeps_its_input_as_an_attribute, lambda ctx, g: 2 * g * ctx.kept, [6, 2, 0]),
         (keeps_its_input_as_an_attribute, differentiates_again, [6, 2, 0]),
         (keeps_its_input_as_an_attribute, lambda ctx, g: g * Cube.apply(ctx.kept), [27, 27, 18]),
-        (keeps_a_constant, lambda ctx, g: 2 * g * ctx.kept, [6, 0, 0]),
+        pytest.param(
+            keeps_a_constant,
+            lambda ctx, g: 2 * g * ctx.kept,
+            [6, 0, 0],
+            marks=pytest.mark.filterwarnings("ignore:.*uses ctx.kept"),
+        ),
         (keeps_a_constant, lambda ctx, g: np.clip(g, -0.5, 0.5), [0.5, 0, 0]),
     ],
 )

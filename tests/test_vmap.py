@@ -17,6 +17,8 @@ from stagejit.func import grad, hessian, jacobian, jvp, vmap
 
 jax = optional("jax")
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*Scaled.backward uses")  # its tensor `ctx.two` is a true constant
+
 
 def looped(fn, dims):
     def call(*args):

@@ -17,7 +17,7 @@ from stagejit.eager.call_sites import callee_of, module_of, site_of
 from stagejit.eager.context import DIFFERENTIATING, GRAD_ENABLED, running_trace
 from stagejit.eager.engine import history
 from stagejit.eager.remedies import ARRAY_TO_FILL, remedy_for
-from stagejit.eager.tape import Edge, TapeNode
+from stagejit.eager.tape import Edge, TapeNode, Var
 from stagejit.errors import ConversionError, TracingError, UnsupportedError, line_of, user_frame, user_line
 from stagejit.modes import Mode
 
@@ -28,9 +28,16 @@ TRANSFORMED: set[TapeNode] = set()
 _REFUSALS: ContextVar[dict[tuple[CodeType, int], Exception] | None] = ContextVar("refusals", default=None)
 _Error = TypeVar("_Error", bound=Exception)
 
+# While a `Function` runs, the values that it has turned into numbers or ndarrays.
+CONVERTED: ContextVar[list[Var] | None] = ContextVar("converted", default=None)
+
 _STORING_METHODS = ("fill", "setitem", "__setitem__")
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _TO_CUT = "If no gradient is wanted, call .detach() on the tensor first."
+
+
+class listing_conversions(Mode, variables=(CONVERTED,)):
+    """Appends to a list each value that a block turns into numbers or an ndarray."""
 
 
 class Culprit(NamedTuple):

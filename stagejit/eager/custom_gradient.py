@@ -6,6 +6,7 @@ Only lowering removes it.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -13,7 +14,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from stagejit.eager.handle import read
-from stagejit.errors import TracingError
+from stagejit.eager.tape import Var, record
+from stagejit.errors import TracingError, user_line
 from stagejit.ir.graph import GraphBuilder, Node, Value
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
 from stagejit.ir.types import Type
@@ -23,6 +25,9 @@ from stagejit.ops.shaping import filled
 # A backward may apply its own `Function`, whose backward would then be traced without end.
 _DEEPEST_NESTING = 4
 _NESTING: ContextVar[int] = ContextVar("nested_backwards", default=0)
+
+# Ends the name of a node that marks a gradient as incomplete. In the name, it survives batching and saving.
+_OFF_THE_TAPE = ", which is off the tape"
 
 
 class Instruction(NamedTuple):
@@ -66,6 +71,14 @@ class _Derivative:
         attrs: Attrs,
     ) -> Sequence[Any]:
         backward: TracedBackward = attrs["call"]
+        if backward.name.endswith(_OFF_THE_TAPE) and any(needed[2:]):
+            warnings.warn(
+                f"{user_line()}: {backward.name}. This higher derivative treats that as a constant, and is wrong "
+                "unless it is one. Write the backward in tensor operations on the inputs and outputs, saved with "
+                "ctx.save_for_backward. Keep a mask as booleans, and pass a constant as an argument.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
         values = [filled(ap, 0, Type(x.dtype, x.shape)) if g is None else g for g, x in zip(cotangents, operands)]
         values += [*outputs, *operands]
         for primitive, numbers, own in backward.instructions:
@@ -83,6 +96,12 @@ custom_gradient = Primitive(
     _Derivative(),
     cost=0,
 )
+
+
+def marked_incomplete(gradient: Var, sources: Sequence[Var], cause: str) -> Var:
+    """`gradient`, which may depend on `sources` in a way that the tape lacks. To differentiate it by them warns."""
+    call = TracedBackward(cause + _OFF_THE_TAPE, results=1, gradients=(0,))
+    return record(custom_gradient, gradient, gradient, *sources, call=call)[0]
 
 
 @runtime_checkable

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from copy import copy
 from typing import Any, ClassVar, TypeVar
@@ -13,9 +13,11 @@ import numpy as np
 from stagejit.eager.batched_function import seen_from_outside, var_of
 from stagejit.eager.batcher import Batcher, Lane
 from stagejit.eager.context import GRAD_ENABLED, TRACER, GradMode, no_grad, running_trace
-from stagejit.eager.custom_gradient import GraphTracer, may_trace_through, with_backward
+from stagejit.eager.conversions import listing_conversions
+from stagejit.eager.custom_gradient import GraphTracer, marked_incomplete, may_trace_through, with_backward
 from stagejit.eager.engine import history
 from stagejit.eager.handle import local, read, read_in_mode, write
+from stagejit.eager.off_tape import sources_of, unconnected_attributes
 from stagejit.eager.opaque import TRANSPOSING, trace_opaque
 from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, owned, record, stopped
 from stagejit.eager.tensor import Tensor, converted, wrap
@@ -23,6 +25,7 @@ from stagejit.errors import GradientError, TracingError, UnsupportedError
 from stagejit.ir.primitive import Apply
 from stagejit.ir.types import Type, broadcast_shapes
 from stagejit.ops.shaping import filled, sum_to
+from stagejit.trees import flatten
 
 _ARRAYS = (Tensor, np.ndarray, np.number, np.bool_)
 _Class = TypeVar("_Class", bound="type[Function]")
@@ -44,11 +47,41 @@ class Context:
         self._dirty = tensors
 
 
-def _left_the_tape(cotangents: Sequence[Var | None], gradients: Sequence[Var | None]) -> bool:
+class _WatchedContext(Context):
+    """Notes which attributes a backward reads. Its copies note them in the same set."""
+
+    __slots__ = ("_names_read",)
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        super().__init__(needs_input_grad)
+        self._names_read: set[str] = set()
+
+    def __getattribute__(self, name: str) -> Any:
+        if not name.startswith("__") and name != "_names_read":
+            self._names_read.add(name)
+        return super().__getattribute__(name)
+
+
+def _ignores_cotangents(cotangents: Sequence[Var | None], gradients: Sequence[Var | None]) -> bool:
     """Whether some gradient can't be traced back to any of the cotangents."""
     sources = {x.edge[0] for x in cotangents if x and x.edge}
     oldest = min((node.order for node in sources), default=0)
     return any(not g.edge or sources.isdisjoint(history([g.edge], oldest)) for g in gradients if g is not None)
+
+
+def _unconnected(
+    function: Any,
+    context: Context,
+    args: Sequence[Any],
+    outputs: Collection[int],
+    kept: Collection[str],
+    used_numbers: bool,
+) -> set[str]:
+    """The attributes of `context` that may depend on the inputs unseen. `outputs` has the results' identities."""
+    attributes = {name: x for name, x in vars(context).items() if name not in kept}
+    attributes["saved_tensors"] = [x for x in context.saved_tensors if id(x) not in outputs]
+    literals = getattr(getattr(getattr(function, "forward", None), "__code__", None), "co_consts", ())
+    return unconnected_attributes(attributes, [*flatten(list(args))[0], *literals], used_numbers)
 
 
 class _FunctionNode(TapeNode):
@@ -59,6 +92,7 @@ class _FunctionNode(TapeNode):
         args: Sequence[Any],
         results: Sequence[Any],
         dirty: Sequence[Tensor],
+        used_numbers: bool,
     ) -> None:
         inputs = [read_in_mode(x) if isinstance(x, Tensor) else None for x in args]
         super().__init__([x and x.edge for x in inputs])
@@ -67,9 +101,14 @@ class _FunctionNode(TapeNode):
         self.output_types = [Type(x.dtype, x.shape) if isinstance(x, _ARRAYS) else None for x in results]
         # An output is saved as its data and position, since its edge would make a reference cycle.
         positions = {id(x): index for index, x in enumerate(results) if _among(x, dirty) or not _among(x, args)}
+        # An output tensor that is kept as an attribute is saved too, so that it has its gradient, as in PyTorch.
+        kept = {name: x for name, x in vars(context).items() if isinstance(x, Tensor) and id(x) in positions}
         self.saved: list[Any] | None = [
             (var_of(x), positions.get(id(x))) if isinstance(x, _ARRAYS) else (x, None) for x in context.saved_tensors
         ]
+        self.kept = {name: (var_of(x).data, positions[id(x)]) for name, x in kept.items()}
+        self.unconnected = _unconnected(function, context, args, positions, kept, used_numbers)
+        self.inputs = [x for x in inputs if x and x.edge] if self.unconnected else []
         context.saved_tensors = ()
 
     def output(self, data: Any, index: int) -> Var:
@@ -77,6 +116,7 @@ class _FunctionNode(TapeNode):
 
     def replace_outputs(self, datas: dict[int, Any]) -> None:
         self.saved = [(x if at is None else new_var((datas[at], None)), at) for x, at in self.saved or ()]
+        self.kept = {name: (datas[at], at) for name, (_, at) in self.kept.items()}
 
     def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
         if self.saved is None:
@@ -86,14 +126,15 @@ class _FunctionNode(TapeNode):
         if is_transposed := ap is record and TRANSPOSING.get():  # even zeros get an edge, to trace gradients back to
             seeds = [new_var((x.data, x.edge or (TapeNode(()), 0))) if x and x.dtype.kind == "f" else x for x in seeds]
         # A copy for each pass, so that the saved outputs' edges never become reachable from this node.
-        context = Context(needed)
-        vars(context).update(vars(self.context))
-        context.saved_tensors = tuple(
+        context = _WatchedContext(needed) if ap is record and self.unconnected else Context(needed)
+        vars(context).update(vars(self.context), **{name: wrap(self.output(*x)) for name, x in self.kept.items()})
+        context.saved_tensors = saved = tuple(
             wrap(self.output(x.data, index)) if index is not None else wrap(x) if isinstance(x, Var) else x
             for x, index in self.saved
         )
-        with GradMode(ap is record):
-            returned = self._run_backward(context, seeds)
+        conversions: list[Var] = []
+        with GradMode(ap is record), listing_conversions(conversions):
+            returned = self._run_backward(context, saved, seeds)
         gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
         if len(gradients) < len(needed) or any(extra is not None for extra in gradients[len(needed) :]):
             name = self.function.__name__
@@ -101,16 +142,30 @@ class _FunctionNode(TapeNode):
         fitted = [
             self._fit(g, i) if needed[i] and g is not None else None for i, g in enumerate(gradients[: len(needed)])
         ]
-        if is_transposed and _left_the_tape(seeds, fitted):
+        if is_transposed and _ignores_cotangents(seeds, fitted):
             raise GradientError(
                 f"jvp needs {self.function.__name__}.backward to be written in tensor operations, "
                 "but a gradient doesn't depend on the cotangents. For one that is zero, return None."
             )
-        return fitted if ap is record else [g and g.data for g in fitted]
+        if ap is not record:
+            return [g and g.data for g in fitted]
+        if isinstance(context, _WatchedContext) and (names := sorted(context._names_read & self.unconnected)):
+            what = "an intermediate value that its forward saved" if names[0] == "saved_tensors" else f"ctx.{names[0]}"
+            fitted = self._marked(fitted, self.inputs, what)
+        if conversions:
+            kept = [read(x) for x in flatten(vars(context))[0] if isinstance(x, Tensor)]
+            values = kept if is_transposed else [*kept, *seeds]  # a transposition's cotangents were checked above
+            if sources := sources_of(conversions, [x for x in values if x and x.edge]):
+                fitted = self._marked(fitted, sources, "a tensor as a number or an ndarray")
+        return fitted
 
-    def _run_backward(self, context: Context, seeds: Sequence[Var | None]) -> Any:
+    def _marked(self, gradients: Sequence[Var | None], sources: Sequence[Var], what: str) -> list[Var | None]:
+        cause = f"{self.function.__name__}.backward uses {what}"
+        return [g and marked_incomplete(g, sources, cause) for g in gradients]
+
+    def _run_backward(self, context: Context, saved: Sequence[Any], seeds: Sequence[Var | None]) -> Any:
         """Given a batch of cotangents, a backward that needs their values is run on each in turn."""
-        batcher, saved = TRACER.get(), context.saved_tensors
+        batcher = TRACER.get()
         cotangents = [x and wrap(x) for x in seeds]
         if not isinstance(batcher, Batcher) or vars(self.function).get("_traceable"):
             return self.function.backward(context, *cotangents)
@@ -226,13 +281,14 @@ def _apply_outside(batcher: Batcher, function: type[Function], args: Sequence[An
 def _apply(function: type[Function], args: Sequence[Any]) -> Any:
     before = [(x, read(x)) for x in args if isinstance(x, Tensor)]
     context = Context(tuple(GRAD_ENABLED.get() and isinstance(x, Tensor) and x.requires_grad for x in args))
-    with no_grad():
+    conversions: list[Var] = []
+    with no_grad(), listing_conversions(conversions):
         returned = function.forward(context, *args)
     results = list(returned) if isinstance(returned, tuple) else [returned]
     results = [np.asarray(x) if isinstance(x, float) else x for x in results]
     dirty = vars(context).pop("_dirty", ())
     _check_writes(function.__name__, before, dirty, results)
-    node, datas = _linked(function, context, args, results, dirty)
+    node, datas = _linked(function, context, args, results, dirty, bool(conversions))
     for index, data in datas.items():
         var = node.output(data, index) if node else stopped(data)
         if not _among(results[index], dirty):
@@ -243,16 +299,23 @@ def _apply(function: type[Function], args: Sequence[Any]) -> Any:
 
 
 def _linked(
-    function: type[Function], context: Context, args: Sequence[Any], results: Sequence[Any], dirty: Sequence[Tensor]
+    function: type[Function],
+    context: Context,
+    args: Sequence[Any],
+    results: Sequence[Any],
+    dirty: Sequence[Tensor],
+    used_numbers: bool,
 ) -> tuple[_FunctionNode | None, dict[int, Any]]:
     """The tape's node for a call, and the data of the results, through which whatever lies outside sees it too."""
     datas = {index: var_of(x).data for index, x in enumerate(results) if isinstance(x, _ARRAYS)}
     tracer = TRACER.get() if datas and GRAD_ENABLED.get() else None
     outer = seen_from_outside(tracer, function, context, args, results, dirty) if isinstance(tracer, Batcher) else None
-    node = _FunctionNode(function, context, args, results, dirty) if any(context.needs_input_grad) else None
+    node = (
+        _FunctionNode(function, context, args, results, dirty, used_numbers) if any(context.needs_input_grad) else None
+    )
     if isinstance(tracer, Batcher) and outer:
         with tracer.outside():
-            above, wholes = _linked(*outer, ())
+            above, wholes = _linked(*outer, (), used_numbers)
             datas = {at: Lane(tracer, above.output(x, at) if above else stopped(x), True) for at, x in wholes.items()}
         if node:
             node.replace_outputs(datas)

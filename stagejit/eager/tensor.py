@@ -14,6 +14,7 @@ import numpy as np
 from stagejit.devices import device_of, imported, library_of, to_host
 from stagejit.eager.context import GRAD_ENABLED, TRACER, no_grad
 from stagejit.eager.conversions import (
+    CONVERTED,
     array_cuts_gradient,
     array_leaves_trace,
     check_number,
@@ -206,8 +207,13 @@ class Tensor(Handle):
             data = tracer(cast, data, dtype=np.dtype(as_dtype))
         return tracer.observe(data)
 
+    def _note_conversion(self) -> None:
+        if (converted := CONVERTED.get()) is not None:
+            converted.append(read(self))
+
     def numpy(self) -> np.ndarray:
         """The data, read-only. It is copied only from a device."""
+        self._note_conversion()
         data = to_host(read(self).data)
         if not isinstance(data, np.ndarray):
             raise array_leaves_trace()
@@ -243,6 +249,7 @@ class Tensor(Handle):
 
     def _as_numbers(self, is_explicit: bool) -> np.ndarray:
         """The data, for a method that hands it to its caller as Python's numbers, which have no gradient."""
+        self._note_conversion()
         if may_be_differentiating():
             check_number(read(self).edge, sys._getframe(2), is_explicit)
         try:

@@ -1,0 +1,144 @@
+"""A higher derivative through a `Function`'s backward is right, or warns and names the `Function`."""
+
+import io
+
+import numpy as np
+import pytest
+from harness import all_modes, derivatives, hit, leaf
+from scipy.optimize import brentq
+
+import stagejit as sj
+from stagejit.func import grad, hessian, jvp, vmap
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def function(forward, backward, is_traceable=False):
+    made = type("CubeRoot", (sj.Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
+    return (sj.traceable(made) if is_traceable else made).apply
+
+
+def solved(a):
+    return brentq(lambda u: u**3 - a.item(), 0, 10)
+
+
+def keeping(make, returned=lambda kept: kept):
+    def forward(ctx, a):
+        ctx.u = make(a)
+        return returned(ctx.u)
+
+    return forward
+
+
+def saving(make, returned=lambda kept: kept):
+    def forward(ctx, a):
+        ctx.save_for_backward(kept := make(a))
+        return returned(kept)
+
+    return forward
+
+
+def from_attribute(ctx, g):
+    return g / (3 * ctx.u**2)
+
+
+def from_saved(ctx, g):
+    return g / (3 * ctx.saved_tensors[0] ** 2)
+
+
+def as_tensor(a):
+    return sj.tensor(solved(a))
+
+
+INCOMPLETE = {
+    "float": (function(keeping(solved), from_attribute), "ctx.u"),
+    "ndarray": (function(keeping(lambda a: np.cbrt(a.numpy())), from_attribute), "ctx.u"),
+    "tensor": (function(keeping(np.cbrt, np.copy), from_attribute), "ctx.u"),
+    "traceable": (function(keeping(np.cbrt, np.copy), from_attribute, is_traceable=True), "ctx.u"),
+    "nested": (function(keeping(lambda a: [solved(a)], min), lambda ctx, g: g / (3 * ctx.u[0] ** 2)), "ctx.u"),
+    "closure": (
+        function(keeping(lambda a: solved(a).__mul__, lambda times: times(1)), lambda ctx, g: g / (3 * ctx.u(1) ** 2)),
+        "ctx.u",
+    ),
+    "saved": (function(saving(np.cbrt, np.copy), from_saved), "an intermediate value"),
+    "item": (function(saving(as_tensor), lambda ctx, g: g / (3 * ctx.saved_tensors[0].item() ** 2)), "a tensor as a"),
+    "input": (
+        function(keeping(lambda a: a, np.cbrt), lambda ctx, g: g / (3 * np.cbrt(ctx.u.numpy()) ** 2)),
+        "a tensor as a",
+    ),
+    "detached": (
+        function(saving(as_tensor), lambda ctx, g: g / (3 * ctx.saved_tensors[0].detach().numpy() ** 2)),
+        "a tensor as a",
+    ),
+}
+COMPLETE = {
+    "saved": function(saving(as_tensor), from_saved),
+    "kept": function(keeping(as_tensor), from_attribute),
+    "kept_traceable": function(keeping(np.cbrt), from_attribute, is_traceable=True),
+}
+SECOND_DERIVATIVES = {
+    "grad": lambda f: grad(grad(f))(8.0),
+    "hessian": lambda f: hessian(f)(8.0),
+    "tape": lambda f: derivatives(f(a := leaf(8.0)), a, 2)[1],
+    "compiled_forward": lambda f: derivatives(sj.compile(f)(a := leaf(8.0)), a, 2)[1],
+    "compiled_gradient": lambda f: derivatives(sj.compile(grad(f))(a := leaf(8.0)), a, 1)[0],
+    "compiled_whole": lambda f: sj.compile(grad(grad(f)))(np.array(8.0)).item(),
+    "vmap_outside": lambda f: vmap(grad(grad(f)))(np.full(2, 8.0))[0],
+    "vmap_between": lambda f: grad(lambda a: vmap(grad(f))(a).sum())(np.full(2, 8.0))[0],
+    "vmap_inside": lambda f: hessian(lambda a: vmap(f)(a).sum())(np.full(2, 8.0))[0, 0],
+}
+
+
+@pytest.mark.parametrize("way", SECOND_DERIVATIVES)
+@pytest.mark.parametrize("kind", INCOMPLETE)
+def test_a_second_derivative_that_lacks_terms_warns(kind, way):
+    root, what = INCOMPLETE[kind]
+    what = "" if way == "vmap_inside" else what  # the batched call saves each tensor that is on the context
+    with pytest.warns(RuntimeWarning, match=rf"CubeRoot\.backward uses {what}"):
+        SECOND_DERIVATIVES[way](root)
+
+
+@pytest.mark.parametrize("way", SECOND_DERIVATIVES)
+@pytest.mark.parametrize("kind", COMPLETE)
+def test_an_output_that_is_saved_or_kept_as_a_tensor_has_its_gradient(kind, way):
+    assert SECOND_DERIVATIVES[way](COMPLETE[kind]) == pytest.approx(-1 / 144)
+
+
+@all_modes
+@pytest.mark.parametrize("kind", INCOMPLETE)
+def test_first_derivatives_are_right_and_silent_even_if_they_are_recorded(kind, jit):
+    root, a = jit(INCOMPLETE[kind][0]), leaf(8.0)
+    assert derivatives(root(a), a, 1) == [pytest.approx(1 / 12)]
+    assert jvp(root, (a,), (6.0,))[1].item() == pytest.approx(0.5)
+
+
+def test_a_gradient_by_what_only_the_cotangent_depends_on_is_silent():
+    a, w = leaf(8.0), leaf(3.0)
+    (slope,) = sj.grad(w * INCOMPLETE["float"][0](a), [a], create_graph=True)
+    assert sj.grad(slope, [w])[0].item() == pytest.approx(1 / 12)
+
+
+@all_modes
+def test_arguments_literals_masks_and_unread_values_on_the_context_are_silent(jit):
+    class Rectified(sj.Function):
+        @staticmethod
+        def forward(ctx, x, scale, weights):
+            ctx.x, ctx.scale, ctx.weights, ctx.three = x, scale, weights, 3.0
+            ctx.mask, ctx.shape, ctx.logged = x.numpy() > 0, x.shape, x.item() / 7
+            return scale * weights * ctx.mask * x**3
+
+        @staticmethod
+        def backward(ctx, g):
+            return (g * ctx.three * ctx.scale * ctx.weights * ctx.mask * ctx.x**2).reshape(ctx.shape), None, None
+
+    x, weights = leaf(2.0), np.array(4.0)
+    assert derivatives(jit(lambda x: Rectified.apply(x, 0.25, weights))(x), x, 3) == [12, 12, 6]
+
+
+def test_a_loaded_function_warns_too():
+    compiled, a = sj.compile(INCOMPLETE["traceable"][0]), leaf(8.0)
+    compiled(a)
+    sj.save(compiled, buffer := io.BytesIO())
+    loaded = sj.load(io.BytesIO(buffer.getvalue()))
+    with hit(loaded), pytest.warns(RuntimeWarning, match="CubeRoot"):
+        derivatives(loaded(a), a, 2)
