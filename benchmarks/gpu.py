@@ -78,12 +78,12 @@ class DeviceTrial(Trial):
         if contestant == "torch-graphs":  # which spares it a copy of each parameter in each call
             for parameter in self.params:
                 import_module("torch._dynamo").mark_static_address(parameter)
-        self._queue, self._access, self.step = self.step, access, self._finished_step
+        self.queue_step, self._access, self.step = self.step, access, self._finished_step
         self._counts_launches = contestant in ("sj-whole", "sj-untiled")
         access.wait()
 
     def _finished_step(self, params: list[Any], batch: list[Any]) -> Any:
-        results = self._queue(params, batch)
+        results = self.queue_step(params, batch)
         self._access.wait()
         return results
 
@@ -92,14 +92,14 @@ class DeviceTrial(Trial):
         parts = [np.zeros(p.shape) if g is None else self._access.fetch(g) for p, g in zip(self.params, gradients)]
         return float(loss), np.concatenate([part.ravel() for part in parts])
 
-    def launches(self) -> int:
-        """The kernels and the calls of cuBLAS in one step, which is planned but not run."""
+    def plans(self) -> list[Any]:
+        """Those of one step's stages, which are planned but not run."""
         with mock.patch("stagejit.backends.cupy.plan.Plan.run", autospec=True, return_value=False) as run:
             self.call_seconds()
-        return sum(call.args[0].launch_count for call in run.call_args_list)
+        return [call.args[0] for call in run.call_args_list]
 
     def last_figures(self) -> dict[str, float]:
-        return {"launches": self.launches()} if self._counts_launches else {}
+        return {"launches": sum(plan.launch_count for plan in self.plans())} if self._counts_launches else {}
 
 
 def card() -> str:

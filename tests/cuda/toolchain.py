@@ -51,6 +51,14 @@ def compile_for_device(source, options, product="PTX"):
         library.nvrtcDestroyProgram(ctypes.byref(program))
 
 
+def spilled_bytes(source, options, architecture):
+    """Of registers, over all the functions in the assembler's report."""
+    report = compile_for_device(source, (*options, f"-arch={architecture}", "--ptxas-options=-v"), "ProgramLog")
+    spills = re.findall(rb"(\d+) bytes spill stores", report)
+    assert spills, report
+    return sum(map(int, spills))
+
+
 def _shared_object(source, *flags):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "code.so")

@@ -94,7 +94,7 @@ class _Builder:
         self.written: set[Buffer] = set()
         self.numbers: dict[str, Size] = {}
         self.threads = WARP  # that the busiest round has work for
-        self.first_row = self.height = literal(0, U32)
+        self.block = self.first_row = self.height = literal(0, U32)
         self.spill = "nullptr"
         if tiling.spill_bytes:
             spill = self._parameter(Buffer(BYTE, tiling.blocks * tiling.spill_bytes))
@@ -151,7 +151,7 @@ class _Builder:
         if stride := self._row_stride(member, access):
             terms.append(f"{self.first_row} * {stride}")
         if buffer in tiling.per_block:
-            terms.append(f"blockIdx.x * {buffer.size // tiling.blocks}")
+            terms.append(f"{self.block} * {buffer.size // tiling.blocks}")
         return " + ".join(terms)
 
     def _number(self, value: object, dtype: np.dtype) -> Expr:
@@ -185,11 +185,13 @@ class _Builder:
         if not members:
             return
         calls = [(member, self.call_for(member, tiles.BLOCK_THREADS)) for member in members]
+        # Otherwise the compiler computes all the rounds' arguments once, before the tiles, and spills registers.
+        thread, self.block = (self.fn.let(U32, f"anew({index}.x)") for index in ("threadIdx", "blockIdx"))
         busy = [0.0] * (tiles.BLOCK_THREADS // WARP)
         for member, call in sorted(calls, key=lambda pair: -pair[1].cycles):
             warps = call.threads // WARP
             start, first = min((max(busy[at : at + warps]), at) for at in range(len(busy) - warps + 1))
             busy[first : first + warps] = [max(x, start) + call.cycles for x in busy[first : first + warps]]
             self.threads = max(self.threads, (first + warps) * WARP)
-            self.emit_call(member, call, Expr("threadIdx.x", U32), first * WARP)
+            self.emit_call(member, call, thread, first * WARP)
         self.fn.emit("__syncthreads();")

@@ -11,6 +11,7 @@ typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; type
 typedef double f64;
 template <class To, class From> __device__ inline To bitcast(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 template <class T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
+__device__ inline u32 anew(u32 x) { asm volatile("" : "+r"(x)); return x; }
 extern __shared__ Vector<u8, 16> shared_memory[];
 """
 
