@@ -14,7 +14,7 @@ from stagejit.errors import GradientError
 from stagejit.ir.sizes import symbols_in
 from stagejit.tracing.outputs import Outputs
 from stagejit.tracing.records import Computed, NeedsEagerError, Place, Result, Traced
-from stagejit.tracing.tracer import Tracer
+from stagejit.tracing.tracer import Progress, Tracer
 from stagejit.trees import Tree, flatten, is_changed, unflatten
 
 GRADIENT_LEAVES_TRACE = "an inner backward pass goes on through the history of an input"
@@ -34,9 +34,10 @@ def trace_function(
     kwargs: dict[str, Any],
     varying: Collection[Place] = (),
     keys: Collection[Tensor] = (),
+    report: Progress | None = None,
 ) -> Traced:
     """The graph serves any size or number at the `varying` places. `keys` are tensors whose identity matters."""
-    tracer = Tracer()
+    tracer = Tracer(report)
     leaves, tree = flatten((args, kwargs))
     with tracing(tracer):
         leaves = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
@@ -69,6 +70,9 @@ def verify(
         inner = getattr(fn, "_orig_mod", fn)
     else:
         function, args = _compiled(fn, args)
+        if function._options.ndarrays:  # which would hide the gradients by captured tensors
+            options = replace(function._options, ndarrays=False)
+            function = CompiledFunction(function.__wrapped__, options, function._enabled)
         make, own, inner = OwnSubject, function._options.nderivs, function.__wrapped__
     depth = next(x for x in (nderivs, own, _DEFAULT_NDERIVS) if x is not None)
     report = Report(getattr(function, "__name__", type(inner).__name__), depth, int(seed))

@@ -14,6 +14,7 @@ from stagejit.closure.captured.watching import CannotWatchError
 from stagejit.closure.guards import Miss
 from stagejit.closure.replay import Fallback, Replay
 from stagejit.closure.signature import Signature
+from stagejit.closure.slow_calls import DERIVING, TRACING, CompileClock
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import user_line
 from stagejit.stages.stage import Options
@@ -78,6 +79,8 @@ class TraceCache:
         self._latest: Signature | None = None
         self._eager_calls = 0
         self._has_warned = False
+        self._name = getattr(fn, "__name__", "the function")
+        self._clock = CompileClock(self._name)
         self._used: tuple[Replay, ...] = ()
         self.recent: tuple[Replay, ...] = ()  # worth trying before a call's signature is worked out
         self.retraces: deque[str] = deque(maxlen=_MOST_KEPT)
@@ -153,11 +156,17 @@ class TraceCache:
         if hazard or not state.adopt_flags():
             change = hazard or f"the function itself changes {state.changed()[0].path}, which a replay would not"
             family.unreplayable = change
-            return Replay(traced, args, kwargs, self._options)
+            return self._replay(traced, args, kwargs)
         family.unreplayable = None
         state.forget_search()
-        family.replays = [Replay(traced, args, kwargs, self._options, state), *family.replays][:_MOST_KEPT]
+        family.replays = [self._replay(traced, args, kwargs, state), *family.replays][:_MOST_KEPT]
         return family.replays[0]
+
+    def _replay(
+        self, traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any], state: CapturedState | None = None
+    ) -> Replay:
+        with self._clock.timing(DERIVING, traced.graph.nodes):
+            return Replay(traced, args, kwargs, self._options, state, self._clock)
 
     def _refuse(self, family: _Family, key: Any, state: CapturedState, reason: str) -> Fallback:
         family.refusals = [_Refusal(key, state.unchanged_part(), Fallback(reason)), *family.refusals][:_MOST_KEPT]
@@ -169,9 +178,7 @@ class TraceCache:
     def _warn(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
-                f"{user_line()}: {getattr(self._fn, '__name__', 'the function')} {message}", RuntimeWarning, 1
-            )
+            warnings.warn(f"{user_line()}: {self._name} {message}", RuntimeWarning, 1)
 
     def _give_up(self, family: _Family, reason: str | None) -> Fallback:
         # A trace that checks values would run in vain before each eager call.
@@ -189,6 +196,7 @@ class TraceCache:
         There is no trace where the search for state had to stop it.
         """
         self.traces += 1
+        self._clock.restart()
         unsure: set[Place] = set()
         tensors = {leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Tensor)}
         keys: set[Tensor] = set()
@@ -207,7 +215,8 @@ class TraceCache:
             state = CapturedState(self._fn, args, kwargs)
             learns_from(state)
             try:
-                traced = trace_function(state.watched(self._fn), args, kwargs, varying, keys)
+                with self._clock.timing(TRACING) as report:
+                    traced = trace_function(state.watched(self._fn), args, kwargs, varying, keys, report)
             except UnguardableError:
                 return None, state
             except NeedsEagerError:

@@ -18,6 +18,7 @@ from stagejit.closure.device_arguments import as_tensors, call_with_tensors, has
 from stagejit.closure.eager_call import call_eagerly
 from stagejit.closure.guards import Miss
 from stagejit.closure.listing import Listing, ran_stages, stage_listing
+from stagejit.closure.ndarray_results import as_ndarrays
 from stagejit.closure.profile import Profile, profile_stages
 from stagejit.closure.replay import Fallback, Match, Replay
 from stagejit.closure.signature import Signature
@@ -26,12 +27,14 @@ from stagejit.errors import TracingError
 from stagejit.stages.stage import Options
 
 
-def checked_options(nderivs: int | None, optimize: bool = True, backend: str | None = None) -> Options:
+def checked_options(
+    nderivs: int | None, optimize: bool = True, backend: str | None = None, ndarrays: bool = False
+) -> Options:
     if nderivs is not None and (isinstance(nderivs, bool) or not isinstance(nderivs, int)):
         raise TypeError(f"nderivs must be an integer or None, not {nderivs!r}")
     if nderivs is not None and nderivs < 0:
         raise ValueError(f"nderivs must not be negative, but is {nderivs}")
-    return Options(nderivs, bool(optimize), check_backend(backend))
+    return Options(nderivs, bool(optimize), check_backend(backend), bool(ndarrays))
 
 
 def is_importable(value: Any) -> bool:
@@ -107,12 +110,12 @@ class CompiledFunction:
         elif running_trace() is None:
             result, is_hit = call_batched(self._match, *as_tensors(args, kwargs))
         else:
-            return call_eagerly(self.__wrapped__, args, kwargs)  # which inlines it into that trace
+            result, is_hit = call_eagerly(self.__wrapped__, args, kwargs), False  # which inlines it into that trace
         if type(result) is Fallback:
             self._fallbacks[result.reason] += 1
-            return call_eagerly(self.__wrapped__, args, kwargs)
+            result, is_hit = call_eagerly(self.__wrapped__, args, kwargs), False
         self.hits += is_hit
-        return result
+        return as_ndarrays(result, args, kwargs) if self._options.ndarrays else result
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
         if has_device_arrays(args, kwargs):
@@ -241,6 +244,7 @@ def compile(
     optimize: bool = True,
     enabled: bool = True,
     backend: str | None = None,
+    ndarrays: bool = False,
 ) -> _Module: ...
 
 
@@ -252,6 +256,7 @@ def compile(
     optimize: bool = True,
     enabled: bool = True,
     backend: str | None = None,
+    ndarrays: bool = False,
 ) -> CompiledFunction: ...
 
 
@@ -263,6 +268,7 @@ def compile(
     optimize: bool = True,
     enabled: bool = True,
     backend: str | None = None,
+    ndarrays: bool = False,
 ) -> _Decorator: ...
 
 
@@ -273,6 +279,7 @@ def compile(
     optimize: bool = True,
     enabled: bool = True,
     backend: str | None = None,
+    ndarrays: bool = False,
 ) -> Any:
     """Compiles `fn` and its derivatives. Use it bare or with arguments, as a decorator or a call.
 
@@ -281,8 +288,9 @@ def compile(
     optimize: False skips simplification and fusion.
     enabled: False runs `fn` eagerly, as the environment variable `STAGEJIT_DISABLE=1` does.
     backend: "cpu" for native code, "cupy", "jax", or "numpy" for the reference interpreter. None follows the data.
+    ndarrays: True gives ndarrays, as SciPy's optimisers need. A call that is being differentiated still gives tensors.
     """
-    compiler = Compiler(checked_options(nderivs, optimize, backend), enabled)
+    compiler = Compiler(checked_options(nderivs, optimize, backend, ndarrays), enabled)
 
     def decorate(function: Any) -> Any:
         if isinstance(function, Compilable):

@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from stagejit.backends import Executable, build
+from stagejit.closure.slow_calls import DERIVING, FIRST_RUN, GENERATING, CompileClock
 from stagejit.eager.batched_graphs import batched_graph
 from stagejit.ir.graph import Graph, with_sizes
 from stagejit.ir.sizes import UndecidedError, symbol
@@ -37,8 +38,9 @@ class BatchedStage(NamedTuple):
 
 
 class CompiledStage:
-    def __init__(self, stage: Stage, is_batched: bool = False) -> None:
+    def __init__(self, stage: Stage, is_batched: bool = False, clock: CompileClock | None = None) -> None:
         self.stage, self.is_batched = stage, is_batched
+        self.clock = clock or CompileClock()
         self.pick_saved = picker(stage.saved)
         flags = stage.requires_grad[len(stage.graph.inputs) :]
         self.output_edges = [index if flag else None for index, flag in enumerate(flags)]
@@ -50,19 +52,23 @@ class CompiledStage:
     def built(self) -> Executable:
         if self.executable is None:
             stage = self.stage
-            self.executable = build(stage.options.backend, stage.graph, stage.result_count, stage.options.optimize)
+            with self.clock.timing(GENERATING, stage.graph.nodes):
+                self.executable = build(stage.options.backend, stage.graph, stage.result_count, stage.options.optimize)
             self.run = self.executable.run
         return self.executable
 
     def _build_and_run(self, *arrays: Any, **sizes: Any) -> Sequence[Any]:
-        return self.built().run(*arrays, **sizes)
+        executable = self.built()
+        with self.clock.timing(FIRST_RUN):  # a back end plans, and compiles its kernels, when it first runs
+            return executable.run(*arrays, **sizes)
 
     def variant(self, request: tuple[Any, ...]) -> CompiledVariant | None:
         """The next stage for the fields of a `Request`, derived on first use."""
         if request not in self.variants:
-            found = self.stage.next(Request(*request))
+            with self.clock.timing(DERIVING):
+                found = self.stage.next(Request(*request))
             made = found and CompiledVariant(
-                CompiledStage(found.stage, self.is_batched),
+                CompiledStage(found.stage, self.is_batched, self.clock),
                 picker(found.takes),
                 picker([-1 if x is None else x for x in found.gives]),
             )
@@ -88,9 +94,10 @@ class CompiledStage:
         return found
 
     def _batch(self, graph: Graph, flags: Sequence[bool], requires_grad: Sequence[bool], size: Any) -> BatchedStage:
-        graph, is_batched = batched_graph(graph, flags, size)
-        stage = Stage(graph, requires_grad, self.stage.options, self.stage.ends)
-        return BatchedStage(CompiledStage(stage, True), is_batched, not isinstance(size, int))
+        with self.clock.timing(DERIVING):
+            graph, is_batched = batched_graph(graph, flags, size)
+            stage = Stage(graph, requires_grad, self.stage.options, self.stage.ends)
+        return BatchedStage(CompiledStage(stage, True, self.clock), is_batched, not isinstance(size, int))
 
     def descendants(self) -> Iterator[tuple[Request | None, CompiledStage]]:
         """This stage and every variant that has been derived from it."""

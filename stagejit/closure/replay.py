@@ -12,6 +12,7 @@ from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.closure.guards import Guards, Miss, miss_if, sameness, written_and_shared
 from stagejit.closure.node import Closure
 from stagejit.closure.signature import ArrayKind, Signature
+from stagejit.closure.slow_calls import CompileClock
 from stagejit.closure.source import Source, listed
 from stagejit.devices import common_device
 from stagejit.eager.context import TRACER, GradMode, Rewindable
@@ -95,6 +96,7 @@ class Replay:
         kwargs: dict[str, Any],
         options: Options,
         state: CapturedState | None = None,
+        clock: CompileClock | None = None,
     ) -> None:
         self.traced, self.signature = traced, Signature.of(args, kwargs)
         self.state = state
@@ -118,7 +120,7 @@ class Replay:
         ]
         device = common_device([read(x).data for x in [*arrays, *traced.captured] if isinstance(x, Tensor)])
         options = replace(options, backend=backend_for(device, options.backend))
-        self.compiled = CompiledStage(Stage(traced.graph, flags, options))
+        self.compiled = CompiledStage(Stage(traced.graph, flags, options), clock=clock)
         self._finish(self._record(self._run_stage()))
         self.run = source.build()
 

@@ -166,12 +166,10 @@ def may_be_differentiating() -> bool:
     return bool(TRANSFORMED or running_trace()) and GRAD_ENABLED.get()
 
 
-def _is_being_differentiated(edge: Edge) -> bool:
-    """Whether a transform or a trace is taking a gradient through this value."""
-    if running_trace():
-        return True
+def is_transformed(edges: Sequence[Edge]) -> bool:
+    """Whether a running transform is taking a gradient through any of these values."""
     arguments = TRANSFORMED.copy()
-    return not arguments.isdisjoint(history([edge], min((node.order for node in arguments), default=-1)))
+    return bool(arguments) and not arguments.isdisjoint(history(edges, min(node.order for node in arguments)))
 
 
 def _python_conversion(frame: FrameType) -> str | None:
@@ -204,7 +202,7 @@ def check_number(edge: Edge | None, caller: FrameType, is_explicit: bool) -> Non
             trace.note_gradient((), ())  # so that the trace is never adapted to a call in which this requires grad
         return
     own = _python_conversion(caller)
-    if own is None and _is_being_differentiated(edge):
+    if own is None and (running_trace() or is_transformed([edge])):
         raise _cut_error("a number")
     if DIFFERENTIATING.get():
         action, remedy = (own, "Use NumPy's functions, or .item() if you want only the number.") if own else _culprit()

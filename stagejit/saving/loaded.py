@@ -7,6 +7,7 @@ from typing import Any
 
 from stagejit.closure.guards import Miss
 from stagejit.closure.listing import Listing, ran_stages, stage_listing
+from stagejit.closure.ndarray_results import as_ndarrays
 from stagejit.closure.replay import Fallback, Replay
 from stagejit.closure.signature import ArrayKind, Signature
 from stagejit.closure.snapshot import is_adaptable, without_gradients
@@ -116,7 +117,7 @@ class LoadedFunction:
         if type(result) is Fallback:
             raise ValueError(f"the loaded function can't serve this call: {result.reason}")
         self.hits += 1
-        return result
+        return as_ndarrays(result, args, kwargs) if self._program.options.ndarrays else result
 
     def _with_own_classes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._classes:

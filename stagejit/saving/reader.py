@@ -32,7 +32,7 @@ from stagejit.tracing.records import (
 )
 from stagejit.trees import unflatten
 
-_PROGRAM_FIELDS = ("nderivs", "optimize", "backend", "arrays", "tensors", "traces")
+_PROGRAM_FIELDS = ("nderivs", "optimize", "backend", "ndarrays", "arrays", "tensors", "traces")
 _TRACE_FIELDS = (
     *("arguments", "grad_enabled", "captured", "graph", "sources", "results", "formulas", "assumptions", "checks"),
     *("updates", "views", "started", "grads_read", "grads_written", "gradients", "sameness", "runs_backward"),
@@ -276,11 +276,12 @@ class _TraceReader:
 
 def read_program(description: Any, data: memoryview, backend: str | None) -> tuple[Program, list[Tensor], NamedTuples]:
     """`backend` overrides the file's."""
-    fields = record(description, _PROGRAM_FIELDS)
+    fields = record({"ndarrays": False} | typed(description, dict), _PROGRAM_FIELDS)
     with within("options"):
         nderivs = None if fields["nderivs"] is None else integer(fields["nderivs"], 0, _MOST_DERIVATIVES)
         saved_backend = None if fields["backend"] is None else typed(fields["backend"], str)
-        options = checked_options(nderivs, typed(fields["optimize"], bool), backend or saved_backend)
+        optimize, ndarrays = typed(fields["optimize"], bool), typed(fields["ndarrays"], bool)
+        options = checked_options(nderivs, optimize, backend or saved_backend, ndarrays)
     with within("arrays"):
         arrays = _arrays(fields["arrays"], data)
     with within("tensors"):

@@ -207,4 +207,6 @@ def write_program(program: Program) -> tuple[dict[str, Any], bytes]:
         "tensors": tables.captured(),
         "arrays": [[dtype, list(shape)] for dtype, shape, _ in tables.arrays],
     }
+    if options.ndarrays:  # left out otherwise, so that a release without the option opens the file
+        description["ndarrays"] = True
     return description, b"".join(data for _, _, data in tables.arrays)

@@ -24,6 +24,7 @@ class Options:
     nderivs: int | None = None
     optimize: bool = True
     backend: str | None = None  # None leaves it to the data
+    ndarrays: bool = False  # older pickles lack this field, and get the class's default
 
     @property
     def shown_depth(self) -> int:

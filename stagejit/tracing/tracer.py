@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -16,7 +16,7 @@ from stagejit.eager.handle import read
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var
 from stagejit.eager.tensor import UNREAD, Tensor, as_supported_array, wrap
 from stagejit.errors import TracingError, user_line
-from stagejit.ir.graph import Constant, GraphBuilder, Origin, Value
+from stagejit.ir.graph import Constant, GraphBuilder, Node, Origin, Value
 from stagejit.ir.interpreter import array_of, evaluate, evaluate_node
 from stagejit.ir.primitive import Family, Primitive, with_typed_numbers
 from stagejit.ir.sizes import Size, substitute, symbol, symbols_in
@@ -24,6 +24,9 @@ from stagejit.ir.types import Shape, Type
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.ops.shaping import broadcast
 from stagejit.tracing.records import Assumption, InnerGradient, Input
+
+Progress = Callable[[Sequence[Node]], None]  # is shown the nodes so far, now and then
+_NODES_PER_REPORT = 1024
 
 
 class _Boundary(Leaf):
@@ -51,8 +54,8 @@ def _require_fixed(shape: Shape) -> None:
 
 
 class Tracer:
-    def __init__(self) -> None:
-        self.builder = GraphBuilder()
+    def __init__(self, report: Progress | None = None) -> None:
+        self.builder, self._report = GraphBuilder(), report
         self.device = HOST  # of the operands so far
         self.operands: list[Operand] = []
         self.inputs: list[Input] = []
@@ -84,6 +87,8 @@ class Tracer:
         if not all(isinstance(x, Value) for x in operands):
             operands = tuple(map(self.value, with_typed_numbers(operands)))
         result = self.builder.emit(primitive, operands, attrs)
+        if self._report and len(self.builder.nodes) % _NODES_PER_REPORT == 0:
+            self._report(self.builder.nodes)
         if primitive.derivative is None or all(x in self._inert for x in operands):
             self._inert.update(self.builder.nodes[-1].outputs)
         return result

@@ -1,0 +1,32 @@
+"""The results of a function that was compiled with `ndarrays=True`."""
+
+from typing import Any
+
+from stagejit.eager.context import GRAD_ENABLED, TRACER
+from stagejit.eager.conversions import is_transformed
+from stagejit.eager.handle import read
+from stagejit.eager.tensor import Tensor
+from stagejit.tracing.records import NeedsEagerError
+from stagejit.tracing.tracer import Tracer
+from stagejit.trees import flatten, unflatten
+
+
+def _edges(value: Any) -> list[Any]:
+    return [edge for leaf in flatten(value)[0] if isinstance(leaf, Tensor) and (edge := read(leaf).edge)]
+
+
+def as_ndarrays(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Each tensor becomes a copy on the host, which the caller may write to, as SciPy's solvers do.
+
+    Tensors stay tensors in a trace, under `vmap`, and wherever the caller is taking a gradient.
+    """
+    tracer = TRACER.get()
+    if GRAD_ENABLED.get() and (edges := _edges(result)):
+        if _edges((args, kwargs)) or is_transformed(edges):
+            return result
+        if isinstance(tracer, Tracer):  # a tensor here would have a gradient that the eager call's ndarray lacks
+            raise NeedsEagerError("it calls a function with ndarrays=True, which captures a tensor that requires grad")
+    if tracer is not None:
+        return result
+    leaves, tree = flatten(result)
+    return unflatten(tree, (x.numpy().copy() if isinstance(x, Tensor) else x for x in leaves))
