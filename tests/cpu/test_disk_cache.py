@@ -10,7 +10,7 @@ from cpu_workload import output_of, start
 
 from stagejit.backends.cpu import disk_cache
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")
+on_posix = pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")
 
 
 def train(folder):
@@ -62,6 +62,7 @@ def test_a_new_process_with_a_warm_cache_compiles_nothing(warm):
     assert compilations(warm) == 0
 
 
+@on_posix
 def test_only_the_user_can_reach_the_cache(first_run):
     folder, _ = first_run
     assert {stat.S_IMODE(path.stat().st_mode) for path in [folder, *folder.rglob("*")]} == {0o700, 0o600}
@@ -86,11 +87,13 @@ def test_damaged_code_is_recompiled_and_repaired(warm, first_run):
     assert [compilations(warm), compilations(warm)] == [first_run[1], 0]
 
 
+@on_posix
 def test_an_entry_that_others_could_have_written_is_recompiled(warm):
     pointers(warm)[0].chmod(0o666)
     assert compilations(warm) == 1
 
 
+@on_posix
 def test_a_folder_that_others_can_write_to_is_neither_read_nor_written(warm, first_run):
     removed, *kept = entries(warm)
     removed.unlink()
@@ -104,6 +107,7 @@ def test_a_folder_that_cannot_be_made_costs_a_recompile(tmp_path, first_run):
     assert compilations(tmp_path / "file" / "cache") == first_run[1]
 
 
+@on_posix
 @pytest.mark.skipif(hasattr(os, "getuid") and os.getuid() == 0, reason="root can write anywhere")
 def test_a_read_only_folder_is_still_read(warm):
     removed = pointers(warm)[0]

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 _FAR_APART = """
 import ctypes
 import mmap
@@ -29,6 +31,7 @@ print("loaded")
 """
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="`mmap` can't reserve addresses there without committing memory")
 def test_code_and_its_constants_stay_within_reach_of_each_other():
     done = subprocess.run([sys.executable, "-c", _FAR_APART], capture_output=True, text=True, timeout=100)
     assert (done.returncode, done.stdout) == (0, "loaded\n"), done.stderr
