@@ -3,11 +3,13 @@
 import _thread
 import contextvars
 import ctypes
+import gc
 import itertools
 import sys
 import threading
 import time
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,12 +18,14 @@ from harness import assert_close, hit, leaf
 import stagejit as sj
 from stagejit.backends.cpu import background, driver, jit, program
 from stagejit.backends.cpu.threads import POOL
+from stagejit.closure.captured.watching import run_watched
 from stagejit.modes import errstate
 
 
 def modes():
-    """Every context variable that this process has set, NumPy's handling of errors among them."""
-    return dict(contextvars.copy_context())
+    """Every context variable that is set, NumPy's handling of errors among them, and what a trace switches."""
+    tools = list(map(sys.monitoring.get_tool, range(6))) if sys.version_info >= (3, 12) else []
+    return dict(contextvars.copy_context()), gc.isenabled(), tools
 
 
 def is_interrupted_at(moment, action):
@@ -80,9 +84,15 @@ def first_call():
     assert sj.grad(sj.compile(lambda x: sj.grad(x**3, x, create_graph=True)[0])(x), x)[0].item() == 12
 
 
+def watched_call():
+    """The part of a first call that switches the garbage collector off, and Python's reporting of calls on."""
+    for _ in range(2):
+        assert run_watched(SimpleNamespace(entered=id, calls=lambda *_: None), lambda: 1) == 1
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
-    ("action", "stride"), [(nested_blocks, 1), (training_step, 1), (transforms, 3), (first_call, 53)]
+    ("action", "stride"), [(nested_blocks, 1), (training_step, 1), (transforms, 3), (first_call, 53), (watched_call, 1)]
 )
 def test_an_interrupt_at_any_moment_leaves_every_mode_as_it_was(action, stride):
     action()

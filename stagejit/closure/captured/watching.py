@@ -100,10 +100,10 @@ if sys.version_info >= (3, 12):
 
     def _stop_reporting() -> None:
         global _tool
-        if _tool is not None:
+        if _tool is not None and sys.monitoring.get_tool(_tool) == "stagejit":
             sys.monitoring.set_events(_tool, 0)
             sys.monitoring.free_tool_id(_tool)
-            _tool = None
+        _tool = None
 
     _run_reported = _run_checked
 
@@ -160,8 +160,20 @@ def run_watched(listener: Listener, call: Callable[[], Any]) -> Any:
                 _start_reporting()
         return _run_reported(listener, call)
     finally:
-        with _LOCK:
-            if _LISTENERS.pop(trace, None) and not _LISTENERS:
-                _stop_reporting()
-                if _was_collecting:
-                    gc.enable()
+        try:
+            _stop_watching(trace)
+        except KeyboardInterrupt:  # which must not leave the garbage collector off
+            _stop_watching(trace)
+            raise
+
+
+def _stop_watching(trace: Any) -> None:
+    """Doing this twice, or after half of the set-up, does no harm."""
+    global _was_collecting
+    with _LOCK:
+        _LISTENERS.pop(trace, None)
+        if not _LISTENERS:
+            _stop_reporting()
+            if _was_collecting:
+                gc.enable()
+            _was_collecting = False
