@@ -63,10 +63,15 @@ NUMBER_ROUTES = {
     "out.fill(t)": "out.fill",
     "out[:1].fill(t if len(x) else 0)": "fill",
     "holder = types.SimpleNamespace(out=out); holder.out.fill(t)": "holder.out.fill",
+    "np.frompyfunc(lambda u: u * t, 1, 1)(out).astype(float)": "astype",
+    "out.sum(initial=t)": "out.sum",
     "np.fromiter((each for each in x), float)": "np.fromiter",
     "np.fromiter([each or 1 for each in x], dtype=float)": "np.fromiter",
     "np.fromiter(*[x], **{'dtype': float})": "np.fromiter",
     "gather = np.fromiter; t + gather(x, float)": "gather (fromiter)",
+    "np.copyto(out, x)": "np.copyto",
+    "np.add.at(out, [0, 0], x)": "np.add.at",
+    "np.nan_to_num(out, nan=t)": "np.nan_to_num",
     "functools.partial(optimize.brentq, a=0, b=2)(lambda u: u**3 - t)": "brentq",
     "optimize.brentq(lambda u: u**3 - t, 0, 2)": "optimize.brentq",
     "optimize.root_scalar(lambda u: u**3 - t, bracket=(0, 2))": "optimize.root_scalar",
@@ -82,6 +87,20 @@ def test_a_library_that_takes_a_number_is_refused_by_name(way):
     for line, name in NUMBER_ROUTES.items():
         message = refusal(TAKING_A_GRADIENT[way], program(line))
         assert message.startswith(f"prompt:3: {name} turns a tensor that requires grad into"), line
+
+
+@pytest.mark.parametrize("way", TAKING_A_GRADIENT)
+@pytest.mark.parametrize(
+    "line", ["optimize.golden(lambda u: (u - t) ** 2)", "optimize.newton(lambda u: u**3 - t, 1.0, lambda u: 3 * u**2)"]
+)
+def test_a_solver_that_only_compares_tensors_is_refused_too(line, way):
+    assert refusal(TAKING_A_GRADIENT[way], program(line)).startswith(f"prompt:3: {line.partition('(')[0]} searches by")
+
+
+def test_a_solver_may_compare_tensors_whose_gradient_is_not_being_taken():
+    w = leaf(3.0)
+    assert grad(lambda x: x * optimize.golden(lambda u: (u - w) ** 2))(1.0).item() == pytest.approx(3)
+    assert grad(lambda x: x * optimize.golden(lambda u: (u - x.detach()) ** 2))(2.0) == pytest.approx(2)
 
 
 def test_a_store_is_told_from_the_float_on_the_same_line_however_often_it_runs():
@@ -228,6 +247,9 @@ CALLS = [
     (LIST, "np.linalg.norm(items)", "np.linalg.norm", "np.array(items)"),
     ("t = x[0]; items = [[t, x[1]], [1.0, t * t]]", "np.stack(items)", "np.stack", None),
     ("t, shape = x[0], 3", "np.full(shape, t)", "np.full", None),
+    ("t = x[0]", "np.full_like(array, t)", "np.full_like", None),
+    ("items = x[0], x", "np.r_[items]", "np.r_", None),
+    ("items = x, x**2", "np.c_[items]", "np.c_", None),
     ("t, dtype = x[0], np.float64", "np.float64(t)", "np.float64", None),
     ("start, step, count = x[0], x[1], 3", "np.arange(start, start + 2.5 * step, step)", "np.arange", None),
     ("f = np.sin", "np.vectorize(f)(x)", "vectorize", None),
@@ -297,6 +319,11 @@ def test_the_error_names_the_call_and_its_suggestion_works(setup, call, name, eq
 
 def test_a_call_with_no_counterpart_is_sent_to_function():
     assert re.match(r"prompt:3: linalg.expm .* sj.Function", refusal(program("linalg.expm(array * x)"), leaf(POINT)))
+
+
+def test_an_unsupported_function_is_named_at_the_users_line():
+    assert re.match(r"prompt:3: the ufunc jv .* sj.Function", refusal(program("special.jv(0, x)"), leaf(POINT)))
+    assert re.match(r"prompt:3: array.clip .*`sj.tensor\(array\)`", refusal(program("array.clip(0, t)"), leaf(POINT)))
 
 
 def test_an_update_or_an_index_of_an_ndarray_has_its_own_fix():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import sysconfig
 import traceback
@@ -16,7 +17,7 @@ import numpy as np
 from stagejit.eager.call_sites import callee_of, module_of, site_of
 from stagejit.eager.context import DIFFERENTIATING, GRAD_ENABLED, running_trace
 from stagejit.eager.engine import history
-from stagejit.eager.remedies import ARRAY_TO_FILL, remedy_for
+from stagejit.eager.remedies import ARRAY_TO_FILL, CUSTOM_FUNCTION, remedy_for
 from stagejit.eager.tape import Edge, TapeNode, Var
 from stagejit.errors import ConversionError, TracingError, UnsupportedError, line_of, user_frame, user_line
 from stagejit.modes import Mode
@@ -32,6 +33,7 @@ _Error = TypeVar("_Error", bound=Exception)
 CONVERTED: ContextVar[list[Var] | None] = ContextVar("converted", default=None)
 
 _STORING_METHODS = ("fill", "setitem", "__setitem__")
+_INDEXED_BUILDERS = {"RClass": "np.r_", "CClass": "np.c_"}
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 _TO_CUT = "If no gradient is wanted, call .detach() on the tensor first."
 
@@ -72,7 +74,9 @@ def _library_call(frames: list[FrameType]) -> tuple[str, str]:
     if instance is not None:
         instance = getattr(instance, "dist", instance)  # a frozen distribution's
         owner = type(instance).__name__.removesuffix("_gen").removesuffix("_frozen")
-        name = owner if name.startswith("__") else f"{owner}.{name}"
+        name = _INDEXED_BUILDERS.get(owner, owner) if name.startswith("__") else f"{owner}.{name}"
+    if _module_name(frame) == "numpy._core._methods":  # the parts of ndarray's methods that are written in Python
+        return "numpy.ndarray", name.lstrip("_")
     return _module_name(frame), name
 
 
@@ -102,7 +106,7 @@ def _culprit() -> Culprit:
     elif not site.text.partition(".")[0]:
         action = name or "this call"
     else:  # the user may have another name for it
-        action = site.text if site.text.endswith(name) else f"{site.text} ({name})"
+        action = site.text if site.text.endswith(name) or name.startswith("_") else f"{site.text} ({name})"
     return Culprit(action, remedy_for(module, name))
 
 
@@ -125,17 +129,17 @@ def noted(refusal: _Error) -> _Error:
     return refusal
 
 
-def _cut_error(made: str) -> ConversionError:
+def _cut_error(deed: str) -> ConversionError:
     culprit = _culprit()
     message = (
-        f"{line_of(user_frame())}: {culprit.action} turns a tensor that requires grad into {made}, "
+        f"{line_of(user_frame())}: {culprit.action} {deed}, "
         f"which would cut its gradient.{_reached_from()} {culprit.remedy} {_TO_CUT}"
     )
     return noted(ConversionError(message))
 
 
 def array_cuts_gradient() -> ConversionError:
-    return _cut_error("an ndarray")
+    return _cut_error("turns a tensor that requires grad into an ndarray")
 
 
 def array_leaves_trace() -> TracingError:
@@ -151,8 +155,8 @@ def array_leaves_trace() -> TracingError:
 def unsupported(function: str) -> UnsupportedError:
     """For a function of NumPy's that tensors lack, which may be deep inside the one that the user called."""
     user, problem = user_frame(), f"{function} is not supported on stagejit tensors"
-    if not any(_module_name(x).startswith("scipy.") for x in _frames_called_by(user)):
-        return UnsupportedError(problem)
+    if not any(map(_is_numpy_or_scipy, _frames_called_by(user))):
+        return UnsupportedError(f"{line_of(user)}: {problem}. {CUSTOM_FUNCTION}")
     action, remedy = _culprit()
     return UnsupportedError(f"{line_of(user)}: {action} can't take tensors, since {problem}. {remedy}")
 
@@ -181,6 +185,8 @@ def _python_conversion(frame: FrameType) -> str | None:
     if site.kind == "operator" and site.text.startswith("%"):
         return "formatting with %"
     if callee is None:
+        if site.text.startswith(".") and not hasattr(math, method):  # as in `objects(...).astype(float)`
+            return None
         return "the conversion to a float on this line"
     module = module_of(callee)
     if module.partition(".")[0] not in sys.stdlib_module_names:
@@ -203,10 +209,25 @@ def check_number(edge: Edge | None, caller: FrameType, is_explicit: bool) -> Non
         return
     own = _python_conversion(caller)
     if own is None and (running_trace() or is_transformed([edge])):
-        raise _cut_error("a number")
+        raise _cut_error("turns a tensor that requires grad into a number")
     if DIFFERENTIATING.get():
         action, remedy = (own, "Use NumPy's functions, or .item() if you want only the number.") if own else _culprit()
         warnings.warn(f"{action} cuts a gradient, since it turns a tensor into a number. {remedy}", stacklevel=4)
+
+
+def check_comparison(edges: Sequence[Edge], caller: FrameType) -> None:
+    """The code in `caller` compares values, of which those at `edges` require grad.
+
+    A solver that steers by comparisons, as `golden` does, never converts a tensor. Yet its answer has no gradient,
+    or only that of its last steps: none at all if `newton` starts at the root.
+    """
+    if not _module_name(caller).startswith("scipy.optimize."):
+        return
+    trace = running_trace()
+    if edges and (trace or is_transformed(edges)):
+        raise _cut_error("searches by comparing tensors that require grad")
+    if trace:
+        trace.note_gradient((), ())  # so that the trace is never adapted to a call in which they do
 
 
 class _collecting(Mode, variables=(_REFUSALS,)):

@@ -17,6 +17,7 @@ from stagejit.eager.conversions import (
     CONVERTED,
     array_cuts_gradient,
     array_leaves_trace,
+    check_comparison,
     check_number,
     may_be_differentiating,
     noted,
@@ -63,10 +64,21 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     )
 
 
+def _compared(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
+    if may_be_differentiating():
+        edges = [edge for each in (x, y) if isinstance(each, Tensor) and (edge := read(each).edge)]
+        check_comparison(edges, sys._getframe(2))
+    return IMPLEMENTATIONS[ufunc](x, y)
+
+
+def _ordering(ufunc: np.ufunc) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: _compared(ufunc, self, other)
+
+
 def _equality(ufunc: np.ufunc) -> Callable[[Tensor, Any], Any]:
     def compare(self: Tensor, other: Any) -> Any:
         if isinstance(other, Tensor | np.ndarray | np.number | np.bool_ | int | float | complex | list | tuple):
-            return IMPLEMENTATIONS[ufunc](self, other)
+            return _compared(ufunc, self, other)
         return NotImplemented
 
     return compare
@@ -428,8 +440,8 @@ class Tensor(Handle):
     __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
     __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
     __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
-    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
-    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __lt__, __le__ = _ordering(np.less), _ordering(np.less_equal)
+    __gt__, __ge__ = _ordering(np.greater), _ordering(np.greater_equal)
     __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
     __hash__ = Handle.__hash__
 

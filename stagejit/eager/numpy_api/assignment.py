@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.context import GRAD_ENABLED
+from stagejit.eager.conversions import array_cuts_gradient
 from stagejit.eager.handle import put, read, write
 from stagejit.eager.numpy_api.arguments import anywhere, as_array, as_tensor, check_cast, holds_tensor, known, positions
 from stagejit.eager.numpy_api.indexing import Selection, flat_index, select, table_of
@@ -16,7 +17,7 @@ from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import owned, record, stopped
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
-from stagejit.errors import ConversionError, UnsupportedError
+from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import Primitive
 from stagejit.ir.types import Shape
 from stagejit.ops.arithmetic import add, copy, less, overwrite, sub, where
@@ -82,15 +83,12 @@ def _setitem(x: Tensor, index: Any, value: Any) -> None:
     write(x, owned(new))
 
 
-def plain(value: Any, name: str) -> Any:
+def plain(value: Any) -> Any:
     """What may be written into an ndarray: anything that has no gradient to lose."""
     if not isinstance(value, Tensor):
         return value
     if GRAD_ENABLED.get() and value.requires_grad:
-        raise ConversionError(
-            f"{name} would write a tensor that requires grad into an ndarray, and so cut its gradient. "
-            "Make the target a tensor, with np.zeros_like(t, shape=...) or sj.tensor."
-        )
+        raise array_cuts_gradient()
     return value.numpy()
 
 
@@ -128,7 +126,7 @@ def _define_at(ufunc: np.ufunc, combine: _Combine) -> None:
         b = as_array(b)
         if not isinstance(a, Tensor):
             items = indices if isinstance(indices, tuple) else (indices,)
-            return ufunc.at(a, tuple(plain(item, name) for item in items), plain(b, name))
+            return ufunc.at(a, tuple(plain(item) for item in items), plain(b))
         dtype = ufunc.resolve_dtypes((a.dtype, b.dtype, None))[-1]
         if not (np.can_cast(dtype, a.dtype, "same_kind") or {a.dtype.kind, b.dtype.kind} == {"i", "u"}):
             raise UnsupportedError(f"{name} of {b.dtype} values into {a.dtype} is not supported; convert them first")
@@ -166,7 +164,7 @@ def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
 @implements(np.copyto)
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     if not isinstance(dst, Tensor):
-        return np.copyto(dst, plain(src, "copyto"), casting, plain(where, "copyto"))
+        return np.copyto(dst, plain(src), casting, plain(where))
     check_cast(np.result_type(dst.dtype, src) if type(src) in (int, float) else as_array(src).dtype, dst.dtype, casting)
     value = wrap(_stretched(value_for(dst, src), shape_of(dst)))
     dst[...] = value if where is True else np.where(where, value, dst)
@@ -176,7 +174,7 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
 def _fill_masked(function: Any, a: Any, mask: Any, values: Any, places: Callable[[Any], Any]) -> None:
     """`places` gives, from the flat mask, the position in the repeated `values` that each element would take."""
     if not isinstance(a, Tensor):
-        return function(a, plain(mask, function.__name__), plain(values, function.__name__))
+        return function(a, plain(mask), plain(values))
     mask, values = as_array(mask).astype(bool).reshape(-1), wrap(value_for(a, values)).reshape(-1)
     if mask.size != a.size:
         raise ValueError("mask and data must be the same size")

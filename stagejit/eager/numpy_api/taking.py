@@ -62,7 +62,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Tensor:
 @implements(np.put_along_axis)
 def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
     if not isinstance(arr, Tensor):
-        return np.put_along_axis(arr, plain(indices, "put_along_axis"), plain(values, "put_along_axis"), axis)
+        return np.put_along_axis(arr, plain(indices), plain(values), axis)
     target, position = with_axis(arr, axis)
     target[_index_along(target, indices, position)] = values
     if target is not arr:  # the flattened array may be a copy
@@ -73,7 +73,7 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> No
 @implements(np.put)
 def _put(a: Any, ind: Any, v: Any, mode: Any = "raise") -> None:
     if not isinstance(a, Tensor):
-        return np.put(a, plain(ind, "put"), plain(v, "put"), mode)
+        return np.put(a, plain(ind), plain(v), mode)
     flat, places, values = a.flatten(), _bounded(ind, a.size, mode), as_array(v)
     if values.size:
         flat[places] = np.resize(values, places.shape)
