@@ -470,25 +470,20 @@ def test_a_prologue_that_cannot_be_trimmed_stays(monkeypatch):
     agree(lambda x: x.sin(), leaf(3), **QUICK)
 
 
-def tripled():
-    """A new class each time, since Dynamo remembers one that has been marked."""
+class Tripled(torch.autograd.Function):
+    generate_vmap_rule = True
 
-    class Tripled(torch.autograd.Function):
-        generate_vmap_rule = True
+    @staticmethod
+    def forward(x):
+        return x * 1
 
-        @staticmethod
-        def forward(x):
-            return x * 1
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
 
-        @staticmethod
-        def setup_context(ctx, inputs, output):
-            pass
-
-        @staticmethod
-        def backward(ctx, g):
-            return 3 * g
-
-    return Tripled
+    @staticmethod
+    def backward(ctx, g):
+        return 3 * g
 
 
 @pytest.mark.parametrize(
@@ -497,8 +492,46 @@ def tripled():
     ids=["grad", "jacrev", "vmap of grad"],
 )
 def test_a_users_backward_is_kept_under_a_transform(transform):
-    function = tripled()
-    assert compiled(transform(lambda x: function.apply(x) ** 2))(torch.tensor(2.0)) == 12
+    assert compiled(transform(lambda x: Tripled.apply(x) ** 2))(torch.tensor(2.0)) == 12
+
+
+def is_traced_into_by_another_back_end(function):
+    graphs = []
+    torch.compile(lambda x: function.apply(x), backend=lambda graph, _: graphs.append(graph) or graph)(leaf(2))
+    return "autograd_function_apply" in graphs[0].code
+
+
+def test_a_users_function_is_left_unmarked_for_other_back_ends():
+    agree(lambda x: Tripled.apply(x.sin()) ** 2, leaf(2), left=["Tripled.apply"], **QUICK)
+    assert is_traced_into_by_another_back_end(Tripled)
+    assert not torch._dynamo.callback_handler.end_callbacks
+
+
+def test_a_users_function_is_left_unmarked_when_compiling_fails(monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("stagejit.interop.torch.assembly.assembled", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        compiled(lambda x: Tripled.apply(x) ** 2)(leaf(2))
+    assert is_traced_into_by_another_back_end(Tripled)
+
+
+def test_a_mark_that_the_user_made_stays():
+    marked = torch.compiler.allow_in_graph(type("Marked", (Tripled,), {}))
+    agree(lambda x: marked.apply(Tripled.apply(x.sin())), leaf(2), left=["Tripled.apply", "Marked.apply"], **QUICK)
+    assert not is_traced_into_by_another_back_end(marked)
+
+
+def test_a_users_function_is_kept_whole_in_each_later_graph():
+    def fn(x):
+        y = ScaledCube.apply(x.sin(), 5)
+        torch._dynamo.graph_break()
+        return ScaledCube.apply(y.cos(), 2)
+
+    candidate = compiled(fn, **QUICK)
+    for size in (2, 3):
+        agree(fn, leaf(size), candidate=candidate, left=["ScaledCube.apply"] * 2)
 
 
 def test_a_users_forward_passes_no_gradient_to_a_tensor_that_it_closes_over():

@@ -3,6 +3,7 @@
 Dynamo replaces a Function by a trace of its backward under `no_grad`, which silently loses the second derivative.
 Where it believes that no input requires grad, as for the argument of `torch.func.grad`, it keeps only the forward.
 So the frame is traced again, with the class marked as one that Dynamo puts in the graph without looking inside.
+The mark comes off when that frame is compiled, so other back ends never see it.
 """
 
 import inspect
@@ -103,9 +104,26 @@ def _mark_functions(classes: list[Any], nodes: list[Node], traced: Collection[Co
         raise LeftToPyTorchError("it calls an autograd.Function that Dynamo can't keep whole")
     restart = dynamo.exc.TensorifyScalarRestartAnalysis()  # the one restart that a back end may ask for
     dynamo.symbolic_convert.InstructionTranslator.current_tx().speculation_log.clear()  # it will take another path
-    for cls in classes:
-        torch.compiler.allow_in_graph(cls)
+    _mark_until_compiled(classes)
     return restart
+
+
+def _mark_until_compiled(classes: list[Any]) -> None:
+    """Does what `torch.compiler.allow_in_graph` does, until Dynamo has compiled the frame or has failed to.
+
+    The marks belong to the whole process, but Dynamo compiles under a lock, so no other thread reads them meanwhile.
+    """
+    marks, callbacks = torch._dynamo.trace_rules._allowed_callable_ids, torch._dynamo.callback_handler
+
+    def unmark(_details: Any) -> None:
+        for cls in classes:
+            marks.remove(id(cls))
+        # Dynamo is looping over the list, so removing an item in place would make it skip the next callback.
+        callbacks.end_callbacks = [each for each in callbacks.end_callbacks if each is not unmark]
+
+    callbacks.register_end_callback(unmark)
+    for cls in classes:
+        marks.add(id(cls))
 
 
 def nested_compile_region(body: Callable[..., Any], _name: str, *operands: Any) -> Any:
