@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 
+import pytest
 import torch
 from bridge_harness import assert_matches, leaf, native
 from torch import nn
@@ -63,6 +64,16 @@ def test_functional_calls_deep_copies_and_pickles_work():
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         twin.weight.data.zero_()
         assert not twin(x).any()
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "set_default_backend"), reason="this PyTorch has no default to set")
+def test_the_default_back_end_counts_as_named(request):
+    model, x = sequential(), leaf(4, 2)
+    request.addfinalizer(lambda: torch.compiler.set_default_backend(None))
+    torch.compiler.set_default_backend("stagejit")
+    model.compile(options={"backend": "numpy"})
+    with native():
+        assert_matches(model(x), model[0](x).tanh())
 
 
 def test_another_back_end_gets_pytorchs_own_method():

@@ -66,7 +66,8 @@ def repair_module_compile(backend: Callable[..., Any]) -> None:
     original = Module.compile
 
     def is_ours(settings: dict[str, Any]) -> bool:
-        return settings.get("backend") in ("stagejit", backend)
+        get_default = getattr(torch.compiler, "get_default_backend", lambda: None)  # which older releases lack
+        return (settings.get("backend") or get_default()) in ("stagejit", backend)
 
     @wraps(original)
     def compile(self: Module, *args: Any, **kwargs: Any) -> None:
