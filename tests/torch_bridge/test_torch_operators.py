@@ -193,3 +193,10 @@ def test_the_distances_of_points_from_themselves_leave_the_curvature_finite():
     with native():
         actual = tower(torch.compile(lambda x: (-(torch.cdist(x, x) ** 2)).exp(), backend="stagejit")(x), [x], 2)
     assert_matches(actual[2][0], expected[2][0])
+
+
+def test_a_power_keeps_its_curvature_where_the_exponent_is_zero():
+    """(1 + x) ** x is 1 + x² + ..., and PyTorch's own guard at a zero exponent loses half of that."""
+    with native():
+        power = torch.compile(lambda x: (1 + x) ** x, backend="stagejit", options={"backend": "numpy"})
+        assert torch.autograd.functional.hessian(power, torch.zeros((), dtype=torch.float64)) == 2

@@ -35,6 +35,10 @@ CASES = {
     "cumprod across": (lambda x: x.cumprod(1), lambda n: (leaf(n, 3),)),
     "cumprod along": (lambda x: x.cumprod(0), lambda n: (leaf(n, 3),)),
     "unsafe_split": (lambda x: [y.sin() for y in x.unsafe_split(2, 1)], lambda n: (leaf(n, 4),)),
+    "strided convolution": (
+        lambda x, w: F.conv2d(x, w, stride=2).sin(),
+        lambda n: (leaf(1, 12 - n, 9), leaf(2, 1, 2, 2)),
+    ),
     "group norm": (lambda x: F.group_norm(x, 2), lambda n: (leaf(n, 4, n + 1),)),
 }
 
