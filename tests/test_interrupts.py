@@ -5,6 +5,7 @@ import contextvars
 import ctypes
 import gc
 import itertools
+import signal
 import sys
 import threading
 import time
@@ -146,9 +147,13 @@ def ctrl_c_once(condition):
             time.sleep(0.001)
         _thread.interrupt_main()
 
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore Ctrl-C
     threading.Thread(target=press, daemon=True).start()
-    with pytest.raises(KeyboardInterrupt):
-        yield
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            yield
+    finally:
+        signal.signal(signal.SIGINT, earlier)
 
 
 def wait_for_abandoned_calls():
