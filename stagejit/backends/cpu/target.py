@@ -37,8 +37,8 @@ class Target:
 
     @property
     def code_model(self) -> str:
-        """The C library may lie far from a kernel. The linker bridges that with stubs, except on Intel Macs."""
-        return "large" if self.is_x86 and "-apple" in self.triple else "small"
+        """The C library may lie far from a kernel. The linker bridges that with stubs, except in Mach-O objects."""
+        return "large" if "-apple" in self.triple else "small"
 
     def lanes(self, itemsize: int) -> int:
         return self.vector_bytes // itemsize
