@@ -13,6 +13,7 @@ import numpy as np
 from stagejit.eager.batcher import Batcher
 from stagejit.eager.context import TRACER, running_trace
 from stagejit.eager.dynamic import Dynamic, as_size, current
+from stagejit.eager.numpy_api.shapes import as_sizes
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, as_supported_array, shape_of, wrap
 from stagejit.ir.types import Shape, broadcast_shapes
@@ -36,7 +37,7 @@ def _shape(size: Any, *parameters: Any) -> Shape:
     if size is None:
         return broadcast_shapes((), *shapes)
     is_sequence = isinstance(size, tuple | list) or (isinstance(size, np.ndarray) and size.ndim > 0)
-    shape = tuple(map(as_size, size if is_sequence else [size]))
+    shape = as_sizes(size if is_sequence else [size])
     if broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"the size {current(shape)} is not compatible with the parameters' shapes")
     return shape

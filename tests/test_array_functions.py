@@ -127,6 +127,7 @@ after(np.putmask, m, b, v[:3]); after(np.putmask, n, b.T, 2); after(np.place, m,
 np.piecewise(m, [m < 0, m > 1], [np.cumsum, s, np.square]); np.piecewise(v, v > 0, [np.add], 2); np.nancumsum(h, 1)
 np.piecewise(s, [s > 0], [np.negative, 1]); np.piecewise(n, [b], [1, 2])
 np.nancumprod(h); np.unwrap(5 * m); np.unwrap(f, axis=0, period=1); np.unwrap(z, 2.5, period=2); np.unwrap(z, period=2)
+np.linspace(s, 1, 3, device='cpu'); np.quantile(n, 1, 0); np.unique(h, equal_nan=False)
 np.std(s); m.std((0, 1)); np.std(f, dtype=float); np.std(m[:1], 1, keepdims=True)
 """
 
@@ -353,3 +354,19 @@ def test_standardising_constant_data_has_a_finite_gradient(jit):
     x = leaf([2.0, 2.0])
     (gradient,) = sj.grad(jit(lambda x: (x - x.mean()) / (x.std() + 0.5))(x)[0], [x])
     assert_close(gradient, [1, -1])
+
+
+@all_modes
+def test_a_cast_to_the_same_value_refuses_to_change_one(jit):
+    """The method takes this rule with every release of NumPy."""
+    for good, bad, dtype in [
+        ([1.0, -0.0], [1.5, 0.0], np.int64),
+        ([2.0, 3.0], [2.0, np.nan], np.int32),
+        ([0.5, np.nan], [0.1, np.nan], np.float32),
+        ([0, 127], [0, -1], np.uint64),
+        ([0, 2**53], [0, 2**53 + 1], np.float64),
+    ]:
+        cast = jit(lambda x, dtype=dtype: x.astype(dtype, casting="same_value"))
+        assert_same(cast(sj.tensor(np.array(good))), np.array(good).astype(dtype))
+        with pytest.raises(ValueError, match="same_value"):
+            getattr(cast, "compiled", cast)(sj.tensor(np.array(bad)))

@@ -100,6 +100,7 @@ def test_unknown_workload_is_refused():
     assert "has no workload pin;" in script("run.py", "--workloads", "pin", status=2)
 
 
+@needs("jax")
 def test_only_the_empty_cache_needs_llvm(tmp_path):
     path = tmp_path / "first_calls.json"
     rows = measure("first_calls.py", path, "--workloads", "chain_8")["chain_8"]
@@ -108,6 +109,7 @@ def test_only_the_empty_cache_needs_llvm(tmp_path):
     assert "| `chain_8` |" in script("report.py", "--first-calls", path)
 
 
+@needs("matplotlib")
 def test_scaling_measures_both_sizes(tmp_path):
     path = tmp_path / "scaling.json"
     rows = measure("scaling.py", path, "--workloads", "lstm_rows", "--contestants", "sj-staged")["lstm_rows"]
@@ -115,6 +117,7 @@ def test_scaling_measures_both_sizes(tmp_path):
     assert "| `lstm_rows` | `sj-staged` |" in script("report.py", "--scaling", path)
 
 
+@needs("matplotlib")
 def test_floor_counts_products_and_bytes(tmp_path):
     path = tmp_path / "floor.json"
     rows = measure("floor.py", path, "--workloads", "chain_1m", "maml")
@@ -124,6 +127,7 @@ def test_floor_counts_products_and_bytes(tmp_path):
     assert "| `maml` |" in script("report.py", "--floor", path)
 
 
+@needs("matplotlib")
 def test_report_takes_the_best_peer_of_each_workload(tmp_path):
     race = {
         "a": {"sj-whole": row(1.0, peak_mb=50.0), "jax-jit": row(8.0), "torch-eager": row(9.0, peak_mb=75.0)},
@@ -136,6 +140,7 @@ def test_report_takes_the_best_peer_of_each_workload(tmp_path):
     assert "8.00" in (tmp_path / "chart.svg").read_text()
 
 
+@needs("matplotlib")
 def test_report_gives_no_mean_over_a_failure(tmp_path):
     race = {
         "a": {"sj-whole": row(1.0), "jax-jit": row(3.0)},

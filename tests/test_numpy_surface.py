@@ -29,7 +29,7 @@ EXPRESSIONS = """
 m + v; v - m; 2 - m; m * s; 1 / m; m / v; -m; +m; abs(m); m // 0.3; m % 0.3; 2.0 % m; divmod(m, v)[1]; divmod(2, m)[1]
 np.divmod(m, v)[0]; np.divmod(n, 3)[1]
 m ** 2; m ** 0; m ** -1; m ** -2; m ** -3; m ** 7; abs(m) ** 0.5; abs(m) ** v; 2 ** m; m ** np.array(3)
-n ** 2; n ** 0.5; n ** 2.0; 2 ** abs(i); np.power(b, 2); n ** True; f ** np.float64(2); n ** np.int64(3); b ** 0.5
+n ** 2; n ** 0.5; n ** 2.0; 2 ** abs(i); np.power(b, 2); n ** True; n ** np.int64(3); b ** 0.5
 n // 2; n % -3; n / 2; -n; abs(n); ~n; n & 6; 3 | n; n ^ i; ~b; b & b[0]; b + b[0]; b * b[0]; abs(b); b / 2
 m < v; m <= 0; 0 > m; m >= v; m == m[0]; m != s; n < 1000; n == -1000; u > -1; n < 2.5; b == 1; b < b[0]
 u < i; i <= u; u == i; u != i; i > u; u >= 2**63 + 1; i < 2**70; u == 2**63; n > -2**70; b < 2**40
@@ -77,6 +77,9 @@ np.concatenate([m, m.T]); np.stack([m, v]); np.stack([v, v], 2); np.take(v, [4])
 n + 1000; u + -1; n ** -1; i ** i; -b; b - b; ~m; m & m; np.sign(b); len(s); list(s); m + None; m < "a"
 np.broadcast_to(s, -1); np.full_like(n, 1000); np.zeros_like(s, shape=-1)
 """
+
+if np.lib.NumpyVersion(np.__version__) >= "2.2.0":  # before it, a shortcut for squares ignored the exponent's dtype
+    EXPRESSIONS += "f ** np.float64(2)\n"
 
 UFUNCS = [x for x in IMPLEMENTATIONS if isinstance(x, np.ufunc) and x.signature is None and x.nout == 1]
 SORTED_DTYPES = sorted(DTYPES, key=str)

@@ -35,6 +35,7 @@ def pip(command, *args, cwd):
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """Built from a copy, so that the checkout's leftovers can't reach the wheel, nor the build's the checkout."""
+    pytest.importorskip("setuptools", minversion="77")
     source = tmp_path_factory.mktemp("source")
     shutil.copytree(ROOT / "stagejit", source / "stagejit", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):

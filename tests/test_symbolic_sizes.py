@@ -269,3 +269,10 @@ def test_the_bounds_of_a_size_hold_and_are_exact_for_a_product_of_shortened_size
         size = formula(n, m)
         assert size.low <= min(values) <= max(values) <= size.high
         assert position > 1 or (size.low, size.high) == (min(values), max(values))
+
+
+def test_a_draw_whose_size_shrinks_to_one_has_an_axis_of_one():
+    rng = sj.random.default_rng(0)
+    compiled = sj.compile(lambda x: rng.normal(size=x.size - 2).squeeze(), backend="numpy")
+    assert [compiled(np.ones(size)).shape for size in (9, 8, 7, 3, 2)] == [(7,), (6,), (5,), (), (0,)]
+    assert compiled.hits == 1

@@ -42,8 +42,18 @@ def _astype(
     x, dtype = x if device is None else x.to(device), supported(np.dtype(dtype))
     if x.dtype == dtype:
         return _copy(x, order) if copy or order == "F" else x
-    check_cast(x.dtype, dtype, casting)
-    return _made(converted(operand(x), dtype), order)
+    check_cast(x.dtype, dtype, "unsafe" if casting == "same_value" else casting)
+    result = _made(converted(operand(x), dtype), order)
+    if casting == "same_value" and anywhere(_differs(result, x)):
+        raise ValueError(f"could not cast 'same_value' {x.dtype} to {dtype}: an element would change")
+    return result
+
+
+def _differs(result: Any, source: Any) -> Any:
+    """A plain comparison would round large integers, and casting back would undo a wrap to the other sign."""
+    with np.errstate(all="ignore"):
+        changed = (result.astype(source.dtype) != source) | ((result < 0) != (source < 0))
+    return changed & (result == result)  # a NaN may stay one
 
 
 @implements(np.full_like)
@@ -134,7 +144,15 @@ def _arange(*bounds: Any, dtype: Any = None, **named_bounds: Any) -> Tensor:
 
 @implements(np.linspace)
 def _linspace(
-    start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+    *,
+    device: str | None = None,
 ) -> Any:
     if (num := operator.index(num)) < 0:
         raise ValueError(f"Number of samples, {num}, must be non-negative.")
@@ -149,7 +167,7 @@ def _linspace(
         result = np.where(np.arange(num).reshape(counts.shape) == parts, stop, result)
     if dtype is not None:
         result = (np.floor(result) if np.dtype(dtype).kind in "iu" else result).astype(dtype)
-    result = np.moveaxis(result, 0, axis)
+    result = np.moveaxis(result if device is None else result.to(device), 0, axis)
     return (result, step) if retstep else result
 
 

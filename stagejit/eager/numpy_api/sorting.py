@@ -103,7 +103,8 @@ def _quantile_of(name: str, whole: int) -> Callable[..., Tensor]:
             raise ValueError(f"{name.capitalize()}s must be in the range [0, {whole}]")
         last = rows.shape[0] - 1
         at = as_tensor(_POSITIONS[method](as_tensor(q, rows).astype(FLOAT64) / whole * last), rows)
-        if method not in ("linear", "midpoint"):
+        is_an_end = method == "linear" and whole == 1 and q.dtype.kind != "f"  # NumPy then keeps the dtype
+        if is_an_end or method not in ("linear", "midpoint"):
             result = rows[at.astype(INT64)]
         else:
             above = np.minimum(at.astype(INT64) + 1, last)
