@@ -64,6 +64,16 @@ def test_three_derivatives_of_simple_eigenpairs_match_mpmath(name, jit):
     assert_close(derivatives(jit(lambda t: USES[name](*la.eigh(on_curve(t), triangle)))(t), t, 3), expected, 1e-10)
 
 
+@all_modes
+def test_a_function_may_also_return_all_of_its_eigenvalues(jit):
+    def square_and_all(t):
+        values = la.eigvalsh(on_curve(t))
+        return values[-1] ** 2, values
+
+    t, expected = leaf(0.0), exact_derivatives(lambda t: exact_eigh(point_on_curve(t))[0][-1] ** 2, 3)
+    assert_close(derivatives(jit(square_and_all)(t)[0], t, 3), expected, 1e-10)
+
+
 def test_the_fifth_derivative_matches_mpmath():
     expected = exact_derivatives(lambda t: USES["slices"](*exact_eigh(point_on_curve(t))), 5)
     t = leaf(0.0)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from stagejit.eager.custom_gradient import custom_gradient
 from stagejit.ir.graph import Graph, Node, Value
+from stagejit.ops.masking import selections
 
 
 def downstream(graph: Graph, sources: Iterable[Value]) -> set[Value]:
@@ -13,6 +14,11 @@ def downstream(graph: Graph, sources: Iterable[Value]) -> set[Value]:
         if node.primitive.derivative is not None and not active.isdisjoint(node.operands):
             active.update(output for output in node.outputs if output.dtype.kind == "f")
     return active
+
+
+def selections_in(graph: Graph) -> set[Value]:
+    """The values that start a mask, besides those of `where`."""
+    return selections((node.primitive, node.output, node.operands) for node in graph.nodes)
 
 
 def backward_path(graph: Graph, ends: Iterable[Value], active: set[Value]) -> tuple[list[Node], set[Value]]:

@@ -5,8 +5,8 @@ from typing import Any
 
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
 from stagejit.ops.arithmetic import add, where
-from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, passes_masks, selections, union
-from stagejit.stages.activity import backward_path, downstream, reads_of
+from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, passes_masks, union
+from stagejit.stages.activity import backward_path, downstream, reads_of, selections_in
 
 
 class _Backward:
@@ -17,7 +17,7 @@ class _Backward:
         self.builder = GraphBuilder(graph.stage + 1)
         self._recalled = {value: self.builder.input(value.type) for value in saved}
         self._producers = {output: node for node in graph.nodes for output in node.outputs}
-        self.selections = selections((x.primitive, x.output, x.operands) for x in graph.nodes if x.output in active)
+        self.selections = selections_in(graph) & active
 
     def recall(self, value: Value) -> Value:
         if value not in self._recalled and not isinstance(value, Constant):

@@ -9,7 +9,7 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import estimate
-from stagejit.stages.activity import reads_of
+from stagejit.stages.activity import reads_of, selections_in
 
 _CHEAP_FAMILIES = (Family.ELEMENTWISE, Family.VIEW, Family.ASSEMBLY, Family.GATHER)
 _CHEAP_COST = 4
@@ -29,12 +29,15 @@ def values_read(path: list[Node], active: set[Value]) -> list[Value]:
 
 
 def _recomputable(graph: Graph) -> dict[Value, Node]:
-    """Never an output: a gradient by it must see every later use of it."""
-    outputs = set(graph.outputs)
+    """Never an output: a gradient by it must see every later use of it.
+
+    Nor a selection of eigenpairs: its mask would start in the next stage, and be lost on the way back to this one.
+    """
+    kept = selections_in(graph).union(graph.outputs)
     depths: dict[Value, int] = {}
     producers = {}
     for node in graph.nodes:
-        if node.family in _CHEAP_FAMILIES and node.primitive.cost <= _CHEAP_COST and node.output not in outputs:
+        if node.family in _CHEAP_FAMILIES and node.primitive.cost <= _CHEAP_COST and node.output not in kept:
             depth = 1 + max(depths.get(x, 0) for x in node.operands)
             if depth <= _LONGEST_RECOMPUTED_CHAIN:
                 depths[node.output], producers[node.output] = depth, node
