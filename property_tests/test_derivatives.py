@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, product
 
 import pytest
 import quick_xla
 from extras import optional
-from hypothesis import given
+from hypothesis import Phase, find, given, settings
 from hypothesis import strategies as st
 
 import stagejit as sj
-from property_tests.harness import BACKENDS, eager, examples, staged, whole
+from property_tests.harness import BACKENDS, eager, examples, live_steps, programs_with, staged, whole
 from stagejit.testing import programs
-from stagejit.testing.program import Library, assert_agree, derivatives, loss
+from stagejit.testing.operations import BEFORE_WHERE, LINEAR_ALGEBRA, SINGULAR, WINDOWED, Library
+from stagejit.testing.program import assert_agree, derivatives, loss
 
 jax, jnp, jax_special = map(optional, ["jax", "jax.numpy", "jax.scipy.special"])
 
@@ -40,12 +42,40 @@ def jax_derivatives(program):
         return jax.jit(function, compiler_options=quick_xla.OPTIONS)(program.arrays())
 
 
-@examples(18)
+@examples(12)
 @given(programs())
 def test_compiled_equals_eager_equals_jax(program):
     expected = jax_derivatives(program)
     assert_agree(program, eager(program), expected)
     assert_agree(program, staged(program, nderivs=3)(), expected)
+
+
+@pytest.mark.parametrize("operation", [*WINDOWED, *LINEAR_ALGEBRA])
+def test_each_window_and_routine_equals_jax_within_a_program(operation):
+    for program, backend in zip(programs_with({operation}, 1), cycle(BACKENDS[::-1])):
+        program = replace(program, backwards=program.backwards[:2])  # JAX is slow to compile a third order of these
+        expected = jax_derivatives(program)
+        assert_agree(program, eager(program), expected)
+        assert_agree(program, staged(program, backend=backend)(), expected)
+
+
+def test_no_nan_leaves_an_unselected_branch():
+    """`assert_agree` refuses any NaN. Each of `SINGULAR` makes one, or an infinity, where its operand is below -0.1."""
+    reached, modes = set(), cycle(product([staged, whole], [False, True]))
+    for program, (compile_, by_outputs) in zip(programs_with({"nan_branch"}, 24), modes):
+        assert_agree(program, compile_(program, by_outputs, backend="numpy")(), eager(program, by_outputs))
+        for step in (step for step in live_steps(program) if step.operation == "nan_branch"):
+            (operand,) = replace(program, outputs=step.operands[:1]).function(*program.arguments(program.tensors()))
+            if operand.requires_grad and (operand < -0.1).any():
+                reached.update(step.options.values())
+    assert reached == {*SINGULAR, *BEFORE_WHERE}
+
+
+@pytest.mark.parametrize("operations", [WINDOWED, LINEAR_ALGEBRA, {"nan_branch"}], ids=["window", "algebra", "nan"])
+def test_the_strategy_reaches(operations):
+    """The other properties draw from `programs()`, which leans towards the writer's first choices."""
+    search = settings(examples(500), phases=[Phase.generate])
+    find(programs(), lambda program: any(x.operation in operations for x in live_steps(program)), settings=search)
 
 
 @pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "numpy"])
@@ -56,14 +86,14 @@ def test_native_code_equals_eager(backend, program, compile_, by_outputs, optimi
     assert_agree(program, compiled(), eager(program, by_outputs))
 
 
-@examples(60)
+@examples(48)
 @given(programs(), st.booleans())
 def test_stages_equal_eager(program, by_outputs):
     """With no machine code to wait for, this can try many more programs."""
     assert_agree(program, staged(program, by_outputs, backend="numpy")(), eager(program, by_outputs))
 
 
-@examples(40)
+@examples(28)
 @given(programs(), st.booleans())
 def test_whole_steps_equal_eager(program, by_outputs):
     assert_agree(program, whole(program, by_outputs, backend="numpy")(), eager(program, by_outputs))

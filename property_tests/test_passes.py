@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -55,7 +56,8 @@ def on_the_tape(graph, operands, *leaves):
         return Var(value.array, None) if isinstance(value, Constant) else known[value]
 
     for node in graph.nodes:
-        known[node.output] = record(node.primitive, *map(var, node.operands), **node.attrs)
+        with np.errstate(all="ignore"):  # an unselected branch may be NaN
+            known[node.output] = record(node.primitive, *map(var, node.operands), **node.attrs)
     return [wrap(var(value)) for value in graph.outputs]
 
 

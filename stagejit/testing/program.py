@@ -5,88 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.special
 
 from stagejit.eager.grad import grad
 from stagejit.eager.tensor import Tensor, tensor
-
-
-class Library(NamedTuple):
-    xp: Any
-    special: Any
-    detach: Callable[[Any], Any]
-
-
-NUMPY = Library(np, scipy.special, lambda x: x.detach() if isinstance(x, Tensor) else x)
-
-# Each is finite everywhere and keeps values near 1, so that one tolerance serves every program.
-UNARY: dict[str, Callable[..., Any]] = {
-    "tanh": lambda lib, x: lib.xp.tanh(x),
-    "sin": lambda lib, x: lib.xp.sin(x),
-    "cos": lambda lib, x: lib.xp.cos(x),
-    "expit": lambda lib, x: lib.special.expit(x),
-    "erf": lambda lib, x: lib.special.erf(x),
-    "gaussian": lambda lib, x: lib.xp.exp(-0.5 * x * x),
-    "log": lambda lib, x: lib.xp.log(x * x + 1.5),
-    "sqrt": lambda lib, x: lib.xp.sqrt(x**2 + 1),
-    "cube": lambda lib, x: (x / 2) ** 3,
-    "negate": lambda lib, x: -x,
-    "times_one": lambda lib, x: x * 1,
-    "affine": lambda lib, x: 0.75 * x - 0.125,
-    "copy": lambda lib, x: x.copy(),
-    "detach": lambda lib, x: lib.detach(x),
-}
-BINARY: dict[str, Callable[..., Any]] = {
-    "add": lambda lib, x, y: x + y,
-    "subtract": lambda lib, x, y: x - y,
-    "multiply": lambda lib, x, y: x * y,
-    "divide": lambda lib, x, y: x / (y * y + 1),
-    "arctan2": lambda lib, x, y: lib.xp.arctan2(x, y * y + 1),
-}
-# Kinks lie away from 0, which programs reach exactly and where conventions differ.
-KINKED_UNARY: dict[str, Callable[..., Any]] = {
-    "relu": lambda lib, x: lib.xp.maximum(x, 0.1),
-    "abs": lambda lib, x: abs(x - 0.3),
-    "mask": lambda lib, x: x * (x > 0.2),
-    "count": lambda lib, x: x * lib.xp.sin((x > 0.2).sum().astype(x.dtype)),
-    "choose": lambda lib, x: x.reshape(-1)[lib.xp.floor(x * 7.3 + 0.1234).astype("int64") % max(1, x.size)],
-}
-KINKED_BINARY: dict[str, Callable[..., Any]] = {
-    "maximum": lambda lib, x, y: lib.xp.maximum(x, y + 0.01),
-    "where": lambda lib, x, y: lib.xp.where(x > 0.2, x, y),
-}
-
-
-def _assign(lib: Library, x: Any, y: Any, key: Any) -> Any:
-    if lib.xp is not np:
-        return x.at[key].set(y.astype(x.dtype))
-    result = x.copy()
-    result[key] = y
-    return result
-
-
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    **UNARY,
-    **BINARY,
-    **KINKED_UNARY,
-    **KINKED_BINARY,
-    "cast": lambda lib, x, dtype: x.astype(dtype),
-    "constant": lambda lib, x, seed: x * np.random.default_rng(seed).uniform(-1, 1, x.shape[-1:]).astype(x.dtype),
-    "ones": lambda lib, x: lib.xp.ones_like(x),
-    "scale": lambda lib, x, factor: x * factor,
-    "reduce": lambda lib, x, name, axis, keepdims: getattr(lib.xp, name)(x, axis=axis, keepdims=keepdims),
-    "matmul": lambda lib, x, y: x @ y,
-    "transpose": lambda lib, x, axes: lib.xp.transpose(x, axes),
-    "reshape": lambda lib, x, shape: x.reshape(shape),
-    "broadcast": lambda lib, x, shape: lib.xp.broadcast_to(x, shape),
-    "slice": lambda lib, x, key: x[key],
-    "assign": _assign,
-    "split": lambda lib, x, at, axis, piece: lib.xp.split(x, [at], axis)[piece],
-    "concatenate": lambda lib, *parts, axis: lib.xp.concatenate(parts, axis),
-    "gather": lambda lib, x, axis, shape, seed: x[
-        (slice(None),) * axis + (np.random.default_rng(seed).integers(-x.shape[axis], x.shape[axis], shape),)
-    ],
-}
+from stagejit.testing.operations import NUMPY, OPERATIONS, Library
 
 
 class Leaf(NamedTuple):

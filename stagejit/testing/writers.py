@@ -4,25 +4,26 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stagejit.ir.types import Shape
-from stagejit.testing.program import (
+from stagejit.testing.operations import (
+    BEFORE_WHERE,
     BINARY,
     KINKED_BINARY,
     KINKED_UNARY,
+    LINEAR_ALGEBRA,
     NUMPY,
+    SINGULAR,
     UNARY,
-    Backward,
-    Leaf,
-    Program,
-    Step,
-    apply,
+    WINDOWED,
 )
+from stagejit.testing.program import Backward, Leaf, Program, Step, apply
 
 _STAND_IN_ROWS = 61  # so far above the other sizes that each size shows how many times it holds the rows
+_LARGEST_MATRIX = 9  # the least that the cpu back end leaves to LAPACK
 
 
 class _Writer:
@@ -34,6 +35,7 @@ class _Writer:
         *["unary", "binary"] * 4,
         *["reduce", "product", "slice"] * 2,
         *["transpose", "reshape", "broadcast", "split", "concatenate", "gather", "assign", "repeat", "products"],
+        *["window", "window", "nan_branch", "nan_branch", "algebra"],
     )
 
     def __init__(self, rng: Random) -> None:
@@ -53,7 +55,7 @@ class _Writer:
     def size(self) -> int:
         return self.rng.choice(self.sizes)
 
-    def step(self, operation: str, *operands: int, **options: Any) -> int:
+    def step(self, operation: str, /, *operands: int, **options: Any) -> int:
         self.made.append(Step(operation, operands, options))
         self.values.append(np.asarray(apply(self.made[-1], self.values, NUMPY)))
         return len(self.values) - 1
@@ -246,6 +248,38 @@ class _Writer:
         if isinstance(step := self.made[x], Step) and step.operation != "alias":
             self.step("multiply", x, self.step(step.operation, *step.operands, **step.options))
 
+    def window(self, x: int) -> None:
+        shape = self.shape(x)
+        axes = [axis for axis, size in enumerate(shape) if size >= 3]
+        if not axes or 0 in shape or len(shape) > 3 or not self.fits((3, *shape)):
+            return
+        name, axis, width = self.rng.choice(["pool", *WINDOWED]), self.rng.choice(axes), self.rng.choice([2, 3, 3])
+        if name == "pool":
+            self.step(
+                name, x, axes=tuple(axes[-2:]), width=width, name=self.rng.choice(["mean", "max"][: 1 + self.has_kinks])
+            )
+        elif name == "windows":
+            self.step(name, x, axis=axis, width=width)
+        elif name == "pad":
+            mode = self.rng.choice(["constant", "edge", "reflect", "symmetric", "wrap"])
+            self.step(name, x, axis=axis, widths=(width - 1, self.rng.randrange(2)), mode=mode)
+        else:
+            self.step(name, x, axis=axis)
+
+    def nan_branch(self, x: int) -> None:
+        if self.has_kinks and self.shape(x) and 0 not in self.shape(x):
+            name, between = self.rng.choice(list(SINGULAR)), self.rng.choice(list(BEFORE_WHERE))
+            self.step("nan_branch", x, self.shaped(self.shape(x)), name=name, between=between)
+
+    def algebra(self, x: int) -> None:
+        shape = self.shape(x)
+        if len(shape) < 2 or 0 in shape or shape[-1] > _LARGEST_MATRIX:
+            return
+        name = self.rng.choice(list(LINEAR_ALGEBRA))
+        # Each further derivative of a determinant takes n times the memory.
+        if self.fits((*shape, shape[-1])) and (name != "det" or shape[-1] <= 4):
+            self.step(name, x)
+
     def write(self, first: Shape, moves: int, orders: int) -> Program:
         self.leaf(first)
         for _ in range(moves):
@@ -289,6 +323,7 @@ class _RowWriter(_Writer):
         *["unary", "binary", "layer"] * 3,
         *["product", "products", "lookup", "reduce", "reshape", "reshape"],
         *["transpose", "slice", "split", "concatenate", "gather", "broadcast", "assign", "gram"],
+        *["window", "nan_branch", "algebra"],
     )
 
     def __init__(self, rng: Random) -> None:
@@ -324,13 +359,26 @@ class _ResizableWriter(_Writer):
     """Makes only the moves that name no size."""
 
     sizes = (1, 2, 3, 4)
-    most_elements = 8000
-    moves = (*["unary", "binary", "reduce", "product"] * 2, "transpose", "slice", "concatenate")
+    most_elements = 12_000
+    moves = (
+        *["unary", "binary", "reduce", "product"] * 2,
+        "transpose",
+        "slice",
+        "slice",
+        "concatenate",
+        "window",
+        "window",
+        "nan_branch",
+        "algebra",
+    )
 
     def key(self, shape: Shape) -> tuple[Any, ...]:
-        keys = [slice(None), slice(None), slice(None, None, -1), slice(1, None), slice(None, -1), 0, -1]
-        # Each slice may drop a row, and a few must remain.
-        return (*(self.rng.choice(keys if size % _STAND_IN_ROWS == 0 else keys[:3]) for size in shape), ...)
+        keys = [slice(None), slice(None), slice(None, None, -1), slice(1, None), slice(None, -1), slice(1, -1), 0, -1]
+        return (*(self.rng.choice(keys if _times_rows(size) else keys[:3]) for size in shape), ...)
+
+
+def _times_rows(size: int) -> int:
+    return round(size / _STAND_IN_ROWS)
 
 
 def small_program(rng: Random) -> Program:
@@ -347,15 +395,21 @@ def row_program(rng: Random) -> Program:
     return writer.write(first, rng.randint(2, 7), orders=rng.choice([1, 2]))
 
 
-def resizable_program(rng: Random) -> Callable[[int], Program]:
-    """Gives the program for any number of rows from 8 on. Only its leaves and prelude depend on that."""
+class Resizable(NamedTuple):
+    with_rows: Callable[[int], Program]  # only its leaves and prelude depend on the number
+    fewest_rows: int  # with one less, some value would be empty, or a window would not fit
+
+
+def resizable_program(rng: Random) -> Resizable:
     writer = _ResizableWriter(rng)
     first = [_STAND_IN_ROWS, *(writer.size() for _ in range(rng.choice([1, 1, 0, 2])))]
+    if writer.chance(3):  # a grid, whose loops run over a product of sizes
+        first = [_STAND_IN_ROWS, _STAND_IN_ROWS]
     made = writer.write(tuple(first[:: rng.choice([1, 1, -1])]), rng.randint(2, 8), orders=2)
 
     def with_rows(rows: int) -> Program:
         def resized(shape: Shape) -> Shape:
-            return tuple(size + round(size / _STAND_IN_ROWS) * (rows - _STAND_IN_ROWS) for size in shape)
+            return tuple(size + _times_rows(size) * (rows - _STAND_IN_ROWS) for size in shape)
 
         leaves = [x._replace(shape=resized(x.shape)) for x in made.leaves]
         prelude = [
@@ -364,4 +418,5 @@ def resizable_program(rng: Random) -> Callable[[int], Program]:
         ]
         return replace(made, leaves=tuple(leaves), prelude=tuple(prelude))
 
-    return with_rows
+    sizes = {size for x in writer.values for size in x.shape if _times_rows(size)}
+    return Resizable(with_rows, max(_STAND_IN_ROWS - (size - 1) // _times_rows(size) for size in sizes))
