@@ -19,7 +19,7 @@ pytest.importorskip("resource", reason="the benchmarks measure memory as Unix do
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "benchmarks"))
 gpu, launches, measuring, workloads = map(importlib.import_module, ["gpu", "launches", "measuring", "workloads"])
 del sys.path[0]
-schedule = importlib.import_module("stagejit.backends.cupy.schedule")
+executable, schedule = (importlib.import_module(f"stagejit.backends.cupy.{x}") for x in ("executable", "schedule"))
 
 MOST_LAUNCHES = {"pinn": 12, "maml": 4, "lstm": 24, "forces": 12}
 MOST_LAUNCHES |= dict.fromkeys(["flow", "poisson", "kuramoto", "plate", "elastic"], 16)
@@ -110,12 +110,13 @@ def test_one_kernel_serves_any_number_of_rows():
 @pytest.mark.parametrize(("limit", "value"), [("_MOST_MEMBERS", 4), ("MOST_POINTERS", 4)])
 def test_a_region_too_long_for_one_kernel_is_split(limit, value, monkeypatch):
     arrays = normal(700, 8), normal(8, 16), normal(16, 16) / 4
+    split, parts = schedule.fused_parts, []
+    monkeypatch.setattr(executable, "fused_parts", lambda *args: parts.append(split(*args)) or parts[-1])
+    on_hits(two_layers, "cupy")(*on_device(*arrays))
     monkeypatch.setattr(schedule, limit, value)
-    build, kernels = schedule.tile_kernel, []
-    monkeypatch.setattr(schedule, "tile_kernel", lambda *args: kernels.append(build(*args)) or kernels[-1])
     for result, expected in zip(on_hits(two_layers, "cupy")(*on_device(*arrays)), two_layers(*arrays)):
         assert_close(result, expected, 1e-11)
-    assert min(len(kernel.launches) for kernel in kernels) <= 4  # of the stage's seven
+    assert len(parts[-1]) > len(parts[0])
 
 
 def wide_branches(x, w, scale, index):
