@@ -90,11 +90,15 @@ def test_a_library_that_takes_a_number_is_refused_by_name(way):
 
 
 @pytest.mark.parametrize("way", TAKING_A_GRADIENT)
-@pytest.mark.parametrize(
-    "line", ["optimize.golden(lambda u: (u - t) ** 2)", "optimize.newton(lambda u: u**3 - t, 1.0, lambda u: 3 * u**2)"]
-)
-def test_a_solver_that_only_compares_tensors_is_refused_too(line, way):
-    assert refusal(TAKING_A_GRADIENT[way], program(line)).startswith(f"prompt:3: {line.partition('(')[0]} searches by")
+def test_a_solver_that_only_compares_tensors_is_refused_too(way):
+    message = refusal(TAKING_A_GRADIENT[way], program("optimize.golden(lambda u: (u - t) ** 2)"))
+    assert message.startswith("prompt:3: optimize.golden searches by")
+
+
+def test_newtons_method_is_differentiated_through_its_steps_and_says_so():
+    with pytest.warns(UserWarning, match="optimize.newton gives the gradient of its steps") as caught:
+        slope = grad(lambda a: optimize.newton(lambda u: u**3 - a, 1.0, lambda u: 3 * u**2))(8.0)
+    assert slope.item() == pytest.approx(1 / 12) and str(caught[0].message).startswith(__file__)
 
 
 def test_a_solver_may_compare_tensors_whose_gradient_is_not_being_taken():

@@ -218,14 +218,18 @@ def check_number(edge: Edge | None, caller: FrameType, is_explicit: bool) -> Non
 def check_comparison(edges: Sequence[Edge], caller: FrameType) -> None:
     """The code in `caller` compares values, of which those at `edges` require grad.
 
-    A solver that steers by comparisons, as `golden` does, never converts a tensor. Yet its answer has no gradient,
-    or only that of its last steps: none at all if `newton` starts at the root.
+    A solver that steers by comparisons, as `golden` does, never converts a tensor. Yet its answer has no gradient.
+    `newton` computes its answer from the tensors, so its gradient is that of its steps, which is usually the root's.
     """
     if not _module_name(caller).startswith("scipy.optimize."):
         return
     trace = running_trace()
     if edges and (trace or is_transformed(edges)):
-        raise _cut_error("searches by comparing tensors that require grad")
+        if caller.f_code.co_name != "newton":
+            raise _cut_error("searches by comparing tensors that require grad")
+        action, remedy = _culprit()
+        problem = "gives the gradient of its steps, which is 0 if it starts at the root"
+        warnings.warn(f"{user_line()}: {action} {problem}. {remedy}", stacklevel=1)
     if trace:
         trace.note_gradient((), ())  # so that the trace is never adapted to a call in which they do
 
