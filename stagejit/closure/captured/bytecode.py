@@ -2,10 +2,12 @@
 
 import dis
 import re
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from functools import lru_cache
 from itertools import pairwise
+from operator import attrgetter
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -18,11 +20,9 @@ _STORES = {"LOAD_DEREF": "STORE_DEREF", "LOAD_GLOBAL": "STORE_GLOBAL", "LOAD_ATT
 _PADDING = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL", "KW_NAMES", "NOP", "NOT_TAKEN")
 APPENDS = ("append", "extend", "appendleft", "add")
 # These take attributes from their first argument by names that the caller's code needn't spell out.
-_REFLECTING_CALLS = ("getattr", "hasattr", "vars", "dir")
-_REFLECTING_NAMES = (
-    *("__getattribute__", "__getstate__", "attrgetter", "methodcaller"),
-    *("asdict", "astuple", "getmembers", "getattr_static", "dumps"),
-)
+REFLECTING_CALLS = ("getattr", "hasattr", "vars", "dir")
+_REFLECTING_NAMES = ("__getattribute__", "__getstate__", "attrgetter", "methodcaller", "dumps")
+Operand = tuple[str, ...]  # a variable and a path of attributes, or nothing where only running the code would tell
 
 
 class Use(IntEnum):
@@ -41,6 +41,7 @@ class Step(NamedTuple):
     value: Any
     line: int
     offset: int
+    start: tuple[int, int | None]  # the line and the column of its expression
     depth: int  # of the stack afterwards, comparable only where no jump lies between
 
 
@@ -51,6 +52,14 @@ class Chain(NamedTuple):
     is_global: bool
     links: tuple[tuple[bool, Any], ...]  # whether each is an attribute, and its key
     use: Use  # of what it leads to
+    is_handed_on: bool = False  # and not called on the spot
+
+
+class Lookup(NamedTuple):
+    """The arguments of a call of `getattr` or its like."""
+
+    subject: Operand
+    name: Operand | str
 
 
 class Reads(NamedTuple):
@@ -58,8 +67,10 @@ class Reads(NamedTuple):
     attributes: frozenset[tuple[str, Use]]  # loaded from any object, or spelled as text for `getattr`
     optional_attributes: frozenset[str]  # whose absence the code would notice
     stored_attributes: frozenset[str]
-    # Whose attributes it takes by computed names: a variable and a path of attributes, or nothing for any object.
-    reflected: frozenset[tuple[str, ...]]
+    lookups: dict[int, Lookup]  # by the position of the call among the steps
+    reflected: frozenset[Operand]  # whose attributes it takes in some other way, without naming them
+    compared: frozenset[Operand]  # by `==`, or turned into text
+    identified: frozenset[Operand]  # compared by `is`
     reads_any_global: bool
     imports: frozenset[str]  # each module that a statement may name, with a dot for each relative level
     lines: dict[str, int]  # on which each name first appears
@@ -83,16 +94,21 @@ def steps_of(code: CodeType) -> tuple[Step, ...]:
     for instruction in dis.get_instructions(code):
         depth += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
         line = (instruction.positions and instruction.positions.lineno) or code.co_firstlineno
+        start = line, instruction.positions.col_offset if instruction.positions else None
         parts = list(_normalised(instruction))
         for at, (name, value) in enumerate(parts, 1):
-            steps.append(Step(name, value, line, instruction.offset, depth - (len(parts) - at)))
-    return (*steps, *[Step("", None, 0, len(code.co_code), 0)] * 8)
+            steps.append(Step(name, value, line, instruction.offset, start, depth - (len(parts) - at)))
+    return (*steps, *[Step("", None, 0, len(code.co_code), (0, None), 0)] * 8)
+
+
+def step_at(code: CodeType, offset: int) -> int:
+    """The position of the step that a frame at `offset` is taking."""
+    return bisect_left(steps_of(code), offset, key=attrgetter("offset"))
 
 
 def call_in_progress(code: CodeType, offset: int) -> list[Step]:
     """The steps that lead up to the call at `offset`, from the start of the line on which that call starts."""
-    steps = steps_of(code)
-    end = next(at for at, step in enumerate(steps) if step.offset >= offset)
+    steps, end = steps_of(code), step_at(code, offset)
     start = end
     while start and steps[start - 1].line >= steps[end].line:
         start -= 1
@@ -122,7 +138,7 @@ def _use(code: Sequence[Step], at: int) -> Use:
     return Use.STORE_INTO if code[at + 2].name == "STORE_SUBSCR" else Use.READ
 
 
-def _chain(code: Sequence[Step], at: int) -> Chain:
+def _chain(code: Sequence[Step], at: int, call_starts: set[Any]) -> Chain:
     first = code[at]
     links: list[tuple[bool, Any]] = []
     while _use(code, at) is Use.READ:
@@ -137,7 +153,8 @@ def _chain(code: Sequence[Step], at: int) -> Chain:
             break
         links.append((not is_item, key))
         at = end
-    return Chain(first.value, first.name in _GLOBAL_LOADS, tuple(links), _use(code, at))
+    is_called = code[at].start in call_starts
+    return Chain(first.value, first.name in _GLOBAL_LOADS, tuple(links), _use(code, at), not is_called)
 
 
 def _arguments(code: Sequence[Step], at: int) -> list[Sequence[Step]]:
@@ -157,13 +174,18 @@ def _arguments(code: Sequence[Step], at: int) -> list[Sequence[Step]]:
     return []
 
 
-def _operand_before(code: Sequence[Step], at: int) -> Sequence[Step]:
-    """Nothing where a branch may have chosen it."""
+def _path_before(code: Sequence[Step], at: int) -> Sequence[Step]:
     start = at - 1
     while code[start].name in _ATTRIBUTE_LOADS:
         start -= 1
-    is_joined = any("JUMP" in x.name and code[start].offset < x.value <= code[at].offset for x in code)
-    return () if is_joined else code[start:at]
+    return code[start:at]
+
+
+def _operand_before(code: Sequence[Step], at: int) -> Sequence[Step]:
+    """Nothing where a branch may have chosen it."""
+    path = _path_before(code, at)
+    is_joined = any("JUMP" in x.name and path[0].offset < x.value <= code[at].offset for x in code)
+    return () if is_joined else path
 
 
 def _text(operand: Sequence[Step]) -> str | None:
@@ -171,11 +193,15 @@ def _text(operand: Sequence[Step]) -> str | None:
     return operand[0].value if is_text else None
 
 
-def _subject(code: Sequence[Step], operand: Sequence[Step]) -> tuple[str, ...]:
-    """The names in `variable.a.b`, if the function rebinds none of them."""
-    if not operand or operand[0].name not in VARIABLE_LOADS or any(x.name != "LOAD_ATTR" for x in operand[1:]):
+def _operand(steps: Sequence[Step]) -> Operand:
+    is_path = steps and steps[0].name in VARIABLE_LOADS and all(x.name == "LOAD_ATTR" for x in steps[1:])
+    return tuple(step.value for step in steps) if is_path else ()
+
+
+def _fixed_operand(code: Sequence[Step], steps: Sequence[Step]) -> Operand:
+    """One that can be found as the function starts, since it rebinds none of the names."""
+    if not (names := _operand(steps)):
         return ()
-    names = tuple(step.value for step in operand)
     variables = {x.value for x in code if x.name in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")}
     attributes = {x.value for x in code if x.name == "STORE_ATTR"}
     return () if names[0] in variables or not attributes.isdisjoint(names[1:]) else names
@@ -197,6 +223,11 @@ def _imports(code: Sequence[Step], at: int) -> Iterator[str]:
     yield from (f"{module}{'.' * bool(name)}{each}" for each in taken or ())
 
 
+def attributes_in_format(text: str) -> Iterator[str]:
+    for field in re.findall(r"\{([^{}\s]*)\}", text):
+        yield from re.findall(r"\.(\w+)", field)
+
+
 def _names_in_text(constant: Any) -> Iterator[str]:
     """Text may name an attribute, as for `getattr`, and so may a field of a format."""
     if isinstance(constant, tuple | frozenset):
@@ -204,8 +235,7 @@ def _names_in_text(constant: Any) -> Iterator[str]:
             yield from _names_in_text(item)
     elif isinstance(constant, str):
         yield constant
-        for field in re.findall(r"\{([^{}\s]*)\}", constant):
-            yield from re.findall(r"\.(\w+)", field)
+        yield from attributes_in_format(constant)
 
 
 @lru_cache(maxsize=4096)
@@ -215,20 +245,29 @@ def reads_of(function_code: CodeType) -> Reads:
     chains: list[Chain] = []
     attributes = {(name, Use.READ) for name in _names_in_text(function_code.co_consts)}
     optional: set[str] = set()
-    reflected: set[tuple[str, ...]] = set()
+    lookups: dict[int, Lookup] = {}
+    reflected: set[Operand] = set()
+    compared: set[Operand] = set()
     imports: set[str] = set()
     lines: dict[str, int] = {}
+    identified: set[Operand] = set()
     reads_any_global = False
     stored = {step.value for step in code if step.name == "STORE_ATTR"}
+    call_starts = {step.start for step in code if step.name.startswith("CALL")}
     own_names = {step.value for step in code if step.name == "STORE_NAME"}
     for at, (kind, name, line, *_) in enumerate(code):
         if kind in _GLOBAL_LOADS or (kind in _CELL_LOADS and name in function_code.co_freevars):
-            chains += [] if name in own_names and function_code.co_name == "<module>" else [_chain(code, at)]
+            if name not in own_names or function_code.co_name != "<module>":
+                chains.append(_chain(code, at, call_starts))
         elif kind in (*_ATTRIBUTE_LOADS, "IMPORT_FROM"):
             attributes.add((name, _use(code, at)))
         else:
             if kind == "IMPORT_NAME":
                 imports.update(_imports(code, at))
+            elif kind == "COMPARE_OP" and name in ("==", "!="):
+                compared.add(_operand(_path_before(code, at)))
+            elif kind == "IS_OP":
+                identified.add(_operand(_path_before(code, at)))
             elif kind == "MATCH_CLASS":
                 optional.update(code[at - 1].value)
                 attributes.update([("__match_args__", Use.READ)] if name else [])
@@ -238,14 +277,17 @@ def reads_of(function_code: CodeType) -> Reads:
             text = _global_by_text(code, at)
             chains += [Chain(text, True, (), Use.READ)] if text else []
             reads_any_global |= not text
-        elif kind in _GLOBAL_LOADS and name in _REFLECTING_CALLS:
-            arguments = _arguments(code, at)
-            if len(arguments) > 1 and (text := _text(arguments[1])):
-                optional.add(text)
+        elif kind in _GLOBAL_LOADS and name in REFLECTING_CALLS:
+            if arguments := _arguments(code, at):
+                attribute = arguments[1] if len(arguments) > 1 else ()
+                call = at + 1 + sum(map(len, arguments))
+                lookups[call] = Lookup(_operand(arguments[0]), _text(attribute) or _operand(attribute))
             else:
-                reflected.add(_subject(code, arguments[0] if arguments else ()))
+                reflected.add(())
+        elif kind in _GLOBAL_LOADS and name in ("repr", "str"):
+            compared.update(map(_operand, _arguments(code, at)))
         elif name == "__dict__":
-            reflected.add(_subject(code, _operand_before(code, at)))
+            reflected.add(_fixed_operand(code, _operand_before(code, at)))
         elif name in _REFLECTING_NAMES:
             reflected.add(())
     if "AttributeError" in lines:
@@ -259,7 +301,10 @@ def reads_of(function_code: CodeType) -> Reads:
         frozenset(attributes),
         frozenset(optional),
         frozenset(stored),
+        lookups,
         frozenset(reflected),
+        frozenset(compared - {()}),
+        frozenset(identified - {()}),
         reads_any_global,
         frozenset(imports),
         lines,

@@ -4,7 +4,8 @@ import gc
 import pickle
 import random
 import sys
-from collections.abc import Callable
+from collections import UserString
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from operator import is_
 from typing import Any
@@ -23,6 +24,11 @@ def array_content(array: np.ndarray) -> Any:
     return array.dtype, array.shape, np.ndarray.tobytes(array)
 
 
+def text_content(array: np.ndarray) -> Any:
+    """For strings of any length, which an array keeps outside its own bytes."""
+    return array.dtype, array.shape, array.tolist()
+
+
 class Members:
     """Tests whether a container still has these members, or a dict these keys."""
 
@@ -32,6 +38,22 @@ class Members:
     def __call__(self, container: Any) -> bool:
         now = members_of(container)
         return len(now) == len(self._members) and (all(map(is_, now, self._members)) or static_key(now) == self._key)
+
+
+class SpecialMethods:
+    """Tests whether a class still has these special methods. A hit looks only if the `count` of members changed."""
+
+    def __init__(self, members: Mapping[str, Any]) -> None:
+        self.count, self._names = len(members), self._names_in(members)
+
+    @staticmethod
+    def _names_in(members: Mapping[str, Any]) -> set[str]:
+        return {name for name, member in members.items() if name.startswith("__") and hasattr(type(member), "__get__")}
+
+    def __call__(self, members: Mapping[str, Any]) -> bool:
+        if is_same := self._names_in(members) == self._names:
+            self.count = len(members)  # copying or pickling an object leaves a note on its class
+        return is_same
 
 
 def _is_from(value: Any, package: str, *names: str) -> bool:
@@ -95,17 +117,18 @@ def generator_content(generator: Any) -> Any:
 
 def _values_content(values: Any) -> Any:
     array = np.asarray(values)
-    return static_key(array.tolist()) if array.dtype.hasobject else array_content(array)
+    content = static_key(array.tolist()) if array.dtype.hasobject else array_content(array)
+    return content, _Labels(values.categories) if _is_from(values, "pandas", "Categorical") else None
 
 
 class _Labels:
-    """An index of pandas never changes, so it is compared by its content only if it was replaced."""
+    """An index of pandas never changes, but for its names, so it is compared by content only if it was replaced."""
 
     def __init__(self, index: Any) -> None:
-        self._index = index
+        self._index, self._names = index, tuple(index.names)
 
     def __eq__(self, other: Any) -> bool:
-        return self._index is other._index or self._index.identical(other._index)
+        return self._names == other._names and (self._index is other._index or self._index.identical(other._index))
 
 
 def _series_content(series: Any) -> Any:
@@ -123,8 +146,13 @@ def _mixed_frame_content(frame: Any) -> Any:
     return columns, _Labels(frame.index), _Labels(frame.columns), dict(frame.attrs)
 
 
+def is_torch_leaf(value: Any) -> bool:
+    return _is_from(value, "torch", "Tensor") and value.is_leaf and value.requires_grad
+
+
 def _torch_content(tensor: Any) -> Any:
-    dense = tensor.detach().to_dense().cpu().resolve_conj().contiguous().reshape(-1)
+    dense = tensor.detach().to_dense().cpu().resolve_conj().reshape(-1)
+    dense = dense.clone(memory_format=sys.modules["torch"].contiguous_format)  # one element may have any stride
     return tensor.dtype, tensor.shape, dense.view(sys.modules["torch"].uint8).numpy().tobytes()
 
 
@@ -138,8 +166,10 @@ def _buffer_content(value: Any) -> Any:
 
 
 def is_immutable(value: Any) -> bool:
-    """For a library's object. One that is hashed by its value must not change."""
+    """For a library's object. One that is hashed by its value must not change, unless it only wraps that value."""
     kind = type(value)
+    if is_a(value, UserString):
+        return False
     is_hashed_by_value = kind.__hash__ not in (None, object.__hash__) and kind.__eq__ is not object.__eq__
     is_jax_array = package_of(kind.__module__) in ("jax", "jaxlib") and hasattr(kind, "__array__")
     return is_hashed_by_value or is_jax_array or _is_from(value, "pandas", "Index")
@@ -150,7 +180,8 @@ def array_summary(value: Any) -> Summary | None:
     if _is_from(value, "pandas", "Series"):
         return _series_content
     if _is_from(value, "pandas", "DataFrame"):
-        return _frame_content if value.dtypes.nunique() == 1 else _mixed_frame_content
+        is_uniform = value.dtypes.nunique() == 1 and isinstance(value.dtypes.iloc[0], np.dtype)
+        return _frame_content if is_uniform else _mixed_frame_content
     if _is_from(value, "torch", "Tensor"):
         return _torch_content
     if _is_from(value, "cupy", "ndarray") and library_of(value):
@@ -158,6 +189,23 @@ def array_summary(value: Any) -> Summary | None:
     with suppress(TypeError, ValueError, BufferError), memoryview(value):
         return _buffer_content
     return None
+
+
+def objects_in(value: Any) -> Iterator[Any]:
+    """The cells of an array or a table that may have state of their own."""
+    if is_a(value, np.ndarray):
+        if value.dtype == object:
+            yield from np.asarray(value).flat
+        for field in value.dtype.names or ():
+            yield from objects_in(np.asarray(value)[field])
+    elif _is_from(value, "pandas", "Series", "DataFrame"):
+        columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
+        yield from (cell for column in columns if column.dtype == object for cell in column.to_numpy())
+
+
+def holds_an_address(value: Any) -> bool:
+    """What a pointer of `ctypes` leads to, or what a function behind one reads, is out of sight."""
+    return _is_from(value, "_ctypes", "_Pointer", "CFuncPtr")
 
 
 def byte_count(value: Any, summary: Summary) -> int:

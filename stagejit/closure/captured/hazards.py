@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -28,11 +29,12 @@ class Hazard(NamedTuple):
         return f"{self.problem}; {self.fix}"
 
 
-ENTROPY = Hazard("it takes fresh entropy", USE_OUR_GENERATOR, counts_in_libraries=True)
+ENTROPY = Hazard("it takes fresh entropy", f"{USE_OUR_GENERATOR}, or give a seed", counts_in_libraries=True)
 CLOCK = Hazard("it reads the clock", "pass the time as an argument, or time the call from outside")
 FILE = Hazard("it reads a file", "read it outside, and pass the data", counts_in_libraries=True)
 STREAM = Hazard("it takes from a stream", "take the item outside, and pass it as an argument", True, True)
 SYSTEM = Hazard("it asks the operating system for something", "ask outside, and pass the answer as an argument")
+HIDDEN = Hazard("it uses an object whose state is hidden in compiled code", "pass the values that it needs instead")
 THREAD = Hazard("it hands work to another thread or process", "call that code directly", consumes=True)
 
 # Every function and method of these modules is a hazard, but for the harmless ones below.
@@ -63,10 +65,11 @@ _BY_FUNCTION = {
     ("multiprocessing.process", "BaseProcess.start"): THREAD,
     ("multiprocessing.queues", "Queue.get"): STREAM,
     ("multiprocessing.connection", "_ConnectionBase.recv"): STREAM,
+    ("multiprocessing.synchronize", "Event.is_set"): SYSTEM,
     ("concurrent.futures._base", "Future.result"): STREAM,
     **{("queue", f"Queue.{name}"): STREAM for name in ("get", "qsize", "empty", "full")},
 }
-# What the objects of these modules hold reaches a function only through the calls above.
+# The objects of these modules hold much that is no concern of a trace, so only the attributes that are read count.
 SERVICES = ("queue", "concurrent", "subprocess", "socket", "sqlite3", "multiprocessing.pool", "multiprocessing.queues")
 
 
@@ -97,6 +100,11 @@ def seeds_legacy_generator(frame: FrameType) -> bool:
     return seed is not None and isinstance(seed.value, int)
 
 
+@cache
+def _by_name(module: str, name: str) -> Hazard | None:
+    return _BY_NAME.get((module.partition(".")[0], name)) or (None if name in _HARMLESS else _BY_MODULE.get(module))
+
+
 def of_builtin(builtin: BuiltinFunctionType, frame: FrameType | None = None) -> Hazard | None:
     """`frame` is about to call it."""
     owner, name = builtin.__self__, builtin.__name__
@@ -105,8 +113,14 @@ def of_builtin(builtin: BuiltinFunctionType, frame: FrameType | None = None) -> 
     else:  # the class that defines the method, which a subclass may have inherited
         classes = (owner if isinstance(owner, type) else type(owner)).__mro__
         module = next((base.__module__ for base in classes if name in vars(base)), "")
-    hazard = _BY_NAME.get((module.partition(".")[0], name)) or (None if name in _HARMLESS else _BY_MODULE.get(module))
+    hazard = _by_name(module, name)
     return None if hazard is FILE and frame is not None and _opens_for_writing(frame) else hazard
+
+
+def tells_state(method: BuiltinFunctionType) -> bool:
+    """Taking a lock or writing a row tells the function nothing, and some objects never change."""
+    is_silent = method.__name__.startswith(("acquire", "release", "__enter__", "__exit__", "write"))
+    return not is_silent and type(method.__self__).__name__ not in ("Struct", "SuperLU")
 
 
 def of_library_function(frame: FrameType) -> Hazard | None:

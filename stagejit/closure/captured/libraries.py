@@ -8,11 +8,12 @@ from typing import Any
 
 # Their results depend only on their arguments and their objects' contents, but for the calls in `hazards.py`.
 _PURE = {"numpy", "scipy", "pandas", "sympy", "opt_einsum", "ml_dtypes", "jax", "jaxlib", "torch", "cupy", "cupyx"}
-# They show things to a person and give nothing back, so their clocks, files and threads are no concern of a trace.
+# They show things to a person, so their clocks, files and threads are no concern of a trace.
 _REPORTERS = {
     *("logging", "warnings", "_py_warnings", "traceback", "linecache", "pdb", "bdb"),
     *("tqdm", "rich", "loguru", "structlog", "absl", "matplotlib", "IPython", "ipykernel", "tensorboard", "wandb"),
 }
+_COMPUTING_PARTS_OF_REPORTERS = ("matplotlib.colors", "matplotlib.path", "matplotlib.tri")
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 
 
@@ -48,10 +49,10 @@ def author_of_module(module: Any) -> Author:
         package = package_of(module)
         if package == "stagejit":
             _AUTHORS[module] = Author.STAGEJIT
+        elif package in _PURE or module.startswith(_COMPUTING_PARTS_OF_REPORTERS):
+            _AUTHORS[module] = Author.PURE_LIBRARY
         elif package in _REPORTERS:
             _AUTHORS[module] = Author.REPORTER
-        elif package in _PURE:
-            _AUTHORS[module] = Author.PURE_LIBRARY
         else:
             _AUTHORS[module] = Author.STANDARD_LIBRARY if _is_standard(package) else Author.USER
     return _AUTHORS[module]

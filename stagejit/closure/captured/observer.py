@@ -10,64 +10,45 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.util import resolve_name
+from itertools import takewhile
 from operator import methodcaller
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from stagejit.closure.captured import hazards
-from stagejit.closure.captured.bytecode import Chain, Use, reads_of
+import numpy as np
+
+from stagejit.closure.captured import hazards, settings
+from stagejit.closure.captured.bytecode import REFLECTING_CALLS, Chain, Lookup, Use, reads_of, step_at
 from stagejit.closure.captured.facts import Link
+from stagejit.closure.captured.frames import (
+    IMPORTERS,
+    author_of_frame,
+    has_cells_of,
+    is_accessor,
+    is_aside,
+    line_of,
+    value_of,
+)
 from stagejit.closure.captured.hazards import Hazard, UnguardableError
-from stagejit.closure.captured.holders import ABSENT, is_a, own_dict
-from stagejit.closure.captured.libraries import Author, author_of_function, author_of_module, package_of
+from stagejit.closure.captured.holders import is_a
+from stagejit.closure.captured.libraries import Author, author_of_function, author_of_module
+from stagejit.closure.captured.messages import is_only_shown
 from stagejit.closure.captured.search import Search
+from stagejit.closure.captured.stateful import Stateful
 from stagejit.errors import user_line
 
-# Nothing that runs beneath these reaches the result: a module is imported once, and a message only goes out.
-_ASIDE = {"logging", "warnings", "_py_warnings", "loguru", "structlog", "pdb"}
-_IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
+_HARMLESS_OWNERS = {dict, list, set, str, tuple}  # of most of the methods that are called
+_NOT_INSTANCES = (type, ModuleType, FunctionType, Stateful)
 
 
 class StopTracing(BaseException):
     """Leaves the user's code before it does what can't be undone. Their `except Exception` lets it through."""
 
 
-def _author(frame: FrameType) -> Author:
-    return author_of_module(frame.f_globals.get("__name__"))
-
-
-def _line(frame: FrameType) -> str:
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def _is_aside(frame: FrameType) -> bool:
-    code, module = frame.f_code, frame.f_globals.get("__name__")
-    if code.co_name in ("write", "flush") and code.co_argcount:  # a notebook's output stream is written in Python
-        stream = frame.f_locals.get(code.co_varnames[0])
-        return stream is sys.stdout or stream is sys.stderr or is_a(stream, io.IOBase)
-    return module in _IMPORTERS or package_of(module) in _ASIDE or code.co_name == "__del__"
-
-
 @cache
 def _environment_variable(name: str) -> Callable[[Any], Any]:
     """One function for each name, so that the search can tell a fact that it already has."""
     return methodcaller("get", name)
-
-
-def _subject(names: tuple[str, ...], frame: FrameType) -> Any:
-    """What `variable.a.b` is in `frame`, or `object`, which stands for anything, where only running it would tell."""
-    subject = frame.f_locals.get(names[0], frame.f_globals.get(names[0], ABSENT)) if names else ABSENT
-    for name in names[1:]:
-        subject = (own_dict(subject) or {}).get(name, ABSENT)
-    return object if subject is ABSENT else subject
-
-
-def _has_cells_of(function: FunctionType, frame: FrameType) -> bool:
-    variables = frame.f_locals
-    with suppress(ValueError):  # an empty cell
-        cells = zip(frame.f_code.co_freevars, function.__closure__ or ())
-        return all(cell.cell_contents is variables.get(name) for name, cell in cells)
-    return True
 
 
 class Observer:
@@ -83,8 +64,12 @@ class Observer:
         self.first_line = user_line()  # until one of the user's functions runs
         self.asks_for_types = False
         self._ran: dict[int, CodeType] = {}  # by identity, since equal code may belong to another module
+        self._started: set[int] = set()  # which the traced function hasn't, when it is searched in advance
         self._made_in_trace: set[int] = set()  # the code of the functions that are defined inside those that ran
         self._functions: defaultdict[int, list[FunctionType]] = defaultdict(list)  # that the search met, by code
+        self._read_in_libraries: dict[int, CodeType] = {}
+        self._hazards_called: set[BuiltinFunctionType] = set()
+        self._identifies_containers = False
         self._imports: set[str] = set()  # that aren't loaded yet
 
     def start(self, fn: Any, roots: Iterable[tuple[Any, str]]) -> None:
@@ -100,6 +85,17 @@ class Observer:
         except UnguardableError as error:
             self.refusal = self.located(str(error))
 
+    def finish(self) -> None:
+        """Adds the guards that depend on all the code that ran, and on all that it reached."""
+        for fact in self.search.handed_on:
+            hazard = hazards.of_builtin(fact.value)
+            if hazard and fact.value not in self._hazards_called:  # as in `defaultdict(time.time)`
+                self.hazard = self.hazard or self.located(f"{hazard.problem} through {fact.path}; {hazard.fix}")
+        if self._identifies_containers:
+            self.search.guard_identities()
+        if not self.lines.keys().isdisjoint(("isinstance", "type", "__class__")):
+            self.search.guard_classes()
+
     def located(self, problem: str) -> str:
         """Adds the line that names the value which `problem` is about."""
         paths = re.findall(r"(?:generator|iterator|file|such as|through|reach) ([A-Za-z_][\w.]*)", problem)
@@ -109,24 +105,63 @@ class Observer:
     # Events
 
     def entered(self, frame: FrameType) -> None:
+        self._handle(self._entered_users if author_of_frame(frame) is Author.USER else self._entered_library, frame)
+
+    def calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
+        self._handle(self._calls, frame, builtin)
+
+    def _handle(self, handler: Callable[..., None], frame: FrameType, *details: Any) -> None:
         if self.refusal:
             return
         try:
-            if _author(frame) is Author.USER:
-                self._entered_users(frame)
-            else:
-                self._entered_library(frame)
+            handler(frame, *details)
             self.search.settle()
         except UnguardableError as error:
             self._stop(self.located(str(error)), frame)
 
-    def calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
-        if self.refusal:
+    def _calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
+        name, owner = builtin.__name__, builtin.__self__
+        if name in REFLECTING_CALLS and builtin.__module__ == "builtins":
+            self._look_up(frame)
+        elif name == "_getframe":
+            self._follow_globals_in_text(frame)
+        elif settings.is_getter(builtin):
+            if self._user_behind(frame, False):
+                self.search.guard_setting(builtin)
+        elif type(owner) in _HARMLESS_OWNERS:
             return
-        if hazard := hazards.of_builtin(builtin, frame):
-            self._note_hazard(hazard, frame)
-        elif builtin.__name__.startswith(("read", "getvalue")) and self._is_captured_file(builtin.__self__):
+        elif hazard := hazards.of_builtin(builtin, frame):
+            self._hazards_called.add(builtin)
+            if hazard is not hazards.CLOCK or not is_only_shown(frame.f_code, frame.f_lasti):
+                self._note_hazard(hazard, frame)
+        elif name.startswith(("read", "getvalue")) and self._is_captured_file(owner):
             self._note_hazard(hazards.STREAM, frame)
+        elif id(owner) in self.search.hidden and author_of_frame(frame) is Author.USER and hazards.tells_state(builtin):
+            self._note_hazard(hazards.HIDDEN, frame)
+
+    def _look_up(self, frame: FrameType) -> None:
+        """`frame` is calling `getattr` or its like, so that its variables now show what is taken from what."""
+        lookup = reads_of(frame.f_code).lookups.get(step_at(frame.f_code, frame.f_lasti), Lookup((), ()))
+        subject = value_of(lookup.subject, frame)
+        if not (
+            (author_of_frame(frame) is Author.USER or self.search.has_met_like(subject)) and self._reaches_result(frame)
+        ):
+            return
+        name = lookup.name if isinstance(lookup.name, str) else value_of(lookup.name, frame)
+        if type(name) is not str or name == "__dict__":
+            self.search.reflect(subject)
+        elif subject is object:
+            self.search.mention_optional(name)
+        else:
+            self.search.look_up(subject, name)
+
+    def _follow_globals_in_text(self, frame: FrameType) -> None:
+        """Code that looks up the stack may evaluate a caller's text in its globals, as `DataFrame.query` does."""
+        if "f_globals" in frame.f_code.co_names and self._reaches_result(frame):
+            for user in [each for each in self._callers(frame.f_back) if author_of_frame(each) is Author.USER]:
+                texts = [x for x in (*user.f_code.co_consts, *user.f_locals.values()) if type(x) is str]
+                for name in sorted(user.f_globals.keys() & re.findall(r"\w+", " ".join(texts))):
+                    self.search.follow_global(user.f_globals, user.f_builtins, Chain(name, True, (), Use.READ))
 
     def _is_captured_file(self, file: Any) -> bool:
         return is_a(file, io.IOBase) and self.search.has_seen(file)
@@ -144,22 +179,30 @@ class Observer:
     def _user_behind(self, frame: FrameType, through_libraries: bool) -> FrameType | None:
         """The user's frame on whose behalf `frame` runs, if what it finds can reach the result."""
         passed = (Author.STANDARD_LIBRARY, *[Author.PURE_LIBRARY] * through_libraries)
-        user = next((each for each in self._callers(frame) if _author(each) not in passed), None)
-        if user is None or _author(user) is not Author.USER or any(map(_is_aside, self._callers(frame))):
+        user = next((each for each in self._callers(frame) if author_of_frame(each) not in passed), None)
+        if user is None or author_of_frame(user) is not Author.USER or any(map(is_aside, self._callers(frame))):
             return None
         return user
+
+    def _reaches_result(self, frame: FrameType) -> bool:
+        """Not where it runs for a message or an import, or for a reporter that gives nothing back."""
+        frames = list(self._callers(frame))
+        inside_library = list(takewhile(lambda each: author_of_frame(each) is not Author.USER, frames))
+        if inside_library and author_of_frame(inside_library[-1]) is Author.REPORTER:
+            return is_accessor(inside_library[-1])
+        return not any(map(is_aside, frames))
 
     def _note_hazard(self, hazard: Hazard, frame: FrameType) -> None:
         user = self._user_behind(frame, hazard.counts_in_libraries)
         if user is None:
             return
         if hazard is hazards.ENTROPY:
-            caller = next(each for each in self._callers(frame) if _author(each) is not Author.STANDARD_LIBRARY)
+            caller = next(each for each in self._callers(frame) if author_of_frame(each) is not Author.STANDARD_LIBRARY)
             if hazards.seeds_legacy_generator(caller):
                 return
-        outermost = [each for each in self._callers(user) if _author(each) is Author.USER][-1]
-        route = "" if outermost.f_code.co_filename == user.f_code.co_filename else f", called from {_line(outermost)}"
-        reason = f"{_line(user)}{route}: {hazard}"
+        outermost = [each for each in self._callers(user) if author_of_frame(each) is Author.USER][-1]
+        route = "" if outermost.f_code.co_filename == user.f_code.co_filename else f", called from {line_of(outermost)}"
+        reason = f"{line_of(user)}{route}: {hazard}"
         if hazard.consumes:
             self._stop(reason, frame)
         self.hazard = self.hazard or reason
@@ -168,7 +211,7 @@ class Observer:
 
     def _entered_library(self, frame: FrameType) -> None:
         module, name = frame.f_globals["__name__"], frame.f_code.co_qualname
-        if module in _IMPORTERS:
+        if module in IMPORTERS:
             self.find_imports()
         elif module == "os" and name.startswith("_Environ.") and self._user_behind(frame, False):
             self._guard_environment(name, frame)
@@ -176,11 +219,34 @@ class Observer:
             self._import(frame.f_locals["name"], frame.f_locals["package"])
         elif hazard := hazards.of_library_function(frame):
             self._note_hazard(hazard, frame)
+        elif getter := settings.getter_behind(frame):
+            if author_of_frame(frame.f_back or frame) is Author.USER and self._reaches_result(frame):
+                self.search.guard_setting(getter)
+        elif id(frame.f_code) not in self._read_in_libraries:
+            self._read_library_code(frame)
+
+    def _read_library_code(self, frame: FrameType) -> None:
+        """A library's own state isn't searched, but what it takes from a user's object is."""
+        variables = frame.f_locals.values()
+        given = [x for x in variables if self.search.has_met_like(x) and not is_a(x, _NOT_INSTANCES)]
+        # What `copy` takes goes into an object like the first, whose attributes count as they are mentioned.
+        if not given or frame.f_globals["__name__"] == "copy" or not self._reaches_result(frame):
+            return
+        reads = reads_of(frame.f_code)
+        if not reads.reflected:
+            self._read_in_libraries[id(frame.f_code)] = frame.f_code
+        for name, use in sorted(reads.attributes):
+            self.search.mention(name, use)
+        for subject in [value_of(names, frame) for names in reads.reflected]:
+            for each in given:
+                if subject is each or subject is object:
+                    self.search.reflect(each)
 
     def _guard_environment(self, method: str, frame: FrameType) -> None:
         if method in ("_Environ.__iter__", "_Environ.__len__"):
             self.search.guard_content(os.environ, list, "the set of environment variables")
-        elif method == "_Environ.__getitem__" and type(key := frame.f_locals["key"]) is str:
+        elif method == "_Environ.__getitem__" and type(frame.f_locals["key"]) in (str, bytes):
+            key = os.fsdecode(frame.f_locals["key"])
             self.search.take(os.environ, Link.RESULT, _environment_variable(key), f"os.environ[{key!r}]")
 
     def _import(self, name: str, package: str | None) -> None:
@@ -210,15 +276,21 @@ class Observer:
         code = frame.f_code
         is_new, reads = id(code) not in self._ran, reads_of(code)
         is_older_closure = bool(code.co_freevars) and id(code) not in self._made_in_trace
+        is_first_start = id(code) not in self._started
         depends_on_frame = is_older_closure or reads.reflected or not {"sys", "__import__"}.isdisjoint(reads.lines)
-        if not (is_new or depends_on_frame) or any(map(_is_aside, self._callers(frame))):
+        if not (is_first_start or depends_on_frame) or any(map(is_aside, self._callers(frame))):
             return
+        self._started.add(id(code))
         if is_new:
             self._read_code(code, frame.f_globals, frame.f_builtins)
         if is_older_closure:
             self._find_cells(frame)
         for names in reads.reflected:
-            self.search.reflect(_subject(names, frame))
+            self.search.reflect(value_of(names, frame))
+        if any(is_a(value_of(names, frame), SimpleNamespace) for names in reads.compared):
+            self.search.reflect(SimpleNamespace)  # whose `==` and `repr` read all its attributes, in C
+        if any(is_a(value_of(names, frame), (list, dict, set, np.ndarray)) for names in reads.identified):
+            self._identifies_containers = True
         if "__import__" in reads.lines or reads.lines.keys() >= {"sys", "modules"}:
             self._import_any_named(frame)
 
@@ -229,14 +301,17 @@ class Observer:
         for text in [*texts, *(fact.value for fact in self.search.facts)]:
             if type(text) is str and text in sys.modules:
                 self._import(text, None)
+        for text in frame.f_code.co_consts:
+            if type(text) is str and text.isidentifier() and text not in sys.modules:
+                self.search.take(sys.modules, Link.ITEM, text, f"sys.modules[{text!r}]")
 
     def _find_cells(self, frame: FrameType) -> None:
         """A frame shows what its closure's cells hold, but only the function has the cells themselves."""
         code = frame.f_code
         self.search.settle()
-        if code.co_freevars == ("__class__",) or any(_has_cells_of(x, frame) for x in self._functions[id(code)]):
+        if code.co_freevars == ("__class__",) or any(has_cells_of(x, frame) for x in self._functions[id(code)]):
             return
-        found = [x for x in gc.get_referrers(code) if is_a(x, FunctionType) and _has_cells_of(x, frame)]
+        found = [x for x in gc.get_referrers(code) if is_a(x, FunctionType) and has_cells_of(x, frame)]
         if not found:
             raise UnguardableError(f"the closure of {code.co_qualname} can't be found; call it by a global's name")
         for function in found:
@@ -266,6 +341,8 @@ class Observer:
             self.hazard = self.hazard or f"{code.co_filename}:{code.co_firstlineno}: {hazard}"
 
     def _follow_globals(self, code: CodeType, namespace: dict[str, Any], builtins: dict[str, Any]) -> None:
+        if "_tuple_new" in namespace and code.co_name in ("__new__", "<lambda>"):
+            return  # a named tuple's constructor, whose globals are its own
         chains = [chain for chain in reads_of(code).chains if chain.is_global]
         if code.co_name == "<module>":  # from `eval`, whose other names are local
             chains = [chain for chain in chains if chain.name in namespace]

@@ -35,8 +35,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.closure.captured import contents, hazards
-from stagejit.closure.captured.bytecode import APPENDS, Chain, Use, reads_of
+from stagejit.closure.captured import contents, hazards, settings
+from stagejit.closure.captured.bytecode import APPENDS, Chain, Use, attributes_in_format
 from stagejit.closure.captured.facts import Fact, Link, Snapshot, has_python_lookup
 from stagejit.closure.captured.hazards import UnguardableError
 from stagejit.closure.captured.holders import (
@@ -76,6 +76,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _NAMESPACES = (SimpleNamespace, Namespace, threading.local)  # a library's classes, for a user's attributes
+_CONTAINER_SETTINGS = {defaultdict: "default_factory", deque: "maxlen"}
 _NEVER_GUARDED = {"__dict__", "__weakref__", "__class__", "__module__", "__doc__", "__name__", "__builtins__"}
 
 
@@ -111,6 +112,8 @@ class Search:
         self.generators: list[Fact] = []  # the state of each random generator, guarded or not
         self.caches: list[tuple[Any, str, int]] = []  # of `functools`, each with its path and its misses so far
         self.written: list[Fact] = []  # logs and counters, which aren't guarded
+        self.handed_on: list[Fact] = []  # built-in functions, whose calls from compiled code aren't reported
+        self.hidden: set[int] = set()  # the identities of the objects whose state can't be summarised
         self.originals = Originals()
         self._on_function = on_function
         self._facts: dict[tuple[Any, Link, Any], Fact] = {}
@@ -121,7 +124,9 @@ class Search:
         self._stored_into: dict[int, tuple[Any, str]] = {}
         self._mentions: defaultdict[str, set[Use]] = defaultdict(set)
         self._holders: defaultdict[str, list[_Met]] = defaultdict(list)  # by the names of their attributes
+        self._alike: defaultdict[int, list[_Met]] = defaultdict(list)  # by the identity of their class or module
         self._methods: defaultdict[int, set[str]] = defaultdict(set)  # their names, by the identity of their code
+        self._guarded_classes: set[int] = set()
         self._optional: set[str] = set()
         self._reflected: set[int] = set()  # the identities of classes and modules, and of `object` for all
         self._in_library: set[int] = set()
@@ -182,6 +187,34 @@ class Search:
             self._work.extend(partial(self._guard_absence, met, name) for met in self._met.values())
             self.mention(name)
 
+    def look_up(self, subject: Any, name: str) -> None:
+        """The code takes this attribute of `subject`, and would notice if it were absent."""
+        self.mention(name)
+        # An object that the trace made has the attributes of the one that it copies, or of its class.
+        for met in [self._met[id(subject)]] if id(subject) in self._met else self._alike.get(id(type(subject)), ()):
+            self._work.append(partial(self._guard_absence, met, name))
+
+    def has_met_like(self, value: Any) -> bool:
+        """Whether the attributes of this value, or of one of its class, count only where they are mentioned."""
+        return id(value if is_a(value, type | ModuleType) else type(value)) in self._alike
+
+    def guard_setting(self, getter: settings.Getter | None) -> None:
+        if getter is not None:
+            path = f"{getter.__name__.lstrip('_')}()"
+            if not is_a(setting := self.guard_content(getter, settings.ask, path).value, dict):
+                self.hold(setting, path)
+
+    def guard_identities(self) -> None:
+        """The code can tell a container or an array from an equal one."""
+        for fact in self._guarded:
+            fact.by_identity = True
+
+    def guard_classes(self) -> None:
+        """The code asks for the classes of objects."""
+        for met in self._met.values():
+            if users_classes(type(met.value)) and not is_a(met.value, type | Enum):
+                self.guard_content(met.value, type, f"the class of {met.path}")
+
     def reflect(self, subject: Any) -> None:
         """Any attribute may be read, of this class or module, or of any object like `subject`, which may be a copy."""
         key = id(subject if is_a(subject, type | ModuleType) else type(subject))
@@ -219,13 +252,14 @@ class Search:
             if taken is None:
                 break
             passed.append(fact := taken)
+        self._note_if_handed_on(fact, chain)
         is_new_entry = len(passed) == len(chain.links) and type(fact.value) is dict and chain.use is not Use.READ
         if self._matters(fact, chain.use) if len(passed) > len(chain.links) else not is_new_entry:
             self._guarded.update(passed)
             self._explore(fact)
 
     def _follow_into_library(self, passed: list[Fact], chain: Chain) -> None:
-        """A user may replace a library's global. That costs each hit a look, which the pure libraries' code is spared."""
+        """A user may replace a library's global. Checking costs each hit a look, which NumPy's names are spared."""
         taken = [passed[-1]]
         for is_attribute, key in chain.links[len(passed) - 1 :]:
             module = taken[-1].value
@@ -234,12 +268,22 @@ class Search:
             taken.append(self._fact(module, Link.ATTRIBUTE, key, f"{taken[-1].path}.{key}"))
         library, value = passed[-1].value.__name__, taken[-1].value
         is_users = author_of_function(value) is Author.USER if is_a(value, FunctionType) else users_classes(type(value))
-        is_setting = not callable(value) and package_of(library) not in ("numpy", "stagejit", "math")
+        is_constant = package_of(library) in ("numpy", "stagejit", "math")
+        is_setting = not (callable(value) or is_constant)
+        self._note_if_handed_on(taken[-1], chain)
         self._guarded.update(passed)
+        self.guard_setting(settings.implied_by(library))
         if is_users or is_setting or (callable(value) and author_of_module(library) is Author.STANDARD_LIBRARY):
             self._guarded.update(taken)
+        is_report = is_setting and author_of_class(type(value)) is Author.REPORTER
         if is_users:
             self._explore(taken[-1])
+        elif is_report or (is_setting and is_a(value, CONTAINERS)):
+            self._follow(taken[-1], chain._replace(links=chain.links[len(passed) + len(taken) - 2 :]))
+
+    def _note_if_handed_on(self, fact: Fact, chain: Chain) -> None:
+        if chain.is_handed_on and is_a(fact.value, BuiltinMethodType):
+            self.handed_on.append(fact)
 
     def _matters(self, fact: Fact, use: Use) -> bool:
         """Not where a log is only appended to, a number only counted up, or something only stored into."""
@@ -306,8 +350,9 @@ class Search:
         if value is ABSENT or is_a(value, Tensor | np.ndarray) or contents.array_summary(value):
             return False
         kind = value if is_a(value, type) else type(value)
-        is_ours = author_of_class(kind) is Author.STAGEJIT
-        return is_ours or bool(users_classes(kind)) or is_a(value, (*_NAMESPACES, FunctionType))
+        if author_of_class(kind) in (Author.STAGEJIT, Author.REPORTER) or _is_service(value):
+            return True
+        return bool(users_classes(kind)) or is_a(value, (*_NAMESPACES, FunctionType))
 
     def _classes(self, value: Any) -> list[type]:
         """Where its attributes are looked up, in order."""
@@ -325,6 +370,8 @@ class Search:
         if name == "__subclasses__":
             self.guard_content(met.value, type.__subclasses__, f"the subclasses of {met.path}")
             self.hold(type.__subclasses__(met.value), f"the subclasses of {met.path}")
+        elif name == "grad" and contents.is_torch_leaf(met.value):
+            self.take(met.value, Link.ATTRIBUTE, name, f"{met.path}.grad")
         elif (fact := self._attribute(met.value, name, met.path)) and self._matters(fact, use):
             self._explore(fact)
             for field in fact.value if name == "__match_args__" else ():
@@ -359,16 +406,17 @@ class Search:
         return None
 
     def _guard_absence(self, met: _Met, name: str) -> None:
-        if met.takes_names and not is_a(met.value, FunctionType) and name not in _NEVER_GUARDED:
+        if met.takes_names and name not in _NEVER_GUARDED and not (is_a(met.value, FunctionType) and _is_special(name)):
             for holder in [met.value, *self._users_classes(met.value)]:
                 if own_dict(holder) is not None and name not in self.originals.attributes(holder):
                     self._guarded.add(self._own_attribute(holder, name, f"{met.path}.{name}"))
 
     def _guard_if_reflected(self, met: _Met) -> None:
         value = met.value
-        is_ours = author_of_class(type(value)) is Author.STAGEJIT and not is_a(value, Stateful)
+        author = author_of_class(type(value))
+        is_private = author is Author.REPORTER or (author is Author.STAGEJIT and not is_a(value, Stateful))
         is_subject = id(value) in self._reflected or not self._reflected.isdisjoint(map(id, self._classes(value)))
-        if is_subject and met.takes_names and value is not sys and not is_ours:
+        if is_subject and met.takes_names and value is not sys and not is_private:
             if users := self._users_classes(value):
                 self._guard_attribute_names(users[0], met.path)
             self._guard_whole(value, met.path)
@@ -387,7 +435,10 @@ class Search:
         value, path = fact.value, fact.path
         if is_a(value, Tensor) or value is ABSENT or value is sys.modules:
             return
-        if is_a(value, np.ndarray):
+        if type(value) is str:
+            for name in attributes_in_format(value):
+                self.mention(name)
+        elif is_a(value, np.ndarray):
             self._open_array(fact)
         elif is_a(value, CONTAINERS) and not is_plain(value):
             self._open_container(fact)
@@ -398,14 +449,16 @@ class Search:
             self._meet(value, path, fact.is_in_library)
         elif users_classes(type(value)):
             self._meet(type(value), path, False)
+            if own_dict(value) is not None:
+                self._guarded.add(self._fact(value, Link.NAMES, None, f"the attributes of {path}", fact, ()))
 
     def _open_array(self, fact: Fact) -> None:
         array = fact.value
         if fact.is_in_library:
             self._count_library_bytes(array.nbytes, fact.path)
-        self.guard_content(array, contents.array_content, fact.path, fact).snapshot = Snapshot(array)
-        if array.dtype == object:
-            self._hold_members(np.asarray(array).flat, fact)
+        summary = contents.text_content if array.dtype.kind == "T" else contents.array_content
+        self.guard_content(array, summary, fact.path, fact).snapshot = Snapshot(array)
+        self._hold_members(contents.objects_in(array), fact)
 
     def _open_container(self, fact: Fact) -> None:
         container, path = fact.value, fact.path
@@ -418,6 +471,9 @@ class Search:
             members = self._fact(container, Link.CONTENT, contents.Members(list(items)), path, fact, True)
             members.snapshot = Snapshot(container, items)
             self._guarded.add(members)
+        for kind, name in _CONTAINER_SETTINGS.items():
+            if is_a(container, kind):
+                self._explore(self._fact(container, Link.ATTRIBUTE, name, f"{path}.{name}", fact))
         if is_long or any(x.value is container for x in fact.ancestors()):
             return
         if not is_sequence:
@@ -426,8 +482,6 @@ class Search:
             for key in range(len(items)) if is_sequence else items:
                 spelled = repr(key) if is_plain(key) else f"<{type(key).__name__}>"
                 self._explore(self._item(container, key, f"{path}[{spelled}]", fact))
-        if is_a(container, defaultdict) and not is_a(container.default_factory, type | None):
-            self.take(container, Link.ATTRIBUTE, "default_factory", path)
 
     def _hold_members(self, members: Iterable[Any], fact: Fact) -> None:
         for member in members:
@@ -446,21 +500,30 @@ class Search:
         if id(value) in self._met:
             return
         met = self._met[id(value)] = _Met(value, path, self._takes_names(value))
+        self.guard_setting(settings.implied_by((value if is_a(value, type) else type(value)).__module__))
         if met.takes_names:
             self._meet_by_name(met)
+        elif not is_a(value, type | ModuleType):  # a user may have put attributes on a library's object
+            public = [name for name in self.originals.attributes(value) if not str(name).startswith("_")]
+            self._await_mentions(met, [*public, *["grad"] * contents.is_torch_leaf(value)])
         if is_a(value, FunctionType):
             self._meet_function(value, path)
         elif not (is_a(value, type | ModuleType) or self._meet_wrapper(value, path)):
             self._meet_object(met, is_in_library)
 
+    def _await_mentions(self, met: _Met, names: Iterable[str]) -> None:
+        for name in names:
+            self._holders[name].append(met)
+            self._work.extend(partial(self._use_attribute, met, name, use) for use in self._mentions.get(name, ()))
+
     def _meet_by_name(self, met: _Met) -> None:
         value, path = met.value, met.path
-        for name in [*self._attribute_names(value), *(["__subclasses__"] if is_a(value, type) else [])]:
-            self._holders[name].append(met)
-            self._work.extend(partial(self._use_attribute, met, name, x) for x in self._mentions.get(name, ()))
+        self._alike[id(value if is_a(value, type | ModuleType) else type(value))].append(met)
+        self._await_mentions(met, [*self._attribute_names(value), *["__subclasses__"] * is_a(value, type)])
         self._work.extend(partial(self._guard_absence, met, name) for name in self._optional)
         self._work.append(partial(self._guard_if_reflected, met))
         for kind in self._users_classes(value):
+            self._guard_special_names(kind)
             for name, member in self.originals.attributes(kind).items():
                 if is_a(function := _function_in(member), FunctionType) and author_of_function(function) is Author.USER:
                     self._methods[id(function.__code__)].add(name)
@@ -479,9 +542,13 @@ class Search:
             self._guard_attribute_names(value, path)
             for name in value._guarded_attributes():
                 self._explore(self._attribute(value, name, path))
-        elif not is_a(value, type):
-            for name in _read_by_library_bases(type(value)).intersection(self._attribute_names(value)):
-                self._explore(self._attribute(value, name, path))
+
+    def _guard_special_names(self, kind: type) -> None:
+        """Syntax would call a special method that the class gains."""
+        if id(kind) not in self._guarded_classes:
+            self._guarded_classes.add(id(kind))
+            members = own_dict(kind)  # a live view
+            self.guard_content(members, contents.SpecialMethods(members), f"the special methods of {kind.__name__}")
 
     def _meet_function(self, function: FunctionType, path: str) -> None:
         author = author_of_function(function)
@@ -509,7 +576,7 @@ class Search:
         elif is_a(value, BuiltinMethodType | MethodWrapperType):
             if value in (getattr, hasattr, vars, dir):  # under another name
                 self.reflect(object)
-            elif value.__name__ not in APPENDS:
+            elif value.__name__ not in APPENDS or not is_a(value.__self__, CONTAINERS):
                 self.hold(value.__self__, path)
         elif kind in weakref.ProxyTypes:
             self.hold(value.__init__.__self__, path)
@@ -522,9 +589,10 @@ class Search:
         elif is_a(value, _VIEWS):
             for viewed in gc.get_referents(value):
                 self.hold(viewed, path)
-        elif kind in (operator.attrgetter, operator.methodcaller):
+        elif kind in (operator.attrgetter, operator.itemgetter, operator.methodcaller):
             for name in re.findall(r"\w+", repr(value)):
                 self.mention(name)
+            self.hold(value.__reduce__(), path)
         elif kind is _LRU_CACHE:
             if author_of_module(getattr(value, "__module__", None)) is Author.USER:
                 self.caches.append((value, path, value.cache_info().misses))
@@ -545,6 +613,8 @@ class Search:
                 raise UnguardableError(f"it can read from the file {path}; {hazards.FILE.fix}")
         elif author is Author.REPORTER:
             self._explore(self._attribute(value, "iterable", path))  # which a progress bar passes on
+        elif contents.holds_an_address(value):
+            raise UnguardableError(f"it can reach {path}, which points into compiled code; {hazards.HIDDEN.fix}")
         elif is_a(value, Iterator) and (author is not Author.USER or has_native_state(kind)):
             raise UnguardableError(f"it can take items from the iterator {path}; pass them as arguments instead")
         elif not is_a(value, np.ndarray) and (summary := contents.array_summary(value)):
@@ -554,7 +624,7 @@ class Search:
                 if name in self.originals.attributes(value):
                     self._explore(self._attribute(value, name, path))
             self._meet_native_state(value, path)
-        elif not (contents.is_immutable(value) or value is os.environ or _is_service(value)):
+        elif not (contents.is_immutable(value) or value is os.environ):
             self._in_library.add(id(value))
             self._guard_whole(value, path)
             self._meet_native_state(value, path)
@@ -571,20 +641,30 @@ class Search:
         base = next((kind for kind in reversed(type(value).__mro__) if has_native_state(kind)), None)
         if base is None or (callable(value) and hasattr(value, "__name__")) or is_a(value, np.ndarray | np.generic):
             return
-        if (author := author_of_class(base)) in (Author.USER, Author.PURE_LIBRARY):
-            if summary := contents.native_summary(value):
-                self._guard_library_content(value, summary, path)
-            elif author is Author.PURE_LIBRARY:
-                for part in gc.get_referents(value):
-                    if part is not own_dict(value):
-                        self.hold(part, path, True)
-            else:
-                problem = f"it can reach {path}, a {type(value).__name__} whose state is hidden in compiled code"
-                raise UnguardableError(f"{problem}; pass the values that it needs as arguments")
+        author = author_of_class(base)
+        if is_a(value, BaseException):
+            return self.take(value, Link.ATTRIBUTE, "args", f"{path}.args")
+        if author is Author.STANDARD_LIBRARY and self._takes_names(value):
+            return  # such as a subclass of `float` or of `dict`, whose content is guarded as its base's is
+        if author not in (Author.USER, Author.PURE_LIBRARY, Author.STANDARD_LIBRARY):
+            return
+        if summary := contents.native_summary(value):
+            self._guard_library_content(value, summary, path)
+        elif author is Author.STANDARD_LIBRARY:
+            self.hidden.add(id(value))
+        elif author is Author.PURE_LIBRARY:
+            for part in gc.get_referents(value):
+                if part is not own_dict(value):
+                    self.hold(part, path, True)
+        else:
+            problem = f"it can reach {path}, a {type(value).__name__} whose state is hidden in compiled code"
+            raise UnguardableError(f"{problem}; {hazards.HIDDEN.fix}")
 
     def _guard_library_content(self, value: Any, summary: contents.Summary, path: str) -> None:
         self._count_library_bytes(contents.byte_count(value, summary), path)
         self.guard_content(value, summary, path).is_in_library = True
+        for cell in contents.objects_in(value):
+            self.hold(cell, f"a cell of {path}", True)
 
 
 def _has_item(container: Any, originals: Originals, key: Any) -> bool:
@@ -609,11 +689,3 @@ def _is_service(value: Any) -> bool:
     return is_a(value, threading.Thread) or f"{type(value).__module__}.".startswith(
         tuple(f"{name}." for name in hazards.SERVICES)
     )
-
-
-def _read_by_library_bases(kind: type) -> set[str]:
-    """The attributes that a user's class leaves to the code of a library's, which isn't searched as it runs."""
-    bases = [x for x in kind.__mro__ if author_of_class(x) in (Author.STANDARD_LIBRARY, Author.PURE_LIBRARY)]
-    methods = [_function_in(member) for base in bases if base is not Namespace for member in vars(base).values()]
-    reads = [reads_of(method.__code__) for method in methods if is_a(method, FunctionType)]
-    return {name for each in reads for name, _ in each.attributes if not _is_special(name)}

@@ -10,7 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.closure.captured.contents import CacheEntries, array_content, generator_content, global_generators
+from stagejit.closure.captured.contents import (
+    CacheEntries,
+    SpecialMethods,
+    array_content,
+    generator_content,
+    global_generators,
+)
 from stagejit.closure.captured.facts import Fact, Link, Snapshot, attribute_of, has_python_lookup
 from stagejit.closure.captured.hazards import USE_OUR_GENERATOR, UnguardableError
 from stagejit.closure.captured.holders import ABSENT, SEQUENCES, builtin_base, is_a, is_plain, item_of, own_dict
@@ -71,6 +77,7 @@ class CapturedState:
             for name, x in global_generators().items()
         ]
         self._filled_caches: list[Fact] = []
+        self._module_count = len(sys.modules)
         leaves, tree = flatten((args, kwargs))
         objects = [each for each in zip(leaves, argument_paths(tree)) if not isinstance(each[0], Tensor | np.ndarray)]
         classes = [(kind, kind.__name__) for kind in set(_container_classes(tree))]
@@ -90,6 +97,7 @@ class CapturedState:
             try:
                 result = None if observer.refusal else run_watched(observer, partial(fn, *args, **kwargs))
                 self._guard_caches()
+                observer.finish()
             except UnguardableError as error:
                 observer.refusal = observer.refusal or observer.located(str(error))
             except (StopTracing, CannotWatchError):
@@ -139,10 +147,11 @@ class CapturedState:
         return f"{line}: it draws from the global generator of {drawn.path}; {USE_OUR_GENERATOR}"
 
     def may_be_initialising(self) -> bool:
-        """Whether the next call may do without the hazard, since this one stored what it found or set a seed."""
+        """Whether the next call may do without the hazard, since this one stored something, seeded or imported."""
         stores = [x for x in self.changed() if x.key is not generator_content and not x.is_in_library]
-        sets_seed = not self._observer.hazard and not {"seed", "manual_seed"}.isdisjoint(self._observer.lines)
-        return bool(stores or sets_seed)
+        sets_seed = not {"seed", "manual_seed"}.isdisjoint(self._observer.lines)
+        has_imported = len(sys.modules) > self._module_count  # and a module may draw as it loads
+        return bool(stores) or (not self._observer.hazard and (sets_seed or has_imported))
 
     def _stored_tensors(self) -> list[Fact]:
         """Attributes that aren't guarded, since nothing reads them, and that the trace pointed at tensors."""
@@ -250,6 +259,8 @@ def _namespace(source: Source, fact: Fact, holder: str) -> str | None:
 def _content_differs(source: Source, fact: Fact, holder: str) -> str:
     if fact.link is Link.NAMES:
         return f"tuple({_own_dict(source, fact, holder)}) != {source.constant(fact.value)}"
+    if type(fact.key) is SpecialMethods:
+        return f"len({holder}) != {source.constant(fact.key)}.count and not {source.call(fact.key, holder)}"
     if fact.key is type:
         return f"type({holder}) is not {source.constant(fact.value)}"
     if fact.key is array_content and type(fact.holder) is np.ndarray:  # which is common enough to spare its call
@@ -279,5 +290,6 @@ def _fetch(source: Source, fact: Fact, holder: str) -> str:
             return source.call(dict.get, holder, key, source.constant(ABSENT))
         case Link.ITEM:
             return f"{holder}[{key}]"
-    is_direct = _is_name(fact.key) and not has_python_lookup(fact.holder)
-    return f"{holder}.{fact.key}" if is_direct else source.call(attribute_of, holder, key)
+    if has_python_lookup(fact.holder):
+        return source.call(attribute_of, holder, key)
+    return f"{holder}.{fact.key}" if _is_name(fact.key) else source.call(getattr, holder, key)

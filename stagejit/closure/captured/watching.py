@@ -85,7 +85,7 @@ if sys.version_info >= (3, 12):
             return sys.monitoring.DISABLE
         if listener := _LISTENERS.get(running_trace()):
             if type(called) is MethodDescriptorType and issubclass(type(first_argument), called.__objclass__):
-                called = called.__get__(first_argument)
+                called = called.__get__(first_argument, type(first_argument))  # Python 3.12 crashes without the type
             if issubclass(type(called), BuiltinFunctionType):
                 listener.calls(frame, called)
 

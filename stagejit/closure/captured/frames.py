@@ -1,0 +1,56 @@
+"""What a frame of a running trace shows, without running any of its code."""
+
+import io
+import sys
+from contextlib import suppress
+from types import FrameType, FunctionType
+from typing import Any
+
+from stagejit.closure.captured.bytecode import Operand
+from stagejit.closure.captured.holders import ABSENT, is_a, own_dict
+from stagejit.closure.captured.libraries import Author, author_of_module, package_of
+
+# Nothing that runs beneath these reaches the result: a module is imported once, and a message only goes out.
+_ASIDE = {"logging", "warnings", "_py_warnings", "loguru", "structlog", "pdb"}
+IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
+
+
+def author_of_frame(frame: FrameType) -> Author:
+    return author_of_module(frame.f_globals.get("__name__"))
+
+
+def line_of(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def is_aside(frame: FrameType) -> bool:
+    code, module = frame.f_code, frame.f_globals.get("__name__")
+    if code.co_name in ("write", "flush") and code.co_argcount:  # a notebook's output stream is written in Python
+        stream = frame.f_locals.get(code.co_varnames[0])
+        return stream is sys.stdout or stream is sys.stderr or is_a(stream, io.IOBase)
+    return module in IMPORTERS or package_of(module) in _ASIDE or code.co_name == "__del__"
+
+
+def value_of(names: Operand, frame: FrameType) -> Any:
+    """What `variable.a.b` is in `frame`, or `object`, which stands for anything, where only running it would tell."""
+    subject = frame.f_locals.get(names[0], frame.f_globals.get(names[0], ABSENT)) if names else ABSENT
+    for name in names[1:]:
+        subject = (own_dict(subject) or {}).get(name, ABSENT)
+    return object if subject is ABSENT else subject
+
+
+def is_accessor(frame: FrameType) -> bool:
+    """Whether a reporter's method is one that gives something back, such as a setting or the value of a slider."""
+    code = frame.f_code
+    if not code.co_argcount:
+        return False
+    member = getattr(type(frame.f_locals.get(code.co_varnames[0])), code.co_name, None)
+    return is_a(member, property) or code.co_name.lstrip("_").startswith(("get", "is"))
+
+
+def has_cells_of(function: FunctionType, frame: FrameType) -> bool:
+    variables = frame.f_locals
+    with suppress(ValueError):  # an empty cell
+        cells = zip(frame.f_code.co_freevars, function.__closure__ or ())
+        return all(cell.cell_contents is variables.get(name) for name, cell in cells)
+    return True

@@ -1,0 +1,50 @@
+"""Tells from bytecode whether a call's result goes only into a message, as a time that is printed does."""
+
+from collections.abc import Sequence
+from types import CodeType
+
+from stagejit.closure.captured.bytecode import Step, reads_of, step_at, steps_of
+
+_LOGGING_METHODS = ("debug", "info", "warning", "error", "log")
+# These build a new value from others, and change none.
+_HARMLESS_STEPS = ("LOAD_", "BINARY_OP", "FORMAT_", "CONVERT_VALUE", "BUILD_STRING", "BUILD_TUPLE")
+
+
+def _is_harmless(step: Step) -> bool:
+    return step.name.startswith(_HARMLESS_STEPS) and not (step.name == "BINARY_OP" and step.value.endswith("="))
+
+
+def _is_message(code: Sequence[Step], call: int) -> bool:
+    """Whether the call is a statement that prints or logs."""
+    if not code[call].name.startswith("CALL") or code[call + 1].name != "POP_TOP":
+        return False
+    start = call
+    while start and code[start - 1].depth >= code[call].depth:
+        start -= 1
+    end = start + 1
+    while code[end].name in ("LOAD_ATTR", "LOAD_METHOD"):
+        end += 1
+    names = [str(step.value) for step in code[start:end]]
+    has_branch = any("JUMP" in step.name for step in code[start:call])
+    is_logging = names[-1] in _LOGGING_METHODS and any("log" in name.lower() for name in names[:-1])
+    return not has_branch and (names == ["print"] or is_logging)
+
+
+def is_only_shown(function_code: CodeType, offset: int) -> bool:
+    """Follows the result of the call at `offset` through arithmetic, formats and local variables."""
+    if not reads_of(function_code).lines.keys().isdisjoint(("locals", "vars", "eval", "exec")):
+        return False
+    code = steps_of(function_code)
+    sources, variables = [step_at(function_code, offset)], set()
+    while sources:
+        end = sources.pop() + 1
+        while _is_harmless(code[end]):
+            end += 1
+        step = code[end]
+        if step.name == "STORE_FAST" and not code[end + 1].name.startswith("STORE_"):
+            if step.value not in variables:
+                variables.add(step.value)
+                sources += [at for at, x in enumerate(code) if x.name == "LOAD_FAST" and x.value == step.value]
+        elif not _is_message(code, end):
+            return False
+    return True

@@ -1,0 +1,48 @@
+"""Settings that a library keeps for the whole process, out of the search's reach. A guard asks for them again."""
+
+import abc
+import decimal
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, FrameType
+from typing import Any
+
+from stagejit.closure.captured.libraries import Author, author_of_class, package_of
+
+Getter = Callable[[], Any]
+
+_BUILTIN_GETTERS = {
+    *("getpid", "getcwd", "getrecursionlimit", "get_ident"),
+    *("get_default_dtype", "get_num_threads", "is_grad_enabled"),
+}
+_PYTHON_GETTERS = {"geterr", "get_printoptions", "current_thread"}
+
+
+def ask(getter: Getter) -> Any:
+    return getter()
+
+
+def _decimal_rounding() -> tuple[int, str]:
+    context = decimal.getcontext()
+    return context.prec, context.rounding
+
+
+def implied_by(module: Any) -> Getter | None:
+    """For the setting that this module's compiled code reads without any call that could be reported."""
+    package = package_of(module)
+    if package == "torch":
+        return sys.modules["torch"].get_default_dtype
+    return _decimal_rounding if package == "decimal" else None
+
+
+def is_getter(builtin: BuiltinFunctionType) -> bool:
+    return builtin.__name__ in _BUILTIN_GETTERS and builtin.__module__ is not None
+
+
+def getter_behind(frame: FrameType) -> Getter | None:
+    """For a library's function that is starting in `frame`."""
+    name = frame.f_code.co_qualname
+    if name in ("ABCMeta.__instancecheck__", "ABCMeta.__subclasscheck__"):
+        # Each `register` changes the token. Only a user's own classes are worth a retrace for that.
+        return abc.get_cache_token if author_of_class(frame.f_locals["cls"]) is Author.USER else None
+    return frame.f_globals.get(name) if name in _PYTHON_GETTERS else None
