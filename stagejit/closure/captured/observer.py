@@ -51,6 +51,11 @@ def _environment_variable(name: str) -> Callable[[Any], Any]:
     return methodcaller("get", name)
 
 
+def _builtins_of(function: Any) -> dict[str, Any]:
+    """mypy forgets that a function has this attribute whenever it reads its own cache."""
+    return function.__builtins__
+
+
 class Observer:
     """A `Listener` for one trace."""
 
@@ -80,7 +85,7 @@ class Observer:
             self.search.settle()
             function = fn.__func__ if type(fn) is MethodType else fn
             if type(function) is FunctionType and author_of_function(function) is Author.USER:
-                self._read_code(function.__code__, function.__globals__, function.__builtins__)
+                self._read_code(function.__code__, function.__globals__, _builtins_of(function))
                 self.search.settle()
         except UnguardableError as error:
             self.refusal = self.located(str(error))
@@ -365,4 +370,4 @@ class Observer:
         for chain in reads_of(code).chains:
             if not chain.is_global:
                 self.search.follow_cell(cells[chain.name], chain)
-        self._follow_globals(code, function.__globals__, function.__builtins__)
+        self._follow_globals(code, function.__globals__, _builtins_of(function))
