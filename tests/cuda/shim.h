@@ -23,6 +23,9 @@ BINARY(atan2) BINARY(pow) BINARY(hypot) BINARY(fmod) BINARY(copysign)
 double fma(double, double, double); float fmaf(float, float, float);
 }
 
+inline unsigned thread_anew() { return threadIdx.x; }
+inline unsigned block_anew() { return blockIdx.x; }
+
 template <class T> T __shfl_xor_sync(unsigned, T value, unsigned lane_mask) {
   unsigned long long bits = 0;
   memcpy(&bits, &value, sizeof value);

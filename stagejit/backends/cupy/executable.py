@@ -215,7 +215,7 @@ def _cost(part: Part, seconds: float) -> KernelCost:
 
 
 def cupy_backend(graph: Graph, results: int, fuse: bool) -> Executable:
-    tiles = os.environ.get("STAGEJIT_CUDA_TILES") or "1"
+    tiles = os.environ.get("STAGEJIT_CUDA_TILES") or "0"
     if tiles not in ("0", "1"):
         raise ValueError(f"STAGEJIT_CUDA_TILES must be 1 or 0, not {tiles!r}")
     return CupyExecutable(graph, fuse, tiles=fuse and tiles == "1")

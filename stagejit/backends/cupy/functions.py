@@ -6,7 +6,7 @@ it, the tile's height, the block's spill space and the failure flag, and last an
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from typing import NamedTuple
 
@@ -78,6 +78,12 @@ def declare_parameters(
     return Parameters(given, thread, failed)
 
 
+def each_turn(fn: KernelBuilder, start: object, stop: Expr, step: int) -> AbstractContextManager[Expr]:
+    """A thread's loop over its share of the work. It takes few turns, so unrolling would only use up registers."""
+    fn.emit("#pragma unroll 1")
+    return fn.loop(start, stop, step)
+
+
 def whole_warps(threads: int) -> int:
     return -(-threads // WARP) * WARP
 
@@ -132,11 +138,11 @@ class Teams(NamedTuple):
     @contextmanager
     def each_job(self, fn: KernelBuilder, thread: Expr, threads: int, jobs: Expr) -> Iterator[Seat]:
         if self.size == 1:
-            with fn.loop(thread, jobs, threads) as job:
+            with each_turn(fn, thread, jobs, threads) as job:
                 yield Seat(job, Expr("0u", U32), Expr("true", BOOL))
             return
         size, spacing = self.size, self.spacing
-        with fn.loop(thread, fn.let(U32, f"({jobs} * {size} + {WARP - 1}) / {WARP} * {WARP}"), threads) as work:
+        with each_turn(fn, thread, fn.let(U32, f"({jobs} * {size} + {WARP - 1}) / {WARP} * {WARP}"), threads) as work:
             job = fn.let(U32, f"{work} / {spacing * size} * {spacing} + {work} % {spacing}")
             is_real = fn.let(BOOL, f"{job} < {jobs}")
             member = fn.let(U32, f"{work} / {spacing} % {size}")

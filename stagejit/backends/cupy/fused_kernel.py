@@ -75,10 +75,11 @@ def tile_kernel(tiling: Tiling, launches: Sequence[Launch], arguments: Arguments
             rows, height = fn.number("rows", INT64), fn.number("height", INT64)
         else:
             rows, height = literal(tiling.rows, INT64), literal(tiling.capacity, INT64)
-        with fn.loop(f"blockIdx.x * {height}", rows, f"gridDim.x * {height}") as first:
-            builder.first_row = first
-            builder.height = fn.let(U32, f"{rows} - {first} < {height} ? {rows} - {first} : {height}")
+        with fn.loop("blockIdx.x", fn.let(U32, f"({rows} + {height} - 1) / {height}"), "gridDim.x") as tile:
+            left = fn.let(INT64, f"{rows} - {tile} * {height}")
+            builder.height = fn.let(U32, f"{left} < {height} ? {left} : {height}")
             for each in tiling.rounds:
+                builder.first_row = fn.let(INT64, f"anew({tile}) * {height}")
                 builder.emit_round(each)
     kernel = fn.finish(tiles.BLOCK_THREADS, tiles.BLOCKS_PER_MULTIPROCESSOR)
     where = "one block" if tiling.rows == 1 else f"tiles of {tiling.capacity} of {tiling.rows} rows"
@@ -185,8 +186,7 @@ class _Builder:
         if not members:
             return
         calls = [(member, self.call_for(member, tiles.BLOCK_THREADS)) for member in members]
-        # Otherwise the compiler computes all the rounds' arguments once, before the tiles, and spills registers.
-        thread, self.block = (self.fn.let(U32, f"anew({index}.x)") for index in ("threadIdx", "blockIdx"))
+        thread, self.block = self.fn.let(U32, "thread_anew()"), self.fn.let(U32, "block_anew()")
         busy = [0.0] * (tiles.BLOCK_THREADS // WARP)
         for member, call in sorted(calls, key=lambda pair: -pair[1].cycles):
             warps = call.threads // WARP

@@ -11,7 +11,12 @@ typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32; type
 typedef double f64;
 template <class To, class From> __device__ inline To bitcast(From x) { To y; memcpy(&y, &x, sizeof y); return y; }
 template <class T, int N> struct alignas(sizeof(T) * N) Vector { T at[N]; };
+// These hide that a value is the same as before, or a fused kernel would keep all its calls' arguments in registers.
 __device__ inline u32 anew(u32 x) { asm volatile("" : "+r"(x)); return x; }
+#ifdef __CUDA_ARCH__
+__device__ inline u32 thread_anew() { u32 x; asm volatile("mov.u32 %0, %%tid.x;" : "=r"(x)); return x; }
+__device__ inline u32 block_anew() { u32 x; asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(x)); return x; }
+#endif
 extern __shared__ Vector<u8, 16> shared_memory[];
 """
 

@@ -14,6 +14,7 @@ from stagejit.backends.cupy.functions import (
     Teams,
     balanced_threads,
     declare_parameters,
+    each_turn,
     load_vector,
     store_vector,
     vector_width,
@@ -27,7 +28,7 @@ from stagejit.ir.sizes import exact_quotient, most
 _TERMS_PER_THREAD = 8
 _SECTOR_ELEMENTS = 8  # neighbouring threads that read so many adjacent floats waste none of what memory sends
 _MOST_VECTOR_COST = 64  # a costlier body gains nothing from wide loads, and would be compiled once for each lane
-_MOST_VECTOR_WORDS = 48  # in registers at once
+_MOST_VECTOR_WORDS = 80  # in registers at once, with two for each operand's address
 _GIVEN_AT_RUN_TIME = ("parameter", "rows")  # so that loops which differ only in these share a function
 
 
@@ -61,7 +62,7 @@ def _lanes(loop: Loop, walk: Walk) -> int:
     lanes = VECTOR_BYTES // itemsize
     while lanes > 1 and (
         exact_quotient(walk.kept[-1].extent, lanes) is None
-        or lanes * len(loop.operands) * itemsize > 4 * _MOST_VECTOR_WORDS
+        or len(loop.operands) * (2 + lanes * itemsize // 4) > _MOST_VECTOR_WORDS
     ):
         lanes //= 2
     return lanes
@@ -112,7 +113,7 @@ class _FunctionRenderer(PointRenderer):
         if self.reductions:
             self._reduce(outputs)
         else:
-            with fn.loop(f"{self.thread} * {spec.lanes}", outputs, spec.threads * spec.lanes) as position:
+            with each_turn(fn, f"{self.thread} * {spec.lanes}", outputs, spec.threads * spec.lanes) as position:
                 offsets = self._advance(self.origin, position, self.kept)
                 self._points_in_lanes(offsets) if spec.lanes > 1 else self._point(offsets, {})
         return fn.finish_function()

@@ -4,7 +4,6 @@ Each job is a small block of the result, which a thread keeps in registers while
 the result has too few blocks to keep the multiprocessor busy, a team shares each block's terms.
 """
 
-import math
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product as every
@@ -30,7 +29,8 @@ from stagejit.ir.sizes import Size, most
 _BLOCK_SIDES = (1, 2, 4, 8)
 _MOST_BLOCK_WORDS = 32
 _TEAM_SIZES = (1, 2, 4, 8, 16, 32)
-_UNROLLED_TERMS = 16
+_MOST_UNROLLED_TERMS = 16
+_MOST_LOADED_WORDS = 64  # by the unrolled terms; the assembler moves all their loads to the front
 _SCHEDULERS = 4  # in a multiprocessor; each issues one warp's instruction in a cycle
 _LOAD_CYCLES_PER_WORD = 0.75  # that a warp's load keeps the one load unit busy
 _STALL_CYCLES_PER_TERM = 6  # that a thread waits for its loads, when nothing else hides them
@@ -126,10 +126,13 @@ class _Renderer:
                 ROWS: fn.let(U32, f"({line} - {batch} * {down}) * {rows}"),
                 COLUMNS: fn.let(U32, f"({seat.job} - {line} * {across}) * {columns}"),
             }
-            # The old values are asked for first, since they may be far away and aren't needed until the end.
-            old = self._load(OUT, corner, ROWS, COLUMNS) if spec.accumulates else {}
+            # The old values may be far away, so they are asked for first where there are registers to hold them.
+            has_room = 2 * rows * columns * spec.dtype.itemsize <= 4 * _MOST_BLOCK_WORDS
+            old = self._load(OUT, corner, ROWS, COLUMNS) if spec.accumulates and has_room else {}
             sums = {at: fn.let(spec.dtype, 0) for at in every(range(rows), range(columns))}
             self._add_terms(corner, seat.member, sums)
+            if spec.accumulates and not has_room:
+                old = self._load(OUT, corner, ROWS, COLUMNS)
             for total in sums.values():
                 teams.combine(fn, total, lambda other, total=total: fn.emit(f"{total} += {other};"))  # type: ignore[misc]
             for at, value in old.items():
@@ -139,10 +142,10 @@ class _Renderer:
         return fn.finish_function()
 
     def _add_terms(self, corner: dict[int, Expr], member: Expr, sums: dict[tuple[int, int], Expr]) -> None:
-        fn, (_, _, terms, team), inner = self.fn, self.blocking, self.spec.shape[INNER]
+        fn, (rows, columns, terms, team), inner = self.fn, self.blocking, self.spec.shape[INNER]
         is_known = not isinstance(inner, Size)
-        unrolled = inner // team if is_known and inner // team < 2 * _UNROLLED_TERMS else _UNROLLED_TERMS
-        fn.emit(f"#pragma unroll {math.ceil(unrolled / terms) if is_known else 4}")
+        unrolled = min(_MOST_UNROLLED_TERMS, 4 * _MOST_LOADED_WORDS // ((rows + columns) * self.spec.dtype.itemsize))
+        fn.emit(f"#pragma unroll {max(1, unrolled // terms) if is_known else min(4, unrolled)}")
         # Where the count of turns is the same for every member, the loop is written so that the compiler sees it.
         with fn.loop(0 if is_known else member, self.extents[INNER], terms * team) as start:
             place = {**corner, INNER: fn.let(U32, f"{start} + {member} * {terms}") if is_known else start}
