@@ -37,6 +37,7 @@ def test_tiles_equal_the_reference(name, monkeypatch):
     monkeypatch.setattr(
         schedule, "tile_kernel", lambda plan, *rest: reached.update(paths_of(plan)) or build(plan, *rest)
     )
+    monkeypatch.setenv("STAGEJIT_CUDA_TILES", "1")
     monkeypatch.setattr(regions, "_MEAN_CYCLES_WORTH_TILING", 0)
     monkeypatch.setattr(tiling, "_TILE_POINTS", SETTINGS[name][0])
     monkeypatch.setattr(tiling, "_SHARED_FRACTION", SETTINGS[name][1])

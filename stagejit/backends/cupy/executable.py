@@ -150,7 +150,7 @@ class CupyExecutable:
         work = self._launches(strides, built_in)
         by_value = numbers - {x.buffer.argument for each in work for x in each.operands if _is_read_in_memory(each, x)}
         parts = self._parts(device, strides, built_in, by_value)
-        if as_graph := is_worth_a_graph(parts, extents):
+        if as_graph := self._tiles and is_worth_a_graph(parts, extents):
             # A graph's kernels can't be given new values, so the numbers are copied to memory with the arrays.
             parts, by_value = self._parts(device, strides, built_in, frozenset()), numbers
         plan = Plan(parts, sizes, Arguments(len(graph.inputs), by_value), extents, as_graph, constant)

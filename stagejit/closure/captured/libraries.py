@@ -7,7 +7,8 @@ from types import FunctionType
 from typing import Any
 
 # Their results depend only on their arguments and their objects' contents, but for the calls in `hazards.py`.
-_PURE = {"numpy", "scipy", "pandas", "sympy", "opt_einsum", "ml_dtypes", "jax", "jaxlib", "torch", "cupy", "cupyx"}
+_PURE = {"numpy", "scipy", "pandas", "sympy", "opt_einsum", "ml_dtypes", "jax", "jaxlib", "torch"}
+_PURE |= {"cupy", "cupyx", "cupy_backends", "cuda"}  # the last finds NVIDIA's libraries for CuPy and for us
 # They show things to a person, so their clocks, files and threads are no concern of a trace.
 _REPORTERS = {
     *("logging", "warnings", "_py_warnings", "traceback", "linecache", "pdb", "bdb"),
