@@ -109,9 +109,10 @@ def test_a_child_forked_during_calls_starts_its_own_workers():
         for rows in range(200, 205):
             if (child := os.fork()) == 0:
                 signal.alarm(60)
+                before = threads()  # an emulator has a thread of its own
                 same = check(compiled, given) == expected
                 check(compiled, arrays("float32", rows))
-                os._exit(0 if same and threads() == 3 else 1)
+                os._exit(0 if same and threads() == before + 2 else 1)
             print(os.waitpid(child, 0)[1], flush=True)
         done.set()
         caller.join()
