@@ -13,6 +13,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from stagejit.locks import Lock
+
 SMALL_BYTES = 32 << 10  # below this, malloc keeps its pages
 HUGE_BYTES = 1 << 20  # from here on, a block lies in huge pages
 MOST_POOLED_BYTES = 512 << 20  # in use or not; what doesn't fit is allocated and freed as usual
@@ -67,7 +69,7 @@ class _Blocks:
         self.renew_lock()
 
     def renew_lock(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = Lock()
 
     def take(self, nbytes: int) -> np.ndarray:
         """At least `nbytes` bytes that start on a cache line."""

@@ -17,16 +17,20 @@ import pytest
 from harness import assert_close, hit, leaf
 
 import stagejit as sj
+from stagejit import memory
 from stagejit.backends.cpu import background, driver, jit, program
 from stagejit.backends.cpu.threads import POOL
-from stagejit.closure.captured.watching import run_watched
+from stagejit.closure.captured import watching
+from stagejit.locks import Lock
 from stagejit.modes import errstate
+
+LOCKS = [Lock(), watching._LOCK, memory._BLOCKS._lock, jit._lock]
 
 
 def modes():
-    """Every context variable that is set, NumPy's handling of errors among them, and what a trace switches."""
+    """Every context variable that is set, NumPy's among them, what a trace switches, and the locks that are held."""
     tools = list(map(sys.monitoring.get_tool, range(6))) if sys.version_info >= (3, 12) else []
-    return dict(contextvars.copy_context()), gc.isenabled(), tools
+    return dict(contextvars.copy_context()), gc.isenabled(), tools, [lock._is_owned() for lock in LOCKS]
 
 
 def is_interrupted_at(moment, action):
@@ -71,7 +75,7 @@ def training_step():
 
 
 def nested_blocks():
-    with sj.no_grad(), sj.scope("outer"), sj.enable_grad(), errstate(all="ignore"):
+    with sj.no_grad(), sj.scope("outer"), sj.enable_grad(), errstate(all="ignore"), LOCKS[0], LOCKS[0]:
         assert sj.no_grad()(lambda: leaf(1.0) * 2)().requires_grad is False
 
 
@@ -88,7 +92,7 @@ def first_call():
 def watched_call():
     """The part of a first call that switches the garbage collector off, and Python's reporting of calls on."""
     for _ in range(2):
-        assert run_watched(SimpleNamespace(entered=id, calls=lambda *_: None), lambda: 1) == 1
+        assert watching.run_watched(SimpleNamespace(entered=id, calls=lambda *_: None), lambda: 1) == 1
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

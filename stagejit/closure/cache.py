@@ -1,6 +1,5 @@
 """A compiled function's traces. It generalises what keeps changing, is bounded, and never retraces without end."""
 
-import threading
 import warnings
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from stagejit.closure.signature import Signature
 from stagejit.closure.slow_calls import DERIVING, TRACING, CompileClock
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import user_line
+from stagejit.locks import Lock
 from stagejit.stages.stage import Options
 from stagejit.trace import MustNotVaryError, trace_function
 from stagejit.tracing.records import NeedsEagerError, Place, Traced
@@ -75,7 +75,7 @@ class TraceCache:
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         self._fn, self._options = fn, options
         self._families: OrderedDict[Any, _Family] = OrderedDict()
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._latest: Signature | None = None
         self._eager_calls = 0
         self._has_warned = False

@@ -5,7 +5,6 @@ import hashlib
 import mmap
 import os
 import re
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -20,13 +19,14 @@ from stagejit.backends.cpu.assembly import Function, module_source
 from stagejit.backends.cpu.background import interruptibly
 from stagejit.backends.cpu.linker import Library, new_machine
 from stagejit.backends.cpu.target import Target, host
+from stagejit.locks import Lock
 
 _T = TypeVar("_T")
 
 _NAME = re.compile(rb"stagejit_[0-9a-f]{64}")
 _HEADROOM_BYTES, _HEADROOM_PER_CHARACTER, _HEADROOM_MAPPINGS = 16 << 20, 64, 8
 
-_lock = threading.RLock()
+_lock = Lock()
 _libraries: WeakValueDictionary[str, Library] = WeakValueDictionary()  # by the key of a function
 _batches: WeakValueDictionary[str, Library] = WeakValueDictionary()  # the same, by the key of the whole object
 

@@ -3,7 +3,6 @@
 import ctypes
 import operator
 import os
-import threading
 from functools import cache
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from stagejit.backends.cpu import jit
 from stagejit.backends.cpu import pool_kernels as words
 from stagejit.backends.cpu.cores import available_cores
+from stagejit.locks import Lock
 from stagejit.memory import aligned_bytes
 
 MOST_THREADS = 256
@@ -34,7 +34,7 @@ class _Pool:
     def reset(self) -> None:
         """A forked child inherits this table, but none of the workers."""
         self.table[:] = 0
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self.size = self.chosen or min(available_cores(), MOST_THREADS)
         self.workers = 0
 

@@ -1,7 +1,6 @@
 """Compiles and loads kernels. Importing this raises unless CuPy is there, and has a device to work on."""
 
 import hashlib
-import threading
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -12,13 +11,14 @@ from stagejit.backends.cupy.instructions import PRELUDE
 from stagejit.backends.cupy.source import Kernel
 from stagejit.backends.cupy.tiling import Card
 from stagejit.errors import DeviceError
+from stagejit.locks import Lock
 
 # Without contraction a value has the same bits in every kernel that computes it, which the mask of `max` relies on.
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false")
 _MOST_DYNAMIC_SHARED_BYTES = 8  # the driver's number for this attribute of a kernel
 
 _loaded: dict[tuple[int, str], Any] = {}
-_lock = threading.Lock()
+_lock = Lock()
 
 
 def _import_cupy() -> Any:

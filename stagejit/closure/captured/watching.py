@@ -2,12 +2,12 @@
 
 import gc
 import sys
-import threading
 from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType, MethodDescriptorType
 from typing import Any, Protocol
 
 from stagejit.eager.context import running_trace
+from stagejit.locks import Lock
 from stagejit.tracing.records import NeedsEagerError
 
 _PACKAGE = __name__.partition(".")[0] + "."
@@ -28,7 +28,7 @@ class CannotWatchError(NeedsEagerError):
 # By trace. Other threads have traces of their own or none, and so has code that runs anew on each call, such as
 # an opaque `Function`. Neither is reported.
 _LISTENERS: dict[Any, Listener] = {}
-_LOCK = threading.RLock()
+_LOCK = Lock()
 _is_ours: dict[Any, bool] = {}  # by module name
 
 
