@@ -1,6 +1,8 @@
 """A higher derivative through a `Function`'s backward is right, or warns and names the `Function`."""
 
 import io
+import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,6 +48,10 @@ def from_saved(ctx, g):
     return g / (3 * ctx.saved_tensors[0] ** 2)
 
 
+def closure(value):
+    return lambda: value
+
+
 def as_tensor(a):
     return sj.tensor(solved(a))
 
@@ -60,6 +66,23 @@ INCOMPLETE = {
         function(keeping(lambda a: solved(a).__mul__, lambda times: times(1)), lambda ctx, g: g / (3 * ctx.u(1) ** 2)),
         "ctx.u",
     ),
+    "tensor_in_closure": (
+        function(keeping(lambda a: closure(np.cbrt(a)), lambda get: +get()), lambda ctx, g: g / (3 * ctx.u() ** 2)),
+        "ctx.u",
+    ),
+    "tensor_in_object": (
+        function(
+            keeping(lambda a: SimpleNamespace(root=np.cbrt(a)), lambda kept: +kept.root),
+            lambda ctx, g: g / (3 * ctx.u.root**2),
+        ),
+        "ctx.u",
+    ),
+    "tensor_of_number": (function(keeping(lambda a: 1.0 * as_tensor(a), np.copy), from_attribute), "ctx.u"),
+    "inner_function": (
+        function(keeping(function(lambda _, a: solved(a), from_saved), np.copy), from_attribute),
+        "ctx.u",
+    ),
+    "inner_compiled": (function(keeping(sj.compile(np.cbrt), np.copy), from_attribute), "ctx.u"),
     "saved": (function(saving(np.cbrt, np.copy), from_saved), "an intermediate value"),
     "item": (function(saving(as_tensor), lambda ctx, g: g / (3 * ctx.saved_tensors[0].item() ** 2)), "a tensor as a"),
     "input": (
@@ -79,6 +102,7 @@ COMPLETE = {
 SECOND_DERIVATIVES = {
     "grad": lambda f: grad(grad(f))(8.0),
     "hessian": lambda f: hessian(f)(8.0),
+    "grad_of_jvp": lambda f: grad(lambda a: jvp(f, (a,), (1.0,))[1])(8.0),
     "tape": lambda f: derivatives(f(a := leaf(8.0)), a, 2)[1],
     "compiled_forward": lambda f: derivatives(sj.compile(f)(a := leaf(8.0)), a, 2)[1],
     "compiled_gradient": lambda f: derivatives(sj.compile(grad(f))(a := leaf(8.0)), a, 1)[0],
@@ -133,6 +157,49 @@ def test_arguments_literals_masks_and_unread_values_on_the_context_are_silent(ji
 
     x, weights = leaf(2.0), np.array(4.0)
     assert derivatives(jit(lambda x: Rectified.apply(x, 0.25, weights))(x), x, 3) == [12, 12, 6]
+
+
+THREE = sj.tensor(3.0)
+THREES = {
+    "made": lambda x: sj.tensor(3.0),
+    "filled": lambda x: 3 * np.ones_like(x),
+    "float_mask": lambda x: (x > 0).astype(x.dtype) * 3,
+    "where": lambda x: np.where(x > 0, 3.0, 0.1),
+    "sign": lambda x: np.sign(x) + 2,
+}
+
+
+@pytest.mark.parametrize("is_traceable", [False, True])
+@pytest.mark.parametrize("way", ["grad", "compiled_forward", "compiled_whole", "vmap_inside"])
+@pytest.mark.parametrize("kind", THREES)
+def test_a_float_tensor_that_the_forward_made_from_constants_is_silent(kind, way, is_traceable):
+    def forward(ctx, x):
+        ctx.x, ctx.three = x, THREES[kind](x)
+        return x**3
+
+    cube = function(forward, lambda ctx, g: g * ctx.three * ctx.x**2, is_traceable)
+    assert SECOND_DERIVATIVES[way](cube) == 48
+
+
+def test_what_existed_before_a_forward_in_numpy_is_silent():
+    half, settings = np.array(0.5), SimpleNamespace(two=2.0)
+
+    def forward(ctx, x, given):
+        ctx.x, ctx.factors, ctx.square = x, (THREE, half, given.two), lambda x: x * x
+        return x.numpy() ** 3
+
+    cube = function(forward, lambda ctx, g: (g * math.prod(ctx.factors) * ctx.square(ctx.x), None))
+    assert grad(grad(lambda x: cube(x, settings)))(8.0) == 48
+
+
+def test_an_input_is_not_taken_for_a_constant_because_it_is_also_given_detached():
+    def forward(ctx, a, _):
+        ctx.u = np.cbrt(a)
+        return +ctx.u
+
+    root = function(forward, lambda ctx, g: (from_attribute(ctx, g), None))
+    with pytest.warns(RuntimeWarning, match="ctx.u"):
+        grad(grad(lambda a: root(a, a.detach())))(8.0)
 
 
 def test_a_loaded_function_warns_too():

@@ -28,7 +28,7 @@ from stagejit.ops.batching import Batch
 class Lane:
     """One example of `var`. If that isn't batched, it is all of it, but with another place on the inner tape."""
 
-    __slots__ = ("batcher", "dtype", "is_batched", "shape", "var")
+    __slots__ = ("__weakref__", "batcher", "dtype", "is_batched", "shape", "var")
 
     def __init__(self, batcher: Batcher, var: Var, is_batched: bool) -> None:
         self.batcher, self.var, self.is_batched = batcher, var, is_batched

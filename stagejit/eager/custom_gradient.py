@@ -71,11 +71,15 @@ class _Derivative:
         attrs: Attrs,
     ) -> Sequence[Any]:
         backward: TracedBackward = attrs["call"]
-        if backward.name.endswith(_OFF_THE_TAPE) and any(needed[2:]):
+        if backward.name.endswith(_OFF_THE_TAPE):
+            _, _, *sources = operands
+            if not any(needed[2:]):  # as in `jvp`. The result lacks the same terms, so it is marked in turn.
+                marked = ap(custom_gradient, cotangents[0], cotangents[0], *sources, call=backward)[0]
+                return [None, marked if needed[1] else None, *[None] * len(sources)]
             warnings.warn(
                 f"{user_line()}: {backward.name}. This higher derivative treats that as a constant, and is wrong "
                 "unless it is one. Write the backward in tensor operations on the inputs and outputs, saved with "
-                "ctx.save_for_backward. Keep a mask as booleans, and pass a constant as an argument.",
+                "ctx.save_for_backward. If it is a constant, pass it as an argument; if a mask, keep it as booleans.",
                 RuntimeWarning,
                 stacklevel=1,
             )

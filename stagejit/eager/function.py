@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
 from typing import Any, ClassVar, TypeVar
@@ -17,7 +16,7 @@ from stagejit.eager.conversions import listing_conversions
 from stagejit.eager.custom_gradient import GraphTracer, marked_incomplete, may_trace_through, with_backward
 from stagejit.eager.engine import history
 from stagejit.eager.handle import local, read, read_in_mode, write
-from stagejit.eager.off_tape import sources_of, unconnected_attributes
+from stagejit.eager.off_tape import WatchedForward, sources_of
 from stagejit.eager.opaque import TRANSPOSING, trace_opaque
 from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, owned, record, stopped
 from stagejit.eager.tensor import Tensor, converted, wrap
@@ -69,19 +68,12 @@ def _ignores_cotangents(cotangents: Sequence[Var | None], gradients: Sequence[Va
     return any(not g.edge or sources.isdisjoint(history([g.edge], oldest)) for g in gradients if g is not None)
 
 
-def _unconnected(
-    function: Any,
-    context: Context,
-    args: Sequence[Any],
-    outputs: Collection[int],
-    kept: Collection[str],
-    used_numbers: bool,
-) -> set[str]:
-    """The attributes of `context` that may depend on the inputs unseen. `outputs` has the results' identities."""
-    attributes = {name: x for name, x in vars(context).items() if name not in kept}
-    attributes["saved_tensors"] = [x for x in context.saved_tensors if id(x) not in outputs]
-    literals = getattr(getattr(getattr(function, "forward", None), "__code__", None), "co_consts", ())
-    return unconnected_attributes(attributes, [*flatten(list(args))[0], *literals], used_numbers)
+def _besides_results(context: Context, results: Sequence[Any]) -> dict[str, Any]:
+    """The attributes of a context, without the results that the tape's node will connect to itself."""
+    returned = set(map(id, results))
+    attributes = {name: x for name, x in vars(context).items() if not (id(x) in returned and isinstance(x, Tensor))}
+    attributes.pop("needs_input_grad")
+    return attributes | {"saved_tensors": [x for x in context.saved_tensors if id(x) not in returned]}
 
 
 class _FunctionNode(TapeNode):
@@ -92,7 +84,7 @@ class _FunctionNode(TapeNode):
         args: Sequence[Any],
         results: Sequence[Any],
         dirty: Sequence[Tensor],
-        used_numbers: bool,
+        unconnected: set[str],
     ) -> None:
         inputs = [read_in_mode(x) if isinstance(x, Tensor) else None for x in args]
         super().__init__([x and x.edge for x in inputs])
@@ -107,7 +99,7 @@ class _FunctionNode(TapeNode):
             (var_of(x), positions.get(id(x))) if isinstance(x, _ARRAYS) else (x, None) for x in context.saved_tensors
         ]
         self.kept = {name: (var_of(x).data, positions[id(x)]) for name, x in kept.items()}
-        self.unconnected = _unconnected(function, context, args, positions, kept, used_numbers)
+        self.unconnected = unconnected  # the attributes that may depend on the inputs without the tape's knowing
         self.inputs = [x for x in inputs if x and x.edge] if self.unconnected else []
         context.saved_tensors = ()
 
@@ -246,7 +238,9 @@ def traceable(function: _Class) -> _Class:
 
 def _check_methods(function: type[Function]) -> None:
     for name in ("forward", "backward"):
-        if not isinstance(inspect.getattr_static(function, name), staticmethod):
+        # This runs on every call, where `inspect.getattr_static` would be several times slower.
+        method = next(vars(base)[name] for base in function.__mro__ if name in vars(base))
+        if not isinstance(method, staticmethod):
             raise TypeError(f"{function.__name__}.{name} must be a static method")
 
 
@@ -281,14 +275,15 @@ def _apply_outside(batcher: Batcher, function: type[Function], args: Sequence[An
 def _apply(function: type[Function], args: Sequence[Any]) -> Any:
     before = [(x, read(x)) for x in args if isinstance(x, Tensor)]
     context = Context(tuple(GRAD_ENABLED.get() and isinstance(x, Tensor) and x.requires_grad for x in args))
-    conversions: list[Var] = []
-    with no_grad(), listing_conversions(conversions):
+    is_recorded = any(context.needs_input_grad)
+    with no_grad(), WatchedForward(function.forward, tuple(args), is_recorded) as watched:
         returned = function.forward(context, *args)
     results = list(returned) if isinstance(returned, tuple) else [returned]
     results = [np.asarray(x) if isinstance(x, float) else x for x in results]
     dirty = vars(context).pop("_dirty", ())
     _check_writes(function.__name__, before, dirty, results)
-    node, datas = _linked(function, context, args, results, dirty, bool(conversions))
+    unconnected = watched.unconnected(_besides_results(context, results)) if is_recorded else set()
+    node, datas = _linked(function, context, args, results, dirty, unconnected)
     for index, data in datas.items():
         var = node.output(data, index) if node else stopped(data)
         if not _among(results[index], dirty):
@@ -304,18 +299,19 @@ def _linked(
     args: Sequence[Any],
     results: Sequence[Any],
     dirty: Sequence[Tensor],
-    used_numbers: bool,
+    unconnected: set[str],
 ) -> tuple[_FunctionNode | None, dict[int, Any]]:
     """The tape's node for a call, and the data of the results, through which whatever lies outside sees it too."""
     datas = {index: var_of(x).data for index, x in enumerate(results) if isinstance(x, _ARRAYS)}
     tracer = TRACER.get() if datas and GRAD_ENABLED.get() else None
     outer = seen_from_outside(tracer, function, context, args, results, dirty) if isinstance(tracer, Batcher) else None
     node = (
-        _FunctionNode(function, context, args, results, dirty, used_numbers) if any(context.needs_input_grad) else None
+        _FunctionNode(function, context, args, results, dirty, unconnected) if any(context.needs_input_grad) else None
     )
     if isinstance(tracer, Batcher) and outer:
         with tracer.outside():
-            above, wholes = _linked(*outer, (), used_numbers)
+            # The call on whole batches saves every tensor that is on the context.
+            above, wholes = _linked(*outer, (), {"saved_tensors"} if unconnected else set())
             datas = {at: Lane(tracer, above.output(x, at) if above else stopped(x), True) for at, x in wholes.items()}
         if node:
             node.replace_outputs(datas)

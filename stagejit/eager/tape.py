@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.devices import common_device, library_of
+from stagejit.eager.constants import CONSTANTS
 from stagejit.eager.context import IN_BACKWARD, TRACER, Batching
 from stagejit.errors import GradientError
 from stagejit.ir.interpreter import evaluate
@@ -164,6 +165,8 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     if type(result) is not np.ndarray and library_of(result) and not IN_BACKWARD.get():
         common_device([operand[0] for operand in operands if type(operand) is Var])
     if not any(edges) or primitive.derivative is None:
+        if (constants := CONSTANTS.get()) is not None:
+            constants.note(primitive, [operand[0] for operand in operands if type(operand) is Var], result)
         if type(result) is tuple:
             return tuple(new_var((data, None)) for data in result)
         return result if bare == len(operands) and type(result) is np.ndarray else new_var((result, None))
@@ -175,14 +178,25 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     return new_var((result, (PrimitiveNode(primitive, attrs, operands, datas, edges, (result,)), 0)))
 
 
+def constant(data: Any) -> Var:
+    """For data that was just made from the user's numbers or ndarrays, and from no tensor."""
+    if (constants := CONSTANTS.get()) is not None:
+        constants.add(data)
+    return new_var((data, None))
+
+
 def owned(value: Var | np.ndarray) -> Var:
-    return value if isinstance(value, Var) else new_var((value.copy(), None))
+    return value if isinstance(value, Var) else constant(value.copy())
 
 
 def stopped(data: Any) -> Var:
     """`data` without a gradient, on this tape or, in a trace, on the caller's."""
-    tracer = TRACER.get()
-    return new_var((tracer(stop_gradient, data) if tracer else data, None))
+    if (tracer := TRACER.get()) is None:
+        return new_var((data, None))
+    result = tracer(stop_gradient, data)
+    if (constants := CONSTANTS.get()) is not None:
+        constants.note(stop_gradient, [data], result)
+    return new_var((result, None))
 
 
 def with_data(var: Var, data: Any) -> Var:

@@ -28,7 +28,7 @@ from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
 from stagejit.eager.placement import adopted, device_name, on_device, placed_like
-from stagejit.eager.tape import Edge, Leaf, Var, new_var, owned, plain_apply, record, stopped
+from stagejit.eager.tape import Edge, Leaf, Var, constant, new_var, owned, plain_apply, record, stopped
 from stagejit.errors import DeviceError, GradientError, TracingError, UnsupportedError
 from stagejit.ir.types import Shape, broadcast_shapes, supported
 from stagejit.ops.arithmetic import add, cast
@@ -109,7 +109,7 @@ class Tensor(Handle):
         elif type(data) is Dynamic:
             var = number_as(data, supported(np.array(data.value, dtype).dtype))
         else:
-            var = new_var((as_supported_array(np.array(data, dtype, order="C", subok=True)), None))
+            var = constant(as_supported_array(np.array(data, dtype, order="C", subok=True)))
         var = var if device is None else on_device(var, device)
         self._var, self._grad, self._sharing, self._tracer = var, None, None, TRACER.get()
         if requires_grad:
@@ -491,8 +491,8 @@ def shape_of(value: Any) -> Shape:
 def number_as(number: Any, dtype: np.dtype) -> Var:
     """A Python number as a 0-d value. One that changes from call to call becomes an input of the trace."""
     if type(number) is Dynamic and number.is_live and (tracer := TRACER.get()):
-        return new_var((tracer.host_input(np.array, (number, dtype), ()), None))
-    return new_var((np.array(number, dtype), None))
+        return constant(tracer.host_input(np.array, (number, dtype), ()))
+    return constant(np.array(number, dtype))
 
 
 def operand(value: Any) -> Any:

@@ -17,7 +17,7 @@ from stagejit.ir.types import Type
 class Value:
     """An array that is defined once. Values compare by identity."""
 
-    __slots__ = ("dtype", "shape", "stage", "type")
+    __slots__ = ("__weakref__", "dtype", "shape", "stage", "type")
 
     def __init__(self, type: Type, stage: int = 0) -> None:
         self.type, self.stage = type, stage

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.eager.constants import CONSTANTS
 from stagejit.eager.context import GRAD_ENABLED, TRACER
 from stagejit.eager.handle import read_in_mode
 from stagejit.eager.numpy_api import reductions, ufuncs  # noqa: F401 - they register the general paths
@@ -59,6 +60,8 @@ def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Call
             node.saves, node.outputs = keeps_output or keeps_a or keeps_b, (data if keeps_output else None,)
             node.operands = [a if keeps_a else new_type((dtype, a.shape)), b if keeps_b else new_type((dtype, b.shape))]
             edge = (node, 0)
+        elif (constants := CONSTANTS.get()) is not None:
+            constants.note(primitive, [each._var[0] for each in (x, y) if type(each) is Tensor], data)
         result = _allocate(Tensor)
         result._var = new_var((data, edge))
         result._grad = result._sharing = result._tracer = None

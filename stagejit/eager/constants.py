@@ -1,0 +1,41 @@
+"""Follows which of the arrays that a `Function`'s forward computes have no derivative by its inputs.
+
+The forward runs under `no_grad`, so the tape can't say. An array is a constant only if it was seen being made from
+constants. So one that is made where nothing reports here, as in a compiled function, counts as varying.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import Any
+
+from stagejit.ir.primitive import Primitive, Rules
+from stagejit.ops.elementwise import flat
+
+
+def _is_piecewise_constant(primitive: Primitive) -> bool:
+    return isinstance(primitive.derivative, Rules) and set(primitive.derivative.rules) == {flat}
+
+
+class Constants:
+    """A set of arrays or traced values, by identity. It keeps none alive, since a forward may be a long loop."""
+
+    def __init__(self) -> None:
+        self._references: dict[int, weakref.ref[Any]] = {}
+
+    def add(self, data: Any) -> None:
+        self._references[id(data)] = weakref.ref(data)
+
+    def __contains__(self, data: Any) -> bool:
+        reference = self._references.get(id(data))
+        return data.dtype.kind != "f" or (reference is not None and reference() is data)
+
+    def note(self, primitive: Primitive, operands: Iterable[Any], result: Any) -> None:
+        """`operands` has the data of those that are tensors. The others are the user's own numbers and ndarrays."""
+        if type(result) is not tuple and (all(map(self.__contains__, operands)) or _is_piecewise_constant(primitive)):
+            self.add(result)
+
+
+CONSTANTS: ContextVar[Constants | None] = ContextVar("constants", default=None)
