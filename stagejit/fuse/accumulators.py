@@ -1,5 +1,6 @@
 """Sums over a region's rows. Each part (a thread, or a GPU's block) adds into a copy of its own."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -26,6 +27,10 @@ def accumulate_by_part(
 ) -> Accumulated:
     """Without `scatters`, those are left to write to their targets. A part keeps `copies` of a member's sums."""
     accumulators: dict[tuple[Buffer, np.dtype], Buffer] = {}
+    writers: dict[Buffer, list[Member]] = defaultdict(list)
+    for member in members:
+        for buffer in member.launch.written:
+            writers[buffer].append(member)
     redirected, fills, totals = [], [], []
     for member in members:
         launch, axis = member
@@ -38,7 +43,8 @@ def accumulate_by_part(
             widens = isinstance(launch, Loop) and not access.indirect and whole.dtype.kind == "f" and combine == "add"
             dtype = FLOAT64 if widens else whole.dtype
             if (whole, dtype) not in accumulators:
-                count = copies(member)
+                # The products of one sum share its accumulator, which needs room for the one with the most copies.
+                count = max(copies(each) for each in writers[whole])
                 piece = padded(count * most(whole.size) * dtype.itemsize) // dtype.itemsize
                 pieces = accumulators[whole, dtype] = Buffer(dtype, parts * piece)
                 fills.append(fill_loop((count * whole.size,), Access(pieces, (1,)), identity(combine, dtype)))
