@@ -121,12 +121,13 @@ class PointRenderer:
             return array, None
         if operand.rows_from is None:
             return element(array, offsets[operand.walk]), None
-        rows, stride = fn.number(f"rows{position}", INT64), fn.number(f"row_stride{position}", self.spec.index_type)
+        rows, stride = fn.number(f"rows{position}", INT64), fn.number(f"row_stride{position}", INT64)
         given = fn.let(INT64, self._element(offsets, operand.rows_from)[0])
         row = fn.let(INT64, f"{given} < 0 ? {given} + {rows} : {given}")
         inside = fn.let(BOOL, f"{row} >= 0 && {row} < {rows}")
         self._require(inside)
-        return element(array, f"{offsets[operand.walk]} + {row.to(self.spec.index_type)} * {stride}"), inside
+        # The row's offset takes 64 bits whatever the index type is, since even a small tile may look into a huge table.
+        return element(array, f"{offsets[operand.walk]} + {row} * {stride}"), inside
 
 
 @cache
