@@ -22,6 +22,7 @@ import toolchain
 EVENTS = Counter()  # of launches, products, graphs, allocations, uploads and downloads
 SOURCES = []  # of every module that was compiled
 _MARGIN = 256
+_MOST_GARBAGE = 128 << 20  # the rest of a larger allocation takes no memory until it is used
 _QUICKLY = "-arch=compute_80", "--Ofast-compile=max", "--minimal"
 _spoiled = []
 
@@ -30,6 +31,7 @@ class _State(threading.local):
     device = 0
     linalg = "ignore"
     stream = None
+    entered = (None,)  # the streams of the open `with` blocks
 
 
 _STATE = _State()
@@ -58,7 +60,8 @@ class Device:
 class _Memory:
     def __init__(self, size):
         self.size, self.device_id = size, _STATE.device
-        self.bytes = np.full(size + 2 * _MARGIN, 0xFF, np.uint8)
+        self.bytes = np.empty(size + 2 * _MARGIN, np.uint8)
+        self.bytes[:_MOST_GARBAGE] = self.bytes[-_MARGIN:] = 0xFF
         self.ptr = self.bytes.ctypes.data + _MARGIN
 
     def is_intact(self):
@@ -232,11 +235,17 @@ class Stream:
         self.ptr, self.graph, self.waits_for = id(self), None, frozenset()
 
     def __enter__(self):
-        self._before, _STATE.stream = _STATE.stream, self
-        return self
+        _STATE.entered += (self,)
+        return self.use()
 
     def __exit__(self, *_):
-        _STATE.stream = self._before
+        """As in CuPy, this forgets a stream that `use` made current before the block."""
+        _STATE.entered = _STATE.entered[:-1]
+        _STATE.stream = _STATE.entered[-1]
+
+    def use(self):
+        _STATE.stream = self
+        return self
 
     def begin_capture(self):
         self.graph = Graph()
@@ -326,6 +335,8 @@ class _CublasFunction:
     def __call__(self, *args):
         for kind, value in zip(self.argtypes, args, strict=True):
             assert (kind(value).value or 0) == value, "an argument doesn't fit its C type"
+        if self._name == "cublasCreate_v2":
+            ctypes.c_void_p.from_address(*args).value = _STATE.device + 1
         if "gemm" in self._name:
             (_gemm_batched if "Batched" in self._name else _gemm)("f" if self._name[6] == "S" else "d", *args)
 
@@ -369,7 +380,6 @@ def modules():
     cuda = SimpleNamespace(
         **{x.__name__: x for x in (Device, Event, Module, Stream, alloc, get_current_stream)},
         get_device_id=lambda: _STATE.device,
-        get_cublas_handle=lambda: _STATE.device + 1,
         get_elapsed_time=lambda start, end: 1e3 * (end.time - start.time),
         compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
         cublas=None,

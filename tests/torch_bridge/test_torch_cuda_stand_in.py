@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import fake_cupy
 import numpy as np
@@ -46,7 +46,7 @@ def cpu_as_cuda(monkeypatch):
         return getattr(state, "allocator", usual)(size)
 
     added = {"UnownedMemory": UnownedMemory, "MemoryPointer": fake_cupy.MemoryPointer, "alloc": alloc}
-    added |= {"using_allocator": using_allocator, "ExternalStream": nullcontext}
+    added |= {"using_allocator": using_allocator, "ExternalStream": lambda handle: fake_cupy._DEFAULT_STREAM}
     for name, value in added.items():
         monkeypatch.setattr(cupy.cuda, name, value, raising=False)
     monkeypatch.setattr(fake_cupy, "alloc", alloc)

@@ -9,6 +9,7 @@ import numpy as np
 
 from stagejit.backends.cupy.runtime import cupy
 from stagejit.errors import DeviceError
+from stagejit.locks import Lock
 
 WORKSPACE_BYTES = 16 << 20  # cuBLAS chooses its kernels by this, so every call gets the same, and the same bits
 
@@ -39,9 +40,20 @@ def gemm(dtype: np.dtype, batched: bool) -> Any:
     return _function(name, *[c_int] * 5, c_void_p, *matrix, *matrix, c_void_p, *matrix, *[c_int] * batched)
 
 
-def handle(workspace: Any) -> int:
-    """This thread's handle, set to the current stream. CuPy sets the stream again, and so drops the workspace."""
-    own = cupy.cuda.get_cublas_handle()
-    _function("cublasSetStream_v2", c_void_p)(own, cupy.cuda.get_current_stream().ptr)
-    _function("cublasSetWorkspace_v2", c_void_p, c_size_t)(own, workspace.ptr, WORKSPACE_BYTES)
-    return own
+@cache
+def _handle(device: int) -> tuple[int | None, Lock]:
+    """One of our own, made on the current device. CuPy's may belong to another release of cuBLAS than `_library`,
+    as when CuPy was built for CUDA 12 and PyTorch has loaded CUDA 13.
+    """
+    handle = c_void_p()
+    _function("cublasCreate_v2")(ctypes.addressof(handle))
+    return handle.value, Lock()
+
+
+def call(function: Any, workspace: Any, *arguments: Any) -> None:
+    """Queues one of cuBLAS's functions on the current stream. `arguments` are those that follow the handle."""
+    handle, lock = _handle(workspace.device_id)
+    with lock:  # all threads share the handle
+        _function("cublasSetStream_v2", c_void_p)(handle, cupy.cuda.get_current_stream().ptr)
+        _function("cublasSetWorkspace_v2", c_void_p, c_size_t)(handle, workspace.ptr, WORKSPACE_BYTES)
+        function(handle, *arguments)

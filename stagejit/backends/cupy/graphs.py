@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.backends.cupy.runtime import cupy
+from stagejit.backends.cupy.runtime import cupy, on_stream
 from stagejit.backends.cupy.schedule import MOST_POINTERS, Part
 from stagejit.backends.cupy.source import THREADS, Kernel, KernelBuilder, element
 from stagejit.backends.cupy.steps import KernelStep
@@ -94,7 +94,7 @@ def capture(steps: Sequence[Callable[[], None]], branches: Sequence[int], prereq
         for stream in others:
             stream.wait_event(start)
         for step, branch, needed in zip(steps, branches, prerequisites):
-            with streams[branch] as stream:
+            with on_stream(stream := streams[branch]):
                 for earlier in needed:
                     if branches[earlier] != branch:
                         stream.wait_event(done[earlier])

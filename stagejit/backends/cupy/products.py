@@ -54,8 +54,9 @@ class GemmStep(NamedTuple):
         after_c, after_a, after_b = ((x.leading, x.access.strides[0])[: 1 + (batch > 1)] for x in self.matrices)
         after_c += (batch,) * (batch > 1)
 
+        # `alpha` and `beta` point into `factors`, which the default value keeps alive.
         def multiply(out: Any, left: Any, right: Any, workspace: Any, _alive: np.ndarray = factors) -> None:
-            gemm(cublas.handle(workspace), *head, right.ptr, *after_b, left.ptr, *after_a, beta, out.ptr, *after_c)
+            cublas.call(gemm, workspace, *head, right.ptr, *after_b, left.ptr, *after_a, beta, out.ptr, *after_c)
 
         return multiply
 

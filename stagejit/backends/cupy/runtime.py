@@ -1,7 +1,8 @@
 """Compiles and loads kernels. Importing this raises unless CuPy is there, and has a device to work on."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -49,6 +50,17 @@ def _import_cupy() -> Any:
 
 
 cupy = _import_cupy()
+
+
+@contextmanager
+def on_stream(stream: Any) -> Iterator[None]:
+    """CuPy's own `with stream` would leave the default stream current, not one that the caller chose with `use()`."""
+    before = cupy.cuda.get_current_stream()
+    try:
+        stream.use()
+        yield
+    finally:
+        before.use()
 
 
 @cache

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-from stagejit.backends.cupy.runtime import cupy
+from stagejit.backends.cupy.runtime import cupy, on_stream
 from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.interop.torch.operators.table import DTYPES, TORCH_DTYPES
 
@@ -71,6 +71,6 @@ def run_stage(compiled: CompiledStage, device: torch.device, sizes: tuple[int, .
     """The inputs are tensors that autograd doesn't track, or ndarrays. The results are such tensors on `device`."""
     arrays, allocator = [_as_array(x, device) for x in inputs], _Allocator(device)
     stream = _cupy_stream(torch._C._cuda_getCurrentRawStream(device.index))
-    with cupy.cuda.Device(device.index), stream, cupy.cuda.using_allocator(allocator):
+    with cupy.cuda.Device(device.index), on_stream(stream), cupy.cuda.using_allocator(allocator):
         results = compiled.run(*arrays, sizes=sizes)
     return [allocator.tensor_of(x) for x in results]
