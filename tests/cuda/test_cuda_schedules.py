@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,9 +11,12 @@ import numpy as np
 import pytest
 import toolchain
 from fake_cupy import counting
-from harness import assert_close, hit, normal, on_hits
+from harness import assert_close, assert_same, hit, normal, on_hits
 
 import stagejit as sj
+from stagejit.ir.graph import GraphBuilder
+from stagejit.ir.types import Type
+from stagejit.ops.indexing import gather
 
 cupy = fake_cupy.needed()
 pytest.importorskip("resource", reason="the benchmarks measure memory as Unix does")
@@ -119,6 +123,37 @@ def test_a_region_too_long_for_one_kernel_is_split(limit, value, monkeypatch):
     assert len(parts[-1]) > len(parts[0])
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_integer_products_of_different_lengths_add_into_one_sum(order):
+    def total(x, y):
+        pairs = [(x[:, :2] + 1, y[:, :2] * 2), ((x * 3).reshape(-1, 2), (x + y).reshape(-1, 2))]
+        first, second = [left.T @ right for left, right in pairs[::order]]
+        return first + second
+
+    arrays = np.random.default_rng(0).integers(-9, 9, (2, 3000, 16))
+    assert_same(on_hits(total, "cupy")(*on_device(*arrays)), total(*arrays))
+
+
+def test_a_tile_reads_its_rows_backwards():
+    x, *weights = normal(1203, 10), normal(5, 8), normal(8, 8) / 3
+    on_card = on_device(x, *weights)
+    results = on_hits(two_layers, "cupy")(on_card[0][::-1, 1::2], *on_card[1:])
+    for result, expected in zip(results, two_layers(x[::-1, 1::2], *weights)):
+        assert_close(result, expected, 1e-11)
+
+
+def test_a_fused_gather_reaches_the_end_of_a_table_that_32_bits_cannot_index():
+    """The stage is built directly, since a tensor would copy the table."""
+    table, last = cupy.ndarray((2**28 + 2, 8), np.int8), np.arange(16, dtype=np.int8).reshape(2, 8)
+    table[-2:], index = cupy.asarray(last), np.array([-1, -2, -1])
+    builder = GraphBuilder()
+    source, positions = (builder.input(Type(x.dtype, x.shape)) for x in (table, index))
+    graph = builder.finish([builder(gather, builder(gather, source, positions), positions)])
+    with counting(launches=1):
+        (found,) = executable.CupyExecutable(graph, fuse=True, tiles=True).run(table, cupy.asarray(index))
+    assert_same(found.get(), last[index][index])
+
+
 def wide_branches(x, w, scale, index):
     """Its products are too wide for tiles, so it takes many launches, some of which need nothing of each other."""
     left, right = x, x[::-1]
@@ -140,6 +175,31 @@ def test_a_graph_replays_new_arguments_wherever_they_lie():
     with counting(graphs=1), pytest.raises(IndexError, match="40"):
         f(*arguments, *on_device(np.array([0, 40, 1])))
     assert_close(f(*arguments, on_card[2])[0], results[0], 0)
+
+
+def test_capturing_a_graph_leaves_the_callers_stream_current():
+    f, arrays = on_hits(wide_branches, "cupy"), (normal(40, 150), normal(150, 150) / 12, np.array(2.0), np.arange(3))
+    before, own = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True).use()
+    try:
+        with counting(graphs=1):
+            results = [f(*on_device(*arrays)) for _ in range(3)][-1]
+        assert cupy.cuda.get_current_stream().ptr == own.ptr
+        assert_close(results[0], wide_branches(*arrays)[0], 1e-11)
+    finally:
+        before.use()
+
+
+def test_threads_replay_graphs_of_their_own():
+    f, shared = sj.compile(wide_branches), (normal(150, 150) / 12, np.array(2.0), np.arange(3))
+    f(*on_device(normal(40, 150), *shared))
+
+    def work(seed):
+        for turn in range(4):
+            arrays = normal(40, 150, seed=10 * seed + turn), *shared
+            assert_close(f(*on_device(*arrays))[0], wide_branches(*arrays)[0], 1e-11)
+
+    with hit(f, calls=8), ThreadPoolExecutor(2) as pool:
+        list(pool.map(work, range(2)))
 
 
 def test_the_switch_takes_only_one_or_zero(monkeypatch):

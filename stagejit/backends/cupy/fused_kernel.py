@@ -186,6 +186,8 @@ class _Builder:
         if not members:
             return
         calls = [(member, self.call_for(member, tiles.BLOCK_THREADS)) for member in members]
+        # Each round reads these again, and works out its calls' arguments from them. Otherwise the compiler would
+        # compute the arguments of every call once, before the loop over tiles, and run out of registers.
         thread, self.block = self.fn.let(U32, "thread_anew()"), self.fn.let(U32, "block_anew()")
         busy = [0.0] * (tiles.BLOCK_THREADS // WARP)
         for member, call in sorted(calls, key=lambda pair: -pair[1].cycles):

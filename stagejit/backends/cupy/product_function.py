@@ -171,7 +171,10 @@ class _Renderer:
             positions: dict[int, object] = {BATCH: corner[BATCH]}
             for (axis, width), step in zip(widths.items(), steps):
                 at, last = f"{corner[axis]} + {step}", f"{self.extents[axis]} - {width}"
-                positions[axis] = f"{at} < {last} ? {at} : {last}" if step and self._may_overhang(axis) else at
+                # It gets a variable, or GCC, which compiles this for tests, folds a negative stride into it wrongly.
+                positions[axis] = self.fn.let(
+                    U32, f"{at} < {last} ? {at} : {last}" if step and self._may_overhang(axis) else at
+                )
             values = load_vector(self.fn, self.arrays[operand], self._index(operand, positions), max(widths.values()))
             places = every(*[range(step, step + width) for step, width in zip(steps, widths.values())])
             block.update(zip(places, values))  # type: ignore[arg-type]
