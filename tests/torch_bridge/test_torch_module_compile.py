@@ -46,6 +46,16 @@ def test_a_compiled_module_may_be_part_of_another():
         assert_matches(torch.compile(outer, fullgraph=True, **QUICK)(x), expected)
 
 
+def test_a_recurrent_layer_that_dynamo_skips_is_logged_and_a_cell_is_compiled(caplog):
+    nn.Sequential(nn.LSTM(2, 3)).compile(**QUICK)
+    assert "LSTM runs in PyTorch" in caplog.text
+    cell, x = nn.LSTMCell(2, 3).double(), leaf(4, 2)
+    expected = cell(x)[0]
+    cell.compile(**QUICK)
+    with native():
+        assert_matches(cell(x)[0], expected)
+
+
 def test_a_copy_of_the_attributes_runs_with_its_own_parameters():
     """`higher` and `DataParallel` both make their modules so."""
     model, twin, x = Net(), Net(), leaf(4, 2)

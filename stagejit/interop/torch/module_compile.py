@@ -17,7 +17,7 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import trace_rules
 from torch._dynamo.external_utils import wrap_inline
 from torch._dynamo.types import FrameAction, FrameExecStrategy
-from torch.nn import Module
+from torch.nn import GRU, LSTM, RNN, Module
 
 from stagejit.interop.torch.fallback import report
 
@@ -25,6 +25,11 @@ _MODULE_CALL = Module._wrapped_call_impl.__code__
 
 
 def _compile_in_place(module: Module, **settings: Any) -> None:
+    if not torch._dynamo.config.allow_rnn:
+        for name in sorted({type(x).__name__ for x in module.modules() if isinstance(x, RNN | GRU | LSTM)}):
+            report(
+                name, "Dynamo doesn't trace PyTorch's recurrent layers; a loop over a cell, such as LSTMCell, compiles"
+            )
     # Dynamo never starts at a frame of PyTorch's own, but it follows a call into one.
     is_skipped = trace_rules.check(module.forward)
     compiled = torch.compile(wrap_inline(module._call_impl) if is_skipped else module._call_impl, **settings)
