@@ -5,7 +5,8 @@ import sys
 from types import FrameType
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_PASSED_THROUGH = ("numpy", "scipy", "functools", "contextlib")  # the last two call our own code back
+ARRAY_LIBRARIES = ("numpy", "scipy", "pandas")  # what their code does to a tensor is reported at the user's call
+_PASSED_THROUGH = (*ARRAY_LIBRARIES, "functools", "contextlib")  # the last two call our own code back
 
 
 def user_frame() -> FrameType:

@@ -101,6 +101,12 @@ def test_newtons_method_is_differentiated_through_its_steps_and_says_so():
     assert slope.item() == pytest.approx(1 / 12) and str(caught[0].message).startswith(__file__)
 
 
+def test_a_bounded_minimum_is_differentiated_through_its_steps_and_says_so():
+    with pytest.warns(UserWarning, match="optimize.fminbound gives the gradient of its steps"):
+        slope = grad(lambda a: optimize.fminbound(lambda u: np.exp(u) - a * u, -3, 4))(2.5)
+    assert slope.item() == pytest.approx(1 / 2.5, rel=1e-4)  # the minimum is at log(a)
+
+
 def test_a_solver_may_compare_tensors_whose_gradient_is_not_being_taken():
     w = leaf(3.0)
     assert grad(lambda x: x * optimize.golden(lambda u: (u - w) ** 2))(1.0).item() == pytest.approx(3)
@@ -328,6 +334,37 @@ def test_a_call_with_no_counterpart_is_sent_to_function():
 def test_an_unsupported_function_is_named_at_the_users_line():
     assert re.match(r"prompt:3: the ufunc jv .* sj.Function", refusal(program("special.jv(0, x)"), leaf(POINT)))
     assert re.match(r"prompt:3: array.clip .*`sj.tensor\(array\)`", refusal(program("array.clip(0, t)"), leaf(POINT)))
+
+
+def test_a_draw_from_an_unnamed_generator_is_sent_to_ours():
+    assert "sj.random.default_rng" in refusal(program("np.random.default_rng(0).normal(t)"), leaf(POINT))
+
+
+@pytest.mark.parametrize("way", ["grad", "compile"])
+@pytest.mark.parametrize(
+    ("line", "name"), [("pd.Series([t, x[1]]).mean()", "Series.mean"), ("row = pd.Series(out); row[0] = t", "Series")]
+)
+def test_a_conversion_by_pandas_is_refused_at_the_users_line(line, name, way):
+    pytest.importorskip("pandas")
+    fn = program(line, "import pandas as pd; t = x[0]; out = np.zeros(2)")
+    message = refusal(TAKING_A_GRADIENT[way], fn)
+    assert message.startswith(f"prompt:3: {name} turns") and "np.stack" in message
+
+
+@pytest.mark.parametrize("way", ["grad", "compile"])
+@pytest.mark.parametrize(
+    ("line", "name"), [("sparse.diags(x)", "diags"), ("stats.gaussian_kde(array[0], bw_method=t)", "gaussian_kde")]
+)
+def test_a_library_that_rejects_a_tensor_itself_gets_a_note(line, name, way):
+    with pytest.raises(ValueError, match=f"prompt:3: {name} was given a tensor.* Write"):
+        TAKING_A_GRADIENT[way](program(line))
+
+
+@pytest.mark.parametrize("line", ["np.linalg.inv(0 * array * x)", "optimize.brentq(math.exp, 0, 1)"])
+def test_an_error_that_has_another_cause_gets_no_note(line):
+    with pytest.raises(ValueError) as caught:
+        grad(program(line))(POINT)
+    assert not hasattr(caught.value, "__notes__")
 
 
 def test_an_update_or_an_index_of_an_ndarray_has_its_own_fix():

@@ -9,6 +9,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from itertools import takewhile
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,9 +18,18 @@ import numpy as np
 from stagejit.eager.call_sites import callee_of, module_of, site_of
 from stagejit.eager.context import DIFFERENTIATING, GRAD_ENABLED, running_trace
 from stagejit.eager.engine import history
+from stagejit.eager.handle import Handle
 from stagejit.eager.remedies import ARRAY_TO_FILL, CUSTOM_FUNCTION, remedy_for
 from stagejit.eager.tape import Edge, TapeNode, Var
-from stagejit.errors import ConversionError, TracingError, UnsupportedError, line_of, user_frame, user_line
+from stagejit.errors import (
+    ARRAY_LIBRARIES,
+    ConversionError,
+    TracingError,
+    UnsupportedError,
+    line_of,
+    user_frame,
+    user_line,
+)
 from stagejit.modes import Mode
 
 # The arguments of the transforms whose functions are running. Not a context variable: one may start a thread.
@@ -34,7 +44,15 @@ CONVERTED: ContextVar[list[Var] | None] = ContextVar("converted", default=None)
 
 _STORING_METHODS = ("fill", "setitem", "__setitem__")
 _INDEXED_BUILDERS = {"RClass": "np.r_", "CClass": "np.c_"}
+# For a method of which only the name is known, the likely classes, by their part of the remedies.
+_METHOD_OWNERS = {"numpy.ndarray": np.ndarray, "numpy.random": np.random.Generator}
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+# By the function of SciPy's that makes the comparisons. These compute their answers from the tensors.
+_DIFFERENTIABLE_SOLVERS = {
+    "newton": "which is 0 if it starts at the root",
+    "_minimize_scalar_bounded": "which is the minimum's only if the last of them fit a parabola",
+}
+_TO_PASS = "If no gradient is wanted, pass t.item() or t.numpy()."
 _TO_CUT = "If no gradient is wanted, call .detach() on the tensor first."
 
 
@@ -56,8 +74,8 @@ def _module_name(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "")
 
 
-def _is_numpy_or_scipy(frame: FrameType) -> bool:
-    return _module_name(frame).partition(".")[0] in ("numpy", "scipy")
+def _is_array_library(frame: FrameType) -> bool:
+    return _module_name(frame).partition(".")[0] in ARRAY_LIBRARIES
 
 
 def _frames_called_by(user: FrameType) -> list[FrameType]:
@@ -83,7 +101,7 @@ def _library_call(frames: list[FrameType]) -> tuple[str, str]:
 def _culprit() -> Culprit:
     user = user_frame()
     site, callee = site_of(user), callee_of(user)
-    frames = [x for x in _frames_called_by(user) if _is_numpy_or_scipy(x)]
+    frames = [x for x in _frames_called_by(user) if _is_array_library(x)]
     # A decorator or a dispatcher hides a function's name from its frames.
     if frames and not (isinstance(callee, FunctionType) and "." not in callee.__qualname__):
         module, name = _library_call(frames)
@@ -96,7 +114,7 @@ def _culprit() -> Culprit:
         return Culprit(f"`array {site.text} t`", remedy)
     elif callee is None:
         name = site.text.rpartition(".")[2]
-        module = "numpy.ndarray" if site.text.startswith(".") and hasattr(np.ndarray, name) else ""
+        module = next((x for x, kind in _METHOD_OWNERS.items() if site.text[:1] == "." and hasattr(kind, name)), "")
     else:
         module, name = module_of(callee), getattr(callee, "__name__", type(callee).__name__).split()[-1]
         if getattr(callee, "__objclass__", type(getattr(callee, "__self__", None))) is np.ndarray:
@@ -116,9 +134,9 @@ def _reached_from() -> str:
     while outer.f_code.co_filename.startswith(_INSTALLED) and outer.f_back is not None:
         outer = outer.f_back
     site = site_of(outer)
-    if outer is inner or _module_name(outer).startswith(("stagejit", "<")) or not site.text:
+    if outer is inner or _module_name(outer).startswith(("stagejit", "<")):
         return ""
-    return f" It was reached from {site.text} at {line_of(outer)}."
+    return f" It was reached from {site.text if site.kind == 'call' and site.text else 'the code'} at {line_of(outer)}."
 
 
 def noted(refusal: _Error) -> _Error:
@@ -155,7 +173,7 @@ def array_leaves_trace() -> TracingError:
 def unsupported(function: str) -> UnsupportedError:
     """For a function of NumPy's that tensors lack, which may be deep inside the one that the user called."""
     user, problem = user_frame(), f"{function} is not supported on stagejit tensors"
-    if not any(map(_is_numpy_or_scipy, _frames_called_by(user))):
+    if not any(map(_is_array_library, _frames_called_by(user))):
         return UnsupportedError(f"{line_of(user)}: {problem}. {CUSTOM_FUNCTION}")
     action, remedy = _culprit()
     return UnsupportedError(f"{line_of(user)}: {action} can't take tensors, since {problem}. {remedy}")
@@ -180,7 +198,7 @@ def _python_conversion(frame: FrameType) -> str | None:
     """The name of what converts a tensor in this frame, unless that is an array's or a library's doing."""
     site, callee = site_of(frame), callee_of(frame)
     method = getattr(callee, "__name__", site.text.rpartition(".")[2])
-    if _is_numpy_or_scipy(frame) or site.kind == "store" or method in _STORING_METHODS:
+    if _is_array_library(frame) or site.kind == "store" or method in _STORING_METHODS:
         return None
     if site.kind == "operator" and site.text.startswith("%"):
         return "formatting with %"
@@ -201,7 +219,7 @@ def check_number(edge: Edge | None, caller: FrameType, is_explicit: bool) -> Non
 
     The user's own conversion may be meant to stop a gradient, so it is allowed. A library's never is.
     """
-    if is_explicit and not _is_numpy_or_scipy(caller):
+    if is_explicit and not _is_array_library(caller):
         return
     if edge is None:
         if (trace := running_trace()) and _python_conversion(caller) is None:
@@ -219,23 +237,36 @@ def check_comparison(edges: Sequence[Edge], caller: FrameType) -> None:
     """The code in `caller` compares values, of which those at `edges` require grad.
 
     A solver that steers by comparisons, as `golden` does, never converts a tensor. Yet its answer has no gradient.
-    `newton` computes its answer from the tensors, so its gradient is that of its steps, which is usually the root's.
+    `newton` and `fminbound` have the gradient of their steps, which is usually the answer's, so they only warn.
     """
     if not _module_name(caller).startswith("scipy.optimize."):
         return
     trace = running_trace()
     if edges and (trace or is_transformed(edges)):
-        if caller.f_code.co_name != "newton":
+        if (caveat := _DIFFERENTIABLE_SOLVERS.get(caller.f_code.co_name)) is None:
             raise _cut_error("searches by comparing tensors that require grad")
         action, remedy = _culprit()
-        problem = "gives the gradient of its steps, which is 0 if it starts at the root"
-        warnings.warn(f"{user_line()}: {action} {problem}. {remedy}", stacklevel=1)
+        warnings.warn(f"{user_line()}: {action} gives the gradient of its steps, {caveat}. {remedy}", stacklevel=1)
     if trace:
         trace.note_gradient((), ())  # so that the trace is never adapted to a call in which they do
 
 
 class _collecting(Mode, variables=(_REFUSALS,)):
     """Notes a block's refusals in a dict."""
+
+
+def _explain_rejection(error: Exception) -> None:
+    """Adds a note to the error of a library that was passed a tensor, and rejected it without trying to convert it."""
+    steps = list(traceback.walk_tb(error.__traceback__))
+    inside = [frame for frame, _ in takewhile(lambda step: _is_array_library(step[0]), reversed(steps))][::-1]
+    if not inside or hasattr(error, "__notes__") or not isinstance(error, TypeError | ValueError):
+        return
+    user, line = steps[-len(inside) - 1]
+    is_given_a_tensor = any(isinstance(x, Handle) for x in inside[0].f_locals.values())
+    if is_given_a_tensor and not _module_name(user).startswith("stagejit"):
+        module, name = _library_call(inside)
+        problem = "was given a tensor, which it may not take for a number or an ndarray"
+        error.add_note(f"{user.f_code.co_filename}:{line}: {name} {problem}. {remedy_for(module, name)} {_TO_PASS}")
 
 
 def with_plain_refusals(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -251,6 +282,8 @@ def with_plain_refusals(fn: Callable[..., Any], args: Sequence[Any], kwargs: dic
         entry = error.__traceback__
         while entry is not None and (entry.tb_frame.f_code, entry.tb_lasti) not in refusals:
             entry = entry.tb_next
+        if entry is None:
+            _explain_rejection(error)
         if entry is None or error in refusals.values():
             raise
         raise refusals[entry.tb_frame.f_code, entry.tb_lasti].with_traceback(error.__traceback__) from None

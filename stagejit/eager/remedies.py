@@ -81,7 +81,11 @@ _REMEDIES: dict[str, dict[str, str]] = {
         "`-0.5 * ((x - mean) @ np.linalg.solve(cov, x - mean) + np.linalg.slogdet(2 * np.pi * cov)[1])`.",
         "": "Write its formula with NumPy's functions and those of sj.special, such as gammaln and xlogy.",
     },
-    "scipy.sparse": {"": _SPARSE, "spsolve": _SOLVE + " For a large one, wrap the solver in an sj.Function."},
+    "scipy.sparse": {
+        "": _SPARSE,
+        **dict.fromkeys(("diags", "diags_array"), "Write `np.diag(t)`, which is dense."),
+        "spsolve": _SOLVE + " For a large one, wrap the solver in an sj.Function.",
+    },
     "scipy.integrate": {
         **dict.fromkeys(("quad", "quad_vec", "fixed_quad", "dblquad", "tplquad", "nquad"), _QUADRATURE),
         **dict.fromkeys(("solve_ivp", "odeint"), _TIME_STEPS),
@@ -96,6 +100,9 @@ _REMEDIES: dict[str, dict[str, str]] = {
     "scipy.interpolate": {"": "For linear interpolation, write `np.interp(x, xp, fp)`. " + CUSTOM_FUNCTION},
     "scipy.signal": dict.fromkeys(("convolve", "fftconvolve", "convolve2d"), _CONVOLVE),
     "scipy.spatial": {"cdist": "For Euclidean distances, write `np.linalg.norm(a[:, None] - b, axis=-1)`."},
+    "pandas": {
+        "": "pandas computes with plain numbers. Join the tensors with `np.stack(items)`, and use NumPy on that."
+    },
     "stagejit.eager": {"": f"Join a list of tensors with `np.stack(items)`, or with {_NESTED}."},
 }
 
