@@ -202,6 +202,16 @@ def test_an_input_is_not_taken_for_a_constant_because_it_is_also_given_detached(
         grad(grad(lambda a: root(a, a.detach())))(8.0)
 
 
+def test_a_backward_that_stores_into_an_ndarray_takes_a_batch_of_cotangents_one_by_one():
+    def backward(ctx, g):
+        gradient = np.zeros(2)
+        gradient[0], gradient[1] = 2 * ctx.u[0] * g[0], 2 * ctx.u[1] * g[1]
+        return gradient
+
+    square = function(keeping(lambda x: x, np.square), backward)
+    assert sj.func.jacobian(square)(np.array([1.0, 2.0])).tolist() == [[2, 0], [0, 4]]
+
+
 def test_a_loaded_function_warns_too():
     compiled, a = sj.compile(INCOMPLETE["traceable"][0]), leaf(8.0)
     compiled(a)

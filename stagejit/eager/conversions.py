@@ -35,7 +35,7 @@ from stagejit.modes import Mode
 # The arguments of the transforms whose functions are running. Not a context variable: one may start a thread.
 TRANSFORMED: set[TapeNode] = set()
 
-# By the user's instruction that led to each.
+# The refusals that were raised into a library's code, by the user's instruction that called that code.
 _REFUSALS: ContextVar[dict[tuple[CodeType, int], Exception] | None] = ContextVar("refusals", default=None)
 _Error = TypeVar("_Error", bound=Exception)
 
@@ -99,6 +99,7 @@ def _library_call(frames: list[FrameType]) -> tuple[str, str]:
 
 
 def _culprit() -> Culprit:
+    """Of the conversion that is under way, judged from the user's current instruction and the frames below it."""
     user = user_frame()
     site, callee = site_of(user), callee_of(user)
     frames = [x for x in _frames_called_by(user) if _is_array_library(x)]
@@ -129,7 +130,7 @@ def _culprit() -> Culprit:
 
 
 def _reached_from() -> str:
-    """Where an installed package made the call, the line that called that package."""
+    """If an installed package made the call, a sentence that gives the user's line which called that package."""
     inner = outer = user_frame()
     while outer.f_code.co_filename.startswith(_INSTALLED) and outer.f_back is not None:
         outer = outer.f_back

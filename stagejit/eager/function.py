@@ -12,7 +12,7 @@ import numpy as np
 from stagejit.eager.batched_function import seen_from_outside, var_of
 from stagejit.eager.batcher import Batcher, Lane
 from stagejit.eager.context import GRAD_ENABLED, TRACER, GradMode, no_grad, running_trace
-from stagejit.eager.conversions import listing_conversions
+from stagejit.eager.conversions import listing_conversions, with_plain_refusals
 from stagejit.eager.custom_gradient import GraphTracer, marked_incomplete, may_trace_through, with_backward
 from stagejit.eager.engine import history
 from stagejit.eager.handle import local, read, read_in_mode, write
@@ -161,8 +161,8 @@ class _FunctionNode(TapeNode):
         cotangents = [x and wrap(x) for x in seeds]
         if not isinstance(batcher, Batcher) or vars(self.function).get("_traceable"):
             return self.function.backward(context, *cotangents)
-        with suppress(TracingError):
-            return self.function.backward(copy(context), *[x and wrap(x) for x in seeds])
+        with suppress(TracingError):  # which NumPy hides behind a ValueError, if the backward stores into an ndarray
+            return with_plain_refusals(self.function.backward, [copy(context), *[x and wrap(x) for x in seeds]], {})
 
         def on_one(*values: Any) -> tuple[Any, ...]:
             own = copy(context)

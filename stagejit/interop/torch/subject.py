@@ -22,7 +22,7 @@ from stagejit.verification.sandbox import FLOAT32, Hook, widened
 from stagejit.verification.subject import LOSS, Orders, Point, Subject, Sweep
 
 _ROOM_TO_RECOMPILE = 256
-_ALL_IN_PYTORCH = 'all of it ran in PyTorch. Compile it with backend="stagejit", and read the log'
+_ALL_IN_PYTORCH = 'all of it ran in PyTorch. If it was compiled with backend="stagejit", the log may say why'
 
 
 def _named(prefix: str, value: Any) -> dict[str, Any]:
