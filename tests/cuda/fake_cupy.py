@@ -414,7 +414,8 @@ def install():
         sys.modules.update(modules())
         importlib.import_module("stagejit.backends.cupy.cublas")._library = _Cublas
         # A trace must take these modules for CuPy, and not for a user's code that starts processes.
-        importlib.import_module("stagejit.closure.captured.libraries")._PURE.update([__name__, toolchain.__name__])
+        pure = importlib.import_module("stagejit.closure.captured.libraries")._PURE
+        pure.update({name: name for name in ("cupy", "cupyx", __name__, toolchain.__name__)})
     try:
         importlib.import_module("stagejit.backends.cupy.runtime")
     except RuntimeError as error:

@@ -8,11 +8,12 @@ from collections import UserString
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from operator import is_
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
-from stagejit.closure.captured.holders import is_a, members_of
+from stagejit.closure.captured.holders import is_a, members_of, own_dict
 from stagejit.closure.captured.libraries import package_of
 from stagejit.closure.signature import static_key
 from stagejit.devices import library_of, to_host
@@ -73,6 +74,19 @@ def global_generators() -> dict[str, Any]:
     generators = {"np.random": vars(np.random)["random"].__self__, "random": vars(random)["random"].__self__}
     torch = getattr(sys.modules.get("torch"), "default_generator", None)
     return generators if torch is None else {**generators, "torch": torch}
+
+
+def global_generator_read_by(function: Any) -> Any:
+    """Code that saves a global generator's state can put it back, and so draw without leaving a mark."""
+    if is_a(function, FunctionType):
+        is_reader = function.__module__ == "torch.random" and function.__name__ in ("fork_rng", "get_rng_state")
+        return global_generators()["torch"] if is_reader else None
+    if is_a(function, MethodType | BuiltinMethodType) and getattr(function, "__name__", "") in (
+        "get_state",
+        "getstate",
+    ):
+        return next((x for x in global_generators().values() if x is function.__self__), None)
+    return None
 
 
 def generator_state(generator: Any) -> Any:
@@ -204,7 +218,10 @@ def objects_in(value: Any) -> Iterator[Any]:
 
 
 def holds_an_address(value: Any) -> bool:
-    """What a pointer of `ctypes` leads to, or what a function behind one reads, is out of sight."""
+    """What a pointer leads to, or what a function behind one reads, is out of sight."""
+    interface = (own_dict(value) or {}).get("__array_interface__")
+    if type(interface) is dict and type(interface.get("data")) is tuple:
+        return True
     return _is_from(value, "_ctypes", "_Pointer", "CFuncPtr")
 
 

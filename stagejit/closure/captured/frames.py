@@ -28,7 +28,8 @@ def is_aside(frame: FrameType) -> bool:
     if code.co_name in ("write", "flush") and code.co_argcount:  # a notebook's output stream is written in Python
         stream = frame.f_locals.get(code.co_varnames[0])
         return stream is sys.stdout or stream is sys.stderr or is_a(stream, io.IOBase)
-    return module in IMPORTERS or package_of(module) in _ASIDE or code.co_name == "__del__"
+    is_message = package_of(module) in _ASIDE and author_of_module(module) is Author.REPORTER
+    return is_message or module in IMPORTERS or code.co_name == "__del__"
 
 
 def value_of(names: Operand, frame: FrameType) -> Any:
@@ -45,7 +46,7 @@ def is_accessor(frame: FrameType) -> bool:
     if not code.co_argcount:
         return False
     member = getattr(type(frame.f_locals.get(code.co_varnames[0])), code.co_name, None)
-    return is_a(member, property) or code.co_name.lstrip("_").startswith(("get", "is"))
+    return is_a(member, property) or code.co_name.lstrip("_").startswith(("get", "is", "contains"))
 
 
 def has_cells_of(function: FunctionType, frame: FrameType) -> bool:

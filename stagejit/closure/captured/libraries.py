@@ -6,15 +6,31 @@ from enum import Enum, auto
 from types import FunctionType
 from typing import Any
 
+
+def package_of(module: Any) -> str:
+    return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def _by_package(*modules: str) -> dict[str, str]:
+    """A user's module may have a library's name, so each library is known by a part that only it loads."""
+    return {package_of(module): module for module in modules}
+
+
 # Their results depend only on their arguments and their objects' contents, but for the calls in `hazards.py`.
-_PURE = {"numpy", "scipy", "pandas", "sympy", "opt_einsum", "ml_dtypes", "jax", "jaxlib", "torch"}
-_PURE |= {"cupy", "cupyx", "cupy_backends", "cuda"}  # the last finds NVIDIA's libraries for CuPy and for us
+_PURE = _by_package(
+    *("numpy._core", "scipy._lib", "pandas._libs", "sympy.multipledispatch", "opt_einsum.path_random"),
+    *("ml_dtypes._finfo", "jax._src", "jaxlib.xla_client", "torch._C", "cupy._core", "cupyx._runtime"),
+    *("cupy_backends.cuda", "cuda.pathfinder"),  # the last finds NVIDIA's libraries for CuPy and for us
+)
 # They show things to a person, so their clocks, files and threads are no concern of a trace.
-_REPORTERS = {
-    *("logging", "warnings", "_py_warnings", "traceback", "linecache", "pdb", "bdb"),
-    *("tqdm", "rich", "loguru", "structlog", "absl", "matplotlib", "IPython", "ipykernel", "tensorboard", "wandb"),
-}
-_COMPUTING_PARTS_OF_REPORTERS = ("matplotlib.colors", "matplotlib.path", "matplotlib.tri")
+_REPORTERS = _by_package(
+    *("tqdm._monitor", "rich._extension", "matplotlib.cbook", "IPython.terminal", "ipykernel.connect"),
+    *("loguru._logger", "structlog._config", "absl.logging", "tensorboard.lazy", "wandb.sdk"),
+)
+_STANDARD_REPORTERS = {"logging", "warnings", "_py_warnings", "traceback", "linecache", "pdb", "bdb"}
+_COMPUTING_PARTS_OF_REPORTERS = tuple(
+    f"matplotlib.{part}" for part in ("bezier", "colors", "mlab", "path", "transforms", "tri")
+)
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 
 
@@ -31,10 +47,6 @@ class Author(Enum):
 _AUTHORS: dict[str, Author] = {}
 
 
-def package_of(module: Any) -> str:
-    return module.partition(".")[0] if isinstance(module, str) else ""
-
-
 def _is_standard(package: str) -> bool:
     """A user's file may have the name of a standard module, and hide it."""
     path = getattr(sys.modules.get(package), "__file__", None)
@@ -42,21 +54,30 @@ def _is_standard(package: str) -> bool:
     return package in sys.stdlib_module_names and not is_hidden
 
 
+def _find_author(module: str) -> Author:
+    package = package_of(module)
+    if package == "stagejit":
+        return Author.STAGEJIT
+    if _is_standard(package):
+        return Author.REPORTER if package in _STANDARD_REPORTERS else Author.STANDARD_LIBRARY
+    if (_PURE.get(package) or _REPORTERS.get(package)) not in sys.modules or module.startswith("absl.flags"):
+        return Author.USER
+    is_pure = package in _PURE or module.startswith(_COMPUTING_PARTS_OF_REPORTERS)
+    return Author.PURE_LIBRARY if is_pure else Author.REPORTER
+
+
 def author_of_module(module: Any) -> Author:
     """`module` is a module's name."""
     if not isinstance(module, str):
         return Author.USER
-    if module not in _AUTHORS:
-        package = package_of(module)
-        if package == "stagejit":
-            _AUTHORS[module] = Author.STAGEJIT
-        elif package in _PURE or module.startswith(_COMPUTING_PARTS_OF_REPORTERS):
-            _AUTHORS[module] = Author.PURE_LIBRARY
-        elif package in _REPORTERS:
-            _AUTHORS[module] = Author.REPORTER
-        else:
-            _AUTHORS[module] = Author.STANDARD_LIBRARY if _is_standard(package) else Author.USER
-    return _AUTHORS[module]
+    if (author := _AUTHORS.get(module)) is None:
+        author = _AUTHORS[module] = _find_author(module)
+    return author
+
+
+def forget_authors() -> None:
+    """An import may have changed what a name stands for."""
+    _AUTHORS.clear()
 
 
 def author_of_function(function: FunctionType) -> Author:
@@ -65,8 +86,10 @@ def author_of_function(function: FunctionType) -> Author:
 
 def author_of_class(kind: type) -> Author:
     module = getattr(kind, "__module__", None)
-    # A class that is made by a call, as by `make_dataclass`, names the module that made it.
-    if module in ("abc", "types") and getattr(sys.modules[module], kind.__name__, None) is not kind:
+    # A class that is made by a call, as by `make_dataclass`, names the module that made it. One that is defined
+    # by `exec`, among globals that have no `__name__`, names the built-ins.
+    is_misnamed = module in ("abc", "types") or vars(kind).get("__module__") == "builtins"
+    if is_misnamed and getattr(sys.modules[str(module)], kind.__name__, None) is not kind:
         return Author.USER
     return author_of_module(module)
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.closure.captured import hazards, settings
+from stagejit.closure.captured import contents, hazards, settings
 from stagejit.closure.captured.bytecode import REFLECTING_CALLS, Chain, Lookup, Use, reads_of, step_at
 from stagejit.closure.captured.facts import Link
 from stagejit.closure.captured.frames import (
@@ -31,7 +31,7 @@ from stagejit.closure.captured.frames import (
 )
 from stagejit.closure.captured.hazards import Hazard, UnguardableError
 from stagejit.closure.captured.holders import is_a
-from stagejit.closure.captured.libraries import Author, author_of_function, author_of_module
+from stagejit.closure.captured.libraries import Author, author_of_function, author_of_module, forget_authors
 from stagejit.closure.captured.messages import is_only_shown
 from stagejit.closure.captured.search import Search
 from stagejit.closure.captured.stateful import Stateful
@@ -79,6 +79,7 @@ class Observer:
 
     def start(self, fn: Any, roots: Iterable[tuple[Any, str]]) -> None:
         """Searches what is sure to run, which often tells in advance how the arguments must be traced."""
+        forget_authors()
         try:
             for value, path in roots:
                 self.search.hold(value, path)
@@ -96,10 +97,16 @@ class Observer:
             hazard = hazards.of_builtin(fact.value)
             if hazard and fact.value not in self._hazards_called:  # as in `defaultdict(time.time)`
                 self.hazard = self.hazard or self.located(f"{hazard.problem} through {fact.path}; {hazard.fix}")
+        if not self.sets_seed():  # after which the state that it saved is only put back
+            for generator in self.search.peeked_at:
+                self.search.guard_content(generator, contents.generator_content, "a global random generator")
         if self._identifies_containers:
             self.search.guard_identities()
         if not self.lines.keys().isdisjoint(("isinstance", "type", "__class__")):
             self.search.guard_classes()
+
+    def sets_seed(self) -> bool:
+        return not self.lines.keys().isdisjoint(("seed", "manual_seed"))
 
     def located(self, problem: str) -> str:
         """Adds the line that names the value which `problem` is about."""
@@ -217,6 +224,7 @@ class Observer:
     def _entered_library(self, frame: FrameType) -> None:
         module, name = frame.f_globals["__name__"], frame.f_code.co_qualname
         if module in IMPORTERS:
+            forget_authors()
             self.find_imports()
         elif module == "os" and name.startswith("_Environ.") and self._user_behind(frame, False):
             self._guard_environment(name, frame)
@@ -257,7 +265,7 @@ class Observer:
     def _import(self, name: str, package: str | None) -> None:
         with suppress(ImportError, AttributeError):  # the import itself will complain
             module = resolve_name(name, package)
-            if author_of_module(module) is Author.USER or module == "sys":
+            if author_of_module(module) is not Author.STAGEJIT:
                 self._imports.add(module)
         self.find_imports()
 

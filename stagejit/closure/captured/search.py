@@ -77,6 +77,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 _VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _NAMESPACES = (SimpleNamespace, Namespace, threading.local)  # a library's classes, for a user's attributes
 _CONTAINER_SETTINGS = {defaultdict: "default_factory", deque: "maxlen"}
+_SIGNATURE = ("__code__", "__defaults__", "__kwdefaults__")
+_SIGNATURE_NAMES = (*_SIGNATURE, "signature", "getfullargspec")  # by which code asks about a function
 _NEVER_GUARDED = {"__dict__", "__weakref__", "__class__", "__module__", "__doc__", "__name__", "__builtins__"}
 
 
@@ -110,6 +112,7 @@ class Search:
     def __init__(self, on_function: Callable[[FunctionType], None]) -> None:
         self.keys: set[Tensor] = set()  # that are in a set or key a dict, so that their identity matters
         self.generators: list[Fact] = []  # the state of each random generator, guarded or not
+        self.peeked_at: list[Any] = []  # the global generators whose state the code can ask for
         self.caches: list[tuple[Any, str, int]] = []  # of `functools`, each with its path and its misses so far
         self.written: list[Fact] = []  # logs and counters, which aren't guarded
         self.handed_on: list[Fact] = []  # built-in functions, whose calls from compiled code aren't reported
@@ -259,27 +262,35 @@ class Search:
             self._explore(fact)
 
     def _follow_into_library(self, passed: list[Fact], chain: Chain) -> None:
-        """A user may replace a library's global. Checking costs each hit a look, which NumPy's names are spared."""
-        taken = [passed[-1]]
-        for is_attribute, key in chain.links[len(passed) - 1 :]:
-            module = taken[-1].value
-            if not (is_attribute and is_a(module, ModuleType) and _may_guard_global(module, key)):
-                break
-            taken.append(self._fact(module, Link.ATTRIBUTE, key, f"{taken[-1].path}.{key}"))
-        library, value = passed[-1].value.__name__, taken[-1].value
-        is_users = author_of_function(value) is Author.USER if is_a(value, FunctionType) else users_classes(type(value))
-        is_constant = package_of(library) in ("numpy", "stagejit", "math")
-        is_setting = not (callable(value) or is_constant)
-        self._note_if_handed_on(taken[-1], chain)
+        """A user may replace a library's global, as `mock.patch` does. `passed` leads to the library's module."""
         self._guarded.update(passed)
+        last, library = passed[-1], passed[-1].value.__name__
+        links = chain.links[len(passed) - 1 :]
+        while links and links[0][0] and is_a(last.value, ModuleType) and _may_guard_global(last.value, links[0][1]):
+            last, links = self._guard_library_global(last.value, links[0][1], last.path), links[1:]
+        self._note_if_handed_on(last, chain)
+        self._note_if_peeks(last.value)
         self.guard_setting(settings.implied_by(library))
-        if is_users or is_setting or (callable(value) and author_of_module(library) is Author.STANDARD_LIBRARY):
-            self._guarded.update(taken)
-        is_report = is_setting and author_of_class(type(value)) is Author.REPORTER
-        if is_users:
-            self._explore(taken[-1])
-        elif is_report or (is_setting and is_a(value, CONTAINERS)):
-            self._follow(taken[-1], chain._replace(links=chain.links[len(passed) + len(taken) - 2 :]))
+        is_table = is_a(last.value, CONTAINERS) and package_of(library) not in ("numpy", "stagejit")
+        is_report = author_of_class(type(last.value)) is Author.REPORTER and not callable(last.value)
+        if is_table or is_report:
+            self._follow(last, chain._replace(links=links))
+        elif is_a(last.value, ModuleType) and not links:
+            self.hold(last.value, last.path)
+
+    def _guard_library_global(self, module: ModuleType, name: str, path: str) -> Fact:
+        """The library's own value is guarded by its identity alone, and one that the user put there is searched."""
+        fact = self._fact(own_dict(module), Link.ITEM, name, f"{path}.{name}")
+        value = fact.value
+        if author_of_function(value) is Author.USER if is_a(value, FunctionType) else users_classes(type(value)):
+            self._explore(fact)
+        elif author_of_module(module.__name__) is not Author.STAGEJIT:
+            self._guarded.add(fact)
+        return fact
+
+    def _note_if_peeks(self, function: Any) -> None:
+        if (generator := contents.global_generator_read_by(function)) is not None:
+            self.peeked_at.append(generator)
 
     def _note_if_handed_on(self, fact: Fact, chain: Chain) -> None:
         if chain.is_handed_on and is_a(fact.value, BuiltinMethodType):
@@ -372,6 +383,11 @@ class Search:
             self.hold(type.__subclasses__(met.value), f"the subclasses of {met.path}")
         elif name == "grad" and contents.is_torch_leaf(met.value):
             self.take(met.value, Link.ATTRIBUTE, name, f"{met.path}.grad")
+        elif name in _SIGNATURE_NAMES and is_a(met.value, FunctionType):
+            for part in _SIGNATURE:
+                self.take(met.value, Link.ATTRIBUTE, part, f"{met.path}.{part}")
+        elif is_a(met.value, ModuleType) and not met.takes_names:
+            self._note_if_peeks(self._guard_library_global(met.value, name, met.path).value)
         elif (fact := self._attribute(met.value, name, met.path)) and self._matters(fact, use):
             self._explore(fact)
             for field in fact.value if name == "__match_args__" else ():
@@ -503,11 +519,14 @@ class Search:
         self.guard_setting(settings.implied_by((value if is_a(value, type) else type(value)).__module__))
         if met.takes_names:
             self._meet_by_name(met)
-        elif not is_a(value, type | ModuleType):  # a user may have put attributes on a library's object
+        elif not is_a(value, type):  # a user may have put attributes on a library's object or module
             public = [name for name in self.originals.attributes(value) if not str(name).startswith("_")]
             self._await_mentions(met, [*public, *["grad"] * contents.is_torch_leaf(value)])
+            if users_classes(type(value)):  # such as a subclass of `DataFrame`
+                self._meet(type(value), path, False)
+        self._note_if_peeks(value)
         if is_a(value, FunctionType):
-            self._meet_function(value, path)
+            self._meet_function(met)
         elif not (is_a(value, type | ModuleType) or self._meet_wrapper(value, path)):
             self._meet_object(met, is_in_library)
 
@@ -550,14 +569,15 @@ class Search:
             members = own_dict(kind)  # a live view
             self.guard_content(members, contents.SpecialMethods(members), f"the special methods of {kind.__name__}")
 
-    def _meet_function(self, function: FunctionType, path: str) -> None:
-        author = author_of_function(function)
+    def _meet_function(self, met: _Met) -> None:
+        function, path, author = met.value, met.path, author_of_function(met.value)
         if author is Author.USER:
+            self._await_mentions(met, _SIGNATURE_NAMES)
             return self._on_function(function)
         if author is Author.REPORTER or _is_libraries_own(function):
             return
         if "registry" in vars(function):  # `functools.singledispatch`, whose cells are caches
-            return self.hold(function.registry, f"{path}.registry")  # type: ignore[attr-defined]
+            return self.hold(function.registry, f"{path}.registry")
         if "__wrapped__" in vars(function):
             self._explore(self._attribute(function, "__wrapped__", path))
         for cell in function.__closure__ or ():  # which a library made from the user's objects

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType
 from typing import Any
 
-from stagejit.closure.captured.libraries import Author, author_of_class, package_of
+from stagejit.closure.captured.libraries import Author, author_of_class, author_of_module, package_of
 
 Getter = Callable[[], Any]
 
@@ -27,11 +27,17 @@ def _decimal_rounding() -> tuple[int, str]:
     return context.prec, context.rounding
 
 
+def _jax_enable_x64() -> bool:
+    return sys.modules["jax"].config.jax_enable_x64
+
+
 def implied_by(module: Any) -> Getter | None:
     """For the setting that this module's compiled code reads without any call that could be reported."""
-    package = package_of(module)
+    package = "" if author_of_module(module) is Author.USER else package_of(module)
     if package == "torch":
         return sys.modules["torch"].get_default_dtype
+    if package == "jax":
+        return _jax_enable_x64
     return _decimal_rounding if package == "decimal" else None
 
 

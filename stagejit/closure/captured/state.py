@@ -1,6 +1,7 @@
 """The captured state at the start of a trace, and the guards that it is the same at a later call."""
 
 import keyword
+import math
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -149,9 +150,8 @@ class CapturedState:
     def may_be_initialising(self) -> bool:
         """Whether the next call may do without the hazard, since this one stored something, seeded or imported."""
         stores = [x for x in self.changed() if x.key is not generator_content and not x.is_in_library]
-        sets_seed = not {"seed", "manual_seed"}.isdisjoint(self._observer.lines)
         has_imported = len(sys.modules) > self._module_count  # and a module may draw as it loads
-        return bool(stores) or (not self._observer.hazard and (sets_seed or has_imported))
+        return bool(stores) or (not self._observer.hazard and (self._observer.sets_seed() or has_imported))
 
     def _stored_tensors(self) -> list[Fact]:
         """Attributes that aren't guarded, since nothing reads them, and that the trace pointed at tensors."""
@@ -189,8 +189,9 @@ class CapturedState:
     # Guards
 
     def has_data(self) -> bool:
-        """Whether anything is guarded besides the identity of code."""
-        values = [fact.value for fact in self.facts if fact.link is not Link.ITSELF or fact.length is not None]
+        """Whether anything is guarded besides the identity of code, and constants such as `np.pi`."""
+        facts = [fact for fact in self.facts if fact.holder is not vars(np) and fact.holder is not vars(math)]
+        values = [fact.value for fact in facts if fact.link is not Link.ITSELF or fact.length is not None]
         return not all(x is ABSENT or callable(x) or is_a(x, ModuleType | CodeType) for x in values)
 
     def guard(self, source: Source) -> dict[Tensor, tuple[str, str]]:
