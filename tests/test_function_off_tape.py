@@ -181,6 +181,17 @@ def test_a_float_tensor_that_the_forward_made_from_constants_is_silent(kind, way
     assert SECOND_DERIVATIVES[way](cube) == 48
 
 
+def test_a_constant_stays_one_when_it_moves_to_a_device():
+    pytest.importorskip("jax")
+
+    def forward(ctx, x):
+        ctx.x, ctx.three = x, THREES["filled"](x)
+        return x**3
+
+    cube = function(forward, lambda ctx, g: g * ctx.three * ctx.x**2)
+    assert grad(grad(cube))(sj.tensor(8.0, np.float32, device="jax")).item() == 48
+
+
 def test_what_existed_before_a_forward_in_numpy_is_silent():
     half, settings = np.array(0.5), SimpleNamespace(two=2.0)
 

@@ -39,3 +39,10 @@ class Constants:
 
 
 CONSTANTS: ContextVar[Constants | None] = ContextVar("constants", default=None)
+
+
+def noted_copy(original: Any, copy: Any) -> Any:
+    """Gives `copy`, which is a constant if `original` is."""
+    if (constants := CONSTANTS.get()) is not None and original in constants:
+        constants.add(copy)
+    return copy

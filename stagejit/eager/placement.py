@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stagejit.devices import HOST, device_of, library_for, library_of, moved, names_device
+from stagejit.eager.constants import noted_copy
 from stagejit.eager.context import TRACER, Batching, running_trace
 from stagejit.eager.tape import Edge, TapeNode, Terms, Var, new_var, owned, record, stopped
 from stagejit.errors import TracingError
@@ -44,7 +45,7 @@ def on_device(var: Var, device: str) -> Var:
     if hasattr(TRACER.get(), "device"):
         raise TracingError(f"a compiled function runs on one device, here {source}; move the tensor outside of it")
     data = batcher.moved(var, device) if isinstance(batcher := TRACER.get(), Batching) else moved(var.data, device)
-    return new_var((data, var.edge and (_Transfer(var.edge, source), 0)))
+    return new_var((noted_copy(var.data, data), var.edge and (_Transfer(var.edge, source), 0)))
 
 
 def placed_like(var: Var, other: Var) -> Var:
@@ -55,7 +56,7 @@ def placed_like(var: Var, other: Var) -> Var:
         return on_device(var, device_name(other))
     data, edge = on_device(var, device_of(other[0]))
     lay_out = getattr(library_of(data), "laid_out_like", None)  # where arrays have shards
-    return new_var((lay_out(data, other[0]) if lay_out else data, edge))
+    return new_var((noted_copy(data, lay_out(data, other[0])) if lay_out else data, edge))
 
 
 def adopted(array: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.devices import common_device, library_of
-from stagejit.eager.constants import CONSTANTS
+from stagejit.eager.constants import CONSTANTS, noted_copy
 from stagejit.eager.context import IN_BACKWARD, TRACER, Batching
 from stagejit.errors import GradientError
 from stagejit.ir.interpreter import evaluate
@@ -191,12 +191,8 @@ def owned(value: Var | np.ndarray) -> Var:
 
 def stopped(data: Any) -> Var:
     """`data` without a gradient, on this tape or, in a trace, on the caller's."""
-    if (tracer := TRACER.get()) is None:
-        return new_var((data, None))
-    result = tracer(stop_gradient, data)
-    if (constants := CONSTANTS.get()) is not None:
-        constants.note(stop_gradient, [data], result)
-    return new_var((result, None))
+    tracer = TRACER.get()
+    return new_var((noted_copy(data, tracer(stop_gradient, data)) if tracer else data, None))
 
 
 def with_data(var: Var, data: Any) -> Var:
