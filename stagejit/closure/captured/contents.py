@@ -131,8 +131,20 @@ def generator_content(generator: Any) -> Any:
 
 def _values_content(values: Any) -> Any:
     array = np.asarray(values)
-    content = static_key(array.tolist()) if array.dtype.hasobject else array_content(array)
+    content = _Cells(array) if array.dtype.hasobject else array_content(array)
     return content, _Labels(values.categories) if _is_from(values, "pandas", "Categorical") else None
+
+
+class _Cells:
+    """An array of objects, such as a column of text. They are compared by content only if any was replaced."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array.copy()  # which keeps their addresses from being used again
+
+    def __eq__(self, other: Any) -> bool:
+        if array_content(self._array) == array_content(other._array):
+            return True
+        return static_key(self._array.tolist()) == static_key(other._array.tolist())
 
 
 class _Labels:

@@ -12,6 +12,8 @@ from stagejit.closure.captured.libraries import Author, author_of_module, packag
 
 # Nothing that runs beneath these reaches the result: a module is imported once, and a message only goes out.
 _ASIDE = {"logging", "warnings", "_py_warnings", "loguru", "structlog", "pdb"}
+# These look at the disk, but give nothing back.
+_FOLDER_MAKERS = {("os", "makedirs"), ("pathlib", "mkdir"), ("pathlib._local", "mkdir")}
 IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
 
 
@@ -28,6 +30,8 @@ def is_aside(frame: FrameType) -> bool:
     if code.co_name in ("write", "flush") and code.co_argcount:  # a notebook's output stream is written in Python
         stream = frame.f_locals.get(code.co_varnames[0])
         return stream is sys.stdout or stream is sys.stderr or is_a(stream, io.IOBase)
+    if (module, code.co_name) in _FOLDER_MAKERS:
+        return True
     is_message = package_of(module) in _ASIDE and author_of_module(module) is Author.REPORTER
     return is_message or module in IMPORTERS or code.co_name == "__del__"
 

@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
 from stagejit.closure.captured.bytecode import VARIABLE_LOADS, call_in_progress
+from stagejit.closure.captured.frames import value_of
 from stagejit.closure.captured.holders import is_a
 from stagejit.tracing.records import NeedsEagerError
 
@@ -87,17 +89,22 @@ def _opens_for_writing(frame: FrameType) -> bool:
     return bool(modes) and not any("r" in mode or "+" in mode for mode in modes)
 
 
-def seeds_legacy_generator(frame: FrameType) -> bool:
-    """`RandomState(seed)` takes entropy too, and then overwrites it."""
+def overwrites_entropy(frame: FrameType) -> bool:
+    """NumPy takes entropy for `RandomState(seed)` and for a copy of a generator too, and then overwrites it."""
+    if frame.f_globals.get("__name__") == "numpy.random._pickle":
+        return True
     steps = call_in_progress(frame.f_code, frame.f_lasti)
     makers = [at for at, step in enumerate(steps) if step.value == "RandomState"]
     if not makers or any(step.name.startswith("CALL") for step in steps[makers[-1] :]):
         return False
-    seed = next(iter(steps[makers[-1] + 1 :]), None)
-    if seed is not None and seed.name in VARIABLE_LOADS:
-        value = frame.f_locals.get(seed.value, frame.f_globals.get(seed.value))
-        return hasattr(value, "__index__")
-    return seed is not None and isinstance(seed.value, int)
+    seed = steps[makers[-1] + 1 :]
+    if not seed or any("JUMP" in step.name for step in seed):
+        return False
+    first, *others = seed
+    if first.name not in VARIABLE_LOADS:
+        return isinstance(first.value, int)
+    attributes = [step.value for step in takewhile(lambda step: step.name == "LOAD_ATTR", others)]
+    return hasattr(value_of((first.value, *attributes), frame), "__index__")
 
 
 @cache

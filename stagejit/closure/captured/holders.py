@@ -53,17 +53,21 @@ def _lookup_base(holder: Any) -> Any:
 
 
 def slots_of(kind: type) -> dict[str, Any]:
+    return {name: slot for base in reversed(kind.__mro__) for name, slot in _declared_slots(base).items()}
+
+
+def _declared_slots(kind: type) -> dict[str, Any]:
     return {
         name: slot
-        for base in reversed(kind.__mro__)
-        for name, slot in vars(base).items()
+        for name, slot in vars(kind).items()
         if type(slot) is MemberDescriptorType and not (name.startswith("__") and name.endswith("__"))
     }
 
 
 def has_native_state(kind: type) -> bool:
     """Whether its objects are larger than their attributes explain."""
-    pointers = len(slots_of(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    slots = sum(len(_declared_slots(base)) for base in kind.__mro__)  # one that is declared again takes room again
+    pointers = slots + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     return kind.__basicsize__ > object.__basicsize__ + pointers * struct.calcsize("P")
 
 

@@ -8,9 +8,22 @@ from stagejit.closure.captured.bytecode import Step, reads_of, step_at, steps_of
 _LOGGING_METHODS = ("debug", "info", "warning", "error", "log")
 # These build a new value from others, and change none.
 _HARMLESS_STEPS = ("LOAD_", "BINARY_OP", "FORMAT_", "CONVERT_VALUE", "BUILD_STRING", "BUILD_TUPLE")
+_HARMLESS_CALLS = {
+    *("round", "int", "float", "str", "format", "strftime", "isoformat", "total_seconds"),
+    *("time", "perf_counter", "monotonic", "process_time", "now", "ctime", "localtime"),
+}
 
 
-def _is_harmless(step: Step) -> bool:
+def _name_called(code: Sequence[Step], call: int) -> str | None:
+    """A function takes two places on the stack, below its arguments, and its result takes the first of them."""
+    callee = next((step for step in reversed(code[:call]) if step.depth <= code[call].depth + 1), code[call])
+    return callee.value if callee.name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD") else None
+
+
+def _is_harmless(code: Sequence[Step], at: int) -> bool:
+    step = code[at]
+    if step.name in ("CALL", "CALL_KW"):
+        return _name_called(code, at) in _HARMLESS_CALLS
     return step.name.startswith(_HARMLESS_STEPS) and not (step.name == "BINARY_OP" and step.value.endswith("="))
 
 
@@ -38,7 +51,7 @@ def is_only_shown(function_code: CodeType, offset: int) -> bool:
     sources, variables = [step_at(function_code, offset)], set()
     while sources:
         end = sources.pop() + 1
-        while _is_harmless(code[end]):
+        while _is_harmless(code, end):
             end += 1
         step = code[end]
         if step.name == "STORE_FAST" and not code[end + 1].name.startswith("STORE_"):

@@ -63,6 +63,7 @@ class Observer:
         self.search = Search(self._note_function)
         self.base: FrameType | None = None  # the frame that calls the traced function
         self.hazard: str | None = None  # the first, with its line
+        self.library_read_file = False  # whether that is the hazard, for which the library may only be starting up
         self.refusal: str | None = None  # why the search could not go on
         self.stored_attributes: set[str] = set()
         self.lines: dict[str, str] = {}  # where each name first appears
@@ -74,6 +75,8 @@ class Observer:
         self._functions: defaultdict[int, list[FunctionType]] = defaultdict(list)  # that the search met, by code
         self._read_in_libraries: dict[int, CodeType] = {}
         self._hazards_called: set[BuiltinFunctionType] = set()
+        self._harmless: dict[int, BuiltinFunctionType] = {}  # which a loop may call very often
+        self._closures: set[tuple[int, ...]] = set()  # the identities of each searched function's code and contents
         self._identifies_containers = False
         self._imports: set[str] = set()  # that aren't loaded yet
 
@@ -120,7 +123,8 @@ class Observer:
         self._handle(self._entered_users if author_of_frame(frame) is Author.USER else self._entered_library, frame)
 
     def calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
-        self._handle(self._calls, frame, builtin)
+        if id(builtin) not in self._harmless:
+            self._handle(self._calls, frame, builtin)
 
     def _handle(self, handler: Callable[..., None], frame: FrameType, *details: Any) -> None:
         if self.refusal:
@@ -150,6 +154,8 @@ class Observer:
             self._note_hazard(hazards.STREAM, frame)
         elif id(owner) in self.search.hidden and author_of_frame(frame) is Author.USER and hazards.tells_state(builtin):
             self._note_hazard(hazards.HIDDEN, frame)
+        elif is_a(owner, ModuleType) and not hazards.of_builtin(builtin):  # as `open` may be, at another call
+            self._harmless[id(builtin)] = builtin
 
     def _look_up(self, frame: FrameType) -> None:
         """`frame` is calling `getattr` or its like, so that its variables now show what is taken from what."""
@@ -210,14 +216,17 @@ class Observer:
             return
         if hazard is hazards.ENTROPY:
             caller = next(each for each in self._callers(frame) if author_of_frame(each) is not Author.STANDARD_LIBRARY)
-            if hazards.seeds_legacy_generator(caller):
+            if hazards.overwrites_entropy(caller):
                 return
         outermost = [each for each in self._callers(user) if author_of_frame(each) is Author.USER][-1]
         route = "" if outermost.f_code.co_filename == user.f_code.co_filename else f", called from {line_of(outermost)}"
         reason = f"{line_of(user)}{route}: {hazard}"
         if hazard.consumes:
             self._stop(reason, frame)
-        self.hazard = self.hazard or reason
+        if self.hazard is None:
+            authors = map(author_of_frame, takewhile(lambda each: each is not user, self._callers(frame)))
+            self.library_read_file = hazard is hazards.FILE and Author.PURE_LIBRARY in authors
+            self.hazard = reason
 
     # Libraries' functions
 
@@ -288,15 +297,15 @@ class Observer:
     def _entered_users(self, frame: FrameType) -> None:
         code = frame.f_code
         is_new, reads = id(code) not in self._ran, reads_of(code)
-        is_older_closure = bool(code.co_freevars) and id(code) not in self._made_in_trace
+        needs_cells = self._is_unsearched_closure(frame)
         is_first_start = id(code) not in self._started
-        depends_on_frame = is_older_closure or reads.reflected or not {"sys", "__import__"}.isdisjoint(reads.lines)
+        depends_on_frame = needs_cells or reads.reflected or not {"sys", "__import__"}.isdisjoint(reads.lines)
         if not (is_first_start or depends_on_frame) or any(map(is_aside, self._callers(frame))):
             return
         self._started.add(id(code))
         if is_new:
             self._read_code(code, frame.f_globals, frame.f_builtins)
-        if is_older_closure:
+        if needs_cells:
             self._find_cells(frame)
         for names in reads.reflected:
             self.search.reflect(value_of(names, frame))
@@ -306,6 +315,13 @@ class Observer:
             self._identifies_containers = True
         if "__import__" in reads.lines or reads.lines.keys() >= {"sys", "modules"}:
             self._import_any_named(frame)
+
+    def _is_unsearched_closure(self, frame: FrameType) -> bool:
+        """The cells of one that the trace made are searched with the function that made it."""
+        code = frame.f_code
+        if not code.co_freevars or id(code) in self._made_in_trace:
+            return False
+        return (id(code), *map(id, map(frame.f_locals.get, code.co_freevars))) not in self._closures
 
     def _import_any_named(self, frame: FrameType) -> None:
         """The code takes a module by a name, which may be any text that it has."""
@@ -373,8 +389,8 @@ class Observer:
             if getattr(function, name):
                 self.search.take(function, Link.ATTRIBUTE, name, f"{function.__name__}.{name}")
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
-        for cell in cells.values():
-            self.search.originals.slots(cell)
+        held = [self.search.originals.slots(cell)["cell_contents"] for cell in cells.values()]
+        self._closures.add((id(code), *map(id, held)))
         for chain in reads_of(code).chains:
             if not chain.is_global:
                 self.search.follow_cell(cells[chain.name], chain)

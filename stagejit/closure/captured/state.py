@@ -148,10 +148,12 @@ class CapturedState:
         return f"{line}: it draws from the global generator of {drawn.path}; {USE_OUR_GENERATOR}"
 
     def may_be_initialising(self) -> bool:
-        """Whether the next call may do without the hazard, since this one stored something, seeded or imported."""
+        """Whether the next call may do without the hazard, since this one stored, loaded or seeded something."""
         stores = [x for x in self.changed() if x.key is not generator_content and not x.is_in_library]
         has_imported = len(sys.modules) > self._module_count  # and a module may draw as it loads
-        return bool(stores) or (not self._observer.hazard and (self._observer.sets_seed() or has_imported))
+        if stores or self._observer.library_read_file:
+            return True
+        return not self._observer.hazard and (self._observer.sets_seed() or has_imported)
 
     def _stored_tensors(self) -> list[Fact]:
         """Attributes that aren't guarded, since nothing reads them, and that the trace pointed at tensors."""
