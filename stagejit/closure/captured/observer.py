@@ -60,7 +60,8 @@ class Observer:
     """A `Listener` for one trace."""
 
     def __init__(self) -> None:
-        self.search = Search(self._note_function)
+        search = Search(self._note_function)
+        self.findings, self._attributes, self._chains = search.findings, search.attributes, search.chains
         self.base: FrameType | None = None  # the frame that calls the traced function
         self.hazard: str | None = None  # the first, with its line
         self.library_read_file = False  # whether that is the hazard, for which the library may only be starting up
@@ -69,8 +70,8 @@ class Observer:
         self.lines: dict[str, str] = {}  # where each name first appears
         self.first_line = user_line()  # until one of the user's functions runs
         self.asks_for_types = False
-        self._ran: dict[int, CodeType] = {}  # by identity, since equal code may belong to another module
-        self._started: set[int] = set()  # which the traced function hasn't, when it is searched in advance
+        self._searched: dict[int, CodeType] = {}  # by identity, since equal code may belong to another module
+        self._started: set[int] = set()  # unlike `_searched`, without the code that was only searched in advance
         self._made_in_trace: set[int] = set()  # the code of the functions that are defined inside those that ran
         self._functions: defaultdict[int, list[FunctionType]] = defaultdict(list)  # that the search met, by code
         self._read_in_libraries: dict[int, CodeType] = {}
@@ -78,35 +79,35 @@ class Observer:
         self._harmless: dict[int, BuiltinFunctionType] = {}  # which a loop may call very often
         self._closures: set[tuple[int, ...]] = set()  # the identities of each searched function's code and contents
         self._identifies_containers = False
-        self._imports: set[str] = set()  # that aren't loaded yet
+        self._imports: set[str] = set()  # the names of modules that aren't loaded yet
 
     def start(self, fn: Any, roots: Iterable[tuple[Any, str]]) -> None:
         """Searches what is sure to run, which often tells in advance how the arguments must be traced."""
         forget_authors()
         try:
             for value, path in roots:
-                self.search.hold(value, path)
-            self.search.settle()
+                self.findings.hold(value, path)
+            self.findings.settle()
             function = fn.__func__ if type(fn) is MethodType else fn
             if type(function) is FunctionType and author_of_function(function) is Author.USER:
                 self._read_code(function.__code__, function.__globals__, _builtins_of(function))
-                self.search.settle()
+                self.findings.settle()
         except UnguardableError as error:
             self.refusal = self.located(str(error))
 
     def finish(self) -> None:
         """Adds the guards that depend on all the code that ran, and on all that it reached."""
-        for fact in self.search.handed_on:
+        for fact in self.findings.handed_on:
             hazard = hazards.of_builtin(fact.value)
             if hazard and fact.value not in self._hazards_called:  # as in `defaultdict(time.time)`
                 self.hazard = self.hazard or self.located(f"{hazard.problem} through {fact.path}; {hazard.fix}")
         if not self.sets_seed():  # after which the state that it saved is only put back
-            for generator in self.search.peeked_at:
-                self.search.guard_content(generator, contents.generator_content, "a global random generator")
+            for generator in self.findings.peeked_at:
+                self.findings.guard_content(generator, contents.generator_content, "a global random generator")
         if self._identifies_containers:
-            self.search.guard_identities()
+            self.findings.guard_identities()
         if not self.lines.keys().isdisjoint(("isinstance", "type", "__class__")):
-            self.search.guard_classes()
+            self.findings.guard_classes()
 
     def sets_seed(self) -> bool:
         return not self.lines.keys().isdisjoint(("seed", "manual_seed"))
@@ -131,7 +132,7 @@ class Observer:
             return
         try:
             handler(frame, *details)
-            self.search.settle()
+            self.findings.settle()
         except UnguardableError as error:
             self._stop(self.located(str(error)), frame)
 
@@ -143,7 +144,7 @@ class Observer:
             self._follow_globals_in_text(frame)
         elif settings.is_getter(builtin):
             if self._user_behind(frame, False):
-                self.search.guard_setting(builtin)
+                self.findings.guard_setting(builtin)
         elif type(owner) in _HARMLESS_OWNERS:
             return
         elif hazard := hazards.of_builtin(builtin, frame):
@@ -152,26 +153,27 @@ class Observer:
                 self._note_hazard(hazard, frame)
         elif name.startswith(("read", "getvalue")) and self._is_captured_file(owner):
             self._note_hazard(hazards.STREAM, frame)
-        elif id(owner) in self.search.hidden and author_of_frame(frame) is Author.USER and hazards.tells_state(builtin):
+        elif (
+            id(owner) in self.findings.hidden and author_of_frame(frame) is Author.USER and hazards.tells_state(builtin)
+        ):
             self._note_hazard(hazards.HIDDEN, frame)
-        elif is_a(owner, ModuleType) and not hazards.of_builtin(builtin):  # as `open` may be, at another call
+        elif is_a(owner, ModuleType) and not hazards.of_builtin(builtin):  # `open` is harmless only at some calls
             self._harmless[id(builtin)] = builtin
 
     def _look_up(self, frame: FrameType) -> None:
         """`frame` is calling `getattr` or its like, so that its variables now show what is taken from what."""
         lookup = reads_of(frame.f_code).lookups.get(step_at(frame.f_code, frame.f_lasti), Lookup((), ()))
         subject = value_of(lookup.subject, frame)
-        if not (
-            (author_of_frame(frame) is Author.USER or self.search.has_met_like(subject)) and self._reaches_result(frame)
-        ):
+        concerns_user = author_of_frame(frame) is Author.USER or self._attributes.has_met_like(subject)
+        if not (concerns_user and self._reaches_result(frame)):
             return
         name = lookup.name if isinstance(lookup.name, str) else value_of(lookup.name, frame)
         if type(name) is not str or name == "__dict__":
-            self.search.reflect(subject)
+            self._attributes.reflect(subject)
         elif subject is object:
-            self.search.mention_optional(name)
+            self._attributes.mention_optional(name)
         else:
-            self.search.look_up(subject, name)
+            self._attributes.look_up(subject, name)
 
     def _follow_globals_in_text(self, frame: FrameType) -> None:
         """Code that looks up the stack may evaluate a caller's text in its globals, as `DataFrame.query` does."""
@@ -179,10 +181,10 @@ class Observer:
             for user in [each for each in self._callers(frame.f_back) if author_of_frame(each) is Author.USER]:
                 texts = [x for x in (*user.f_code.co_consts, *user.f_locals.values()) if type(x) is str]
                 for name in sorted(user.f_globals.keys() & re.findall(r"\w+", " ".join(texts))):
-                    self.search.follow_global(user.f_globals, user.f_builtins, Chain(name, True, (), Use.READ))
+                    self._chains.follow_global(user.f_globals, user.f_builtins, Chain(name, True, (), Use.READ))
 
     def _is_captured_file(self, file: Any) -> bool:
-        return is_a(file, io.IOBase) and self.search.has_seen(file)
+        return is_a(file, io.IOBase) and self.findings.has_seen(file)
 
     def _stop(self, reason: str, frame: FrameType) -> None:
         self.refusal = reason
@@ -243,14 +245,14 @@ class Observer:
             self._note_hazard(hazard, frame)
         elif getter := settings.getter_behind(frame):
             if author_of_frame(frame.f_back or frame) is Author.USER and self._reaches_result(frame):
-                self.search.guard_setting(getter)
+                self.findings.guard_setting(getter)
         elif id(frame.f_code) not in self._read_in_libraries:
             self._read_library_code(frame)
 
     def _read_library_code(self, frame: FrameType) -> None:
         """A library's own state isn't searched, but what it takes from a user's object is."""
         variables = frame.f_locals.values()
-        given = [x for x in variables if self.search.has_met_like(x) and not is_a(x, _NOT_INSTANCES)]
+        given = [x for x in variables if self._attributes.has_met_like(x) and not is_a(x, _NOT_INSTANCES)]
         # What `copy` takes goes into an object like the first, whose attributes count as they are mentioned.
         if not given or frame.f_globals["__name__"] == "copy" or not self._reaches_result(frame):
             return
@@ -258,18 +260,18 @@ class Observer:
         if not reads.reflected:
             self._read_in_libraries[id(frame.f_code)] = frame.f_code
         for name, use in sorted(reads.attributes):
-            self.search.mention(name, use)
+            self._attributes.mention(name, use)
         for subject in [value_of(names, frame) for names in reads.reflected]:
             for each in given:
                 if subject is each or subject is object:
-                    self.search.reflect(each)
+                    self._attributes.reflect(each)
 
     def _guard_environment(self, method: str, frame: FrameType) -> None:
         if method in ("_Environ.__iter__", "_Environ.__len__"):
-            self.search.guard_content(os.environ, list, "the set of environment variables")
+            self.findings.guard_content(os.environ, list, "the set of environment variables")
         elif method == "_Environ.__getitem__" and type(frame.f_locals["key"]) in (str, bytes):
             key = os.fsdecode(frame.f_locals["key"])
-            self.search.take(os.environ, Link.RESULT, _environment_variable(key), f"os.environ[{key!r}]")
+            self.findings.take(os.environ, Link.RESULT, _environment_variable(key), f"os.environ[{key!r}]")
 
     def _import(self, name: str, package: str | None) -> None:
         with suppress(ImportError, AttributeError):  # the import itself will complain
@@ -283,7 +285,7 @@ class Observer:
         for name in [name for name in self._imports if name in sys.modules]:
             if not getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False):
                 self._imports.remove(name)
-                self.search.take(sys.modules, Link.ITEM, name, name)
+                self.findings.take(sys.modules, Link.ITEM, name, name)
 
     # The user's functions
 
@@ -291,12 +293,12 @@ class Observer:
         known = self._functions[id(function.__code__)]
         if function not in known:
             known.append(function)
-            if id(function.__code__) in self._ran:
+            if id(function.__code__) in self._searched:
                 self._read_function(function)
 
     def _entered_users(self, frame: FrameType) -> None:
         code = frame.f_code
-        is_new, reads = id(code) not in self._ran, reads_of(code)
+        is_new, reads = id(code) not in self._searched, reads_of(code)
         needs_cells = self._is_unsearched_closure(frame)
         is_first_start = id(code) not in self._started
         depends_on_frame = needs_cells or reads.reflected or not {"sys", "__import__"}.isdisjoint(reads.lines)
@@ -308,9 +310,9 @@ class Observer:
         if needs_cells:
             self._find_cells(frame)
         for names in reads.reflected:
-            self.search.reflect(value_of(names, frame))
+            self._attributes.reflect(value_of(names, frame))
         if any(is_a(value_of(names, frame), SimpleNamespace) for names in reads.compared):
-            self.search.reflect(SimpleNamespace)  # whose `==` and `repr` read all its attributes, in C
+            self._attributes.reflect(SimpleNamespace)  # whose `==` and `repr` read all its attributes, in C
         if any(is_a(value_of(names, frame), (list, dict, set, np.ndarray)) for names in reads.identified):
             self._identifies_containers = True
         if "__import__" in reads.lines or reads.lines.keys() >= {"sys", "modules"}:
@@ -325,19 +327,19 @@ class Observer:
 
     def _import_any_named(self, frame: FrameType) -> None:
         """The code takes a module by a name, which may be any text that it has."""
-        self.search.settle()
+        self.findings.settle()
         texts = [frame.f_globals.get("__name__"), *frame.f_code.co_consts, *frame.f_locals.values()]
-        for text in [*texts, *(fact.value for fact in self.search.facts)]:
+        for text in [*texts, *(fact.value for fact in self.findings.facts)]:
             if type(text) is str and text in sys.modules:
                 self._import(text, None)
         for text in frame.f_code.co_consts:
             if type(text) is str and text.isidentifier() and text not in sys.modules:
-                self.search.take(sys.modules, Link.ITEM, text, f"sys.modules[{text!r}]")
+                self.findings.take(sys.modules, Link.ITEM, text, f"sys.modules[{text!r}]")
 
     def _find_cells(self, frame: FrameType) -> None:
         """A frame shows what its closure's cells hold, but only the function has the cells themselves."""
         code = frame.f_code
-        self.search.settle()
+        self.findings.settle()
         if code.co_freevars == ("__class__",) or any(has_cells_of(x, frame) for x in self._functions[id(code)]):
             return
         found = [x for x in gc.get_referrers(code) if is_a(x, FunctionType) and has_cells_of(x, frame)]
@@ -347,22 +349,22 @@ class Observer:
             self._note_function(function)
 
     def _read_code(self, code: CodeType, namespace: dict[str, Any], builtins: dict[str, Any]) -> None:
-        search, reads = self.search, reads_of(code)
-        if not self._ran:
+        reads = reads_of(code)
+        if not self._searched:
             self.first_line = f"{code.co_filename}:{code.co_firstlineno}"
-        self._ran[id(code)] = code
+        self._searched[id(code)] = code
         self._made_in_trace.update(id(x) for x in code.co_consts if isinstance(x, CodeType))
         self.lines = {name: f"{code.co_filename}:{line}" for name, line in reads.lines.items()} | self.lines
         self.stored_attributes |= reads.stored_attributes
         self.asks_for_types |= any(chain.name == "type" for chain in reads.chains)
-        search.originals.items(namespace)
+        self.findings.originals.items(namespace)
         for function in list(self._functions[id(code)]):
             self._read_function(function)
         self._follow_globals(code, namespace, builtins)
         for name, use in sorted(reads.attributes):
-            search.mention(name, use)
+            self._attributes.mention(name, use)
         for name in sorted(reads.optional_attributes):
-            search.mention_optional(name)
+            self._attributes.mention_optional(name)
         names = {*reads.lines, *(name for name, _ in reads.attributes)}
         for name in reads.imports:
             self._import(name, namespace.get("__package__"))
@@ -376,22 +378,22 @@ class Observer:
         if code.co_name == "<module>":  # from `eval`, whose other names are local
             chains = [chain for chain in chains if chain.name in namespace]
         if reads_of(code).reads_any_global:
-            self.search.guard_names(namespace, "the set of globals")
-            names = [name for name in self.search.originals.items(namespace) if not name.startswith("__")]
+            self.findings.guard_names(namespace, "the set of globals")
+            names = [name for name in self.findings.originals.items(namespace) if not name.startswith("__")]
             chains += [Chain(name, True, (), Use.READ) for name in names]
         for chain in chains:
-            self.search.follow_global(namespace, builtins, chain)
+            self._chains.follow_global(namespace, builtins, chain)
 
     def _read_function(self, function: FunctionType) -> None:
         code = function.__code__
-        self.search.mention_methods(code)
+        self._attributes.mention_methods(code)
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             if getattr(function, name):
-                self.search.take(function, Link.ATTRIBUTE, name, f"{function.__name__}.{name}")
+                self.findings.take(function, Link.ATTRIBUTE, name, f"{function.__name__}.{name}")
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
-        held = [self.search.originals.slots(cell)["cell_contents"] for cell in cells.values()]
+        held = [self.findings.originals.slots(cell)["cell_contents"] for cell in cells.values()]
         self._closures.add((id(code), *map(id, held)))
         for chain in reads_of(code).chains:
             if not chain.is_global:
-                self.search.follow_cell(cells[chain.name], chain)
+                self._chains.follow_cell(cells[chain.name], chain)
         self._follow_globals(code, function.__globals__, _builtins_of(function))

@@ -83,7 +83,7 @@ class CapturedState:
         objects = [each for each in zip(leaves, argument_paths(tree)) if not isinstance(each[0], Tensor | np.ndarray)]
         classes = [(kind, kind.__name__) for kind in set(_container_classes(tree))]
         self._observer.start(fn, [(fn, getattr(fn, "__name__", "fn")), *objects, *classes])
-        self.keys = frozenset(self._observer.search.keys)  # tensors whose identity matters, as the keys of a dict
+        self.keys = frozenset(self._observer.findings.keys)  # tensors whose identity matters, as the keys of a dict
 
     @property
     def asks_for_types(self) -> bool:
@@ -106,7 +106,7 @@ class CapturedState:
                     raise
             finally:
                 observer.base = None
-                self.facts, self.keys = observer.search.facts, frozenset(observer.search.keys)
+                self.facts, self.keys = observer.findings.facts, frozenset(observer.findings.keys)
             if observer.refusal:
                 raise UnguardableError(observer.refusal)
             return result
@@ -115,14 +115,14 @@ class CapturedState:
 
     def _guard_caches(self) -> None:
         """A function that `functools` caches may not run at all, so its entries are guarded in its place."""
-        search = self._observer.search
-        for cached, path, misses in search.caches:  # which may grow
+        findings = self._observer.findings
+        for cached, path, misses in findings.caches:  # which may grow
             entries = CacheEntries(cached)
-            search.guard_content(cached, entries, f"the cache of {path}")
-            new = [x for x in entries.results if not (search.has_seen(x) or _has_traced_tensor(x))]
+            findings.guard_content(cached, entries, f"the cache of {path}")
+            new = [x for x in entries.results if not (findings.has_seen(x) or _has_traced_tensor(x))]
             for result in new:
-                search.hold(result, f"a result of {path}")
-            search.settle()
+                findings.hold(result, f"a result of {path}")
+            findings.settle()
             # The trace may have changed an object since it made it, so only the next one can guard that.
             if self._observer.hazard or not all(map(_is_data, new)):
                 self._filled_caches.append(Fact(None, cached, Link.CONTENT, _misses, misses, f"the cache of {path}"))
@@ -131,7 +131,7 @@ class CapturedState:
 
     def changed(self) -> list[Fact]:
         """State that the function both reads and changes, which a replay would leave as it is."""
-        facts = dict.fromkeys([*self.facts, *self._filled_caches, *self._observer.search.generators, *self._draws])
+        facts = dict.fromkeys([*self.facts, *self._filled_caches, *self._observer.findings.generators, *self._draws])
         return [fact for fact in facts if fact.has_changed()]
 
     def hazard(self) -> str | None:
@@ -157,7 +157,7 @@ class CapturedState:
 
     def _stored_tensors(self) -> list[Fact]:
         """Attributes that aren't guarded, since nothing reads them, and that the trace pointed at tensors."""
-        stores = self._observer.search.stores(self._observer.stored_attributes)
+        stores = self._observer.findings.stores(self._observer.stored_attributes)
         return [fact for fact in stores if isinstance(fact.fetch(), Tensor)]
 
     def bound_to_tensor(self) -> Fact | None:
@@ -179,7 +179,7 @@ class CapturedState:
 
     def restore(self, logs_too: bool = False) -> None:
         """Undoes a trace that is given up."""
-        logs = self._observer.search.written if logs_too else []
+        logs = self._observer.findings.written if logs_too else []
         # Classes come first, since an object may have a value from its class.
         for fact in sorted([*self.changed(), *self._stored_tensors(), *logs], key=lambda x: not is_a(x.holder, type)):
             fact.restore()
