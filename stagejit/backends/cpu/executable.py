@@ -43,6 +43,8 @@ def _allocator(types: Sequence[Type], results: int) -> Callable[[tuple[int, ...]
     dtypes, large_dtypes = ([types[index].dtype for index in each] for each in (small, large))
     if not large:
         fixed = [type.shape for type in types]
+        if len(types) == 1:  # the cheapest calls, for which `map` costs more than it saves
+            return lambda sizes: (np.empty((shapes(sizes) if sizes else fixed)[0], dtypes[0]),)
         return lambda sizes: (*map(np.empty, shapes(sizes) if sizes else fixed, dtypes),)
     own = [room[index] for index in large if index < results]
     *offsets, shared = [0] * len(own) + list(accumulate([padded(room[i]) for i in large[len(own) :]], initial=0))
