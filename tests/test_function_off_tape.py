@@ -2,6 +2,8 @@
 
 import io
 import math
+from collections import deque
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,6 +54,11 @@ def closure(value):
     return lambda: value
 
 
+@dataclass(slots=True)
+class Slotted:
+    root: sj.Tensor
+
+
 def as_tensor(a):
     return sj.tensor(solved(a))
 
@@ -75,6 +82,16 @@ INCOMPLETE = {
             keeping(lambda a: SimpleNamespace(root=np.cbrt(a)), lambda kept: +kept.root),
             lambda ctx, g: g / (3 * ctx.u.root**2),
         ),
+        "ctx.u",
+    ),
+    "tensor_in_slot": (
+        function(
+            keeping(lambda a: Slotted(np.cbrt(a)), lambda kept: +kept.root), lambda ctx, g: g / (3 * ctx.u.root**2)
+        ),
+        "ctx.u",
+    ),
+    "tensor_in_deque": (
+        function(keeping(lambda a: deque([np.cbrt(a)]), lambda kept: +kept[0]), lambda ctx, g: g / (3 * ctx.u[0] ** 2)),
         "ctx.u",
     ),
     "tensor_of_number": (function(keeping(lambda a: 1.0 * as_tensor(a), np.copy), from_attribute), "ctx.u"),
@@ -201,6 +218,60 @@ def test_what_existed_before_a_forward_in_numpy_is_silent():
 
     cube = function(forward, lambda ctx, g: (g * math.prod(ctx.factors) * ctx.square(ctx.x), None))
     assert grad(grad(lambda x: cube(x, settings)))(8.0) == 48
+
+
+@pytest.mark.parametrize("make", [np.zeros, lambda shape: sj.tensor(np.zeros(shape))], ids=["ndarray", "tensor"])
+def test_a_buffer_that_the_forward_fills_is_no_constant(make):
+    buffer = make(())
+
+    def forward(ctx, a):
+        buffer[...] = solved(a)
+        ctx.u = buffer
+        return as_tensor(a)
+
+    with pytest.warns(RuntimeWarning, match="ctx.u"):
+        grad(grad(function(forward, from_attribute)))(8.0)
+
+
+SOLVES = {
+    "sets_a_number": lambda solver, a: setattr(solver, "root", solved(a)),
+    "sets_a_tensor": lambda solver, a: setattr(solver, "root", np.cbrt(a)),
+    "fills_an_array": lambda solver, a: solver.root.fill(solved(a)),
+}
+
+
+@pytest.mark.parametrize("kind", SOLVES)
+def test_an_argument_in_which_the_forward_leaves_its_solution_is_no_constant(kind):
+    def forward(ctx, a, solver):
+        SOLVES[kind](solver, a)
+        ctx.solver = solver
+        return np.cbrt(a)
+
+    root = function(forward, lambda ctx, g: (g / (3 * ctx.solver.root**2), None))
+    with pytest.warns(RuntimeWarning, match="ctx.solver"):
+        grad(grad(lambda a: root(a, SimpleNamespace(root=np.zeros(())))))(8.0)
+
+
+def test_an_outer_dict_in_which_the_forward_leaves_its_solution_is_no_constant():
+    cache = {}
+
+    def forward(ctx, a):
+        cache["root"], ctx.cache = np.cbrt(a), cache
+        return np.cbrt(a)
+
+    with pytest.warns(RuntimeWarning, match="ctx.cache"):
+        grad(grad(function(forward, lambda ctx, g: g / (3 * ctx.cache["root"] ** 2))))(8.0)
+
+
+def test_an_argument_that_only_counts_its_calls_is_silent():
+    def forward(ctx, x, solver):
+        solver.calls += 1
+        ctx.x, ctx.solver = x, solver
+        return x.numpy() ** 3
+
+    solver = SimpleNamespace(calls=0, weights=np.full(1000, 3.0), one=sj.tensor(1.0), options={"two": 2.0})
+    cube = function(forward, lambda ctx, g: (g * ctx.solver.weights[0] * ctx.solver.one * ctx.x**2, None))
+    assert grad(grad(lambda x: cube(x, solver)))(8.0) == 48
 
 
 def test_an_input_is_not_taken_for_a_constant_because_it_is_also_given_detached():

@@ -3,10 +3,12 @@
 Such a backward is right, but its own derivative lacks their terms.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from operator import is_not
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, cast
 
 import numpy as np
@@ -22,12 +24,25 @@ from stagejit.trees import flatten
 
 _NEVER_VARIES = int | str | bytes | slice | range | type | np.dtype | np.ufunc | ModuleType | type(...) | None
 _DEEPEST_SEARCH = 6  # of containers and objects within each other, which may form a cycle
+_COLLECTIONS = (list, tuple, deque, set, frozenset)
+_SIZED = (dict, *_COLLECTIONS)
+_WITHOUT_MEMBERS = Tensor | np.ndarray | float | np.generic | _NEVER_VARIES
+_SAMPLES = 32  # the most elements or items of a constant that are compared, so that a call doesn't pay for its size
+_UNSEEN = object()
 
 
 def _closed_over(function: Any) -> Iterator[Any]:
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # the variable has no value yet
             yield cell.cell_contents
+
+
+def _in_slots(value: Any) -> Iterator[Any]:
+    for base in type(value).__mro__:
+        for member in vars(base).values():
+            if type(member) is MemberDescriptorType:
+                with suppress(AttributeError):  # the slot has no value yet
+                    yield member.__get__(value)
 
 
 def _named_by(function: Any) -> list[Any]:
@@ -38,17 +53,29 @@ def _named_by(function: Any) -> list[Any]:
     return [*code.co_consts, *map(function.__globals__.get, code.co_names), *_closed_over(function)]
 
 
-def _held_by(value: Any) -> list[Any] | None:
-    """What an object holds, or None if Python can't see inside it."""
-    if isinstance(value, list | tuple | dict):
-        return list(value.values() if isinstance(value, dict) else value)
+def _held_by(value: Any) -> list[Any]:
+    """What an object holds, with `_UNSEEN` for what Python can't see inside it."""
+    if isinstance(value, _COLLECTIONS):
+        return list(value)
+    if isinstance(value, dict):
+        return list(value.values())
     if isinstance(value, FunctionType):
         return [*_closed_over(value), value.__defaults__, value.__kwdefaults__]
     if isinstance(value, MethodType | BuiltinFunctionType):
         return [value.__self__]
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
-    return list(vars(value).values()) if hasattr(value, "__dict__") else None
+    attributes = list(vars(value).values()) if hasattr(value, "__dict__") else [_UNSEEN]
+    return [*attributes, *_in_slots(value)] if hasattr(value, "__slots__") else attributes
+
+
+def _is_small_holder(value: Any) -> bool:
+    """Whether a forward may leave a result in it, and noting its members costs a call little."""
+    return len(value) <= _SAMPLES if isinstance(value, _SIZED) else not isinstance(value, _WITHOUT_MEMBERS)
+
+
+def _sample(array: np.ndarray) -> bytes:
+    return np.asarray(array).flat[:: array.size // _SAMPLES + 1].tobytes()
 
 
 class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS)):
@@ -58,18 +85,33 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS)):
         # Within another forward, a conversion counts for that one too.
         self._converted: list[Var] = [] if CONSTANTS.get() is None else cast("list[Var]", CONVERTED.get())
         self._constants = Constants() if is_recorded else None
-        self._earlier_values: dict[int, Any] = {}  # what existed before the call can't have been computed by it
-        if self._constants is None:
-            return
-        given, named = flatten(args)[0], _named_by(forward)
-        named += [x for each in given if not isinstance(each, Tensor) for x in _held_by(each) or ()]
-        self._earlier_values = {id(x): x for x in given + named}
+        # What existed before the call can't have been computed by it, unless the call wrote to it.
+        self._earlier_values: dict[int, Any] = {}
+        self._earlier_contents: dict[int, Any] = {}  # a tensor's data, an ndarray's sample, or a holder's members
+        if self._constants is not None:
+            self._note_earlier(forward, args, self._constants)
+
+    def _note_earlier(self, forward: Callable[..., Any], args: tuple[Any, ...], constants: Constants) -> None:
+        given, others, contents = flatten(args)[0], _named_by(forward), self._earlier_contents
+        for holder in filter(_is_small_holder, given + others):
+            contents[id(holder)] = held = _held_by(holder)
+            others += [x for x in held if x is not _UNSEEN]
         # In a trace, reading a tensor that the forward may not use would capture it.
-        found = [read(x) for x in (given if TRACER.get() else given + named) if isinstance(x, Tensor)]
-        varying = {id(data) for data, edge in found if edge}
-        for data, _ in found:
+        readable, varying, found = given if TRACER.get() else given + others, set(), []
+        for value in readable:
+            if isinstance(value, Tensor):
+                data, edge = read(value)
+                contents[id(value)] = data
+                if edge:
+                    varying.add(id(data))
+                else:
+                    found.append(data)
+            elif isinstance(value, np.ndarray):
+                contents[id(value)] = _sample(value)
+        for data in found:
             if id(data) not in varying:  # a detached tensor has the same data
-                self._constants.add(data)
+                constants.add(data)
+        self._earlier_values = {id(x): x for x in given + others}
 
     def _switch(self) -> None:
         CONVERTED.set(self._converted)
@@ -81,7 +123,7 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS)):
 
     def _may_vary(self, value: Any, depth: int) -> bool:
         """A number or an ndarray can depend on the inputs only if the forward converted a tensor, as by `.item()`."""
-        if id(value) in self._earlier_values or isinstance(value, _NEVER_VARIES):
+        if isinstance(value, _NEVER_VARIES) or (id(value) in self._earlier_values and not self._was_written(value)):
             return False
         if isinstance(value, Tensor):
             data, edge = read(value)
@@ -89,8 +131,22 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS)):
             return data.dtype.kind == "f" and edge is None and not is_constant
         if isinstance(value, np.ndarray | np.generic):
             return bool(self._converted) and value.dtype.kind not in "biuSU"
-        held = _held_by(value) if depth else None
-        return bool(self._converted) if held is None else any(self._may_vary(x, depth - 1) for x in held)
+        if value is _UNSEEN or not depth:
+            return bool(self._converted)
+        return any(self._may_vary(x, depth - 1) for x in _held_by(value))
+
+    def _was_written(self, value: Any) -> bool:
+        """Whether the forward is seen to have changed one of the earlier values, such as a buffer or a solver."""
+        if (before := self._earlier_contents.get(id(value))) is None:
+            return False
+        if isinstance(value, Tensor):
+            return read(value).data is not before
+        if isinstance(value, np.ndarray):
+            return _sample(value) != before
+        now = _held_by(value)
+        if len(now) != len(before) or any(map(is_not, now, before)):
+            return True
+        return any(self._was_written(x) for x in now if isinstance(x, Tensor | np.ndarray))
 
 
 def sources_of(converted: Sequence[Var], given: Sequence[Var]) -> list[Var]:
