@@ -16,7 +16,8 @@ from stagejit.ops.elementwise import flat
 
 
 def _is_piecewise_constant(primitive: Primitive) -> bool:
-    return isinstance(primitive.derivative, Rules) and set(primitive.derivative.rules) == {flat}
+    derivative = primitive.derivative
+    return isinstance(derivative, Rules) and 0 < derivative.rules.count(flat) == len(derivative.rules)
 
 
 class Constants:

@@ -11,7 +11,7 @@ import numpy as np
 
 from stagejit.eager.batched_function import seen_from_outside, var_of
 from stagejit.eager.batcher import Batcher, Lane
-from stagejit.eager.context import GRAD_ENABLED, TRACER, GradMode, no_grad, running_trace
+from stagejit.eager.context import GRAD_ENABLED, TRACER, GradMode, running_trace
 from stagejit.eager.conversions import listing_conversions, with_plain_refusals
 from stagejit.eager.custom_gradient import GraphTracer, marked_incomplete, may_trace_through, with_backward
 from stagejit.eager.engine import history
@@ -68,6 +68,12 @@ def _ignores_cotangents(cotangents: Sequence[Var | None], gradients: Sequence[Va
     return any(not g.edge or sources.isdisjoint(history([g.edge], oldest)) for g in gradients if g is not None)
 
 
+def _holds_only(context: Context, values: Sequence[Any]) -> bool:
+    """Whether a context has no attributes of the user's, and has saved only tensors among `values`, as is usual."""
+    has_own_attributes = vars(context).keys() != {"needs_input_grad", "saved_tensors"}
+    return not has_own_attributes and all(isinstance(x, Tensor) and _among(x, values) for x in context.saved_tensors)
+
+
 def _besides_results(context: Context, results: Sequence[Any]) -> dict[str, Any]:
     """The attributes of a context, without the results that the tape's node will connect to itself."""
     returned = set(map(id, results))
@@ -93,12 +99,15 @@ class _FunctionNode(TapeNode):
         self.output_types = [Type(x.dtype, x.shape) if isinstance(x, _ARRAYS) else None for x in results]
         # An output is saved as its data and position, since its edge would make a reference cycle.
         positions = {id(x): index for index, x in enumerate(results) if _among(x, dirty) or not _among(x, args)}
-        # An output tensor that is kept as an attribute is saved too, so that it has its gradient, as in PyTorch.
-        kept = {name: x for name, x in vars(context).items() if isinstance(x, Tensor) and id(x) in positions}
         self.saved: list[Any] | None = [
             (var_of(x), positions.get(id(x))) if isinstance(x, _ARRAYS) else (x, None) for x in context.saved_tensors
         ]
-        self.kept = {name: (var_of(x).data, positions[id(x)]) for name, x in kept.items()}
+        # An output tensor that is kept as an attribute is saved too, so that it has its gradient, as in PyTorch.
+        self.kept = {
+            name: (var_of(x).data, positions[id(x)])
+            for name, x in vars(context).items()
+            if id(x) in positions and isinstance(x, Tensor)
+        }
         self.unconnected = unconnected  # the attributes that may depend on the inputs without the tape's knowing
         self.inputs = [x for x in inputs if x and x.edge] if self.unconnected else []
         context.saved_tensors = ()
@@ -239,17 +248,19 @@ def traceable(function: _Class) -> _Class:
 def _check_methods(function: type[Function]) -> None:
     for name in ("forward", "backward"):
         # This runs on every call, where `inspect.getattr_static` would be several times slower.
-        method = next(vars(base)[name] for base in function.__mro__ if name in vars(base))
-        if not isinstance(method, staticmethod):
+        for base in function.__mro__:
+            if name in vars(base):
+                break
+        if not isinstance(vars(base)[name], staticmethod):
             raise TypeError(f"{function.__name__}.{name} must be a static method")
 
 
 def _among(value: Any, values: Sequence[Any]) -> bool:
-    return any(value is each for each in values)
+    return id(value) in map(id, values)
 
 
 def _check_writes(name: str, before: list[tuple[Tensor, Var]], dirty: Sequence[Any], results: list[Any]) -> None:
-    if not all(_among(x, [tensor for tensor, _ in before]) and _among(x, results) for x in dirty):
+    if dirty and not all(_among(x, [tensor for tensor, _ in before]) and _among(x, results) for x in dirty):
         raise GradientError(f"{name}.forward may mark as dirty only tensors that it was given and that it returns")
     storages = [sharing.storage for x in dirty if (sharing := local(x)._sharing)]
     for tensor, var in before:
@@ -274,15 +285,16 @@ def _apply_outside(batcher: Batcher, function: type[Function], args: Sequence[An
 
 def _apply(function: type[Function], args: Sequence[Any]) -> Any:
     before = [(x, read(x)) for x in args if isinstance(x, Tensor)]
-    context = Context(tuple(GRAD_ENABLED.get() and isinstance(x, Tensor) and x.requires_grad for x in args))
+    context = Context(tuple([GRAD_ENABLED.get() and isinstance(x, Tensor) and x.requires_grad for x in args]))
     is_recorded = any(context.needs_input_grad)
-    with no_grad(), WatchedForward(function.forward, tuple(args), is_recorded) as watched:
+    with WatchedForward(function.forward, tuple(args), is_recorded) as watched:
         returned = function.forward(context, *args)
     results = list(returned) if isinstance(returned, tuple) else [returned]
     results = [np.asarray(x) if isinstance(x, float) else x for x in results]
     dirty = vars(context).pop("_dirty", ())
     _check_writes(function.__name__, before, dirty, results)
-    unconnected = watched.unconnected(_besides_results(context, results)) if is_recorded else set()
+    needs_judging = is_recorded and not _holds_only(context, (*args, *results))
+    unconnected = watched.unconnected(_besides_results(context, results)) if needs_judging else set()
     node, datas = _linked(function, context, args, results, dirty, unconnected)
     for index, data in datas.items():
         var = node.output(data, index) if node else stopped(data)

@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 
 from stagejit.eager.constants import CONSTANTS, Constants
-from stagejit.eager.context import TRACER
+from stagejit.eager.context import GRAD_ENABLED, TRACER
 from stagejit.eager.conversions import CONVERTED
 from stagejit.eager.handle import read
 from stagejit.eager.tape import Var
@@ -23,6 +23,7 @@ from stagejit.modes import Mode
 from stagejit.trees import flatten
 
 _NEVER_VARIES = int | str | bytes | slice | range | type | np.dtype | np.ufunc | ModuleType | type(...) | None
+_COMMONLY_NAMED = {type(None), int, str, ModuleType, type}  # of those, the ones worth a quick test by exact type
 _DEEPEST_SEARCH = 6  # of containers and objects within each other, which may form a cycle
 _COLLECTIONS = (list, tuple, deque, set, frozenset)
 _SIZED = (dict, *_COLLECTIONS)
@@ -46,11 +47,14 @@ def _in_slots(value: Any) -> Iterator[Any]:
 
 
 def _named_by(function: Any) -> list[Any]:
-    """Its literals, and the present values of the outer variables that it names."""
+    """Its literals, and the present values of the outer variables that it names, but for some that never vary."""
     if not isinstance(function, FunctionType):
         return []
     code = function.__code__
-    return [*code.co_consts, *map(function.__globals__.get, code.co_names), *_closed_over(function)]
+    named = [*code.co_consts, *map(function.__globals__.get, code.co_names)]
+    if code.co_freevars:
+        named += _closed_over(function)
+    return [x for x in named if type(x) not in _COMMONLY_NAMED]
 
 
 def _held_by(value: Any) -> list[Any]:
@@ -78,8 +82,8 @@ def _sample(array: np.ndarray) -> bytes:
     return np.asarray(array).flat[:: array.size // _SAMPLES + 1].tobytes()
 
 
-class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS)):
-    """Watches one call of a forward, in a `with` block, and then judges what the call left on its context."""
+class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
+    """Watches one call of a forward, in a `with` block without gradients, and then judges what it left on `ctx`."""
 
     def __init__(self, forward: Callable[..., Any], args: tuple[Any, ...], is_recorded: bool) -> None:
         # Within another forward, a conversion counts for that one too.
@@ -92,7 +96,8 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS)):
             self._note_earlier(forward, args, self._constants)
 
     def _note_earlier(self, forward: Callable[..., Any], args: tuple[Any, ...], constants: Constants) -> None:
-        given, others, contents = flatten(args)[0], _named_by(forward), self._earlier_contents
+        given = [leaf for x in args for leaf in ((x,) if type(x) is Tensor else flatten(x)[0])]
+        others, contents = _named_by(forward), self._earlier_contents
         for holder in filter(_is_small_holder, given + others):
             contents[id(holder)] = held = _held_by(holder)
             others += [x for x in held if x is not _UNSEEN]
@@ -116,6 +121,7 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS)):
     def _switch(self) -> None:
         CONVERTED.set(self._converted)
         CONSTANTS.set(self._constants)
+        GRAD_ENABLED.set(False)
 
     def unconnected(self, attributes: Mapping[str, Any]) -> set[str]:
         """The names of those that may hold what the forward computed from its inputs, without a gradient."""
