@@ -274,6 +274,20 @@ def test_an_argument_that_only_counts_its_calls_is_silent():
     assert grad(grad(lambda x: cube(x, solver)))(8.0) == 48
 
 
+def test_a_tensor_that_an_earlier_vmap_left_in_a_variable_or_a_log_does_no_harm():
+    last, log = None, []
+
+    def forward(ctx, x):
+        nonlocal last
+        log.append(last := x**3)
+        ctx.x, ctx.log = x, log
+        return x**3
+
+    cube = function(forward, lambda ctx, g: 3 * g * ctx.x**2, is_traceable=True)
+    vmap(cube)(np.ones(2))
+    assert grad(grad(cube))(8.0) == 48
+
+
 def test_an_input_is_not_taken_for_a_constant_because_it_is_also_given_detached():
     def forward(ctx, a, _):
         ctx.u = np.cbrt(a)

@@ -19,6 +19,7 @@ from stagejit.eager.conversions import CONVERTED
 from stagejit.eager.handle import read
 from stagejit.eager.tape import Var
 from stagejit.eager.tensor import Tensor
+from stagejit.errors import TracingError
 from stagejit.modes import Mode
 from stagejit.trees import flatten
 
@@ -70,7 +71,7 @@ def _held_by(value: Any) -> list[Any]:
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     attributes = list(vars(value).values()) if hasattr(value, "__dict__") else [_UNSEEN]
-    return [*attributes, *_in_slots(value)] if hasattr(value, "__slots__") else attributes
+    return [*attributes, *_in_slots(value)] if hasattr(type(value), "__slots__") else attributes
 
 
 def _is_small_holder(value: Any) -> bool:
@@ -79,7 +80,15 @@ def _is_small_holder(value: Any) -> bool:
 
 
 def _sample(array: np.ndarray) -> bytes:
-    return np.asarray(array).flat[:: array.size // _SAMPLES + 1].tobytes()
+    return np.asarray(array).flat[:: array.size // _SAMPLES + 1].tobytes() if array.dtype.kind in "fc" else b""
+
+
+def _var_or_none(tensor: Tensor) -> Var | None:
+    """None for one that escaped from an earlier trace or `vmap`, as into a log. No backward can use it."""
+    try:
+        return read(tensor)
+    except TracingError:
+        return None
 
 
 class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
@@ -104,8 +113,8 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
         # In a trace, reading a tensor that the forward may not use would capture it.
         readable, varying, found = given if TRACER.get() else given + others, set(), []
         for value in readable:
-            if isinstance(value, Tensor):
-                data, edge = read(value)
+            if isinstance(value, Tensor) and (var := _var_or_none(value)):
+                data, edge = var
                 contents[id(value)] = data
                 if edge:
                     varying.add(id(data))
@@ -132,9 +141,9 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
         if isinstance(value, _NEVER_VARIES) or (id(value) in self._earlier_values and not self._was_written(value)):
             return False
         if isinstance(value, Tensor):
-            data, edge = read(value)
-            is_constant = not self._converted and data in (self._constants or ())
-            return data.dtype.kind == "f" and edge is None and not is_constant
+            if (var := _var_or_none(value)) is None or var.edge or var.dtype.kind != "f":
+                return False
+            return bool(self._converted) or var.data not in (self._constants or ())
         if isinstance(value, np.ndarray | np.generic):
             return bool(self._converted) and value.dtype.kind not in "biuSU"
         if value is _UNSEEN or not depth:
