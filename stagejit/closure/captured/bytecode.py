@@ -22,6 +22,7 @@ APPENDS = ("append", "extend", "appendleft", "add")
 # These take attributes from their first argument by names that the caller's code needn't spell out.
 REFLECTING_CALLS = ("getattr", "hasattr", "vars", "dir")
 _REFLECTING_NAMES = ("__getattribute__", "__getstate__", "attrgetter", "methodcaller", "dumps")
+_FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
 Operand = tuple[str, ...]  # a variable and a path of attributes, or nothing where only running the code would tell
 
 
@@ -69,7 +70,8 @@ class Reads(NamedTuple):
     stored_attributes: frozenset[str]
     lookups: dict[int, Lookup]  # by the position of the call among the steps
     reflected: frozenset[Operand]  # whose attributes it takes in some other way, without naming them
-    compared: frozenset[Operand]  # by `==`, or turned into text
+    compared: frozenset[Operand]  # by `==`, or turned into text by a call
+    formatted: dict[int, Operand]  # the fields of f-strings, by the offset of the step that makes the text
     identified: frozenset[Operand]  # compared by `is`
     reads_any_global: bool
     imports: frozenset[str]  # each module that a statement may name, with a dot for each relative level
@@ -248,6 +250,7 @@ def reads_of(function_code: CodeType) -> Reads:
     lookups: dict[int, Lookup] = {}
     reflected: set[Operand] = set()
     compared: set[Operand] = set()
+    formatted: dict[int, Operand] = {}
     imports: set[str] = set()
     lines: dict[str, int] = {}
     identified: set[Operand] = set()
@@ -266,6 +269,9 @@ def reads_of(function_code: CodeType) -> Reads:
                 imports.update(_imports(code, at))
             elif kind == "COMPARE_OP" and name in ("==", "!="):
                 compared.add(_operand(_path_before(code, at)))
+            elif kind in _FORMATS:
+                has_specification = code[at - 1].name == "LOAD_CONST"
+                formatted[code[at].offset] = _operand(_path_before(code, at - has_specification))
             elif kind == "IS_OP":
                 identified.add(_operand(_path_before(code, at)))
             elif kind == "MATCH_CLASS":
@@ -284,7 +290,7 @@ def reads_of(function_code: CodeType) -> Reads:
                 lookups[call] = Lookup(_operand(arguments[0]), _text(attribute) or _operand(attribute))
             else:
                 reflected.add(())
-        elif kind in _GLOBAL_LOADS and name in ("repr", "str"):
+        elif kind in _GLOBAL_LOADS and name in ("repr", "str", "ascii", "format"):
             compared.update(map(_operand, _arguments(code, at)))
         elif name == "__dict__":
             reflected.add(_fixed_operand(code, _operand_before(code, at)))
@@ -304,6 +310,7 @@ def reads_of(function_code: CodeType) -> Reads:
         lookups,
         frozenset(reflected),
         frozenset(compared - {()}),
+        formatted,
         frozenset(identified - {()}),
         reads_any_global,
         frozenset(imports),

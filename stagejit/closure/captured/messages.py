@@ -43,6 +43,14 @@ def _is_message(code: Sequence[Step], call: int) -> bool:
     return not has_branch and (names == ["print"] or is_logging)
 
 
+def is_only_raised(function_code: CodeType, offset: int) -> bool:
+    """Whether the text that is made at `offset` goes straight into the message of a `raise` or an `assert`."""
+    code, end = steps_of(function_code), step_at(function_code, offset)
+    while _is_harmless(code, end):
+        end += 1
+    return code[end].name == "CALL" and code[end + 1].name == "RAISE_VARARGS"
+
+
 def is_only_shown(function_code: CodeType, offset: int) -> bool:
     """Follows the result of the call at `offset` through arithmetic, formats and local variables."""
     if not reads_of(function_code).lines.keys().isdisjoint(("locals", "vars", "eval", "exec")):

@@ -32,7 +32,7 @@ from stagejit.closure.captured.frames import (
 from stagejit.closure.captured.hazards import Hazard, UnguardableError
 from stagejit.closure.captured.holders import is_a
 from stagejit.closure.captured.libraries import Author, author_of_function, author_of_module, forget_authors
-from stagejit.closure.captured.messages import is_only_shown
+from stagejit.closure.captured.messages import is_only_raised, is_only_shown
 from stagejit.closure.captured.search import Search
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.errors import user_line
@@ -54,6 +54,14 @@ def _environment_variable(name: str) -> Callable[[Any], Any]:
 def _builtins_of(function: Any) -> dict[str, Any]:
     """mypy forgets that a function has this attribute whenever it reads its own cache."""
     return function.__builtins__
+
+
+def _reads_a_whole_namespace(frame: FrameType) -> bool:
+    """Whether the function that is starting compares a `SimpleNamespace`, or makes text of one to use as data."""
+    code, reads = frame.f_code, reads_of(frame.f_code)
+    fields = [offset for offset, names in reads.formatted.items() if is_a(value_of(names, frame), SimpleNamespace)]
+    is_compared = any(is_a(value_of(names, frame), SimpleNamespace) for names in reads.compared)
+    return is_compared or not all(is_only_shown(code, offset) or is_only_raised(code, offset) for offset in fields)
 
 
 class Observer:
@@ -311,7 +319,7 @@ class Observer:
             self._find_cells(frame)
         for names in reads.reflected:
             self._attributes.reflect(value_of(names, frame))
-        if any(is_a(value_of(names, frame), SimpleNamespace) for names in reads.compared):
+        if _reads_a_whole_namespace(frame):
             self._attributes.reflect(SimpleNamespace)  # whose `==` and `repr` read all its attributes, in C
         if any(is_a(value_of(names, frame), (list, dict, set, np.ndarray)) for names in reads.identified):
             self._identifies_containers = True
