@@ -263,6 +263,19 @@ def test_an_outer_dict_in_which_the_forward_leaves_its_solution_is_no_constant()
         grad(grad(function(forward, lambda ctx, g: g / (3 * ctx.cache["root"] ** 2))))(8.0)
 
 
+def test_a_solution_that_an_earlier_call_cached_is_no_constant():
+    cache = {}
+
+    def forward(ctx, a):
+        ctx.u = cache.setdefault(a.item(), solved(a))
+        return ctx.u
+
+    root = function(forward, from_attribute)
+    root(sj.tensor(8.0))
+    with pytest.warns(RuntimeWarning, match="ctx.u"):
+        grad(grad(root))(8.0)
+
+
 def test_an_argument_that_only_counts_its_calls_is_silent():
     def forward(ctx, x, solver):
         solver.calls += 1

@@ -106,12 +106,16 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
 
     def _note_earlier(self, forward: Callable[..., Any], args: tuple[Any, ...], constants: Constants) -> None:
         given = [leaf for x in args for leaf in ((x,) if type(x) is Tensor else flatten(x)[0])]
-        others, contents = _named_by(forward), self._earlier_contents
-        for holder in filter(_is_small_holder, given + others):
+        named, contents = _named_by(forward), self._earlier_contents
+        given_ids, members = set(map(id, given)), []
+        for holder in filter(_is_small_holder, given + named):
             contents[id(holder)] = held = _held_by(holder)
-            others += [x for x in held if x is not _UNSEEN]
+            if id(holder) in given_ids:
+                named += [x for x in held if x is not _UNSEEN]
+            else:  # what a global holds may be the cached result of an earlier call, so it is no constant
+                members += held
         # In a trace, reading a tensor that the forward may not use would capture it.
-        readable, varying, found = given if TRACER.get() else given + others, set(), []
+        readable, varying, found = given if TRACER.get() else given + named + members, set(), []
         for value in readable:
             if isinstance(value, Tensor) and (var := _var_or_none(value)):
                 data, edge = var
@@ -125,7 +129,7 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
         for data in found:
             if id(data) not in varying:  # a detached tensor has the same data
                 constants.add(data)
-        self._earlier_values = {id(x): x for x in given + others}
+        self._earlier_values = {id(x): x for x in given + named}
 
     def _switch(self) -> None:
         CONVERTED.set(self._converted)
