@@ -27,6 +27,10 @@ def _is_harmless(code: Sequence[Step], at: int) -> bool:
     return step.name.startswith(_HARMLESS_STEPS) and not (step.name == "BINARY_OP" and step.value.endswith("="))
 
 
+def _past_harmless_steps(code: Sequence[Step], start: int) -> int:
+    return next(at for at in range(start, len(code)) if not _is_harmless(code, at))
+
+
 def _is_message(code: Sequence[Step], call: int) -> bool:
     """Whether the call is a statement that prints or logs."""
     if not code[call].name.startswith("CALL") or code[call + 1].name != "POP_TOP":
@@ -45,9 +49,8 @@ def _is_message(code: Sequence[Step], call: int) -> bool:
 
 def is_only_raised(function_code: CodeType, offset: int) -> bool:
     """Whether the text that is made at `offset` goes straight into the message of a `raise` or an `assert`."""
-    code, end = steps_of(function_code), step_at(function_code, offset)
-    while _is_harmless(code, end):
-        end += 1
+    code = steps_of(function_code)
+    end = _past_harmless_steps(code, step_at(function_code, offset))
     return code[end].name == "CALL" and code[end + 1].name == "RAISE_VARARGS"
 
 
@@ -58,9 +61,7 @@ def is_only_shown(function_code: CodeType, offset: int) -> bool:
     code = steps_of(function_code)
     sources, variables = [step_at(function_code, offset)], set()
     while sources:
-        end = sources.pop() + 1
-        while _is_harmless(code, end):
-            end += 1
+        end = _past_harmless_steps(code, sources.pop() + 1)
         step = code[end]
         if step.name == "STORE_FAST" and not code[end + 1].name.startswith("STORE_"):
             if step.value not in variables:
