@@ -1,6 +1,7 @@
 """A compiler for NumPy code that differentiates its own gradients."""
 
 from stagejit import func, interop, nn, optim, random, special, testing
+from stagejit import numpy_api as _numpy_api  # noqa: F401  (importing it makes NumPy's functions take tensors)
 from stagejit.backends.counters import counters
 from stagejit.backends.cpu.threads import get_num_threads, set_num_threads
 from stagejit.closure.compile import compile

@@ -13,10 +13,10 @@ import numpy as np
 from stagejit.eager.batcher import Batcher
 from stagejit.eager.context import TRACER, running_trace
 from stagejit.eager.dynamic import Dynamic, as_size, current
-from stagejit.eager.numpy_api.shapes import as_sizes
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, as_supported_array, shape_of, wrap
 from stagejit.ir.types import Shape, broadcast_shapes
+from stagejit.numpy_api.shapes import as_sizes
 from stagejit.tracing.records import NeedsEagerError
 from stagejit.tracing.tracer import Tracer
 

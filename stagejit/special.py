@@ -11,12 +11,12 @@ import numpy as np
 import scipy.special
 from scipy.special import digamma, erf, erfc, expit, gammaln, log_expit, logit, ndtr, xlog1py, xlogy
 
-from stagejit.eager.numpy_api.arguments import as_array, floating, holds_tensor
-from stagejit.eager.numpy_api.special import log_sum_exp
-from stagejit.eager.numpy_api.ufuncs import applied, promoted, tensors_of, weak_operand, where
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import UnsupportedError
 from stagejit.modes import errstate
+from stagejit.numpy_api.arguments import as_array, floating, holds_tensor
+from stagejit.numpy_api.special import log_sum_exp
+from stagejit.numpy_api.ufuncs import applied, promoted, tensors_of, weak_operand, where
 from stagejit.ops import gamma
 from stagejit.ops.elementwise import checked_order
 from stagejit.ops.transcendental import gap

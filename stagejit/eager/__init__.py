@@ -1,5 +1,1 @@
-"""`Tensor`, the tape, and the NumPy functions that reach them."""
-
-from stagejit.eager import numpy_api
-
-__all__ = ["numpy_api"]
+"""`Tensor` and the autograd tape."""

@@ -7,13 +7,13 @@ import numpy as np
 
 from stagejit.eager.dynamic import as_size
 from stagejit.eager.handle import Step
-from stagejit.eager.numpy_api.matrices import diagonal_steps
-from stagejit.eager.numpy_api.shapes import view
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import operand, shape_of, wrap
 from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require
 from stagejit.ir.layout import Span, Window, along
 from stagejit.ir.types import FLOAT64, Type
+from stagejit.numpy_api.matrices import diagonal_steps
+from stagejit.numpy_api.shapes import view
 from stagejit.ops.movement import pad, slice_
 from stagejit.ops.shaping import reshape
 

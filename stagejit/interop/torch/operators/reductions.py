@@ -8,11 +8,11 @@ import numpy as np
 
 from stagejit import special
 from stagejit.eager.dynamic import for_user
-from stagejit.eager.numpy_api.ufuncs import with_cusp
 from stagejit.eager.tensor import shape_of
 from stagejit.interop.torch.operators.pointwise import pointwise, scaled
 from stagejit.interop.torch.operators.table import cast, lowers, positions, require, with_flat_slope
 from stagejit.ir.types import Type
+from stagejit.numpy_api.ufuncs import with_cusp
 
 
 def _axes(x: Any, dims: Any) -> tuple[int, ...] | None:

@@ -13,11 +13,11 @@ from torch._decomp import decomposition_table
 
 from stagejit.eager.context import TRACER
 from stagejit.eager.dynamic import for_user
-from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
 from stagejit.eager.tape import new_var, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.ir.types import Type
+from stagejit.numpy_api.ufuncs import as_dtype, weak_operand
 from stagejit.ops.shaping import broadcast
 
 _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")

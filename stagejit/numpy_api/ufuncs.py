@@ -10,7 +10,6 @@ import numpy as np
 from stagejit.devices import HOST
 from stagejit.eager.dynamic import Dynamic, current
 from stagejit.eager.handle import read_in_mode
-from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.placement import device_name, placed_like
 from stagejit.eager.tape import Var, owned, record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, number_as, operand, wrap
@@ -18,6 +17,7 @@ from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import PRIMITIVES, Family, Primitive
 from stagejit.ir.types import BOOL, DTYPES, FLOAT64, supported
 from stagejit.modes import errstate
+from stagejit.numpy_api.registry import implements
 from stagejit.ops import arithmetic as ops
 from stagejit.ops import transcendental
 from stagejit.ops.cusp import VALUE, cusp, gate_of

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from stagejit.eager.handle import Step
-from stagejit.eager.numpy_api.arguments import as_array, positions
-from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.numpy_api.shapes import as_sizes, read_only, view
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.ir.layout import Span, whole
 from stagejit.ir.types import Shape
+from stagejit.numpy_api.arguments import as_array, positions
+from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.shapes import as_sizes, read_only, view
 from stagejit.ops.movement import pad, slice_, transpose
 from stagejit.ops.shaping import reshape
 

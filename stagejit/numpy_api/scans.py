@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.numpy_api.arguments import stored
-from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.numpy_api.taking import with_axis
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, converted, operand, wrap
 from stagejit.ir.primitive import Primitive
 from stagejit.ir.types import supported
+from stagejit.numpy_api.arguments import stored
+from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.taking import with_axis
 from stagejit.ops.movement import transpose
 from stagejit.ops.sequences import cumprod, cumsum
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from stagejit.eager.numpy_api.arguments import as_array, positions, positions_along, stored
-from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.primitive import Primitive
 from stagejit.ir.types import BOOL, FLOAT64, INT64, supported
+from stagejit.numpy_api.arguments import as_array, positions, positions_along, stored
+from stagejit.numpy_api.registry import implements
 from stagejit.ops.arithmetic import copy
 from stagejit.ops.reductions import max_, min_, prod
 from stagejit.ops.shaping import reshaped, sum_

@@ -11,13 +11,13 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from stagejit.eager.conversions import unsupported
 from stagejit.eager.dynamic import current
-from stagejit.eager.numpy_api.arguments import stored
-from stagejit.eager.numpy_api.registry import implements, require_default
-from stagejit.eager.numpy_api.special import log_sum_exp
-from stagejit.eager.numpy_api.ufuncs import as_dtype, given_dtype, tensors_of, weak_operand, where
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, operand, store
 from stagejit.ir.types import BOOL, supported
 from stagejit.modes import errstate
+from stagejit.numpy_api.arguments import stored
+from stagejit.numpy_api.registry import implements, require_default
+from stagejit.numpy_api.special import log_sum_exp
+from stagejit.numpy_api.ufuncs import as_dtype, given_dtype, tensors_of, weak_operand, where
 
 
 def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.dynamic import Dynamic, as_size
-from stagejit.eager.numpy_api.arguments import anywhere, as_array, check_cast, holds_tensor, known, positions
-from stagejit.eager.numpy_api.assignment import value_for
-from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.numpy_api.shapes import as_sizes
 from stagejit.eager.placement import on_device, placed_like
 from stagejit.eager.tape import owned, record
 from stagejit.eager.tensor import Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.types import supported
+from stagejit.numpy_api.arguments import anywhere, as_array, check_cast, holds_tensor, known, positions
+from stagejit.numpy_api.assignment import value_for
+from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.shapes import as_sizes
 from stagejit.ops.arithmetic import copy
 from stagejit.ops.movement import transpose
 from stagejit.ops.shaping import broadcast

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from stagejit.eager.numpy_api.arguments import anywhere, as_array, as_tensor, floating
-from stagejit.eager.numpy_api.registry import implements, require_default
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import UnsupportedError
 from stagejit.ir.types import FLOAT64
+from stagejit.numpy_api.arguments import anywhere, as_array, as_tensor, floating
+from stagejit.numpy_api.registry import implements, require_default
 
 _EPSILON = float(np.finfo(FLOAT64).eps)
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from stagejit.eager.numpy_api.arguments import floating
-from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.numpy_api.ufuncs import with_cusp
 from stagejit.eager.tensor import Tensor
 from stagejit.ir.types import FLOAT64
+from stagejit.numpy_api.arguments import floating
+from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.ufuncs import with_cusp
 
 _Axes = tuple[int, ...]
 

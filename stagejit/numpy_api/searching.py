@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.numpy_api.arguments import array_operand, as_array, as_tensor
-from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.ir.types import FLOAT64
+from stagejit.numpy_api.arguments import array_operand, as_array, as_tensor
+from stagejit.numpy_api.registry import implements
 from stagejit.ops import sequences
 from stagejit.ops.shaping import reshaped
 

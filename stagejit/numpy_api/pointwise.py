@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.numpy_api.arguments import stored
-from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.numpy_api.ufuncs import applied, is_beyond, promoted, tensors_of, weak_operand, where
 from stagejit.eager.tensor import Tensor, operand
 from stagejit.ir.types import BOOL
 from stagejit.modes import errstate
+from stagejit.numpy_api.arguments import stored
+from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.ufuncs import applied, is_beyond, promoted, tensors_of, weak_operand, where
 from stagejit.ops.transcendental import sinc
 
 

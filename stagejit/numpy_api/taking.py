@@ -8,14 +8,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from stagejit.eager.dynamic import for_user
-from stagejit.eager.numpy_api.arguments import anywhere, as_array, as_tensor, known, positions_along, stored
-from stagejit.eager.numpy_api.assignment import plain
-from stagejit.eager.numpy_api.indexing import getitem, index_array
-from stagejit.eager.numpy_api.registry import implements, require_default
-from stagejit.eager.numpy_api.shapes import as_sizes
-from stagejit.eager.numpy_api.ufuncs import where
 from stagejit.eager.tensor import Tensor, shape_of
 from stagejit.ir.types import INT64
+from stagejit.numpy_api.arguments import anywhere, as_array, as_tensor, known, positions_along, stored
+from stagejit.numpy_api.assignment import plain
+from stagejit.numpy_api.indexing import getitem, index_array
+from stagejit.numpy_api.registry import implements, require_default
+from stagejit.numpy_api.shapes import as_sizes
+from stagejit.numpy_api.ufuncs import where
 
 
 def with_axis(a: Any, axis: int | None) -> tuple[Any, int]:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from stagejit.eager.numpy_api.arguments import as_array, floating, stored
-from stagejit.eager.numpy_api.registry import implements
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.types import FLOAT64, Shape, broadcast_shapes
+from stagejit.numpy_api.arguments import as_array, floating, stored
+from stagejit.numpy_api.registry import implements
 from stagejit.ops import eigen
 from stagejit.ops import linalg as ops
 from stagejit.ops.arithmetic import stop_gradient

@@ -11,14 +11,14 @@ import numpy as np
 import opt_einsum
 
 from stagejit.eager.handle import Step, follow
-from stagejit.eager.numpy_api.arguments import as_array, check_cast, stored
-from stagejit.eager.numpy_api.matrices import diagonal_steps
-from stagejit.eager.numpy_api.registry import implements, require_default
-from stagejit.eager.numpy_api.shapes import view
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.sizes import estimate
 from stagejit.ir.types import INT64, Shape, supported
+from stagejit.numpy_api.arguments import as_array, check_cast, stored
+from stagejit.numpy_api.matrices import diagonal_steps
+from stagejit.numpy_api.registry import implements, require_default
+from stagejit.numpy_api.shapes import view
 from stagejit.ops.arithmetic import copy, mul
 from stagejit.ops.contraction import matmul
 from stagejit.ops.movement import permuted, transpose

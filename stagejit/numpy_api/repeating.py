@@ -10,14 +10,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from stagejit.eager.handle import Step
-from stagejit.eager.numpy_api.arguments import as_array, as_tensor, known, sliced
-from stagejit.eager.numpy_api.registry import implements, require_default
-from stagejit.eager.numpy_api.shapes import as_sizes, read_only, span_of, view
-from stagejit.eager.numpy_api.taking import take, with_axis
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.ir.layout import Span, along
 from stagejit.ir.types import Shape, with_rank
+from stagejit.numpy_api.arguments import as_array, as_tensor, known, sliced
+from stagejit.numpy_api.registry import implements, require_default
+from stagejit.numpy_api.shapes import as_sizes, read_only, span_of, view
+from stagejit.numpy_api.taking import take, with_axis
 from stagejit.ops.movement import pad, slice_, transpose
 from stagejit.ops.shaping import broadcast, reshape, reshaped
 

@@ -11,13 +11,13 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.dynamic import as_size
 from stagejit.eager.handle import Step, follow, is_contiguous, local, read, read_in_mode, share, steps_copy
-from stagejit.eager.numpy_api.arguments import as_array
-from stagejit.eager.numpy_api.registry import implements, require_default
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.ir.layout import Span
 from stagejit.ir.sizes import Size
 from stagejit.ir.types import Shape, broadcast_shapes
+from stagejit.numpy_api.arguments import as_array
+from stagejit.numpy_api.registry import implements, require_default
 from stagejit.ops import movement, shaping
 
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from stagejit.eager.dynamic import Dynamic, as_size, for_user
 from stagejit.eager.handle import Step, follow
-from stagejit.eager.numpy_api.arguments import as_array, holds_tensor, known, positions
-from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.numpy_api.shapes import span_of, view
 from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.layout import Span, whole, window_shape
 from stagejit.ir.sizes import Size
 from stagejit.ir.types import INT64, Shape, broadcast_shapes
+from stagejit.numpy_api.arguments import as_array, holds_tensor, known, positions
+from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.shapes import span_of, view
 from stagejit.ops.arithmetic import add, mul
 from stagejit.ops.indexing import gather
 from stagejit.ops.movement import permuted, slice_

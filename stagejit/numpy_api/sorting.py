@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from stagejit.eager.numpy_api.arguments import as_array, as_tensor, known, stored
-from stagejit.eager.numpy_api.registry import implements, require_default
-from stagejit.eager.numpy_api.scans import along_axis
-from stagejit.eager.numpy_api.taking import with_axis
 from stagejit.eager.tensor import Tensor, operand
 from stagejit.ir.types import FLOAT64, INT64
+from stagejit.numpy_api.arguments import as_array, as_tensor, known, stored
+from stagejit.numpy_api.registry import implements, require_default
+from stagejit.numpy_api.scans import along_axis
+from stagejit.numpy_api.taking import with_axis
 from stagejit.ops import sequences
 
 # By method, where a quantile is read, from its fractional position among the sorted elements.

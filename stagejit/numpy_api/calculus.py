@@ -7,9 +7,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from stagejit.eager.numpy_api.arguments import as_array, floating, sliced
-from stagejit.eager.numpy_api.registry import implements
 from stagejit.errors import UnsupportedError
+from stagejit.numpy_api.arguments import as_array, floating, sliced
+from stagejit.numpy_api.registry import implements
 
 
 @implements(np.diff)

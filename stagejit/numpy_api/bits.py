@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.numpy_api.ufuncs import applied, composed, where
 from stagejit.eager.tensor import Tensor
+from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.ufuncs import applied, composed, where
 from stagejit.ops.arithmetic import overwrite
 from stagejit.ops.bits import bitcast, unsigned
 

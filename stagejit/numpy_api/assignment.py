@@ -10,16 +10,16 @@ import numpy as np
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.conversions import array_cuts_gradient
 from stagejit.eager.handle import put, read, write
-from stagejit.eager.numpy_api.arguments import anywhere, as_array, as_tensor, check_cast, holds_tensor, known, positions
-from stagejit.eager.numpy_api.indexing import Selection, flat_index, select, table_of
-from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.numpy_api.ufuncs import as_dtype, weak_operand
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import owned, record, stopped
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import Primitive
 from stagejit.ir.types import Shape
+from stagejit.numpy_api.arguments import anywhere, as_array, as_tensor, check_cast, holds_tensor, known, positions
+from stagejit.numpy_api.indexing import Selection, flat_index, select, table_of
+from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.ufuncs import as_dtype, weak_operand
 from stagejit.ops.arithmetic import add, copy, less, overwrite, sub, where
 from stagejit.ops.indexing import gather, scatter_add, scatter_max
 from stagejit.ops.movement import inverse, permuted

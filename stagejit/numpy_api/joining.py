@@ -10,14 +10,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from stagejit.eager.handle import Step
-from stagejit.eager.numpy_api.arguments import array_operand, as_array, check_cast, known, sliced, stored
-from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.numpy_api.shapes import span_of, view
-from stagejit.eager.numpy_api.taking import take, with_axis
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, converted, shape_of, wrap
 from stagejit.ir.layout import along
 from stagejit.ir.types import Shape, supported, with_rank
+from stagejit.numpy_api.arguments import array_operand, as_array, check_cast, known, sliced, stored
+from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.shapes import span_of, view
+from stagejit.numpy_api.taking import take, with_axis
 from stagejit.ops.movement import concatenate, slice_
 from stagejit.ops.shaping import reshaped
 

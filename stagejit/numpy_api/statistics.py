@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from stagejit.eager.numpy_api import reductions
-from stagejit.eager.numpy_api.arguments import anywhere, as_array, stored
-from stagejit.eager.numpy_api.norms import power_off_zero
-from stagejit.eager.numpy_api.reductions import count_of, divided, masked
-from stagejit.eager.numpy_api.registry import implements
-from stagejit.eager.numpy_api.ufuncs import with_cusp
 from stagejit.eager.tensor import Tensor, shape_of
+from stagejit.numpy_api import reductions
+from stagejit.numpy_api.arguments import anywhere, as_array, stored
+from stagejit.numpy_api.norms import power_off_zero
+from stagejit.numpy_api.reductions import count_of, divided, masked
+from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.ufuncs import with_cusp
 
 
 def _root(variance: Any, deviations: Any) -> Any:

@@ -13,11 +13,11 @@ import numpy as np
 from stagejit.eager.constants import CONSTANTS
 from stagejit.eager.context import GRAD_ENABLED, TRACER
 from stagejit.eager.handle import read_in_mode
-from stagejit.eager.numpy_api import reductions, ufuncs  # noqa: F401 - they register the general paths
 from stagejit.eager.tape import PrimitiveNode, new_type, new_var, next_order, record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, wrap
 from stagejit.ir.interpreter import POOLED_ELEMENTS
 from stagejit.ir.primitive import Primitive
+from stagejit.numpy_api import reductions, ufuncs  # noqa: F401 - they register the general paths
 from stagejit.ops import arithmetic
 from stagejit.ops.shaping import sum_
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from stagejit.eager.numpy_api.ufuncs import applied, as_dtype, given_dtype, tensors_of, weak_operand, where
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, converted, operand, wrap
 from stagejit.ir.primitive import Primitive
 from stagejit.modes import errstate
+from stagejit.numpy_api.ufuncs import applied, as_dtype, given_dtype, tensors_of, weak_operand, where
 from stagejit.ops import gamma, transcendental
 
 
