@@ -49,7 +49,7 @@ def spilled_bytes(schedule: Schedule, architecture: str) -> int:
 
 def main() -> None:
     args = parse_arguments(workload_parser(__doc__, source="gpu"))
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "cuda"))
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "backends" / "cuda"))
     if reason := import_module("fake_cupy").install():
         sys.exit(reason)
     print(f"{'workload':10} {'card':6} {'no tiles':>9} {'tiles':>6} {'shared KiB':>11} {'spilled B':>10}")

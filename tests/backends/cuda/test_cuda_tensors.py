@@ -18,7 +18,7 @@ import stagejit as sj
 from stagejit.errors import DeviceError
 
 cupy = fake_cupy.needed()
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 def network(x, w):
@@ -192,7 +192,7 @@ def test_asking_without_cupy_or_a_device_says_what_to_install():
 def test_the_benchmark_checks_its_contestants_and_counts_their_launches(tmp_path):
     """Each contestant has a process of its own, so the stand-in is installed as each one starts."""
     (tmp_path / "sitecustomize.py").write_text("import fake_cupy; fake_cupy.install()")
-    path = os.pathsep.join(map(str, [tmp_path, ROOT, ROOT / "tests" / "cuda"]))
+    path = os.pathsep.join(map(str, [tmp_path, ROOT, ROOT / "tests" / "backends" / "cuda"]))
     command = [sys.executable, ROOT / "benchmarks" / "gpu.py", "--json", tmp_path / "gpu.json", "--rounds", "1"]
     command += ["--workloads", "chain_8", "--scales", "2", "--contestants", "sj-whole", "sj-untiled", "sj-eager"]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)

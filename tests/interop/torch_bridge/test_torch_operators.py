@@ -103,7 +103,7 @@ IMAGES = """
 
 
 def test_the_docs_list_every_operator():
-    page = (Path(__file__).parents[2] / "docs" / "torch.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "torch.md").read_text()
     listed = set(re.findall(r"`(\w+)`", page.partition("## Operators")[2].partition("\n## ")[0].partition("| ---")[2]))
     names = {op.__name__.partition(".")[0] for op in [*LOWERINGS, *DECOMPOSITIONS]}
     assert listed == {name for name in names if not name.endswith("_")}

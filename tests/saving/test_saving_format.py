@@ -24,7 +24,7 @@ from stagejit.tracing.records import Traced
 hypothesis = pytest.importorskip("hypothesis")
 given, settings, st = hypothesis.given, hypothesis.settings, hypothesis.strategies
 
-GOOD = (Path(__file__).parent / "fixtures" / "version1.sj").read_bytes()
+GOOD = (Path(__file__).parents[1] / "fixtures" / "version1.sj").read_bytes()
 TEXT_END = 28 + int.from_bytes(GOOD[12:20], "little")
 TEXT, DATA = GOOD[28:TEXT_END], GOOD[TEXT_END:-32]
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)

@@ -15,7 +15,7 @@ from jaxlib import _jax
 import stagejit as sj
 from stagejit.eager.handle import read
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import burgers_sharded as example
 
 

@@ -14,7 +14,7 @@ from stagejit.eager.tensor import IMPLEMENTATIONS
 def test_page_is_up_to_date(generator):
     if not hasattr(np, "matvec"):
         pytest.skip("the pages list functions and parameters that came with NumPy 2.2")
-    script = runpy.run_path(Path(__file__).parents[1] / "docs" / generator)
+    script = runpy.run_path(Path(__file__).parents[2] / "docs" / generator)
     assert script["PAGE"].read_text("utf-8") == script["page"](), f"run python docs/{generator}"
 
 

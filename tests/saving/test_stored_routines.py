@@ -8,7 +8,7 @@ from harness import assert_close, hit
 
 import stagejit as sj
 
-FIXTURE = Path(__file__).parent / "fixtures" / "version1_routines.sj"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "version1_routines.sj"
 ARGUMENTS = np.array([[4.0, 1.0, 0.5], [1.0, 3.0, -1.0], [0.5, -1.0, 2.0]]), np.array([0.7, 0.2, 1.9])
 
 

@@ -13,7 +13,7 @@ from harness import assert_close, derivatives, hit, leaf
 import stagejit as sj
 from stagejit import nn, optim
 
-FOLDER = Path(__file__).parent / "fixtures" / "release_0_1_0"
+FOLDER = Path(__file__).parents[1] / "fixtures" / "release_0_1_0"
 
 
 def unpickled(name):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 EXTRAS = {"jax", "cupy", "torch", "ase", "matplotlib", "tqdm", "threadpoolctl"}
 
 SECOND_DERIVATIVE = """

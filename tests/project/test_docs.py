@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from extras import is_installed
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PYTHON_BLOCK = re.compile(r"^( *)```python[^\n]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 EXTRA_IMPORT = re.compile(r"^(?:import|from) (hypothesis|jax|torch)\b", re.MULTILINE)

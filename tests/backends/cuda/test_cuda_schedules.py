@@ -20,7 +20,7 @@ from stagejit.ops.indexing import gather
 
 cupy = fake_cupy.needed()
 pytest.importorskip("resource", reason="the benchmarks measure memory as Unix does")
-sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "benchmarks"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "benchmarks"))
 gpu, launches, measuring, workloads = map(importlib.import_module, ["gpu", "launches", "measuring", "workloads"])
 del sys.path[0]
 executable, schedule = (importlib.import_module(f"stagejit.backends.cupy.{x}") for x in ("executable", "schedule"))

@@ -17,7 +17,7 @@ import stagejit as sj
 image = optional("matplotlib.image")
 pytestmark = needs("matplotlib", "threadpoolctl", "tqdm")
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 EXAMPLE = ROOT / "examples" / "burgers.py"
 PUBLISHED = ROOT.parent / "shared" / "data" / "burgers_shock.mat"
 

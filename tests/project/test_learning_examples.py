@@ -18,8 +18,8 @@ ase, ase_io, morse = map(optional, ["ase", "ase.io", "ase.calculators.morse"])
 image = optional("matplotlib.image")
 pytestmark = needs("ase", "matplotlib", "tqdm")
 
-EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
-MOLECULES = EXAMPLES.parents[1] / "shared" / "data" / "molecules"
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+MOLECULES = EXAMPLES.parents[2] / "shared" / "data" / "molecules"
 
 
 def load(name):

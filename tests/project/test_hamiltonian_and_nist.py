@@ -11,7 +11,7 @@ from extras import needs, optional
 image = optional("matplotlib.image")
 pytestmark = needs("matplotlib", "tqdm")
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 NIST = ROOT.parent / "shared" / "data" / "nist"
 
 

@@ -16,6 +16,7 @@ HERE = Path(__file__).parent
 def outputs_of(*commands, **variables):
     """Runs them side by side."""
     inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    inherited["PYTHONPATH"] = os.pathsep.join(filter(None, [str(HERE.parent), inherited.get("PYTHONPATH")]))
     with ExitStack() as stack:
         processes = []
         for command in commands:

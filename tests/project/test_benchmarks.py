@@ -13,7 +13,7 @@ from extras import needs
 
 import stagejit as sj
 
-BENCHMARKS = Path(__file__).resolve().parents[1] / "benchmarks"
+BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 pytest.importorskip("resource", reason="the benchmarks measure memory as Unix does")

@@ -12,7 +12,7 @@ from harness import assert_close, backends, derivatives, hit, leaf
 import stagejit as sj
 
 Pair = namedtuple("Pair", "first second")
-FIXTURE = Path(__file__).parent / "fixtures" / "version1.sj"
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "version1.sj"
 
 
 def saved(fn):
