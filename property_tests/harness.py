@@ -8,7 +8,7 @@ from typing import Any
 from hypothesis import HealthCheck, Phase, settings
 
 import stagejit as sj
-from stagejit.testing.program import Program, Step, derivatives
+from stagejit.testing.program import GeneratedProgram, Step, derivatives
 from stagejit.testing.writers import small_program
 
 _FUZZ = int(os.environ.get("STAGEJIT_FUZZ") or 0)
@@ -46,7 +46,7 @@ def programs_with(
     raise AssertionError(f"{write.__name__} hardly ever writes {operations}")
 
 
-def live_steps(program: Program) -> list[Step]:
+def live_steps(program: GeneratedProgram) -> list[Step]:
     """The steps of the body that an output depends on."""
     first, live, steps = len(program.leaves) + len(program.prelude), set(program.outputs), []
     for index, step in reversed(list(enumerate(program.body, first))):
@@ -64,19 +64,19 @@ def _hitting(compiled: Any) -> Callable[..., Any]:
     return call
 
 
-def staged(program: Program, by_outputs: bool = False, **options: Any) -> Callable[[], list[sj.Tensor]]:
+def staged(program: GeneratedProgram, by_outputs: bool = False, **options: Any) -> Callable[[], list[sj.Tensor]]:
     """Differentiates the compiled function from outside. It is traced on other data, so nothing can be frozen in."""
     compiled = sj.compile(program.function, **options)
     compiled(*program.arguments(program.tensors(draw=1)))
     return lambda: derivatives(program, _hitting(compiled), program.tensors(), by_outputs)
 
 
-def whole(program: Program, by_outputs: bool = False, **options: Any) -> Callable[[], list[sj.Tensor]]:
+def whole(program: GeneratedProgram, by_outputs: bool = False, **options: Any) -> Callable[[], list[sj.Tensor]]:
     """Compiles the function together with its derivatives."""
     compiled = sj.compile(lambda *leaves: derivatives(program, program.function, leaves, by_outputs), **options)
     compiled(*program.tensors(draw=1))
     return lambda: _hitting(compiled)(*program.tensors())
 
 
-def eager(program: Program, by_outputs: bool = False) -> list[sj.Tensor]:
+def eager(program: GeneratedProgram, by_outputs: bool = False) -> list[sj.Tensor]:
     return derivatives(program, program.function, program.tensors(), by_outputs)

@@ -9,6 +9,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 import stagejit as sj
 from property_tests.harness import BACKENDS, examples
 from stagejit.testing import assert_compiled
+from stagejit.testing.gradients import repeated_gradients
 
 SEEDS = st.integers(0, 99)
 
@@ -65,14 +66,11 @@ def assert_agree(actual, expected):
 
 
 def gradients(outputs, leaves, order):
-    found = []
-    for level in range(order):
-        if not (outputs := [x for x in outputs if x is not None and x.requires_grad]):
-            break
-        loss = sum(np.sin(x).sum() for x in outputs)
-        outputs = sj.grad(loss, leaves, retain_graph=True, create_graph=level + 1 < order, allow_unused=True)
-        found += outputs
-    return found
+    def loss(found):
+        return sum(np.sin(x).sum() for x in found[-1] if x is not None and x.requires_grad)
+
+    options = {"create_graph": False, "retain_graph": True, "materialize_grads": False}
+    return [x for each in repeated_gradients(outputs, leaves, order, loss, **options) for x in each]
 
 
 class Twins(RuleBasedStateMachine):

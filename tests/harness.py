@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import stagejit as sj
+from stagejit.testing.gradients import repeated_gradients
 
 BACKENDS = tuple(os.environ.get("STAGEJIT_TEST_BACKENDS", "numpy,cpu").split(","))
 
@@ -79,14 +80,14 @@ def assert_same(actual, expected):
         np.testing.assert_array_equal(actual, expected, strict=True)
 
 
+def elementwise_derivatives(y, x, order):
+    """The first `order` derivatives of a `y` whose elements each depend on one element of `x`."""
+    return [g for (g,) in repeated_gradients([y], [x], order, lambda found: found[-1][0].sum())]
+
+
 def derivatives(y, x, order):
-    """The first `order` derivatives of a scalar `y` by a scalar `x`."""
-    found = []
-    for _ in range(order):
-        (y,) = sj.grad(y, [x], create_graph=True, allow_unused=True) if y.requires_grad else (None,)
-        y = sj.tensor(0.0) if y is None else y
-        found.append(y.item())
-    return found
+    """The first `order` derivatives of a scalar `y` by a scalar `x`, as numbers."""
+    return [g.item() for (g,) in repeated_gradients([y], [x], order, lambda found: found[-1][0])]
 
 
 def weighted_sum(outputs, seed=0):
@@ -100,17 +101,16 @@ def gradient_tower(fn, tensors, order):
 
     Gives the scalar and the gradients at each order. The sine keeps a linear function's from vanishing.
     """
-    inputs = [x for x in tensors if x.requires_grad]
-    outputs, tower = fn(*tensors), []
+    outputs, losses = fn(*tensors), []
+
+    def loss(found):
+        terms = found[-1] if losses else [np.sin(x) for x in found[0]]
+        losses.append(weighted_sum(terms, seed=100 * len(losses)))
+        return losses[-1]
+
     outputs = outputs if isinstance(outputs, tuple | list) else [outputs]
-    for level in range(order):
-        loss = weighted_sum([np.sin(x) for x in outputs] if level == 0 else outputs, seed=100 * level)
-        found = [None] * len(inputs)
-        if loss.requires_grad:
-            found = sj.grad(loss, inputs, create_graph=True, allow_unused=True)
-        outputs = [np.zeros_like(x) if g is None else g for x, g in zip(inputs, found)]
-        tower.append((loss.item(), [x.numpy() for x in outputs]))
-    return tower
+    gradients = repeated_gradients(outputs, [x for x in tensors if x.requires_grad], order, loss)
+    return [(total.item(), [x.numpy() for x in each]) for total, each in zip(losses, gradients)]
 
 
 def as_tensors(arrays):

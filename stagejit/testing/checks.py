@@ -9,13 +9,13 @@ import numpy as np
 
 from stagejit.closure.compile import CompiledFunction, checked_options
 from stagejit.eager.context import GradMode, enable_grad, no_grad
-from stagejit.eager.grad import grad
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor, tensor
 from stagejit.nn.compiled import Forward
 from stagejit.nn.module import Module
 from stagejit.saving.files import load, save
 from stagejit.testing.assertions import assert_compiled
+from stagejit.testing.gradients import repeated_gradients
 from stagejit.tracing.records import Traced
 from stagejit.trees import flatten, unflatten
 
@@ -59,17 +59,16 @@ def _run(fn: Callable[..., Any], args: tuple[Any, ...], captured: Sequence[Tenso
     found |= {f"result {at}": x for at, x in enumerate(outputs)}
     found |= {f"{name} after the call": x for name, x in operands.items()}
     targets = {name: x for name, x in operands.items() if isinstance(x, Tensor) and x.requires_grad}
-    for level in range(1, order + 1):
-        live = [(at, x) for at, x in enumerate(outputs) if isinstance(x, Tensor) and x.requires_grad]
-        gradients: Sequence[Any] = [None] * len(targets)
-        if live and targets:
-            with enable_grad():
-                # The sine keeps a linear function's second order from vanishing.
-                loss: Any = sum((np.sin(x) * _weights(x, level, at)).sum() for at, x in live)
-            gradients = grad(loss, targets.values(), retain_graph=True, create_graph=level < order, allow_unused=True)
-        outputs = [np.zeros(x.shape, x.dtype) if g is None else g for x, g in zip(targets.values(), gradients)]
-        found |= {f"the gradient of order {level} by {name}": x for name, x in zip(targets, outputs)}
+    gradients = repeated_gradients(outputs, list(targets.values()), order, _loss, create_graph=False, retain_graph=True)
+    for level, each in enumerate(gradients, 1):
+        found |= {f"the gradient of order {level} by {name}": x for name, x in zip(targets, each)}
     return {name: np.array(x.numpy()) if isinstance(x, Tensor) else x for name, x in found.items()}
+
+
+def _loss(found: list[list[Any]]) -> Any:
+    """A scalar of the latest results. The sine keeps a linear function's second derivative from vanishing."""
+    live = [(at, x) for at, x in enumerate(found[-1]) if isinstance(x, Tensor) and x.requires_grad]
+    return sum((np.sin(x) * _weights(x, len(found), at)).sum() for at, x in live)
 
 
 def _weights(x: Tensor, *seed: int) -> np.ndarray:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.eager.grad import grad
 from stagejit.eager.tensor import Tensor, tensor
+from stagejit.testing.gradients import repeated_gradients
 from stagejit.testing.operations import NUMPY, OPERATIONS, Library
 
 
@@ -33,7 +34,7 @@ class Backward(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Program:
+class GeneratedProgram:
     """Values are numbered in order: the leaves, then each step of `prelude`, then each step of `body`.
 
     The prelude runs outside the compiled function, and so gives it aliased, strided and non-leaf arguments.
@@ -92,31 +93,26 @@ def loss(backward: Backward, found: Sequence[Any], lib: Library = NUMPY) -> Any:
 
 
 def derivatives(
-    program: Program,
+    program: GeneratedProgram,
     function: Callable[..., Any],
     leaves: Sequence[Tensor],
     by_outputs: bool = False,
     create_graph: bool = False,
 ) -> list[Tensor]:
     """The outputs, and then the gradients of each order, by the tape."""
-    found = list(function(*program.arguments(leaves)))
-    taps = list(found) if by_outputs else []
-    for order, backward in enumerate(program.backwards, 1):
-        targets = [*(leaves[index] for index in backward.by), *taps]
-        live = [x for x in targets if x.requires_grad]
-        total = loss(backward, found)
-        gradients: Sequence[Any] = [None] * len(live)
-        if total.requires_grad and live:
-            recorded = create_graph or order < len(program.backwards)
-            gradients = grad(total, live, create_graph=recorded, allow_unused=True)
-        given = iter(gradients)
-        for target in targets:
-            gradient = next(given) if target.requires_grad else None
-            found.append(tensor(np.zeros(target.shape, target.dtype)) if gradient is None else gradient)
-    return found
+    outputs, backwards = list(function(*program.arguments(leaves))), program.backwards
+
+    def targets(done: int) -> list[Tensor]:
+        return [leaves[index] for index in backwards[done].by] + (outputs if by_outputs else [])
+
+    def next_loss(found: list[list[Tensor]]) -> Any:
+        return loss(backwards[len(found) - 1], list(chain(*found)))
+
+    gradients = repeated_gradients(outputs, targets, len(backwards), next_loss, create_graph=create_graph)
+    return list(chain(outputs, *gradients))
 
 
-def assert_agree(program: Program, actual: Sequence[Any], expected: Sequence[Any]) -> None:
+def assert_agree(program: GeneratedProgram, actual: Sequence[Any], expected: Sequence[Any]) -> None:
     """Rounding errors scale with the terms that were summed, for which the largest value so far stands."""
     assert len(actual) == len(expected)
     tolerance, scale = 2e-4 if program.is_single else 1e-10, 1.0

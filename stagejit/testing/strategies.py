@@ -9,7 +9,7 @@ import numpy as np
 
 from stagejit.eager.tensor import Tensor, tensor
 from stagejit.ir.types import supported
-from stagejit.testing.program import Program
+from stagejit.testing.program import GeneratedProgram
 from stagejit.testing.writers import small_program
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def tensors(
     return arrays.arrays(dtype, shape, elements=elements).map(partial(tensor, requires_grad=requires_grad))
 
 
-def programs() -> SearchStrategy[Program]:
+def programs() -> SearchStrategy[GeneratedProgram]:
     """Small programs with finite derivatives. Run one as `p.function(*p.arguments(p.tensors()))`."""
     from hypothesis import strategies
 

@@ -20,7 +20,7 @@ from stagejit.testing.operations import (
     UNARY,
     WINDOWED,
 )
-from stagejit.testing.program import Backward, Leaf, Program, Step, apply
+from stagejit.testing.program import Backward, GeneratedProgram, Leaf, Step, apply
 
 _STAND_IN_ROWS = 61  # so far above the other sizes that each size shows how many times it holds the rows
 _LARGEST_MATRIX = 9  # the least that the cpu back end leaves to LAPACK
@@ -280,7 +280,7 @@ class _Writer:
         if self.fits((*shape, shape[-1])) and (name != "det" or shape[-1] <= 4):
             self.step(name, x)
 
-    def write(self, first: Shape, moves: int, orders: int) -> Program:
+    def write(self, first: Shape, moves: int, orders: int) -> GeneratedProgram:
         self.leaf(first)
         for _ in range(moves):
             getattr(self, self.rng.choice(self.moves))(self.pick())
@@ -306,7 +306,7 @@ class _Writer:
             form = self.rng.choice(["curved", "curved", "curved", "linear", "sum"])
             backwards.append(Backward(tuple(terms), form, tuple(by)))
             newest = len(by)
-        return Program(
+        return GeneratedProgram(
             tuple(self.made[index] for index in leaves),
             steps(prelude),
             steps(body),
@@ -381,13 +381,13 @@ def _times_rows(size: int) -> int:
     return round(size / _STAND_IN_ROWS)
 
 
-def small_program(rng: Random) -> Program:
+def small_program(rng: Random) -> GeneratedProgram:
     writer = _Writer(rng)
     first = tuple(writer.size() for _ in range(rng.choice([2, 2, 2, 1, 3, 3, 0])))
     return writer.write(first if writer.fits(first) else first[1:], rng.randint(2, 10), orders=3)
 
 
-def row_program(rng: Random) -> Program:
+def row_program(rng: Random) -> GeneratedProgram:
     writer = _RowWriter(rng)
     first = (writer.rows, *(writer.size() for _ in range(rng.choice([1, 1, 1, 2]))))
     while not writer.fits(first):
@@ -396,7 +396,7 @@ def row_program(rng: Random) -> Program:
 
 
 class Resizable(NamedTuple):
-    with_rows: Callable[[int], Program]  # only its leaves and prelude depend on the number
+    with_rows: Callable[[int], GeneratedProgram]  # only its leaves and prelude depend on the number
     fewest_rows: int  # with one less, some value would be empty, or a window would not fit
 
 
@@ -407,7 +407,7 @@ def resizable_program(rng: Random) -> Resizable:
         first = [_STAND_IN_ROWS, _STAND_IN_ROWS]
     made = writer.write(tuple(first[:: rng.choice([1, 1, -1])]), rng.randint(2, 8), orders=2)
 
-    def with_rows(rows: int) -> Program:
+    def with_rows(rows: int) -> GeneratedProgram:
         def resized(shape: Shape) -> Shape:
             return tuple(size + _times_rows(size) * (rows - _STAND_IN_ROWS) for size in shape)
 

@@ -18,8 +18,8 @@ from harness import (
     normal,
     on_hits,
 )
+from primitive_cases import CASES, SPECIAL, applying, differentiable, evaluated, integer_lists, operands_of
 from quick_xla import compile_quickly
-from test_primitives import CASES, SPECIAL, applying, differentiable, evaluated, integer_lists, operands_of
 
 import stagejit as sj
 from stagejit.ir.primitive import Family

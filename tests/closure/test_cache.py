@@ -1,4 +1,4 @@
-"""Signatures, hits and misses. A test's name gives its row in the table of behaviours."""
+"""Signatures, hits and misses."""
 
 import gc
 import re
@@ -12,7 +12,7 @@ import stagejit as sj
 
 
 @backends
-def test_row_9_a_miss_and_then_hits(backend):
+def test_the_first_call_misses_and_later_ones_hit(backend):
     calls = []
     f = sj.compile(lambda x: calls.append(1) or x**3, nderivs=2, backend=backend)
     assert not f.has_trace_for(leaf(1.0))
@@ -28,7 +28,7 @@ def test_row_9_a_miss_and_then_hits(backend):
 
 
 @backends
-def test_row_10_what_tells_signatures_apart(backend):
+def test_what_tells_signatures_apart(backend):
     f = sj.compile(lambda x, y, k: (x[0] if isinstance(x, list | tuple) else x) * y * k, backend=backend)
     two, one = np.full(2, 2.0), np.ones(2)
     calls = [
@@ -52,14 +52,14 @@ def test_row_10_what_tells_signatures_apart(backend):
 
 
 @all_modes
-def test_row_10_python_numbers_stay_weak(jit):
+def test_python_numbers_stay_weak(jit):
     f = jit(lambda x, k: x * k)
     for x, k in [(np.float32([3]), 0.1), (np.int8([3]), 1), (np.int8([3]), 1.0), (np.float32([3]), np.float64(2))]:
         assert_same(f(sj.tensor(x), k), x * k)
 
 
 @all_modes
-def test_row_11_nesting_is_kept(jit):
+def test_the_nesting_of_arguments_and_results_is_kept(jit):
     def fn(pair, named):
         a, (b,) = pair
         return {"sum": a + b, "rest": [(named["c"] * a, None), "label"]}
@@ -74,7 +74,7 @@ def test_row_11_nesting_is_kept(jit):
 
 @backends
 @pytest.mark.parametrize(("mode", "requires_grad"), [(sj.no_grad, True), (sj.enable_grad, False)])
-def test_row_12_without_gradients_nothing_is_saved(mode, requires_grad, backend):
+def test_without_gradients_nothing_is_saved(mode, requires_grad, backend):
     f = sj.compile(lambda x: np.tanh(x @ x) * x, nderivs=2, backend=backend)
     data = normal(3, 3)
     x = sj.tensor(data, requires_grad=requires_grad)
@@ -88,7 +88,7 @@ def test_row_12_without_gradients_nothing_is_saved(mode, requires_grad, backend)
 
 
 @backends
-def test_row_13_optimize_false_skips_the_passes(backend):
+def test_optimize_false_skips_the_passes(backend):
     x = leaf(0.5)
     for optimize, count in [(True, 1), (False, 2)]:
         f = sj.compile(lambda x: np.exp(x) * np.exp(x), optimize=optimize, backend=backend)
@@ -100,7 +100,7 @@ def test_row_13_optimize_false_skips_the_passes(backend):
 
 
 @pytest.mark.parametrize("by_environment", [False, True])
-def test_row_13_a_disabled_function_runs_eagerly(by_environment, monkeypatch):
+def test_a_disabled_function_runs_eagerly(by_environment, monkeypatch):
     monkeypatch.setenv("STAGEJIT_DISABLE", str(int(by_environment)))
     f = sj.compile(lambda x: x**3 if x > 0 else -(x**2), enabled=by_environment)
     before = sj.counters()
@@ -109,7 +109,7 @@ def test_row_13_a_disabled_function_runs_eagerly(by_environment, monkeypatch):
 
 
 @backends
-def test_row_14_debug_info(backend):
+def test_debug_info_reports_what_the_cache_did(backend):
     f = sj.compile(lambda x: np.exp(x * 2), backend=backend)
     for size in (4, 4, 4, 5):
         f(leaf(np.ones(size))).sum().backward()
@@ -121,7 +121,7 @@ def test_row_14_debug_info(backend):
 
 
 @backends
-def test_row_15_an_inner_compiled_function_is_inlined(backend):
+def test_an_inner_compiled_function_is_inlined(backend):
     inner = sj.compile(lambda x: x * x, backend=backend)
     outer = sj.compile(lambda x: inner(inner(x)) + x, backend=backend)
     x = leaf(2.0)
@@ -134,7 +134,7 @@ def test_row_15_an_inner_compiled_function_is_inlined(backend):
 
 
 @all_modes
-def test_row_15_applied_to_its_own_result(jit):
+def test_a_compiled_function_accepts_its_own_result(jit):
     square, x = jit(lambda x: x * x), leaf(2.0)
     assert derivatives(square(square(square(x))), x, 3) == [8 * 2**7, 56 * 2**6, 336 * 2**5]
 

@@ -61,7 +61,7 @@ def test_a_second_backward_through_a_freed_graph(jit):
 
 @backends
 @pytest.mark.parametrize("needs_array", [np.asarray, sj.Tensor.numpy])
-def test_row_40_asking_for_a_traced_array_raises_and_leaves_no_state(needs_array, backend):
+def test_asking_for_a_traced_array_raises_and_leaves_no_state(needs_array, backend):
     def fn(x):
         return needs_array(x * 2)
 

@@ -9,7 +9,7 @@ import pytest
 from extras import optional
 from harness import all_modes, assert_close, assert_same, backends, compiled_modes, hit, leaf, normal, operations
 from harness import weighted_sum as total
-from test_primitives import applying, cases, differentiable
+from primitive_cases import applying, cases, differentiable
 
 import stagejit as sj
 from stagejit.errors import GradientError, TracingError

@@ -1,11 +1,14 @@
-"""Fusion groups, and inputs on which fusers go wrong. `row_N` is a row of the table of behaviours."""
+"""Fusion groups, and inputs on which fusers go wrong."""
 
 import numpy as np
 import pytest
+from graph_examples import wasteful_graph
 from harness import all_modes, assert_close, assert_same, compiled_modes, leaf, normal, operations, stages
 from scipy.special import expit
 
 import stagejit as sj
+from stagejit.fuse.groups import fusion_groups
+from stagejit.fuse.lowering import lower
 
 MOVEMENTS = {"slice", "reshape", "transpose", "broadcast", "concatenate"}
 
@@ -30,7 +33,7 @@ def lstm_cell(x, h, c, w_x, w_h, bias):
 
 @compiled_modes
 @pytest.mark.parametrize("fn", [lstm_cell, lambda *args: np.concatenate(lstm_cell(*args))], ids=["pair", "joined"])
-def test_row_25_an_lstm_cell_is_its_products_and_one_group(fn, jit):
+def test_an_lstm_cell_is_its_products_and_one_group(fn, jit):
     arrays = normal(3, 7), normal(3, 5), normal(3, 5, seed=1), normal(20, 7), normal(20, 5), normal(20)
     stage = forward_stage(jit, fn, *arrays)
     assert (stage.count("fusion group"), unfused(stage)) == (1, ["matmul", "matmul"])
@@ -42,13 +45,13 @@ def test_row_25_an_lstm_cell_is_its_products_and_one_group(fn, jit):
     [lambda x, y: np.multiply(*np.split(x + y, 2, 1)), lambda h, c: np.concatenate([h + c, h * c])],
     ids=["split", "concatenate"],
 )
-def test_row_26_splits_and_concatenations_fuse(fn, jit):
+def test_splits_and_concatenations_fuse(fn, jit):
     stage = forward_stage(jit, fn, normal(4, 6), normal(4, 6, seed=1))
     assert (stage.count("fusion group"), unfused(stage)) == (1, [])
 
 
 @compiled_modes
-def test_row_27_a_backward_is_one_group(jit):
+def test_a_backward_is_one_group(jit):
     f, a, b = jit(lambda a, b: (a * b) * b), leaf([2.0, 3.0]), leaf([5.0, 7.0])
     assert [g.tolist() for g in sj.grad(f(a, b).sum(), [a, b])] == [[25, 49], [20, 42]]
     backward = stages(f.compiled.graph_for(a, b))[1]
@@ -56,7 +59,7 @@ def test_row_27_a_backward_is_one_group(jit):
 
 
 @compiled_modes
-def test_row_27_two_operations_are_a_group_and_one_is_not(jit):
+def test_two_operations_are_a_group_and_one_is_not(jit):
     assert forward_stage(jit, lambda x: expit(expit(x)), normal(4)).count("fusion group") == 1
     assert forward_stage(jit, lambda x: expit(x), normal(4)).count("fusion group") == 0
 
@@ -180,3 +183,8 @@ def test_a_broadcast_index_scatters_every_term(jit, rows, row):
     x, weights = leaf(np.ones(4)), np.cos(np.arange(rows * len(row))).reshape(rows, -1)
     (slope,) = sj.grad(f(x, np.array(row), weights), [x])
     assert_close(slope, np.bincount(row, weights.sum(0), 4), 1e-9)
+
+
+def test_fusion_groups_a_chain():
+    groups = fusion_groups(lower(wasteful_graph(), True))
+    assert [[node.primitive.name for node in group] for group in groups] == [["tanh", "add", "mul"]]

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import quick_xla
+from array_function_cases import ALL
 from expressions import each_of, function_of, smooth
 from extras import optional
 from harness import assert_close, derivatives, leaf, normal
-from test_array_functions import ALL
 
 jax = optional("jax")
 jnp = optional("jax.numpy")

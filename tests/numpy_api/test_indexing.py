@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from harness import all_modes, assert_close, assert_gradients_match_differences, assert_same, leaf, normal, weighted_sum
+from harness import (
+    all_modes,
+    assert_close,
+    assert_gradients_match_differences,
+    assert_same,
+    compiled_modes,
+    leaf,
+    normal,
+    weighted_sum,
+)
 
 import stagejit as sj
 
@@ -223,3 +232,11 @@ def test_an_index_array_may_change_before_backward(jit):
     loss = weighted_sum(jit(lambda x, index: x[index])(x, index))
     index[:] = 2
     assert_close(sj.grad(loss, x)[0], [normal(2).sum(), 0, 0])
+
+
+@compiled_modes
+def test_indexing_replays_and_differentiates(jit):
+    f = jit(lambda x, i: x[0] ** 2 + (x[1:3] ** 2).sum() + (x[i] ** 3).sum())
+    for index, slopes in [([3, 3], [2, 4, 6, 96]), ([0, -2], [5, 4, 33, 0])]:
+        x = leaf([1.0, 2, 3, 4])
+        assert sj.grad(f(x, sj.tensor(index)), [x])[0].tolist() == slopes

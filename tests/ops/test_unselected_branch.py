@@ -5,24 +5,16 @@ from functools import partial
 import numpy as np
 import pytest
 from extras import optional
-from harness import all_modes, assert_close, compiled_modes, derivatives, leaf, normal, on_hits
+from harness import all_modes, assert_close, compiled_modes, derivatives, elementwise_derivatives, leaf, normal, on_hits
 
 import stagejit as sj
+from stagejit.testing.gradients import repeated_gradients
 
 mpmath = optional("mpmath")
 
 
 def log_ratio(x):
     return np.where(abs(x) < 1e-4, 1 - x / 2 + x * x / 3 - x**3 / 4, np.log1p(x) / x)
-
-
-def tower(y, x, order):
-    """The derivatives of an elementwise function."""
-    found = []
-    for _ in range(order):
-        (y,) = sj.grad(y.sum(), [x], create_graph=True)
-        found.append(y)
-    return found
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +31,7 @@ def test_a_series_in_place_of_a_singularity(jit):
 
 @compiled_modes
 def test_inner_gradients_are_masked_too(jit):
-    found = jit(lambda x: tower(log_ratio(x), x, 3))(leaf([0.0, 0.5]))
+    found = jit(lambda x: elementwise_derivatives(log_ratio(x), x, 3))(leaf([0.0, 0.5]))
     for order, (derivative, at_zero) in enumerate(zip(found, [-1 / 2, 2 / 3, -3 / 2]), 1):
         assert_close(derivative, [at_zero, float(mpmath.diff(lambda x: mpmath.log1p(x) / x, 0.5, order))], 1e-11)
 
@@ -50,7 +42,7 @@ def test_a_loss_of_the_value_and_its_slope(jit):
     y = jit(log_ratio)(x)
     (slope,) = sj.grad(y.sum(), [x], create_graph=True)
     # y y' is -1/2 + 11/12 x - 5/4 x**2 + ...
-    assert_close(np.concatenate(tower(y * slope, x, 2)), [11 / 12, -5 / 2])
+    assert_close(np.concatenate(elementwise_derivatives(y * slope, x, 2)), [11 / 12, -5 / 2])
 
 
 def unit_vectors(d):
@@ -88,13 +80,11 @@ def missing_data(d):
 )
 def test_a_singular_row_changes_nothing_for_the_others(fn, jit):
     def gradients(fn, first_row):
+        def loss(found):
+            return (np.sin(found[-1][0]) * (np.array([1.0, 2.0]) if found[1:] else 1)).sum()
+
         d = leaf([first_row, [3.0, 4.0]])
-        y, found = np.sin(fn(d)), []
-        for _ in range(3):
-            (g,) = sj.grad(y.sum(), [d], create_graph=True)
-            found.append(g.numpy())
-            y = np.sin(g) * np.array([1.0, 2.0])
-        return np.array(found)
+        return np.array([g.numpy() for (g,) in repeated_gradients([fn(d)], [d], 3, loss)])
 
     singular, regular = gradients(jit(fn), [0.0, 0.0]), gradients(fn, [0.7, 0.2])
     assert np.isfinite(singular).all()
@@ -115,7 +105,7 @@ def test_a_use_outside_the_branch_is_not_masked(jit):
         return np.where(x > 2, root, 0.0) + 3 * root + np.where(x > 2, 0.0, root * root)
 
     x = leaf([1.0, 4.0])
-    first, second = tower(jit(fn)(x), x, 2)
+    first, second = elementwise_derivatives(jit(fn)(x), x, 2)
     assert_close(first, [2.5, 1.0])
     assert_close(second, [-0.75, -0.125])
 
@@ -177,10 +167,12 @@ def test_masks_clear_no_gradient_at_regular_points(seed, backend):
 
     def gradients(fn):
         x = leaf(normal(3, 3))
-        found = list(fn(x))
-        for order in range(3):
-            found += sj.grad((np.sin(found[-1]) * found[order % 2]).sum(), [x], create_graph=True)
-        return np.stack(found)
+        results = list(fn(x))
+
+        def loss(found):
+            return (np.sin(found[-1][-1]) * results[(len(found) - 1) % 2]).sum()
+
+        return np.stack(results + [g for (g,) in repeated_gradients(results, [x], 3, loss)])
 
     expected = gradients(lambda x: program(lambda c, a, b: c * a + ~c * b, x))
     selecting = partial(program, np.where)

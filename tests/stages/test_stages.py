@@ -1,4 +1,4 @@
-"""Derived stages and null edges. `row_N` in a name is a row of the table of behaviours."""
+"""Derived stages and null edges."""
 
 import math
 
@@ -22,7 +22,7 @@ import stagejit as sj
 
 
 @all_modes
-def test_row_17_every_stage_replays_to_depth_five(jit):
+def test_every_stage_replays_to_depth_five(jit):
     f = jit(lambda x: np.exp(x) * np.sin(x), nderivs=5)
     for point in (0.3, -1.1):
         x = leaf(point)
@@ -31,7 +31,7 @@ def test_row_17_every_stage_replays_to_depth_five(jit):
 
 
 @compiled_modes
-def test_row_17_each_stage_runs_on_the_back_end_and_the_sixth_raises(jit):
+def test_each_stage_runs_on_the_back_end_and_the_sixth_raises(jit):
     f, x = jit(np.sin, nderivs=5), leaf(0.3)
     y = f(x)
     for _ in range(5):
@@ -49,14 +49,14 @@ def test_row_17_each_stage_runs_on_the_back_end_and_the_sixth_raises(jit):
     [(lambda x, y: (x * y, x + y), [4, -3]), (lambda x, bias: (np.maximum(x + bias, 0),), [1, 0])],
     ids=["product_and_sum", "relu"],
 )
-def test_row_18_stage_one_returns_only_needed_gradients(fn, expected, jit):
+def test_stage_one_returns_only_needed_gradients(fn, expected, jit):
     f, x, y = jit(fn), leaf([1.0, 2.0]), sj.tensor([3.0, -4.0])
     assert_close(sj.grad([out.sum() for out in f(x, y)], x)[0], expected)
     assert len(field(stages(f.compiled.graph_for(x, y))[1], "outputs")) == 1
 
 
 @compiled_modes
-def test_row_19_an_output_without_gradient_takes_no_cotangent(jit):
+def test_an_output_without_gradient_takes_no_cotangent(jit):
     f, x, y = jit(lambda x, y: (x * y, y + y)), leaf(2.0), sj.tensor(3.0)
     product, double = f(x, y)
     assert (product.requires_grad, double.requires_grad) == (True, False)
@@ -65,7 +65,7 @@ def test_row_19_an_output_without_gradient_takes_no_cotangent(jit):
 
 
 @all_modes
-def test_row_20_an_unused_input_gets_none(jit):
+def test_an_unused_input_gets_none(jit):
     f, x, unused = jit(lambda x, unused: x * x), leaf(3.0), leaf(1.0)
     used, absent = sj.grad(f(x, unused), [x, unused], allow_unused=True)
     f(x, unused).backward()
@@ -75,7 +75,7 @@ def test_row_20_an_unused_input_gets_none(jit):
 
 
 @all_modes
-def test_row_20_integers_and_constant_outputs_make_no_edge(jit):
+def test_integers_and_constant_outputs_make_no_edge(jit):
     table, tokens, hidden = leaf(normal(3, 2)), sj.tensor([2, 0, 2]), sj.tensor([1.0, 2.0])
     embedded, state, best = jit(lambda t, i, h: (t[i], h.copy(), t.argmax()))(table, tokens, hidden)
     assert (embedded.requires_grad, state.requires_grad, best.requires_grad) == (True, False, False)
@@ -85,7 +85,7 @@ def test_row_20_integers_and_constant_outputs_make_no_edge(jit):
 
 
 @all_modes
-def test_row_20_an_input_returned_unchanged_keeps_its_gradient(jit):
+def test_an_input_returned_unchanged_keeps_its_gradient(jit):
     x = leaf(3.0)
     same, square = jit(lambda x: (x, x * x))(x)
     assert derivatives(same * square, x, 3) == [27, 18, 6]
@@ -93,7 +93,7 @@ def test_row_20_an_input_returned_unchanged_keeps_its_gradient(jit):
 
 @backends
 @pytest.mark.parametrize("aliased_first", [True, False])
-def test_row_21_aliased_arguments_share_a_trace(aliased_first, backend):
+def test_aliased_arguments_share_a_trace(aliased_first, backend):
     f, a, b = sj.compile(lambda p, q: p * p * q, backend=backend), leaf(2.0), leaf(5.0)
     f(a, a if aliased_first else b)
     with hit(f, calls=2):
@@ -103,7 +103,7 @@ def test_row_21_aliased_arguments_share_a_trace(aliased_first, backend):
 
 
 @all_modes
-def test_row_21_one_value_twice_and_one_cotangent_twice(jit):
+def test_one_value_twice_and_one_cotangent_twice(jit):
     x, cotangent = leaf(2.0), leaf(5.0)
     outputs = jit(lambda x: (y := x**3, y, x * x))(x)
     (slope,) = sj.grad(outputs, x, [cotangent] * 3, create_graph=True)  # c (6 x² + 2 x)
@@ -111,7 +111,7 @@ def test_row_21_one_value_twice_and_one_cotangent_twice(jit):
 
 
 @backends
-def test_row_22_a_cotangent_that_requires_grad_needs_no_retrace(backend):
+def test_a_cotangent_that_requires_grad_needs_no_retrace(backend):
     f, x, v = sj.compile(lambda x: x**3, backend=backend), leaf(2.0), leaf(5.0)
     sj.grad(f(x), x, sj.tensor(1.0), create_graph=True)
     traces = sj.counters().traces
@@ -123,7 +123,7 @@ def test_row_22_a_cotangent_that_requires_grad_needs_no_retrace(backend):
 
 @compiled_modes
 @pytest.mark.parametrize(("shape", "sums"), [((2, 3), 0), ((3,), 1), ((2, 1), 1)])
-def test_row_23_only_a_broadcast_puts_a_sum_in_the_backward(shape, sums, jit):
+def test_only_a_broadcast_puts_a_sum_in_the_backward(shape, sums, jit):
     f, x, y = jit(lambda x, y: x * y), leaf(np.full((2, 3), 2.0)), leaf(np.ones(shape))
     assert_close(sj.grad(f(x, y).sum(), y)[0], np.full(shape, 12 / y.size))
     assert operations(stages(f.compiled.graph_for(x, y))[1]).count("sum") == sums
@@ -131,7 +131,7 @@ def test_row_23_only_a_broadcast_puts_a_sum_in_the_backward(shape, sums, jit):
 
 @all_modes
 @pytest.mark.parametrize("kept", [3, 2, 1])
-def test_row_24_a_second_order_check_that_mixes_stages(kept, jit):
+def test_a_second_order_check_that_mixes_stages(kept, jit):
     jax = pytest.importorskip("jax")
 
     def model(xp, x, y):

@@ -16,7 +16,7 @@ def value_and_derivatives(fn, at):
 
 
 @backends
-def test_row_37_each_path_is_traced_once_and_cached(backend):
+def test_each_path_is_traced_once_and_cached(backend):
     f = sj.compile(lambda x: x**3 if x > 0 else -(x**2), backend=backend)
     assert value_and_derivatives(f, 2.0) == [8, 12, 12]
     assert value_and_derivatives(f, -2.0) == [-4, 4, -2]
@@ -28,7 +28,7 @@ def test_row_37_each_path_is_traced_once_and_cached(backend):
 
 @backends
 @pytest.mark.parametrize("failing", range(3))
-def test_row_37_each_guard_can_fail_with_no_effect_made_twice(failing, backend):
+def test_each_guard_can_fail_with_no_effect_made_twice(failing, backend):
     def fn(x, count, w):
         count += 1
         (w * x).sum().backward()

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import stagejit as sj
 from stagejit.ir.sizes import UndecidedError, exact_quotient, substitute, symbol
+from stagejit.testing.gradients import repeated_gradients
 
 W = np.random.default_rng(0).normal(size=(3, 20))
 
@@ -30,12 +31,13 @@ GENERAL = {
 
 
 def derivatives(fn, array):
+    def loss(found):
+        (y,) = found[-1]
+        return (y * np.cos(np.arange(y.size)).reshape(y.shape)).sum()
+
     x = sj.tensor(array, requires_grad=True)
-    found = [fn(x)]
-    for _ in range(2):
-        weights = np.cos(np.arange(found[-1].size)).reshape(found[-1].shape)
-        found += sj.grad(found[-1], [x], [weights], create_graph=True)
-    return [each.numpy() for each in found]
+    y = fn(x)
+    return [y.numpy(), *(g.numpy() for (g,) in repeated_gradients([y], [x], 2, loss))]
 
 
 def assert_same_as_eager(compiled, plain, array):

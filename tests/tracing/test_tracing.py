@@ -1,4 +1,4 @@
-"""`sj.trace`, listings and the passes. A test's name gives its row in the table of behaviours."""
+"""What `sj.trace` records, and how its listing shows it."""
 
 import numpy as np
 import pytest
@@ -6,22 +6,9 @@ from harness import assert_close, derivatives, field, leaf, normal, operations, 
 from scipy.special import expit
 
 import stagejit as sj
-from stagejit.errors import LintError
-from stagejit.fuse.groups import fusion_groups
-from stagejit.fuse.lowering import lower
-from stagejit.ir.graph import Constant, Graph, GraphBuilder, Value
-from stagejit.ir.interpreter import interpret
-from stagejit.ir.lint import lint
-from stagejit.ir.primitive import Family, Primitive
-from stagejit.ir.types import FLOAT64, Type
-from stagejit.ops.arithmetic import add, mul, neg
-from stagejit.ops.transcendental import exp, tanh
-from stagejit.stages import passes
-
-VECTOR = Type(FLOAT64, (3,))
 
 
-def test_row_1_listing_has_four_typed_nodes():
+def test_listing_has_four_typed_nodes():
     for _ in range(2):
         x, y = leaf([0.4], np.float32), leaf([0.7], np.float32)
         trace, result = sj.trace(lambda x, y: expit(np.tanh(x * (x + y))), (x, y))
@@ -37,13 +24,13 @@ def test_row_1_listing_has_four_typed_nodes():
         assert_close(result, [expit(np.tanh(0.44))], 1e-6)
 
 
-def test_row_1_matrix_product_is_one_node():
+def test_matrix_product_is_one_node():
     trace, result = sj.trace(lambda a, b: a @ b, (normal(2, 3), normal(3, 4)))
     assert operations(trace) == ["matmul"]
     assert_close(result, normal(2, 3) @ normal(3, 4))
 
 
-def test_row_2_listing_shows_every_stage():
+def test_listing_shows_every_stage():
     w = leaf([2.0])
     trace, _ = sj.trace(lambda x: x * w, (leaf([3.0]),), nderivs=2)
     assert [line for line in str(trace).splitlines() if line.startswith("stage")] == ["stage 0", "stage 1", "stage 2"]
@@ -61,93 +48,14 @@ def test_row_2_listing_shows_every_stage():
     assert counts == [[1, 2, 3, 2], [2, 3, 0, 3]]
 
 
-def wasteful_graph():
-    builder = GraphBuilder()
-    x = builder.input(VECTOR)
-    builder(exp, x)
-    six = builder(mul, Constant(np.array(2.0)), Constant(np.array(3.0)))
-    return builder.finish([builder(mul, builder(add, builder(tanh, x), builder(tanh, x)), six)])
-
-
-@pytest.mark.parametrize(
-    ("run_pass", "left"),
-    [
-        (passes.remove_dead_code, "mul tanh tanh add mul"),
-        (passes.merge_common_subexpressions, "exp mul tanh add mul"),
-        (passes.fold_constants, "exp tanh tanh add mul"),
-        (passes.renumber, "exp mul tanh tanh add mul"),
-        (passes.simplify, "tanh add mul"),
-        (lambda graph: lower(graph, True), "tanh add mul"),
-    ],
-)
-def test_row_3_each_pass_runs_alone(run_pass, left):
-    graph = wasteful_graph()
-    lint(graph)
-    result = run_pass(graph)
-    lint(result)
-    assert operations(result) == left.split()
-    assert_close(interpret(result, [normal(3)])[0], 12 * np.tanh(normal(3)))
-    assert str(graph) == str(wasteful_graph())
-
-
-def test_row_3_renumbering_is_canonical():
-    graph = wasteful_graph()
-    copy = passes.renumber(graph)
-    assert str(copy) == str(graph)
-    assert {x.output for x in copy.nodes}.isdisjoint(x.output for x in graph.nodes)
-
-
-def test_row_3_fusion_groups_a_chain():
-    groups = fusion_groups(lower(wasteful_graph(), True))
-    assert [[node.primitive.name for node in group] for group in groups] == [["tanh", "add", "mul"]]
-
-
-def test_row_3_array_attributes_merge_by_content(monkeypatch):
-    monkeypatch.setattr("stagejit.ir.primitive.PRIMITIVES", {})
-    shift = Primitive("shift", Family.ELEMENTWISE, lambda x, by: x.type, lambda x, by: x + by, None)
-    builder = GraphBuilder()
-    x = builder.input(VECTOR)
-    a, b, c = (builder(shift, x, by=np.array(by)) for by in ([1.0, 2, 3], [1.0, 2, 3], [1.0, 2, 4]))
-    merged = passes.merge_common_subexpressions(builder.finish([builder(add, builder(add, a, b), c)]))
-    lint(merged)
-    assert operations(merged).count("shift") == 2
-    assert_close(interpret(merged, [np.zeros(3)])[0], [3, 6, 10])
-
-
-def test_row_3_lint_rejects_a_use_before_its_definition():
-    graph = wasteful_graph()
-    with pytest.raises(LintError, match=r"node 0 \(mul\).*before its definition"):
-        lint(Graph(graph.inputs, graph.nodes[::-1], graph.outputs))
-
-
-def test_row_3_lint_rejects_a_value_of_a_later_stage():
-    builder = GraphBuilder(0, [Value(VECTOR, stage=1)])
-    with pytest.raises(LintError, match="later stage"):
-        lint(builder.finish([builder(neg, builder.inputs[0])]))
-
-
-def test_row_4_repeated_work_shrinks_to_six_nodes():
-    def fn(x, y):
-        w = (x + y) * (x + y) * (x + y)
-        return (x + y) * (x + y) * (x + y) + (np.tanh(w) + np.tanh(w))
-
-    arrays = normal(3), normal(3, seed=1)
-    trace, _ = sj.trace(fn, arrays)
-    merged = passes.merge_common_subexpressions(trace.graph)
-    lint(merged)
-    assert (len(trace.graph.nodes), len(merged.nodes)) == (14, 6)
-    assert_close(interpret(merged, arrays)[0], fn(*arrays))
-    assert len(operations(stages(sj.compile(fn).graph_for(*map(leaf, arrays)))[0])) == 6
-
-
-def test_row_5_constants_are_snapshots():
+def test_constants_are_snapshots():
     constant = np.array([1.0, 2.0])
     trace, _ = sj.trace(lambda x: x * constant, (np.ones(2),))
     constant[:] = 9
     assert_close(trace(np.full(2, 3.0)), [3, 6])
 
 
-def test_row_5_a_called_trace_differentiates_to_its_nderivs():
+def test_a_called_trace_differentiates_to_its_nderivs():
     trace, _ = sj.trace(lambda x: x**4, (leaf(1.0),), nderivs=2)
     x = leaf(2.0)
     assert derivatives(trace(x), x, 2) == [32, 48]
@@ -155,7 +63,7 @@ def test_row_5_a_called_trace_differentiates_to_its_nderivs():
         derivatives(trace(x), x, 3)
 
 
-def test_row_5_parameters_are_inputs():
+def test_parameters_are_inputs():
     class Scale:
         def __init__(self):
             self.weight = leaf(2.0)
@@ -170,3 +78,27 @@ def test_row_5_parameters_are_inputs():
         module.weight += 5
     y = trace(leaf(3.0))
     assert (y.item(), sj.grad(y, module.weight)[0].item()) == (21, 3)
+
+
+def scoped(x):
+    with sj.scope("outer"):
+        y = np.exp(x)
+        with sj.scope("inner"):
+            y = np.sin(y)
+    return -y
+
+
+def test_scopes_nest_and_reach_later_stages():
+    for listing in (sj.trace(scoped, (leaf([1.0]),), nderivs=1)[0], sj.compile(scoped).graph_for(leaf([1.0]))):
+        forward, backward = (
+            {line.split(" = ")[1].split("(")[0]: line.partition("# ")[2] for line in text.splitlines() if " = " in line}
+            for text in stages(listing)
+        )
+        assert forward == {"exp": "outer", "sin": "outer/inner", "neg": ""}
+        assert backward["cos"] == "outer/inner"
+
+
+def test_nodes_know_their_source_line():
+    first = scoped.__code__.co_firstlineno
+    nodes = sj.trace(scoped, (leaf([1.0]),))[0].graph.nodes
+    assert [node.origin.line for node in nodes] == [f"{__file__}:{first + offset}" for offset in (2, 4, 5)]

@@ -10,7 +10,7 @@ from harness import all_modes, assert_close, backends, compiled_modes, derivativ
 import stagejit as sj
 
 
-def test_row_29_local_updates_trace_as_pure_nodes():
+def test_local_updates_trace_as_pure_nodes():
     def fn(x):
         y = x.copy()
         y += 2
@@ -27,7 +27,7 @@ def test_row_29_local_updates_trace_as_pure_nodes():
 
 
 @all_modes
-def test_row_29_an_update_is_seen_by_later_uses_only(jit):
+def test_an_update_is_seen_by_later_uses_only(jit):
     def fn(x):
         y = x * x
         before = y * y
@@ -39,7 +39,7 @@ def test_row_29_an_update_is_seen_by_later_uses_only(jit):
 
 
 @all_modes
-def test_row_29_grad_and_requires_grad_are_assignable(jit):
+def test_grad_and_requires_grad_are_assignable(jit):
     def fn(w, x):
         x.requires_grad = True
         w.grad[...] = 0
@@ -56,7 +56,7 @@ def test_row_29_grad_and_requires_grad_are_assignable(jit):
 
 
 @backends
-def test_row_30_a_whole_optimiser_step_compiles(backend):
+def test_a_whole_optimiser_step_compiles(backend):
     w, mean, square = leaf([1.0, -2.0]), sj.tensor(np.zeros(2)), sj.tensor(np.zeros(2))
 
     @sj.compile(backend=backend)
@@ -84,7 +84,7 @@ def test_row_30_a_whole_optimiser_step_compiles(backend):
 
 
 @compiled_modes
-def test_row_30_gradients_accumulate_over_calls(jit):
+def test_gradients_accumulate_over_calls(jit):
     f, w = jit(lambda w, x: (w * x).sum().backward()), leaf([1.0])
     for x in (2.0, 3.0, 4.0):
         f(w, np.array([x]))
@@ -92,7 +92,7 @@ def test_row_30_gradients_accumulate_over_calls(jit):
 
 
 @compiled_modes
-def test_row_30_an_ndarray_and_a_view_are_updated(jit):
+def test_an_ndarray_and_a_view_are_updated(jit):
     def bump(x):
         x[1:] += 1
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from bridge_harness import agree, leaf, native
-from test_torch_operators import GROUPS, NAMES, cases
+from operator_cases import GROUPS, NAMES, cases
 from torch.utils._pytree import tree_leaves
 
 from stagejit.interop.torch.capture import _Recorder
