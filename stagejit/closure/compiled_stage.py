@@ -1,4 +1,4 @@
-"""A stage with its machine code and the variants that follow it. It knows nothing of any tape."""
+"""A stage with its machine code and the variants of the next stage, each made on first use. It knows no tape."""
 
 from __future__ import annotations
 
@@ -13,28 +13,32 @@ from stagejit.ir.graph import Graph, with_sizes
 from stagejit.ir.sizes import UndecidedError, symbol
 from stagejit.stages.stage import Request, Stage
 
-_MOST_BATCHED = 64  # copies of one stage
+_MOST_BATCHED = 64  # how many batched copies of one stage are cached
 
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """Takes these items of a sequence without running Python code for each."""
+    """A function that takes the items at `positions` from a sequence, without running Python code for each."""
     if len(positions) > 1:
         return itemgetter(*positions)
     return itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
 
 
 class CompiledVariant(NamedTuple):
+    """One variant of the next stage, and how its inputs and outputs connect to the stage before it."""
+
     compiled: CompiledStage
+    # Picks its inputs from the saved values followed by the terms of the cotangents.
     take: Callable[[Sequence[Any]], Sequence[Any]]
-    give: Callable[[Sequence[Any]], Sequence[Any]]  # from the slots and then a None, for absent gradients
+    # Picks the gradients from its inputs, its outputs, and a final None that stands for an absent gradient.
+    give: Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class BatchedStage(NamedTuple):
-    """Its results are all the outputs of the stage that it batches, the saved ones too."""
+    """A copy of a stage for `vmap`. Its results are all the outputs of the original, the saved ones too."""
 
     compiled: CompiledStage
-    is_batched: Sequence[bool]  # for each result
-    takes_size: bool  # as one more symbol
+    is_batched: Sequence[bool]  # for each result, whether it has the batch axis
+    takes_size: bool  # whether the batch size is passed at run time, as one more symbolic size
 
 
 class CompiledStage:
@@ -63,7 +67,7 @@ class CompiledStage:
             return executable.run(*arrays, **sizes)
 
     def variant(self, request: tuple[Any, ...]) -> CompiledVariant | None:
-        """The next stage for the fields of a `Request`, derived on first use."""
+        """The next stage for the fields of a `Request`, or None if every gradient that it asks for is absent."""
         if request not in self.variants:
             with self.clock.timing(DERIVING):
                 found = self.stage.next(Request(*request))
@@ -78,7 +82,11 @@ class CompiledStage:
     def batched(
         self, flags: tuple[bool, ...], requires_grad: tuple[bool, ...], size: int, sizes: tuple[int, ...]
     ) -> BatchedStage:
-        """This stage for a batch of the flagged inputs. From the second size on, it serves any, if its rules allow."""
+        """A copy of this stage in which the flagged inputs have a leading batch axis of length `size`.
+
+        The first copy is specialised on that size. When a second size arrives, the copy is made with a symbolic
+        size, so that it serves all later ones, unless a batching rule needs to know the number.
+        """
         kind, known = (flags, requires_grad), self._batched
         if found := known.get((kind, size, sizes)) or (size > 1 and known.get((kind,))):
             return found
@@ -100,7 +108,7 @@ class CompiledStage:
         return BatchedStage(CompiledStage(stage, True, self.clock), is_batched, not isinstance(size, int))
 
     def descendants(self) -> Iterator[tuple[Request | None, CompiledStage]]:
-        """This stage and every variant that has been derived from it."""
+        """This stage and all that have been derived from it so far, each with the request that selected it."""
         yield None, self
         for batched in filter(None, list(self._batched.values())):
             yield from batched.compiled.descendants()

@@ -1,23 +1,32 @@
-"""The autograd closure: one run of a stage as one node of the eager tape."""
+"""The autograd closure: one run of a compiled stage, recorded as one node of the eager tape."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
+from typing import Any, NoReturn
 
-from stagejit.closure.compiled_stage import CompiledStage
+from stagejit.closure.compiled_stage import CompiledStage, CompiledVariant
+from stagejit.closure.pull_back import pull_back
 from stagejit.eager.batcher import Batcher, Lane
 from stagejit.eager.context import TRACER
 from stagejit.eager.tape import Edge, TapeNode, Terms, Var, freed_error, new_var, next_order, owned, record
 from stagejit.ir.primitive import Apply
 
+_Pair = tuple[Any, Edge | None]  # the fields of a `Var`
+_has_edge = itemgetter(1)
+
 
 class Closure(TapeNode):
-    """Holds one call's saved values. Its backward is the closure of the next stage."""
+    """Holds the values that one run of a stage saved.
+
+    Its backward runs the next stage. In a recorded pass that run becomes a closure too, so any order is possible.
+    """
 
     __slots__ = ("compiled", "feeding", "saved", "sizes", "spent")
 
-    # The next stage adds terms as it reads them, which saves a pass over memory. Each count is a variant.
+    # The next stage adds up the terms of a cotangent as it reads them, which saves a pass over memory. Each number of
+    # terms needs its own variant of that stage, so the number is limited.
     most_terms = 3
 
     def __init__(
@@ -26,39 +35,46 @@ class Closure(TapeNode):
         self.edges, self.order, self.sizes = edges, next_order(), sizes
         self.compiled, self.feeding = compiled, compiled.stage.feeding
         self.saved: Sequence[Any] | None = compiled.pick_saved(slots)
-        self.spent: set[Any] | None = None
+        self.spent: set[Any] | None = None  # the independent parts of the stage that earlier passes have freed
 
     def slot_edges(self) -> list[Edge | None]:
-        return [*self.edges, *[None if index is None else (self, index) for index in self.compiled.output_edges]]
+        """The place on the tape of each input and then each output, or None where it doesn't require grad."""
+        edges = [*self.edges]
+        for index in self.compiled.output_edges:
+            edges.append(None if index is None else (self, index))
+        return edges
 
     def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
-        compiled, seeded, cotangents = self.compiled, [], []
-        stage = compiled.stage
-        for index in sorted(terms):
-            for term in terms[index]:
-                seeded += [index]
-                cotangents += [term]
-        datas, edges = zip(*map(owned, cotangents)) if ap is record else (cotangents, None)
-        request = (tuple(seeded), needed, taps, edges and tuple(map(bool, edges)))
-        variant = compiled.variants.get(request) or compiled.variant(request)
-        if variant is None:
-            return ()
-        if self.saved is None or (self.spent and not self.spent.isdisjoint(map(stage.parts.get, terms))):
-            raise freed_error()
-        following, take, give = variant
-        arrays = take([*self.saved, *datas])
-        edges = edges and tuple(take([*compiled.pick_saved(self.slot_edges()), *edges]))
-        if TRACER.get() is not None:
-            slots = [*arrays, *_outputs(following, arrays, edges, self.sizes)]
-        else:
-            slots = [*arrays, *(following.run(*arrays, sizes=self.sizes) if self.sizes else following.run(*arrays))]
-        if edges is None:
-            return give([*slots, None])
-        # A stage that records nothing may still pass a cotangent on, with its edge.
-        node = Closure(following, edges, slots, self.sizes)
-        return [None if pair is None else new_var(pair) for pair in give([*zip(slots, node.slot_edges()), None])]
+        compiled, saved = self.compiled, self.saved
+        if saved is None or (self.spent and not self.spent.isdisjoint(map(compiled.stage.parts.get, terms))):
+            # As on the eager tape, this is an error only if the pass has a gradient to compute here.
+            return pull_back(compiled, compiled.stage.saved, terms, needed, taps, _raise_freed)
+        if ap is not record:
+            return pull_back(compiled, saved, terms, needed, taps, self._run_next)
+        # In a recorded pass each value is a pair of its data and its edge. Only the gradients need to become `Var`s.
+        saved = [*zip(saved, compiled.pick_saved(self.slot_edges()))]
+        owned_terms = {}
+        for output in terms:
+            owned_terms[output] = map(owned, terms[output])
+        gradients = pull_back(compiled, saved, owned_terms, needed, taps, self._record_next, _has_edge)
+        return [pair and new_var(pair) for pair in gradients]
+
+    def _run_next(self, variant: CompiledVariant, arrays: Sequence[Any]) -> Sequence[Any]:
+        if self.sizes or TRACER.get() is not None:
+            return _outputs(variant.compiled, arrays, None, self.sizes)
+        return variant.compiled.run(*arrays)
+
+    def _record_next(self, variant: CompiledVariant, inputs: Sequence[_Pair]) -> Iterable[_Pair]:
+        following, sizes = variant.compiled, self.sizes
+        arrays, edges = zip(*inputs) if inputs else ((), ())
+        outputs = _outputs(following, arrays, edges, sizes)
+        node, pairs = Closure(following, edges, (*arrays, *outputs), sizes), []
+        for output, index in zip(outputs, following.output_edges):
+            pairs.append((output, None if index is None else (node, index)))
+        return pairs
 
     def release(self, terms: Terms) -> None:
+        """The saved values are dropped once backward passes have gone through every independent part of the stage."""
         stage = self.compiled.stage
         if not self.saved:
             return
@@ -69,10 +85,14 @@ class Closure(TapeNode):
         self.saved = None
 
 
+def _raise_freed(_variant: CompiledVariant, _inputs: Sequence[Any]) -> NoReturn:
+    raise freed_error()
+
+
 def run_on_tape(
     compiled: CompiledStage, datas: Sequence[Any], edges: Sequence[Edge | None] | None, sizes: tuple[int, ...]
 ) -> list[Var]:
-    """The results of a stage, under any number of `vmap`s. Without `edges`, no tape records it."""
+    """Runs a stage, inside any number of `vmap`s, and gives its results. It is recorded only if `edges` are given."""
     slots = [*datas, *_outputs(compiled, datas, edges, sizes)]
     slot_edges = [None] * len(slots) if edges is None else Closure(compiled, edges, slots, sizes).slot_edges()
     return [new_var((slots[slot], slot_edges[slot])) for slot in compiled.stage.results]
@@ -81,7 +101,10 @@ def run_on_tape(
 def _outputs(
     compiled: CompiledStage, datas: Sequence[Any], edges: Sequence[Edge | None] | None, sizes: tuple[int, ...]
 ) -> Sequence[Any]:
-    """Lanes go to a batched copy of the stage, which is a closure on the tape outside."""
+    """All the outputs of a stage, the saved ones too.
+
+    If `vmap` maps any input, a batched copy of the stage runs instead, as a closure on the tape outside that `vmap`.
+    """
     batcher = TRACER.get()
     if not isinstance(batcher, Batcher):
         return compiled.run(*datas, sizes=sizes) if sizes else compiled.run(*datas)

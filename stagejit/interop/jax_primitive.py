@@ -16,6 +16,8 @@ from jax.interpreters import ad, batching, mlir
 from stagejit.backends.jax.executable import rerun_in_numpy
 from stagejit.backends.jax.precision import check_x64, narrowed
 from stagejit.backends.jax.render import render
+from stagejit.closure.compiled_stage import CompiledStage, CompiledVariant
+from stagejit.closure.pull_back import pull_back
 from stagejit.errors import UnsupportedError
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph, GraphBuilder, Value
@@ -25,7 +27,7 @@ from stagejit.ops.arithmetic import copy
 from stagejit.ops.shaping import filled
 from stagejit.stages.activity import downstream
 from stagejit.stages.passes import remove_dead_code
-from stagejit.stages.stage import Options, Request, Stage
+from stagejit.stages.stage import Options, Stage
 
 Positions = tuple[int, ...]
 Batches = tuple[tuple[bool, ...], ...]  # for each `vmap`, outermost first, which inputs have its leading axis
@@ -38,7 +40,7 @@ def inline(builder: GraphBuilder, graph: Graph, inputs: Sequence[Value]) -> list
     return [renamed.get(x, x) for x in graph.outputs]
 
 
-class Program:
+class DifferentiableGraph:
     """A graph with its derivatives. Each computes what it needs of the one before, which XLA merges under `jit`."""
 
     def __init__(self, types: Sequence[Type], make_graph: Callable[[], Graph]) -> None:
@@ -47,10 +49,12 @@ class Program:
         self.jitted = cache(lambda batches: jax.jit(partial(self.call, batches)))
 
     @staticmethod
-    def of(graph: Graph) -> Program:
+    def of(graph: Graph) -> DifferentiableGraph:
         pruned = remove_dead_code(graph)
         check_x64(any(x.dtype == FLOAT64 for x in graph.outputs))
-        return Program([Type(jax.dtypes.canonicalize_dtype(x.dtype), x.shape) for x in graph.outputs], lambda: pruned)
+        return DifferentiableGraph(
+            [Type(jax.dtypes.canonicalize_dtype(x.dtype), x.shape) for x in graph.outputs], lambda: pruned
+        )
 
     @cached_property
     def graph(self) -> Graph:
@@ -68,28 +72,28 @@ class Program:
         return graph
 
     @cached_property
-    def _stage(self) -> Stage:
+    def _compiled(self) -> CompiledStage:
         builder = GraphBuilder()
         inputs = [builder.input(x.type) for x in self.graph.inputs]
         # Each output is a value of its own, even if it repeats another or an input.
         graph = builder.finish([builder(copy, x) for x in inline(builder, self.graph, inputs)])
-        return Stage(graph, [x.dtype.kind == "f" for x in inputs], Options())
+        return CompiledStage(Stage(graph, [x.dtype.kind == "f" for x in inputs], Options()))
 
-    def _pull_back(self, seeded: Positions, needed: Positions) -> tuple[Program, Positions]:
+    def _pull_back(self, seeded: Positions, needed: Positions) -> tuple[DifferentiableGraph, Positions]:
         """From the inputs and the `seeded` outputs' cotangents to gradients, and which inputs those are by."""
-        stage, builder = self._stage, GraphBuilder()
+        stage, builder = self._compiled.stage, GraphBuilder()
         inputs = [builder.input(x.type) for x in stage.graph.inputs]
-        terms = {stage.results[at] - len(inputs): builder.input(self.types[at]) for at in seeded}
+        terms = {stage.results[at] - len(inputs): [builder.input(self.types[at])] for at in seeded}
+        saved = self._compiled.pick_saved([*inputs, *inline(builder, stage.graph, inputs)])
         wanted = tuple(at in needed for at in range(len(inputs)))
-        variant = stage.next(Request(tuple(terms), wanted, recorded=(True,) * len(terms)))
-        gradients = {}
-        if variant is not None:
-            slots = [*inputs, *inline(builder, stage.graph, inputs)]
-            given = [*(slots[slot] for slot in stage.saved), *terms.values()]
-            taken = [given[at] for at in variant.takes]
-            slots = [*taken, *inline(builder, variant.stage.graph, taken)]
-            gradients = {at: slots[slot] for at, slot in enumerate(variant.gives) if slot is not None}
-        return Program.of(builder.finish(list(gradients.values()))), tuple(gradients)
+
+        def run(variant: CompiledVariant, operands: Sequence[Value]) -> Sequence[Value]:
+            return inline(builder, variant.compiled.stage.graph, operands)
+
+        # JAX may differentiate the result by any cotangent, so the pass counts as recorded.
+        found = pull_back(self._compiled, saved, terms, wanted, (), run, requires_grad=lambda _: True)
+        gradients = {at: x for at, x in enumerate(found) if x is not None}
+        return DifferentiableGraph.of(builder.finish(list(gradients.values()))), tuple(gradients)
 
     def _widened(self, arrays: Sequence[Any]) -> list[Any]:
         return [x.astype(value.dtype) for x, value in zip(arrays, self.graph.inputs)]
@@ -120,13 +124,13 @@ class Program:
         return np.True_
 
 
-class _Tangents(Program):
+class _Tangents(DifferentiableGraph):
     """From a program's inputs and the tangents of those `perturbed` to the tangents of its `moved` outputs.
 
     Reverse mode only ever transposes it, so its graph is derived when it is first run.
     """
 
-    def __init__(self, primal: Program, perturbed: Positions) -> None:
+    def __init__(self, primal: DifferentiableGraph, perturbed: Positions) -> None:
         self.primal, self.perturbed = primal, perturbed
         reached = downstream(primal.graph, [primal.graph.inputs[at] for at in perturbed])
         self.moved = tuple(at for at, x in enumerate(primal.graph.outputs) if x in reached)
@@ -150,23 +154,25 @@ class _Tangents(Program):
         return remove_dead_code(builder.finish([found.get(at, zero) for at, zero in zip(cotangents, zeros)]))
 
 
+Program = DifferentiableGraph  # its former name
+
 _PRIMITIVE = Primitive("stagejit")
 _PRIMITIVE.multiple_results = True
 
 
-def bind(program: Program, arrays: Sequence[Any], batches: Batches = ()) -> Sequence[Any]:
+def bind(program: DifferentiableGraph, arrays: Sequence[Any], batches: Batches = ()) -> Sequence[Any]:
     return _PRIMITIVE.bind(*arrays, program=program, batches=batches) if program.types else []
 
 
 @_PRIMITIVE.def_impl
-def _run(*arrays: Any, program: Program, batches: Batches) -> list[Any]:
+def _run(*arrays: Any, program: DifferentiableGraph, batches: Batches) -> list[Any]:
     outputs, succeeded = program.jitted(batches)(*arrays)
     if succeeded is not None:
         program.check(batches, succeeded, *arrays)
     return outputs
 
 
-def _run_staged(*arrays: Any, program: Program, batches: Batches) -> list[Any]:
+def _run_staged(*arrays: Any, program: DifferentiableGraph, batches: Batches) -> list[Any]:
     """Only a call that fails comes back to Python. The outputs wait on that, or XLA would drop it."""
     outputs, succeeded = program.call(batches, *arrays)
     if succeeded is None:
@@ -177,7 +183,7 @@ def _run_staged(*arrays: Any, program: Program, batches: Batches) -> list[Any]:
 
 
 @_PRIMITIVE.def_abstract_eval
-def _types(*arrays: Any, program: Program, batches: Batches) -> list[Any]:
+def _types(*arrays: Any, program: DifferentiableGraph, batches: Batches) -> list[Any]:
     sizes = [
         arrays[at].shape[sum(outer[at] for outer in batches[:level])]
         for level, at in enumerate(batched.index(True) for batched in batches)
@@ -190,7 +196,9 @@ def _with_more(batches: Batches, like: Sequence[int | None]) -> Batches:
     return tuple((*batched, *(at is None or batched[at] for at in like)) for batched in batches)
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], program: Program, batches: Batches) -> tuple[Any, Any]:
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], program: DifferentiableGraph, batches: Batches
+) -> tuple[Any, Any]:
     outputs = bind(program, primals, batches)
     floats = [at for at, x in enumerate(program.graph.inputs) if x.dtype.kind == "f"]
     perturbed = tuple(at for at in floats if type(tangents[at]) is not ad.Zero)
@@ -200,7 +208,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], program: Program, batc
     return outputs, [found.get(at, ad.Zero(jax.typeof(x).to_tangent_aval())) for at, x in enumerate(outputs)]
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, program: Program, batches: Batches) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *arrays: Any, program: DifferentiableGraph, batches: Batches) -> list[Any]:
     count = len(program.primal.graph.inputs) if isinstance(program, _Tangents) else len(arrays)
     if not isinstance(program, _Tangents) or any(map(ad.is_undefined_primal, arrays[:count])):
         raise UnsupportedError("a function from to_jax can't be transposed; use jax.vjp")
@@ -215,7 +223,9 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, program: Program, batche
     return gradients
 
 
-def _batch(arrays: Sequence[Any], axes: Sequence[int | None], program: Program, batches: Batches) -> tuple[Any, Any]:
+def _batch(
+    arrays: Sequence[Any], axes: Sequence[int | None], program: DifferentiableGraph, batches: Batches
+) -> tuple[Any, Any]:
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
     return bind(program, moved, (tuple(axis is not None for axis in axes), *batches)), [0] * len(program.types)
 

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
+from stagejit.closure.compiled_stage import CompiledVariant
+from stagejit.closure.pull_back import pull_back
 from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.cotangents import in_forward_mode, pull_back_unusual
 from stagejit.interop.torch.inbox import (
@@ -41,6 +45,7 @@ class _Operand(NamedTuple):
     array: str | None
     tensor: str | None
     home: Home | None = None
+    requires_grad: bool = False
 
 
 class Backward:
@@ -93,9 +98,14 @@ class Backward:
         """Like eager code, a partial pass fails only if it reads the tensor that was written to."""
         needed, unread = exactly_needed(ctx.next_functions), set()
         if list(needed) != self._edges:
-            variant, terms = self._variant(_Kind(*kind), needed)
-            read = variant.take([*self._stage.saved, *[None] * len(terms)]) if variant else ()
-            unread = {position for position, slot in enumerate(self._layout.kept) if slot not in read}
+            read: set[_Operand] = set()
+
+            def note_inputs(variant: CompiledVariant, inputs: Sequence[_Operand]) -> list[None]:
+                read.update(inputs)
+                return [None] * len(variant.compiled.stage.graph.outputs)
+
+            self._pull_back(_Kind(*kind), needed, note_inputs)
+            unread = {at for at, slot in enumerate(self._layout.kept) if self._saved_operand(slot) not in read}
         try:
             return needed, [None if at in unread else x.unpack() for at, x in enumerate(ctx._raw_saved_tensors)]
         except RuntimeError:
@@ -107,44 +117,46 @@ class Backward:
         layout, count = self._layout, len(self._stage.graph.inputs)
         terms = [(slot - count, x) for slot, x in zip(layout.outputs, direct)] + terms_of(letters)
 
-        def pull_back(cotangents: Sequence[Any]) -> Any:
+        def with_plain(cotangents: Sequence[Any]) -> Any:
             letter = letter_of([(output, x) for (output, _), x in zip(terms, cotangents) if x is not None])
             kind = _Kind(torch.is_grad_enabled(), (), (letter[0],))
             return self._step(kind, needed, delivers=False)(state, saved, (), [letter])
 
-        gradients = pull_back_unusual(pull_back, [as_tensor(term) for _, term in terms])
+        gradients = pull_back_unusual(with_plain, [as_tensor(term) for _, term in terms])
         for bundle, inbox in enumerate(state[1 + len(layout.held) :][: layout.given_bundles]):
             pairs = [(port.home, x) for port, x in zip(layout.ports, gradients) if x is not None]
             if own := [(home.output, x) for home, x in pairs if home and home.bundle == bundle]:
                 post_recorded(inbox, letter_of(own))
         return None, *[gradients[slot] for slot in layout.inputs], *[None] * layout.given_bundles
 
-    def _variant(self, kind: _Kind, needed: tuple[bool, ...]) -> tuple[Any, list[_Operand]]:
-        """The next stage, and the terms of the cotangents that it takes."""
+    def _pull_back(self, kind: _Kind, needed: tuple[bool, ...], run: Callable[..., Any]) -> Sequence[_Operand | None]:
+        """The backward pass on expressions: the gradient by each input, where `run` gives the next stage's outputs."""
         layout, count = self._layout, len(self._stage.graph.inputs)
-        terms: list[tuple[Any, ...]] = [
-            (slot - count, flag, f"direct[{position}]")
-            for position, (slot, flag) in enumerate(zip(layout.outputs, kind.direct))
-            if flag is not None
-        ]
+        terms: dict[int, list[_Operand]] = {}
+        for position, (slot, flag) in enumerate(zip(layout.outputs, kind.direct)):
+            if flag is not None:
+                terms[slot - count] = [_Operand(None, f"direct[{position}]", requires_grad=flag)]
         for at, pattern in enumerate(kind.patterns):
-            terms += [(*term, f"letters[{at}][{position}]") for position, term in enumerate(pattern, 1)]
-        terms.sort(key=lambda term: term[0])
+            for position, (output, flag) in enumerate(pattern, 1):
+                text = f"letters[{at}][{position}]"
+                term = _Operand(text, None) if flag is None else _Operand(None, text, requires_grad=flag)
+                terms.setdefault(output, []).append(term)
         wanted, bundles = dict(zip(layout.inputs, needed)), needed[len(layout.inputs) :]
         asked = [
             bundles[x.home.bundle] if x.home else wanted.get(at, False) for at, x in enumerate(layout.ports[:count])
         ]
-        flags = tuple(bool(flag) for _, flag, _ in terms) if kind.is_recorded else None
-        variant = layout.compiled.variant((tuple(output for output, *_ in terms), tuple(asked), (), flags))
-        return variant, [_Operand(text, None) if flag is None else _Operand(None, text) for _, flag, text in terms]
+        saved = [self._saved_operand(slot) for slot in self._stage.saved]
+        requires_grad = attrgetter("requires_grad") if kind.is_recorded else None
+        return pull_back(layout.compiled, saved, terms, tuple(asked), (), run, requires_grad)
 
     def _step(self, kind: Any, needed: tuple[bool, ...], delivers: bool = True) -> Callable[..., Any]:
         """The code for one variant. Unless it `delivers` the gradients, it returns a tensor or None for each input."""
         key = (kind, needed) if delivers else (kind, needed, delivers)
         if key not in self._steps:
             source = Source("step", "state, saved, direct, letters")
-            gradients = self._write_stage(source, _Kind(*kind), needed)
-            tensors = self._write_delivery(source, gradients, delivers, _Kind(*kind).is_recorded)
+            kind = _Kind(*kind)
+            gradients = self._pull_back(kind, needed, partial(self._write_stage, source, kind.is_recorded))
+            tensors = self._write_delivery(source, gradients, delivers, kind.is_recorded)
             source.line(f"return {listed(tensors)}")
             self._steps[key] = source.build()
         return self._steps[key]
@@ -158,27 +170,25 @@ class Backward:
     def _inbox(self, bundle: int) -> str:
         return f"state[{1 + len(self._layout.held) + bundle}]"
 
-    def _write_stage(self, source: Source, kind: _Kind, needed: tuple[bool, ...]) -> Sequence[_Operand | None]:
-        """Gives the gradient by each input."""
-        variant, terms = self._variant(kind, needed)
-        if variant is None:
-            return [None] * len(self._stage.graph.inputs)
+    def _write_stage(
+        self, source: Source, is_recorded: bool, variant: CompiledVariant, inputs: Sequence[_Operand]
+    ) -> Sequence[_Operand | None]:
+        """Writes the call of the next stage, and gives its outputs."""
         stage, crossing = variant.compiled.stage, self._layout.crossing
-        inputs = variant.take([*map(self._saved_operand, self._stage.saved), *terms])
         source.line("sizes = state[0]")
         if stage.is_recorded:
-            outputs = self._write_closure(source, variant, inputs)
-        else:
-            names = [source.variable() for _ in stage.graph.outputs]
-            arrays = [
-                x.array or source.assign(crossing.array_of(source, x.tensor, value.type, kind.is_recorded))
-                for x, value in zip(inputs, stage.graph.inputs)
-            ]
-            crossing.call_stage(source, variant.compiled, arrays, names)
-            outputs = [_Operand(name, None) for name in names]
-        return variant.give([*inputs, *outputs, None])
+            return self._write_closure(source, variant, inputs)
+        names = [source.variable() for _ in stage.graph.outputs]
+        arrays = [
+            x.array or source.assign(crossing.array_of(source, str(x.tensor), value.type, is_recorded))
+            for x, value in zip(inputs, stage.graph.inputs)
+        ]
+        crossing.call_stage(source, variant.compiled, arrays, names)
+        return [_Operand(name, None) for name in names]
 
-    def _write_closure(self, source: Source, variant: Any, inputs: Sequence[_Operand]) -> list[_Operand | None]:
+    def _write_closure(
+        self, source: Source, variant: CompiledVariant, inputs: Sequence[_Operand]
+    ) -> list[_Operand | None]:
         layout, compiled = self._layout, variant.compiled
         slots = variant.give([*range(len(compiled.stage.slots)), None])
         # The user may write to a gradient, which eager code wouldn't have saved.
