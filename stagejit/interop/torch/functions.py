@@ -1,9 +1,9 @@
-"""Keeps users' `autograd.Function`s and nested regions as they were written.
+"""Keeps users' `autograd.Function`s and nested regions differentiable to any order.
 
-Dynamo replaces a Function by a trace of its backward under `no_grad`, which silently loses the second derivative.
-Where it believes that no input requires grad, as for the argument of `torch.func.grad`, it keeps only the forward.
-So the frame is traced again, with the class marked as one that Dynamo puts in the graph without looking inside.
-The mark comes off when that frame is compiled, so other back ends never see it.
+Dynamo replaces a Function's backward by a trace of it under `no_grad`, which silently loses the second derivative.
+Where Dynamo believes that no input requires grad, as for the argument of `torch.func.grad`, it keeps only the forward.
+So the frame is traced again, with the class marked as one that Dynamo puts in the graph *whole*, without looking
+inside. The mark is removed as soon as that frame is compiled, so other back ends never see it.
 """
 
 import inspect
@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of, report
+from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.records import uses_transforms
 
 
@@ -44,7 +44,7 @@ def _names(code: CodeType) -> set[str]:
 def _reads_outer_tensor(cls: Any, traced: Collection[Any]) -> bool:
     """Whether `forward`, or a function that it calls, names a tensor that it wasn't passed."""
     values, seen, names = [cls.forward], set[int](), set[str]()
-    for value in values:  # which grows
+    for value in values:  # the list grows as the search goes on
         if isinstance(value, torch.Tensor | torch.nn.Module):
             return True
         if id(value) in seen:
@@ -61,21 +61,23 @@ def _reads_outer_tensor(cls: Any, traced: Collection[Any]) -> bool:
     return False
 
 
-def keep_functions_whole(module: GraphModule) -> None:
-    """Returns only if Dynamo has looked inside none that a gradient could reach."""
+def keep_functions_whole(module: GraphModule) -> str | None:
+    """Makes Dynamo trace the frame again, by raising, if it has looked inside a Function that a gradient could reach.
+
+    It returns None if the graph is fine as it is, and the reason if tracing again would not help.
+    """
     nodes = [node for each in _graphs(module) for node in each.graph.nodes]
     has_traced_backward = any(_calls(node, "autograd_function_apply") for node in nodes)
     if not has_traced_backward and not _may_be_differentiated(nodes):
-        return
+        return None
     try:
         traced = _traced_code()
         classes = _traced_functions(traced)
         if not classes and not has_traced_backward:
-            return
+            return None
         restart = _mark_functions(classes, nodes, traced)
     except Exception as error:
-        report("a whole frame", reason_of(error))
-        raise torch._dynamo.exc.SkipFrame("stagejit keeps autograd.Functions differentiable") from None
+        return reason_of(error)
     raise restart
 
 
@@ -85,7 +87,7 @@ def _may_be_differentiated(nodes: list[Node]) -> bool:
 
 
 def _traced_code() -> set[CodeType]:
-    """What Dynamo followed calls into. The frame that it compiles may itself be a Function's forward."""
+    """The code that Dynamo followed calls into. The frame itself is left out, since it may be a Function's forward."""
     frame = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
     return set(torch._guards.TracingContext.get().traced_code) - {frame.f_code}
 
@@ -96,14 +98,15 @@ def _traced_functions(traced: Collection[CodeType]) -> list[Any]:
 
 
 def _mark_functions(classes: list[Any], nodes: list[Node], traced: Collection[CodeType]) -> Exception:
-    """Gives the exception that makes Dynamo trace the frame again."""
+    """Marks the classes, and returns the exception that makes Dynamo trace the frame again."""
     dynamo = torch._dynamo
     # Dynamo runs a marked class on fake tensors, which mix with neither NumPy nor real tensors.
     uses_numpy = any(type(node.target).__module__ == "torch._dynamo.utils" for node in nodes)
     if uses_numpy or not classes or any(_reads_outer_tensor(cls, traced) for cls in classes):
         raise LeftToPyTorchError("it calls an autograd.Function that Dynamo can't keep whole")
-    restart = dynamo.exc.TensorifyScalarRestartAnalysis()  # the one restart that a back end may ask for
-    dynamo.symbolic_convert.InstructionTranslator.current_tx().speculation_log.clear()  # it will take another path
+    restart = dynamo.exc.TensorifyScalarRestartAnalysis()  # the only restart that a back end may ask for
+    # The log holds the choices of this trace, and the next one takes another path.
+    dynamo.symbolic_convert.InstructionTranslator.current_tx().speculation_log.clear()
     _mark_until_compiled(classes)
     return restart
 
@@ -131,7 +134,7 @@ def nested_compile_region(body: Callable[..., Any], _name: str, *operands: Any) 
 
 
 def call_regions_plainly(module: GraphModule) -> None:
-    """PyTorch's operator for `torch.compiler.nested_compile_region` has a backward only under AOTAutograd."""
+    """Makes each `nested_compile_region` a plain call. Only AOTAutograd gives its operator a backward."""
     for each in _graphs(module):
         for node in [node for node in each.graph.nodes if _calls(node, "invoke_subgraph")]:
             node.target = nested_compile_region

@@ -1,4 +1,7 @@
-"""Runs our stages on PyTorch's own threads. Two pools that each spin after their work would fight over the cores."""
+"""Runs our stages on PyTorch's own threads. It changes our thread pool, and none of PyTorch's settings.
+
+The threads of both pools spin for a while after their work, so two separate pools would compete for the cores.
+"""
 
 import ctypes
 from contextlib import suppress
@@ -9,14 +12,15 @@ from stagejit.backends.cpu.threads import MOST_THREADS, POOL
 
 
 def share_threads() -> None:
-    """Every OpenMP runtime for Unix has GCC's entry point. Without one, our own pool goes on working."""
+    """Uses GCC's entry point, which every OpenMP runtime for Unix has. Where it is missing, we keep our own threads."""
     follow_thread_count()
     if "backend: OpenMP" in torch.__config__.parallel_info() and not POOL.is_forked:
         with suppress(OSError, AttributeError):
-            # Looked up through PyTorch's library, since the process may hold other runtimes.
+            # The entry point is looked up through PyTorch's library, since the process may hold other OpenMP runtimes.
             POOL.join_team(ctypes.CDLL(torch._C.__file__))
 
 
 def follow_thread_count() -> None:
+    """Uses as many threads as PyTorch does, unless the user has called `sj.set_num_threads`."""
     if POOL.chosen is None:
         POOL.size = min(torch.get_num_threads(), MOST_THREADS)

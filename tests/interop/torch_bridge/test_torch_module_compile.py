@@ -10,7 +10,7 @@ import torch
 from bridge_harness import assert_matches, leaf, native
 from torch import nn
 
-import stagejit.interop.torch  # noqa: F401 (the first use, which imports it, has a test of its own)
+from stagejit.interop.torch import backend  # noqa: F401 (the first use, which fetches it, has a test of its own)
 
 QUICK = {"backend": "stagejit", "options": {"backend": "numpy"}}
 
