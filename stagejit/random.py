@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.batcher import Batcher
-from stagejit.eager.context import TRACER, running_trace
 from stagejit.eager.dynamic import Dynamic, as_size, current
+from stagejit.eager.interception import in_compiled_function, innermost, is_tracing
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, as_supported_array, shape_of, wrap
 from stagejit.ir.types import Shape, broadcast_shapes
 from stagejit.numpy_api.shapes import as_sizes
 from stagejit.tracing.records import NeedsEagerError
-from stagejit.tracing.tracer import Tracer
 
 __all__ = ["Generator", "default_generator", "default_rng", "manual_seed", "seed"]
 
@@ -64,10 +62,10 @@ class Generator:
         seed = _frozen(seed)
         self._stream = _stream_for(current(seed))
         self._calls: threading.local | None = None
-        if tracer := running_trace():
+        if in_compiled_function():
             # Each call would make a generator of its own, so each replay starts a stream, private to its thread.
             self._calls = threading.local()
-            tracer.host_input(self._start_stream, (seed,), (), self)
+            innermost().host_input(self._start_stream, (seed,), (), self)
 
     def _start_stream(self, seed: Any) -> np.ndarray:
         self._stream = stream = _stream_for(seed)
@@ -83,7 +81,7 @@ class Generator:
         return self._numpy.bit_generator.state
 
     def set_state(self, state: Any) -> None:
-        if isinstance(running_trace(), Tracer):
+        if is_tracing():
             raise NeedsEagerError("it sets a random generator's state; seeding it would compile")
         self._numpy.bit_generator.state = state
 
@@ -93,25 +91,25 @@ class Generator:
     def _sample(self, method: Callable[..., Any], *arguments: Any) -> np.ndarray:
         return as_supported_array(method(self._numpy, *arguments))
 
-    def _draw(self, method: Callable[..., Any], shape: Shape, *arguments: Any) -> Tensor:
-        tracer = TRACER.get()
-        if isinstance(tracer, Batcher):
-            return tracer.draw(
-                lambda count: self._draw(_repeated, (count, *shape), count, method, arguments),
-                lambda: self._draw(method, shape, *arguments),
-            )
-        if tracer is None:
+    def _drawn_once(self, method: Callable[..., Any], shape: Shape, arguments: tuple[Any, ...]) -> Tensor:
+        if not in_compiled_function():
             return wrap(self._sample(method, *current(arguments)))
-        return wrap(new_var((tracer.host_input(self._sample, (method, *arguments), shape, self), None)))
+        return wrap(new_var((innermost().host_input(self._sample, (method, *arguments), shape, self), None)))
+
+    def _draw(self, method: Callable[..., Any], shape: Shape, *arguments: Any) -> Tensor:
+        """A draw whose elements depend on each other, so that `vmap` must call the method once for each example."""
+        return innermost().draw(
+            lambda: self._drawn_once(method, shape, arguments),
+            lambda count: self._draw(_repeated, (count, *shape), count, method, arguments),
+        )
 
     def _distribution(self, name: str, parameters: tuple[Any, ...], size: Any, *options: Any) -> Tensor:
+        """A draw of independent elements, for which `vmap` only has to ask for a larger size."""
         shape, parameters = _shape(size, *parameters), _frozen(parameters)
-        if isinstance(batcher := TRACER.get(), Batcher):
-            return batcher.draw(
-                lambda count: self._distribution(name, parameters, (count, *shape), *options),
-                lambda: self._distribution(name, parameters, shape, *options),
-            )
-        return self._draw(getattr(np.random.Generator, name), shape, *parameters, shape, *options)
+        return innermost().draw(
+            lambda: self._drawn_once(getattr(np.random.Generator, name), shape, (*parameters, shape, *options)),
+            lambda count: self._distribution(name, parameters, (count, *shape), *options),
+        )
 
     def random(self, size: Any = None, dtype: Any = np.float64) -> Tensor:
         return self._distribution("random", (), size, dtype)
@@ -178,8 +176,8 @@ def default_rng(seed: Any = None) -> Generator:
 def seed(seed: int) -> Generator:
     """Restarts `default_generator`, which initialises layers and draws `Dropout`'s masks, and returns it."""
     seed = seed if type(seed) is Dynamic else operator.index(seed)
-    if tracer := running_trace():
-        tracer.host_input(default_generator._start_stream, (seed,), (), default_generator)
+    if in_compiled_function():
+        innermost().host_input(default_generator._start_stream, (seed,), (), default_generator)
     else:
         default_generator._start_stream(current(seed))
     return default_generator

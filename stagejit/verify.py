@@ -11,7 +11,8 @@ import numpy as np
 
 from stagejit.closure.compile import CompiledFunction, compile, function_behind
 from stagejit.closure.snapshot import Trace
-from stagejit.eager.context import TRACER, enable_grad
+from stagejit.eager.context import enable_grad
+from stagejit.eager.interception import is_intercepted
 from stagejit.errors import TracingError
 from stagejit.modes import errstate
 from stagejit.saving.loaded import LoadedFunction
@@ -50,7 +51,7 @@ def verify(
     nderivs: the last order to check, in place of the function's own.
     seed: chooses the cotangents, directions and perturbations.
     """
-    if TRACER.get() is not None:
+    if is_intercepted():
         raise TracingError("verify can't run inside a compiled function; call it on that function instead")
     if loss_fn is not None and not callable(loss_fn):
         raise TypeError(f"loss_fn must be callable or None, not {loss_fn!r}")

@@ -1,8 +1,8 @@
-"""The running `vmap`, which the tape calls in place of NumPy.
+"""The interceptor behind `vmap`, which turns each operation on one example into operations on the whole batch.
 
-There are two tapes. The one inside sees a single example, whose data is a `Lane`. The `Lane` holds the whole
-batch as a value on the tape outside, where each batching rule is recorded. What depends on no lane is the same
-value on both tapes, so a backward pass that starts inside can go on through nodes that were made outside.
+There are two tapes. The inner one sees a single example, whose data is a `Lane`. The `Lane` holds the whole batch as
+a value on the outer tape, where each batching rule is recorded. A value that depends on no lane is the same on both
+tapes, so a backward pass that starts inside can go on through nodes that were made outside.
 """
 
 from __future__ import annotations
@@ -12,21 +12,27 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from stagejit.eager.batched_function import apply_once_outside, backward_on_batch_or_each, call_on_whole_batches
 from stagejit.eager.batched_graphs import apply_batched
-from stagejit.eager.context import TRACER, Batching, intercepting, running_trace
+from stagejit.eager.function_call import FunctionCall, is_traceable
+from stagejit.eager.function_node import Context, FunctionNode
 from stagejit.eager.handle import read
+from stagejit.eager.interception import INTERCEPTOR, Interceptor, Rewindable, innermost
 from stagejit.eager.placement import on_device
-from stagejit.eager.tape import Leaf, TapeNode, Terms, Var, new_var, plain_apply, record
+from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, new_var, plain_apply, record, stopped
 from stagejit.eager.tensor import UNREAD, Tensor, wrap
 from stagejit.errors import GradientError, TracingError
 from stagejit.ir.graph import Value
 from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
-from stagejit.ir.types import Type
+from stagejit.ir.types import Shape, Type
 from stagejit.ops.batching import Batch
 
 
 class Lane:
-    """One example of `var`. If that isn't batched, it is all of it, but with another place on the inner tape."""
+    """The data of a value under `vmap`: one example of `var`, whose first axis is the batch.
+
+    If `is_batched` is false, every example is all of `var`, and the lane only gives it its own place on the inner tape.
+    """
 
     __slots__ = ("__weakref__", "batcher", "dtype", "is_batched", "shape", "var")
 
@@ -39,7 +45,7 @@ class Lane:
 
 
 class _Argument(TapeNode):
-    """Where the inner tape starts. Its edge shows what the argument depends on, but can't be followed."""
+    """The inner tape's node for a mapped argument. Its edge leads to the outer tape, so no pass may follow it."""
 
     __slots__ = ()
 
@@ -55,30 +61,32 @@ def _data(operand: Any) -> Any:
 
 
 def first_example(data: Any) -> Any:
-    """Something that one example could be, for code that has to be run once to be understood."""
+    """An array that one example could be, for code that has to be run once to learn the types of its results."""
     if type(data) is not Lane:
-        return trace.concrete(data) if (trace := running_trace()) else data
-    whole = first_example(data.var.data)
+        return data
+    whole = data.batcher.parent.concrete(data.var.data)
     if not data.is_batched:
         return whole
     return whole[0, ...] if whole.shape[0] else np.zeros(whole.shape[1:], whole.dtype)
 
 
-class Batcher(Batching):
-    """The mapped function runs in a block of `with intercepting(batcher), batcher`.
+class Batcher(Interceptor):
+    """One running `vmap`. The mapped function runs in a block of `with intercepting(batcher), batcher`.
 
-    `draws` has the random values of an earlier chunk of the same batch, if they are to be the same.
+    With `randomness="same"`, `draws` has the random values of an earlier chunk of the same batch, to be used again.
     """
 
-    def __init__(self, size: int, randomness: str = "error", draws: Sequence[Var] = ()) -> None:
-        self.size, self.parent, self._trace = size, TRACER.get(), running_trace()
-        self.draws: list[Var] = []
-        self._randomness, self._earlier_draws = randomness, iter(draws)
-        self._proxies: dict[Tensor, Tensor] = {}
-        self._outer: dict[Tensor, Tensor] = {}
-        self._initial: dict[Tensor, Any] = {}  # the data of each tensor that stands for one outside
+    parent: Interceptor
 
-    # The two sides
+    def __init__(self, size: int, randomness: str = "error", draws: Sequence[Var] = ()) -> None:
+        super().__init__(innermost())
+        self.size = size
+        self.draws: list[Var] = []
+        self._parent_in_slot = INTERCEPTOR.get()  # each operation sets the slot itself, since `outside` is slower
+        self._randomness, self._earlier_draws = randomness, iter(draws)
+        self._proxies: dict[Tensor, Tensor] = {}  # by the tensor outside
+        self._originals: dict[Tensor, Tensor] = {}  # by the proxy
+        self._initial: dict[Tensor, Any] = {}  # the data that each argument and proxy started with
 
     def __enter__(self) -> None:
         pass
@@ -88,7 +96,7 @@ class Batcher(Batching):
             if error is None:
                 self._check_unchanged()
         finally:
-            self._proxies, self._outer, self._initial = {}, {}, {}  # each is in a reference cycle with the batcher
+            self._proxies, self._originals, self._initial = {}, {}, {}  # each is in a reference cycle with the batcher
 
     def _check_unchanged(self) -> None:
         if any(read(x).data is not data for x, data in self._initial.items()):
@@ -96,14 +104,13 @@ class Batcher(Batching):
                 "a function under vmap wrote to an argument or to a tensor from outside; work on a copy, "
                 "and put a module that keeps running statistics in eval mode"
             )
-        if any(x._grad is not UNREAD and x._grad is not self.read_grad(x) for x in self._outer):
+        if any(x._grad is not UNREAD and x._grad is not self.read_grad(x) for x in self._originals):
             raise TracingError("a function under vmap can't set the .grad of a tensor from outside")
 
-    def outside(self) -> intercepting:
-        return intercepting(self.parent)
+    # Between the two tapes
 
     def argument(self, var: Var, is_batched: bool = True) -> Tensor:
-        """The tensor inside for a value from outside."""
+        """The tensor that the mapped function sees for a value on the outer tape."""
         if is_batched:
             var = new_var((Lane(self, var, True), var.edge and (_Argument([var.edge]), 0)))
         tensor = wrap(var)
@@ -111,50 +118,47 @@ class Batcher(Batching):
         return tensor
 
     def owns(self, operand: Any) -> bool:
+        """Whether the operand's data is a lane of this `vmap`."""
         data = _data(operand)
         return type(data) is Lane and data.batcher is self
 
     def opened(self, operand: Any) -> tuple[Any, bool]:
+        """The operand's value on the outer tape, and whether that has an axis for the batch."""
         data = operand[0] if type(operand) is Var else operand
         return (data.var, data.is_batched) if type(data) is Lane and data.batcher is self else (operand, False)
 
     def whole(self, var: Var) -> Var:
-        """The batch of `var`, on the tape outside."""
+        """The batch of `var` on the outer tape. A value that all examples share is broadcast."""
         with self.outside():
             return Batch(record, self.size).spread(*self.opened(var))
 
-    def moved(self, var: Var, device: str) -> Any:
-        outer, is_batched = self.opened(var)
-        with self.outside():
-            outer = on_device(outer, device)
-        return Lane(self, outer, is_batched) if self.owns(var) else outer.data
+    def batcher_of(self, values: Sequence[Any]) -> Batcher | None:
+        return self if any(map(self.owns, values)) else self.parent.batcher_of(values)
 
     # Operations
 
-    def recorded(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
-        inside = TRACER.get()
+    def apply_recorded(self, primitive: Primitive, operands: Sequence[Any], datas: Sequence[Any], attrs: Attrs) -> Any:
+        inside = INTERCEPTOR.get()
         try:
-            TRACER.set(self.parent)
-            if any(map(self.owns, operands)):
-                outer, flags = zip(*map(self.opened, operands))
-                made = self._by_rule(record, primitive, outer, flags, attrs)
-                if type(made) is tuple:
-                    return tuple(Lane(self, x, True in flags) for x in made)
-                return Lane(self, made, True in flags)
-            if isinstance(self.parent, Batching):
-                return self.parent.recorded(primitive, operands, attrs)
-            return plain_apply()(primitive, *with_typed_numbers(list(map(_data, operands))), **attrs)
+            INTERCEPTOR.set(self._parent_in_slot)
+            if not any(map(self.owns, datas)):
+                return self.parent.apply_recorded(primitive, operands, datas, attrs)
+            outer, flags = zip(*map(self.opened, operands))
+            made = self._by_rule(record, primitive, outer, flags, attrs)
+            if type(made) is tuple:
+                return tuple(Lane(self, x, True in flags) for x in made)
+            return Lane(self, made, True in flags)
         finally:
-            TRACER.set(inside)
+            INTERCEPTOR.set(inside)
 
     def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
         outer, flags = zip(*map(self.opened, operands))
-        inside = TRACER.get()
+        inside = INTERCEPTOR.get()
         try:
-            TRACER.set(self.parent)
+            INTERCEPTOR.set(self._parent_in_slot)
             made = self._by_rule(plain_apply(), primitive, list(map(_data, outer)), flags, attrs)
         finally:
-            TRACER.set(inside)
+            INTERCEPTOR.set(inside)
         if True not in flags:
             return made
         if type(made) is tuple:
@@ -162,6 +166,7 @@ class Batcher(Batching):
         return Lane(self, new_var((made, None)), True)
 
     def _by_rule(self, ap: Apply, primitive: Primitive, outer: Sequence[Any], flags: Any, attrs: Attrs) -> Any:
+        """Applies the batching rule. An error about shapes shows one example's, as the user's code has them."""
         try:
             return apply_batched(Batch(ap, self.size), primitive, outer, flags, attrs)
         except ValueError as error:
@@ -172,67 +177,109 @@ class Batcher(Batching):
                 raise in_the_users_shapes from None
             raise error
 
-    def draw(self, many: Callable[[int], Tensor], one: Callable[[], Tensor]) -> Tensor:
-        """`many(count)` stacks that many draws."""
-        if self._randomness == "error":
-            raise TracingError("a random draw under vmap needs randomness='different' or randomness='same'")
-        with self.outside():
-            if self._randomness == "different":
-                var = new_var((Lane(self, read(many(self.size)), True), None))
-            else:
-                self.draws.append(var := next(self._earlier_draws, None) or read(one()))
-        return wrap(var)
+    def device_of(self, var: Var) -> str:
+        return self.parent.device_of(self.opened(var)[0])
 
-    # Tensors from outside
+    def moved(self, var: Var, device: str) -> Any:
+        outer, is_batched = self.opened(var)
+        with self.outside():
+            outer = on_device(outer, device)
+        return Lane(self, outer, is_batched) if self.owns(var) else outer.data
+
+    # Tensors that were made outside
 
     def proxy(self, tensor: Tensor) -> Tensor:
         if tensor not in self._proxies:
             with self.outside():
                 var = read(tensor)
             proxy = self._proxies[tensor] = self.argument(var, is_batched=False)
-            proxy._grad, self._outer[proxy] = UNREAD, tensor
+            proxy._grad, self._originals[proxy] = UNREAD, tensor
         return self._proxies[tensor]
 
     def is_proxy(self, tensor: Tensor) -> bool:
-        return tensor in self._outer
+        return tensor in self._originals
 
     def start_gradient(self, proxy: Tensor) -> None:
-        if read(proxy).data is self._initial[proxy]:  # or else it has been written to, which is reported at the end
+        if read(proxy).data is self._initial[proxy]:  # otherwise it has been written to, which `__exit__` reports
             with self.outside():
-                proxy._var = read(self._outer[proxy].requires_grad_())
+                proxy._var = read(self._originals[proxy].requires_grad_())
             self._initial[proxy] = proxy._var.data
 
     def read_grad(self, proxy: Tensor) -> Tensor | None:
         with self.outside():
-            return self._outer[proxy].grad
+            return self._originals[proxy].grad
 
-    def note_gradient(self, reached: Collection[TapeNode], targets: Collection[Any] | None) -> None:
-        leaves = [node.tensor() for node in reached if isinstance(node, Leaf)] if targets is None else []
-        if any(leaf is not None and leaf._tracer is not self for leaf in leaves):
+    def escape_error(self) -> TracingError:
+        return TracingError("this tensor was made under vmap, and has escaped. Return it from the mapped function.")
+
+    # Gradients
+
+    def note_backward(self, reached: Collection[TapeNode], targets: Collection[Edge] | None) -> None:
+        if targets is not None:
+            return self.parent.note_backward(reached, targets)
+        leaves = [node.tensor() for node in reached if isinstance(node, Leaf)]
+        if any(leaf is not None and leaf._interceptor is not self for leaf in leaves):
             raise TracingError("backward() under vmap can't fill the .grad of a tensor from outside; use sj.func.grad")
-        if self._trace and targets is not None:
-            self._trace.note_gradient(reached, targets)
-        elif self._trace:
-            self._trace.note_gradient((), ())
+        self.parent.note_requires_grad_read()
 
-    # Values that Python asks for
+    def note_requires_grad_read(self) -> None:
+        self.parent.note_requires_grad_read()
+
+    def data_for_new_leaf(self, var: Var) -> Any:
+        """A lane keeps the outer tape from recording operations that nothing there can differentiate."""
+        return var.data if self.owns(var) else Lane(self, var, False)
+
+    # Values that pass to or from Python
 
     def concrete(self, data: Any) -> np.ndarray:
-        return first_example(data)
+        return first_example(data) if type(data) is Lane else self.parent.concrete(data)
 
-    def observe(self, value: Any) -> np.ndarray:
-        while type(value) is Lane:
-            if value.is_batched:
-                raise TracingError(
-                    "under vmap, a tensor has another value for each example, so Python can't branch on it, "
-                    "convert it to a number or use it as a boolean mask; use np.where"
-                )
-            value = value.var.data
-        return self._trace.observe(value) if self._trace and type(value) is not np.ndarray else value
+    def observe(self, data: Any) -> np.ndarray:
+        outer, is_batched = self.opened(data)
+        if is_batched:
+            raise TracingError(
+                "under vmap, a tensor has another value for each example, so Python can't branch on it, "
+                "convert it to a number or use it as a boolean mask; use np.where"
+            )
+        data = _data(outer)
+        return data if type(data) is np.ndarray else self.parent.observe(data)
 
-    def current(self, value: Any) -> Any:
-        return self._trace.current(value) if self._trace else value
+    def host_input(
+        self,
+        function: Callable[..., np.ndarray],
+        arguments: tuple[Any, ...],
+        shape: Shape,
+        generator: Rewindable | None = None,
+    ) -> Any:
+        return self.parent.host_input(function, arguments, shape, generator)
 
-    def __getattr__(self, name: str) -> Any:
-        """All that concerns sizes, changing numbers and the one device is left to the enclosing trace."""
-        return getattr(self._trace, name)
+    def draw(self, one: Callable[[], Tensor], many: Callable[[int], Tensor]) -> Tensor:
+        if self._randomness == "error":
+            raise TracingError("a random draw under vmap needs randomness='different' or randomness='same'")
+        with self.outside():
+            if self._randomness == "different":
+                var = new_var((Lane(self, read(many(self.size)), True), None))
+            else:
+                self.draws.append(var := next(self._earlier_draws, None) or read(self.parent.draw(one, many)))
+        return wrap(var)
+
+    # Calls of an `sj.Function`
+
+    def apply_function(self, call: FunctionCall) -> Any:
+        if any(isinstance(x, Tensor) and self.owns(read(x)) for x in call.args):
+            return call.run_inline_if_traceable(self)
+        return apply_once_outside(self, call)
+
+    def link_function(self, call: FunctionCall, node: FunctionNode | None, datas: dict[int, Any]) -> dict[int, Any]:
+        whole = call_on_whole_batches(self, call)
+        with self.outside():
+            outer, batches = whole.link()
+            datas = {at: Lane(self, outer.output(x, at) if outer else stopped(x), True) for at, x in batches.items()}
+        if node:
+            node.replace_outputs(datas)
+        return datas
+
+    def run_backward(self, function: Any, context: Context, cotangents: Sequence[Tensor | None]) -> Any:
+        if is_traceable(function):
+            return function.backward(context, *cotangents)
+        return backward_on_batch_or_each(self, function, context, cotangents)

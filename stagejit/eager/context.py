@@ -1,97 +1,21 @@
-"""The grad mode and the running trace. Both are context variables, so each thread has its own."""
+"""The grad mode, and the other modes that code runs in. Each is a context variable, so each thread has its own."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, cast
+from typing import Any
 
-import numpy as np
-
-from stagejit.ir.graph import Value
-from stagejit.ir.primitive import Apply, Attrs, Primitive
-from stagejit.ir.sizes import JUDGE, Judge
-from stagejit.ir.types import Shape
+from stagejit.eager.interception import INTERCEPTOR, Interceptor, in_compiled_function, innermost
+from stagejit.eager.interception import Rewindable as Rewindable
+from stagejit.eager.interception import intercepting as intercepting
 from stagejit.modes import Mode
 
-
-class Rewindable(Protocol):
-    """A random generator. A call that bails out puts its state back."""
-
-    def __hash__(self) -> int: ...
-
-    def get_state(self) -> Any: ...
-
-    def set_state(self, state: Any) -> None: ...
-
-
-class Tracing(Apply, Judge, Protocol):
-    """What the tape asks of a trace. Calling it applies a primitive to traced values or arrays."""
-
-    def proxy(self, tensor: Any) -> Any:
-        """The tensor that stands, inside the trace, for one from outside."""
-
-    def is_proxy(self, tensor: Any) -> bool: ...
-
-    def start_gradient(self, proxy: Any) -> None:
-        """Makes a proxy require grad, and notes that each call must do so to the tensor itself."""
-
-    def concrete(self, data: Value | np.ndarray) -> np.ndarray:
-        """What a traced value holds in the call that is being traced."""
-
-    def observe(self, value: Value) -> np.ndarray:
-        """Like `concrete`, but each replay checks that the value is the same."""
-
-    def current(self, value: Any) -> Any:
-        """`value` with each symbolic size replaced by what it is in the call that is being traced."""
-
-    def assume(self, formula: Any, holds: bool) -> None:
-        """Guards the truth of a formula of sizes and numbers."""
-
-    def note_formula(self, formula: Any) -> None:
-        """Each replay computes it, and misses if that raises."""
-
-    def host_input(
-        self,
-        function: Callable[..., np.ndarray],
-        arguments: tuple[Any, ...],
-        shape: Shape,
-        generator: Rewindable | None = None,
-    ) -> Value:
-        """An input that `function(*arguments)` gives on each call, as a fresh array. It may draw from `generator`."""
-
-    def read_grad(self, proxy: Any) -> Any:
-        """The `.grad` that a proxy starts with, which from now on is guarded."""
-
-    def note_gradient(self, reached: Collection[Any], targets: Collection[Any] | None) -> None:
-        """A backward pass is about to visit the `reached` nodes, for these edges or for every leaf."""
-
-
-class Batching:
-    """A running `vmap`. It takes a tracer's place, but may enclose or lie within others."""
-
-    def recorded(self, primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
-        """The result's data. It sees the operands as `record` does, since it records on the tape outside."""
-        raise NotImplementedError
-
-    def outside(self) -> Mode:
-        raise NotImplementedError
-
-    def opened(self, operand: Any) -> tuple[Any, bool]:
-        """The operand on the tape outside, and whether it is batched there."""
-        raise NotImplementedError
-
-    def moved(self, var: Any, device: str) -> Any:
-        """The data of `var` on another device."""
-        raise NotImplementedError
-
-
 GRAD_ENABLED: ContextVar[bool] = ContextVar("grad_enabled", default=True)
-TRACER: ContextVar[Tracing | None] = ContextVar("tracer", default=None)
 SCOPE: ContextVar[str] = ContextVar("scope", default="")
-# There, constants and the gradients made of them are on the host, whatever device the user's tensors are on.
+# A backward pass may mix devices, which forward code may not: its constants, and the gradients that are made from them
+# alone, are on the host wherever the user's tensors are.
 IN_BACKWARD: ContextVar[bool] = ContextVar("in_backward", default=False)
-DIFFERENTIATING: ContextVar[bool] = ContextVar("differentiating", default=False)  # in the function of a transform
+DIFFERENTIATING: ContextVar[bool] = ContextVar("differentiating", default=False)
 
 
 class GradMode(Mode, variables=(GRAD_ENABLED,)):
@@ -114,21 +38,8 @@ def enable_grad() -> GradMode:
     return GradMode(True)
 
 
-class tracing(Mode, variables=(TRACER, JUDGE)):
-    """Runs a block under a tracer, or under none."""
-
-
-class intercepting(Mode, variables=(TRACER,)):
-    """Hands a block's operations to a `vmap`, or back. Unlike `tracing`, it leaves the trace to judge sizes."""
-
-
 class differentiating(Mode, variables=(DIFFERENTIATING,)):
-    """Marks the function of a transform."""
-
-
-def running_trace() -> Tracing | None:
-    """The trace, whatever `vmap`s lie within it."""
-    return cast("Tracing | None", JUDGE.get())
+    """Marks a block as the function that a transform, such as `sj.func.grad`, is differentiating."""
 
 
 class _Scope(Mode, variables=(SCOPE,)):
@@ -141,3 +52,16 @@ def scope(name: str) -> Mode:
     if not isinstance(name, str) or not name.isprintable() or not name:
         raise ValueError(f"a scope's name must be one line of text, not {name!r}")
     return _Scope(name)
+
+
+# Earlier names for what is in `interception.py`.
+TRACER = INTERCEPTOR
+Tracing = Interceptor
+tracing = intercepting
+
+
+def running_trace() -> Any:
+    interceptor = innermost()
+    while interceptor.parent is not None:
+        interceptor = interceptor.parent
+    return interceptor if in_compiled_function() else None

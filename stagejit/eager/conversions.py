@@ -16,9 +16,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from stagejit.eager.call_sites import callee_of, module_of, site_of
-from stagejit.eager.context import DIFFERENTIATING, GRAD_ENABLED, running_trace
+from stagejit.eager.context import DIFFERENTIATING, GRAD_ENABLED
 from stagejit.eager.engine import history
 from stagejit.eager.handle import Handle
+from stagejit.eager.interception import in_compiled_function, innermost
 from stagejit.eager.remedies import ARRAY_TO_FILL, CUSTOM_FUNCTION, remedy_for
 from stagejit.eager.tape import Edge, TapeNode, Var
 from stagejit.errors import (
@@ -186,7 +187,7 @@ def sparse_operand() -> UnsupportedError:
 
 def may_be_differentiating() -> bool:
     """A quick test, which spares the plain tape the work of `check_number`."""
-    return bool(TRANSFORMED or running_trace()) and GRAD_ENABLED.get()
+    return bool(TRANSFORMED or in_compiled_function()) and GRAD_ENABLED.get()
 
 
 def is_transformed(edges: Sequence[Edge]) -> bool:
@@ -223,11 +224,11 @@ def check_number(edge: Edge | None, caller: FrameType, is_explicit: bool) -> Non
     if is_explicit and not _is_array_library(caller):
         return
     if edge is None:
-        if (trace := running_trace()) and _python_conversion(caller) is None:
-            trace.note_gradient((), ())  # so that the trace is never adapted to a call in which this requires grad
+        if in_compiled_function() and _python_conversion(caller) is None:
+            innermost().note_requires_grad_read()  # a call in which the value does require grad must be refused
         return
     own = _python_conversion(caller)
-    if own is None and (running_trace() or is_transformed([edge])):
+    if own is None and (in_compiled_function() or is_transformed([edge])):
         raise _cut_error("turns a tensor that requires grad into a number")
     if DIFFERENTIATING.get():
         action, remedy = (own, "Use NumPy's functions, or .item() if you want only the number.") if own else _culprit()
@@ -242,14 +243,12 @@ def check_comparison(edges: Sequence[Edge], caller: FrameType) -> None:
     """
     if not _module_name(caller).startswith("scipy.optimize."):
         return
-    trace = running_trace()
-    if edges and (trace or is_transformed(edges)):
+    if edges and (in_compiled_function() or is_transformed(edges)):
         if (caveat := _DIFFERENTIABLE_SOLVERS.get(caller.f_code.co_name)) is None:
             raise _cut_error("searches by comparing tensors that require grad")
         action, remedy = _culprit()
         warnings.warn(f"{user_line()}: {action} gives the gradient of its steps, {caveat}. {remedy}", stacklevel=1)
-    if trace:
-        trace.note_gradient((), ())  # so that the trace is never adapted to a call in which they do
+    innermost().note_requires_grad_read()  # a call in which other values require grad must be checked again
 
 
 class _collecting(Mode, variables=(_REFUSALS,)):

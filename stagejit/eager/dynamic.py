@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.eager.context import TRACER
-from stagejit.ir.sizes import JUDGE, Size, UndecidedError, symbols_in
+from stagejit.eager.interception import running_tracer
+from stagejit.ir.sizes import Size, UndecidedError, symbols_in
 
 _POLYNOMIAL = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
 
@@ -64,7 +64,7 @@ def current(value: Any) -> Any:
     """What a value, which may nest in tuples, is in the call being traced. This guards nothing."""
     if type(value) is tuple:
         return tuple(map(current, value))
-    if type(value) is Size and (tracer := TRACER.get()):
+    if type(value) is Size and (tracer := running_tracer()):
         return tracer.current(value)
     return value.value if type(value) is Dynamic else value
 
@@ -84,7 +84,7 @@ def _computed(function: Callable[..., Any], *operands: Any) -> Any:
     if not all(type(x) in (Dynamic, int, float, bool) or isinstance(x, np.generic) for x in operands):
         return NotImplemented
     parts = tuple(x.formula if type(x) is Dynamic and x.is_live else current(x) for x in operands)
-    tracer = TRACER.get()
+    tracer = running_tracer()
     if tracer is None or not any(isinstance(part, Formula | Argument | Size) for part in parts):
         return function(*map(current, operands))
     try:
@@ -129,12 +129,12 @@ class Dynamic:
     __slots__ = ("_tracer", "formula", "value")
 
     def __init__(self, value: Any, formula: Any) -> None:
-        self.value, self.formula, self._tracer = value, formula, JUDGE.get()
+        self.value, self.formula, self._tracer = value, formula, running_tracer()
 
     @property
     def is_live(self) -> bool:
         """One that outlives its trace is just the number that it was."""
-        return self._tracer is JUDGE.get()
+        return self._tracer is running_tracer()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # so that `isinstance(lr, float)` holds

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from stagejit.eager.context import GRAD_ENABLED, TRACER, Batching, Tracing
+from stagejit.eager.context import GRAD_ENABLED
+from stagejit.eager.interception import INTERCEPTOR, Interceptor, innermost, running_tracer
 from stagejit.eager.tape import Leaf, Var, plain_apply, record, stopped, with_data
-from stagejit.errors import AliasError, GradientError, TracingError
+from stagejit.errors import AliasError, GradientError
 from stagejit.ir.interpreter import evaluate
 from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Apply, Attrs, Primitive
@@ -60,35 +61,35 @@ class Sharing:
 
 
 class Handle:
-    __slots__ = ("__weakref__", "_grad", "_is_parameter", "_sharing", "_tracer", "_var")
+    __slots__ = ("__weakref__", "_grad", "_interceptor", "_is_parameter", "_sharing", "_var")
 
     _var: Var
     _grad: Any
     _is_parameter: bool  # unset on any other tensor, which spares each operation a store
     _sharing: Sharing | None
-    _tracer: Tracing | None  # under which the handle was made
+    _interceptor: Interceptor | None  # the one that was running when the handle was made
+    _tracer: Any
+
+
+Handle._tracer = Handle._interceptor  # type: ignore[misc]  # the earlier name
 
 
 _H = TypeVar("_H", bound=Handle)
 
 
 def local(handle: _H) -> _H:
-    """The handle itself or, in a trace that it comes from outside of, its proxy."""
-    tracer = TRACER.get()
-    if handle._tracer is tracer:
+    """The handle itself or, if it was made outside the running interceptor, the proxy that stands for it there."""
+    maker = handle._interceptor
+    if maker is INTERCEPTOR.get():
         return handle
-    if tracer is None or (handle._tracer is not None and not isinstance(tracer, Batching)):
-        if isinstance(handle._tracer, Batching):
-            raise TracingError("this tensor was made under vmap, and has escaped. Return it from the mapped function.")
-        raise TracingError(
-            "this tensor was made while a compiled function was being traced, and has escaped from it. "
-            "Return it from that function instead."
-        )
-    return tracer.proxy(handle)
+    interceptor = innermost()
+    if maker is not None and not interceptor.is_within(maker):
+        raise maker.escape_error()
+    return interceptor.proxy(handle)  # type: ignore[arg-type, return-value]
 
 
 def read(handle: Handle) -> Var:
-    if handle._tracer is not TRACER.get():
+    if handle._interceptor is not INTERCEPTOR.get():
         handle = local(handle)
     sharing = handle._sharing
     if sharing is not None and sharing.version != sharing.storage.version:
@@ -167,7 +168,7 @@ def _as_numpy_would_view(handle: Handle) -> np.ndarray | None:
     if handle._sharing is None or handle._sharing.route is None:
         return None
     steps: Any = steps_of(handle._sharing.route)
-    if tracer := TRACER.get():
+    if tracer := running_tracer():
         for step in steps:  # whether such a slice leaves gaps between the rows depends on the size
             for span, size in list(zip(step.attrs.get("window", ()), step.shape))[1:]:
                 if span != Span(0, size):
@@ -185,7 +186,7 @@ def steps_copy(handle: Handle, steps: Iterable[Step]) -> bool:
     """Whether NumPy would copy, at a reshape, to take these steps from the handle."""
     if (stand_in := _as_numpy_would_view(handle)) is None:
         return False
-    tracer = TRACER.get()
+    tracer = running_tracer()
     try:
         for step in tracer.current(tuple(steps)) if tracer else steps:
             is_reshape = step.primitive is reshape

@@ -7,7 +7,7 @@ import numpy as np
 
 from stagejit.devices import HOST, device_of, library_for, library_of, moved, names_device
 from stagejit.eager.constants import noted_copy
-from stagejit.eager.context import TRACER, Batching, running_trace
+from stagejit.eager.interception import in_compiled_function, innermost, is_intercepted, is_tracing
 from stagejit.eager.tape import Edge, TapeNode, Terms, Var, new_var, owned, record, stopped
 from stagejit.errors import TracingError
 from stagejit.ir.primitive import Apply
@@ -29,11 +29,7 @@ class _Transfer(TapeNode):
 
 
 def device_name(var: Var) -> str:
-    """All of a trace runs on one device."""
-    if isinstance(batcher := TRACER.get(), Batching):
-        with batcher.outside():
-            return device_name(batcher.opened(var)[0])
-    return getattr(TRACER.get(), "device", None) or device_of(var.data)
+    return innermost().device_of(var)
 
 
 def on_device(var: Var, device: str) -> Var:
@@ -42,17 +38,15 @@ def on_device(var: Var, device: str) -> Var:
     source = device_name(var)
     if names_device(device, source):
         return var
-    if hasattr(TRACER.get(), "device"):
-        raise TracingError(f"a compiled function runs on one device, here {source}; move the tensor outside of it")
-    data = batcher.moved(var, device) if isinstance(batcher := TRACER.get(), Batching) else moved(var.data, device)
+    data = innermost().moved(var, device)
     return new_var((noted_copy(var.data, data), var.edge and (_Transfer(var.edge, source), 0)))
 
 
 def placed_like(var: Var, other: Var) -> Var:
     """A gradient may have been computed from constants alone, or on the device that a host tensor was sent to."""
-    if type(var[0]) is type(other[0]) is np.ndarray or running_trace():
+    if type(var[0]) is type(other[0]) is np.ndarray or in_compiled_function():
         return var
-    if TRACER.get():
+    if is_intercepted():
         return on_device(var, device_name(other))
     data, edge = on_device(var, device_of(other[0]))
     lay_out = getattr(library_of(data), "laid_out_like", None)  # where arrays have shards
@@ -65,7 +59,7 @@ def adopted(array: Any) -> Any:
     assert library is not None
     supported(array.dtype)
     copy = library.copy(array)
-    if getattr(TRACER.get(), "device", None) is None:
+    if not is_tracing():
         return copy
     if copy is not array:
         raise TracingError(

@@ -12,7 +12,8 @@ import numpy as np
 
 from stagejit.devices import common_device, library_of
 from stagejit.eager.constants import CONSTANTS, noted_copy
-from stagejit.eager.context import IN_BACKWARD, TRACER, Batching
+from stagejit.eager.context import IN_BACKWARD
+from stagejit.eager.interception import INTERCEPTOR
 from stagejit.errors import GradientError
 from stagejit.ir.interpreter import evaluate
 from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
@@ -137,7 +138,7 @@ class PrimitiveNode(TapeNode):
 
 def plain_apply() -> Apply:
     """The `Apply` over data that has no place on the tape."""
-    return TRACER.get() or evaluate
+    return INTERCEPTOR.get() or evaluate
 
 
 def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
@@ -158,10 +159,10 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
             numbers = numbers or type(operand) is not np.ndarray
     if numbers:
         datas = with_typed_numbers(datas)
-    if (tracer := TRACER.get()) is not None and isinstance(tracer, Batching):
-        result = tracer.recorded(primitive, operands, attrs)
+    if (interceptor := INTERCEPTOR.get()) is None:
+        result = evaluate(primitive, *datas, **attrs)
     else:
-        result = (tracer or evaluate)(primitive, *datas, **attrs)
+        result = interceptor.apply_recorded(primitive, operands, datas, attrs)
     if type(result) is not np.ndarray and library_of(result) and not IN_BACKWARD.get():
         common_device([operand[0] for operand in operands if type(operand) is Var])
     if not any(edges) or primitive.derivative is None:
@@ -191,14 +192,16 @@ def owned(value: Var | np.ndarray) -> Var:
 
 def stopped(data: Any) -> Var:
     """`data` without a gradient, on this tape or, in a trace, on the caller's."""
-    tracer = TRACER.get()
-    return new_var((noted_copy(data, tracer(stop_gradient, data)) if tracer else data, None))
+    interceptor = INTERCEPTOR.get()
+    return new_var((noted_copy(data, interceptor(stop_gradient, data)) if interceptor else data, None))
 
 
 def with_data(var: Var, data: Any) -> Var:
     """`var`'s place on the tape, holding other data."""
     if var.edge is None:
         return stopped(data)
-    if isinstance(tracer := TRACER.get(), Batching):  # it keeps its place on the tape outside too
-        return new_var((tracer.recorded(overwrite, (var, stopped(data)), {}), var.edge))
-    return new_var((plain_apply()(overwrite, var.data, stopped(data).data), var.edge))
+    new = stopped(data)
+    if (interceptor := INTERCEPTOR.get()) is None:
+        return new_var((evaluate(overwrite, var[0], new[0]), var[1]))
+    # Under `vmap`, recording it keeps the value's place on the outer tape too.
+    return new_var((interceptor.apply_recorded(overwrite, (var, new), (var.data, new.data), {}), var.edge))

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from stagejit.devices import device_of, imported, library_of, to_host
-from stagejit.eager.context import GRAD_ENABLED, TRACER, no_grad
+from stagejit.eager.context import GRAD_ENABLED, no_grad
 from stagejit.eager.conversions import (
     CONVERTED,
     array_cuts_gradient,
@@ -27,6 +27,7 @@ from stagejit.eager.conversions import (
 from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
+from stagejit.eager.interception import INTERCEPTOR, innermost, is_tracing
 from stagejit.eager.placement import adopted, device_name, on_device, placed_like
 from stagejit.eager.tape import Edge, Leaf, Var, constant, new_var, owned, plain_apply, record, stopped
 from stagejit.errors import DeviceError, GradientError, TracingError, UnsupportedError
@@ -111,7 +112,7 @@ class Tensor(Handle):
         else:
             var = constant(as_supported_array(np.array(data, dtype, order="C", subok=True)))
         var = var if device is None else on_device(var, device)
-        self._var, self._grad, self._sharing, self._tracer = var, None, None, TRACER.get()
+        self._var, self._grad, self._sharing, self._interceptor = var, None, None, INTERCEPTOR.get()
         if requires_grad:
             self.requires_grad_()
 
@@ -120,8 +121,8 @@ class Tensor(Handle):
     @property
     def requires_grad(self) -> bool:
         """Whether the tensor is on the tape."""
-        if tracer := TRACER.get():
-            tracer.note_gradient((), ())  # the trace may now depend on what requires grad
+        if interceptor := INTERCEPTOR.get():
+            interceptor.note_requires_grad_read()
         return read(self).edge is not None
 
     @requires_grad.setter
@@ -135,11 +136,11 @@ class Tensor(Handle):
             return self
         if data.dtype.kind != "f":
             raise GradientError(f"only a floating-point tensor can require grad, and this one is {data.dtype}")
-        own, tracer = local(self), TRACER.get()
-        if tracer is not None and tracer.is_proxy(own):
+        own, interceptor = local(self), innermost()
+        if interceptor.is_proxy(own):
             if not requires_grad:
                 raise TracingError("a compiled function can't turn off requires_grad of an input; use .detach()")
-            tracer.start_gradient(own)
+            interceptor.start_gradient(own)
         elif requires_grad:
             own._var = new_var((data, (Leaf(own), 0)))
         elif self.is_leaf:
@@ -160,8 +161,8 @@ class Tensor(Handle):
     def grad(self) -> Tensor | None:
         """What `backward` has accumulated for a leaf, or None."""
         own = local(self)
-        if own._grad is UNREAD and own._tracer is not None:
-            own._grad = own._tracer.read_grad(own)
+        if own._grad is UNREAD and own._interceptor is not None:
+            own._grad = own._interceptor.read_grad(own)
         return own._grad
 
     @grad.setter
@@ -208,16 +209,16 @@ class Tensor(Handle):
 
     def _observed(self, as_dtype: Any = None) -> np.ndarray:
         """The data. In a trace, a guard checks it on each call, or checks just its conversion `as_dtype`."""
-        data, tracer = read(self).data, TRACER.get()
-        if isinstance(data, np.ndarray) or tracer is None or library_of(data):
+        data, interceptor = read(self).data, INTERCEPTOR.get()
+        if isinstance(data, np.ndarray) or interceptor is None or library_of(data):
             return to_host(data)
         if (
             as_dtype is not None
-            and np.isfinite(tracer.concrete(data)).all()
-            and abs(tracer.concrete(data)).max(initial=0) < 2**62
+            and np.isfinite(interceptor.concrete(data)).all()
+            and abs(interceptor.concrete(data)).max(initial=0) < 2**62
         ):
-            data = tracer(cast, data, dtype=np.dtype(as_dtype))
-        return tracer.observe(data)
+            data = interceptor(cast, data, dtype=np.dtype(as_dtype))
+        return interceptor.observe(data)
 
     def _note_conversion(self) -> None:
         if (converted := CONVERTED.get()) is not None:
@@ -289,7 +290,7 @@ class Tensor(Handle):
         return self._observed().__index__()
 
     def __repr__(self) -> str:
-        data, edge = self._var if self._tracer else read(self)
+        data, edge = self._var if self._interceptor else read(self)
         where, data = f", device={device_of(data)!r}" if library_of(data) else "", to_host(data)
         shown = np.array2string(data, separator=", ", prefix="tensor(") if isinstance(data, np.ndarray) else data
         return f"tensor({shown}, dtype={data.dtype}{where}{', requires_grad=True' if edge else ''})"
@@ -339,7 +340,7 @@ class Tensor(Handle):
     @property
     def shape(self) -> Shape:
         own = local(self)
-        return own._var.data.shape if own._tracer is None else tuple(map(for_user, own._var.data.shape))
+        return own._var.data.shape if own._interceptor is None else tuple(map(for_user, own._var.data.shape))
 
     @property
     def dtype(self) -> np.dtype:
@@ -465,7 +466,7 @@ def wrap(value: Var | np.ndarray) -> Tensor:
     result = _allocate(Tensor)
     result._var = value if type(value) is Var else owned(value)
     result._grad = result._sharing = None
-    result._tracer = TRACER.get()
+    result._interceptor = INTERCEPTOR.get()
     return result
 
 
@@ -490,8 +491,8 @@ def shape_of(value: Any) -> Shape:
 
 def number_as(number: Any, dtype: np.dtype) -> Var:
     """A Python number as a 0-d value. One that changes from call to call becomes an input of the trace."""
-    if type(number) is Dynamic and number.is_live and (tracer := TRACER.get()):
-        return constant(tracer.host_input(np.array, (number, dtype), ()))
+    if type(number) is Dynamic and number.is_live and is_tracing():
+        return constant(innermost().host_input(np.array, (number, dtype), ()))
     return constant(np.array(number, dtype))
 
 

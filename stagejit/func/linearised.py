@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stagejit.eager.batcher import Batcher
-from stagejit.eager.context import GRAD_ENABLED, TRACER, differentiating, enable_grad, running_trace
+from stagejit.eager.context import GRAD_ENABLED, differentiating, enable_grad
 from stagejit.eager.conversions import with_plain_refusals
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import read
+from stagejit.eager.interception import EAGER, innermost, is_tracing
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import Var, new_var, plain_apply, stopped
 from stagejit.eager.tensor import Tensor, converted, wrap
@@ -16,7 +16,6 @@ from stagejit.func.conventions import as_var, is_numeric, leaves_like
 from stagejit.func.perturbations import is_watched, perturbed, watching
 from stagejit.ops.shaping import filled
 from stagejit.tracing.records import NeedsEagerError
-from stagejit.tracing.tracer import Tracer
 from stagejit.trees import flatten, paths, unflatten
 
 
@@ -66,9 +65,8 @@ class Linearised:
     """`fn(primals)` has been run. Its results stay on the tape only if something outside could differentiate them."""
 
     def __init__(self, fn: Callable[[Any], Any], primals: Any, has_aux: bool = False, name: str = "primals") -> None:
-        self.inputs, self._tracer = Floats(primals, name), TRACER.get()
-        if self._tracer:
-            self._tracer.note_gradient((), ())  # what is stopped below depends on what requires grad
+        self.inputs, self._interceptor = Floats(primals, name), innermost()
+        self._interceptor.note_requires_grad_read()  # which gradients are stopped below depends on it
         starts = list(map(perturbed, self.inputs.vars))
         self._targets = [var.edge for var in starts if var.edge]
         with enable_grad(), differentiating(True), watching(self._targets):
@@ -90,7 +88,7 @@ class Linearised:
         self, cotangents: Sequence[Var | None], retain_graph: bool = True, create_graph: bool = True
     ) -> list[Var | None]:
         """The gradient by each input that has one. An output whose cotangent is None is left out."""
-        self._check_tracer()
+        self._check_interceptor()
         seeds = [(var.edge, given) for var, given in zip(self.outputs.vars, cotangents) if var.edge and given]
         records = create_graph and (self._is_watched or is_watched(given.edge for _, given in seeds))
         # What is watched may be differentiated from outside, which needs the saved values.
@@ -106,12 +104,9 @@ class Linearised:
         """With zeros for the inputs that weren't used."""
         return [placed_like(x, own) if x else constant_like(0, own) for x, own in zip(gradients, self.inputs.vars)]
 
-    def _check_tracer(self) -> None:
-        tracer = TRACER.get()
-        while tracer is not self._tracer and isinstance(tracer, Batcher):
-            tracer = tracer.parent
-        if tracer is self._tracer:
+    def _check_interceptor(self) -> None:
+        if innermost().is_within(self._interceptor):
             return
-        if self._tracer is None and isinstance(running_trace(), Tracer):
+        if self._interceptor is EAGER and is_tracing():
             raise NeedsEagerError("it calls the function of a vjp that was taken outside")
         raise TracingError("the function that vjp returns can't be taken into or out of a trace, or out of vmap")

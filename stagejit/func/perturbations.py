@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from stagejit.eager.batcher import Batcher, Lane
-from stagejit.eager.context import TRACER
 from stagejit.eager.conversions import TRANSFORMED
+from stagejit.eager.interception import innermost
 from stagejit.eager.tape import Edge, TapeNode, Var, new_var, record
 from stagejit.ops.arithmetic import copy
 
@@ -20,10 +19,7 @@ def perturbed(var: Var) -> Var:
     """The same value at a new place on the tape, so that no other use of it is taken for this one."""
     if var.edge is not None:
         return record(copy, var)
-    batcher = TRACER.get()
-    # The lane spares the tape outside from recording what nobody there can differentiate.
-    data = Lane(batcher, var, False) if isinstance(batcher, Batcher) and not batcher.owns(var) else var.data
-    return new_var((data, (_Perturbation(()), 0)))
+    return new_var((innermost().data_for_new_leaf(var), (_Perturbation(()), 0)))
 
 
 @contextmanager

@@ -15,8 +15,9 @@ from stagejit.closure.captured.bytecode import reads_of
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.closure.compile import Compilable, CompiledFunction, Compiler, is_importable
 from stagejit.devices import is_device_name, library_for
-from stagejit.eager.context import TRACER, no_grad, scope
+from stagejit.eager.context import no_grad, scope
 from stagejit.eager.handle import read
+from stagejit.eager.interception import is_intercepted
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import TracingError
 from stagejit.ir.types import supported
@@ -74,7 +75,7 @@ class Module(Stateful, Compilable):
         )
 
     def _scoped_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if TRACER.get() is None:
+        if not is_intercepted():
             return self.forward(*args, **kwargs)
         with scope(self._scope_name() or type(self).__name__):
             return self.forward(*args, **kwargs)
@@ -312,7 +313,7 @@ def _distinct(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 
 def _convert(tensor: Tensor, **target: Any) -> None:
-    if TRACER.get() is not None:
+    if is_intercepted():
         raise TracingError("a compiled function can't cast or move a module; do that before the call")
     requires_grad, grad = tensor.requires_grad, tensor.grad
     tensor._var, tensor._sharing = read(Tensor(tensor, **target)), None

@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from stagejit.devices import library_of
-from stagejit.eager.batcher import Batcher
-from stagejit.eager.context import TRACER
 from stagejit.eager.dynamic import Dynamic
 from stagejit.eager.handle import read
+from stagejit.eager.interception import innermost
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import owned, record
 from stagejit.eager.tensor import Tensor, as_supported_array, operand, shape_of, wrap
@@ -54,8 +53,8 @@ def known(value: Any) -> Any:
 
 def anywhere(fault: Any) -> bool:
     """Whether any element is true. Under `vmap` that is in any example, so it suits only checks of an input."""
-    if isinstance(fault, Tensor) and isinstance(batcher := TRACER.get(), Batcher):
-        whole = batcher.whole(read(fault))
+    if isinstance(fault, Tensor) and (batcher := innermost().batcher_of([var := read(fault)])):
+        whole = batcher.whole(var)
         with batcher.outside():
             return anywhere(wrap(whole))
     return bool(np.any(fault))

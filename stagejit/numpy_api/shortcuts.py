@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.constants import CONSTANTS
-from stagejit.eager.context import GRAD_ENABLED, TRACER
+from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.handle import read_in_mode
+from stagejit.eager.interception import INTERCEPTOR
 from stagejit.eager.tape import PrimitiveNode, new_type, new_var, next_order, record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, wrap
 from stagejit.ir.interpreter import POOLED_ELEMENTS
@@ -32,11 +33,11 @@ def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Call
 
     def binary(x: Any, y: Any) -> Tensor:
         if type(x) is Tensor:
-            if x._tracer or ((view := x._sharing) and view.version != view.storage.version):
+            if x._interceptor or ((view := x._sharing) and view.version != view.storage.version):
                 return general(x, y)
             a, a_edge = x._var
         if type(y) is Tensor:
-            if y._tracer or ((view := y._sharing) and view.version != view.storage.version):
+            if y._interceptor or ((view := y._sharing) and view.version != view.storage.version):
                 return general(x, y)
             b, b_edge = y._var
             if type(x) is not Tensor:
@@ -50,7 +51,7 @@ def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Call
         if type(a) is not np.ndarray or type(b) is not np.ndarray:
             return general(x, y)
         dtype = a.dtype
-        if dtype is not b.dtype or dtype.kind != "f" or a.size + b.size >= POOLED_ELEMENTS or TRACER.get():
+        if dtype is not b.dtype or dtype.kind != "f" or a.size + b.size >= POOLED_ELEMENTS or INTERCEPTOR.get():
             return general(x, y)
         data, edge = np.asarray(ufunc(a, b)), None
         if (a_edge or b_edge) and GRAD_ENABLED.get():
@@ -64,7 +65,7 @@ def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Call
             constants.note(primitive, [each._var[0] for each in (x, y) if type(each) is Tensor], data)
         result = _allocate(Tensor)
         result._var = new_var((data, edge))
-        result._grad = result._sharing = result._tracer = None
+        result._grad = result._sharing = result._interceptor = None
         return result
 
     return binary
@@ -73,7 +74,7 @@ def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Call
 def _whole(general: Callable[..., Tensor], is_mean: bool) -> Callable[..., Tensor]:
     @wraps(general)
     def reduce(a: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or TRACER.get() or (var := read_in_mode(a)).dtype.kind != "f" or not var.shape:
+        if args or kwargs or INTERCEPTOR.get() or (var := read_in_mode(a)).dtype.kind != "f" or not var.shape:
             return general(a, *args, **kwargs)
         total = wrap(record(sum_, var, axes=tuple(range(len(var.shape)))))
         return IMPLEMENTATIONS[np.divide](total, var.data.size) if is_mean else total

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.context import TRACER
 from stagejit.eager.handle import read
+from stagejit.eager.interception import is_intercepted
 from stagejit.eager.tensor import Tensor
 
 
 def bare(x: Any) -> Any:
     """A host tensor's ndarray, whose views are much cheaper. No gradient passes through it."""
-    is_host = isinstance(x, Tensor) and TRACER.get() is None and isinstance(read(x).data, np.ndarray)
+    is_host = isinstance(x, Tensor) and not is_intercepted() and isinstance(read(x).data, np.ndarray)
     return read(x).data if is_host else x
 
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from stagejit.closure.captured.stateful import Stateful
-from stagejit.eager.context import TRACER, no_grad
+from stagejit.eager.context import no_grad
 from stagejit.eager.handle import read, write
+from stagejit.eager.interception import is_intercepted
 from stagejit.eager.tensor import Tensor
 
 
@@ -34,7 +35,7 @@ def _stored(key: str, value: Any, old: Any) -> Any:
         items = tuple(_stored(key, *pair) for pair in zip(value, olds))
         return old if olds is old and all(x is y for x, y in zip(items, olds)) else items
     was_number = isinstance(old, _Number | Tensor)
-    if isinstance(value, Tensor) and not (was_number and TRACER.get()):
+    if isinstance(value, Tensor) and not (was_number and is_intercepted()):
         return value  # the user may go on to write to it
     if value is None or not (was_number or isinstance(value, float | np.floating)):
         return value
@@ -50,7 +51,7 @@ def _stored(key: str, value: Any, old: Any) -> Any:
 
 def _shown(entry: Any) -> Any:
     if isinstance(entry, _Number):
-        return entry.wide.copy() if TRACER.get() else entry.wide.item()
+        return entry.wide.copy() if is_intercepted() else entry.wide.item()
     return tuple(map(_shown, entry)) if type(entry) is tuple else entry
 
 

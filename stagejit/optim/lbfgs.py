@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.closure.compile import compile
-from stagejit.eager.context import TRACER, enable_grad, no_grad
-from stagejit.eager.handle import read
+from stagejit.eager.context import enable_grad, no_grad
+from stagejit.eager.interception import running_tracer, under_vmap
 from stagejit.eager.tensor import Tensor
 from stagejit.optim.flat import bare, joined, pieces
 from stagejit.optim.groups import ParamGroup, assign
 from stagejit.optim.line_search import Trial, strong_wolfe
 from stagejit.optim.optimizer import Optimizer, State, checked, placed, zeros_like
 from stagejit.tracing.records import NeedsEagerError
-from stagejit.tracing.tracer import Tracer
 
 _LEAST_CURVATURE = 1e-10  # of a pair that is kept, as in PyTorch
 
@@ -83,12 +82,6 @@ def _positive(name: str, value: int) -> int:
     return operator.index(value)
 
 
-def _effects(tracer: Tracer) -> list[Any]:
-    """The random draws that the trace has made, and the values that it has written to its operands."""
-    draws = [x for x in tracer.inputs if x.formula is not None and x.formula.function is not np.array]
-    return [*draws, *(data for x in tracer.operands if (data := read(x.proxy).data) is not x.initial.data)]
-
-
 class LBFGS(Optimizer):
     """Each `step` makes up to `max_iter` iterations, on one group of parameters."""
 
@@ -123,8 +116,8 @@ class LBFGS(Optimizer):
     @no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         """`closure` clears the gradients, fills them, and returns the loss. Gives what its first call returned."""
-        group, tracer, searches = self._groups()[0], TRACER.get(), self._searches()
-        trace = tracer if isinstance(tracer, Tracer) else None
+        group, searches = self._groups()[0], self._searches()
+        trace = None if under_vmap() else running_tracer()
         if trace and searches:
             raise NeedsEagerError("the line search of LBFGS branches on every loss; compile its closure instead")
         state = self._state_of(group["params"][0], group)
@@ -133,10 +126,10 @@ class LBFGS(Optimizer):
             group._number(x, memory.d) for x in ("lr", "tolerance_grad", "tolerance_change")
         )
 
-        before = _effects(trace) if trace else []
+        before = trace.effects_so_far() if trace else []
         result, loss, grad = self._evaluate(closure)
         # A trace goes through every iteration, idly once it has converged, unless a further call would be noticed.
-        may_idle = trace is not None and [*map(id, _effects(trace))] == [*map(id, before)]
+        may_idle = trace is not None and [*map(id, trace.effects_so_far())] == [*map(id, before)]
         active, evaluations, counted = ~(abs(grad).max() <= least_grad), 1, state["func_evals"] + 1
         for iteration in range(1, group["max_iter"] + 1):
             if not (may_idle or active):

@@ -10,10 +10,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from stagejit.devices import HOST, device_of, to_host
-from stagejit.eager.context import SCOPE, Rewindable, tracing
+from stagejit.eager.context import SCOPE
+from stagejit.eager.custom_gradient import with_backward
 from stagejit.eager.dynamic import Formula, NeedsFixedError, current, formula_of
+from stagejit.eager.function_call import FunctionCall
+from stagejit.eager.function_node import FunctionNode
 from stagejit.eager.handle import read
-from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var
+from stagejit.eager.interception import Interceptor, Rewindable
+from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var, record
 from stagejit.eager.tensor import UNREAD, Tensor, as_supported_array, wrap
 from stagejit.errors import TracingError, user_line
 from stagejit.ir.graph import Constant, GraphBuilder, Node, Origin, Value
@@ -53,8 +57,12 @@ def _require_fixed(shape: Shape) -> None:
         raise NeedsFixedError(Formula(tuple, shape))
 
 
-class Tracer:
+class Tracer(Interceptor):
+    in_compiled_function = True
+
     def __init__(self, report: Progress | None = None) -> None:
+        super().__init__()
+        self.tracer = self
         self.builder, self._report = GraphBuilder(), report
         self.device = HOST  # of the operands so far
         self.operands: list[Operand] = []
@@ -111,6 +119,36 @@ class Tracer:
         self._inert.add(value)
         return value
 
+    def device_of(self, var: Var) -> str:
+        """All of a trace runs on one device."""
+        return self.device
+
+    def moved(self, var: Var, device: str) -> NoReturn:
+        raise TracingError(f"a compiled function runs on one device, here {self.device}; move the tensor outside of it")
+
+    # Calls of an `sj.Function`
+
+    def apply_function(self, call: FunctionCall) -> Any:
+        return call.run_inline_if_traceable(self)
+
+    def link_function(self, call: FunctionCall, node: FunctionNode | None, datas: dict[int, Any]) -> dict[int, Any]:
+        """Adds a graph node that holds the traced backward, for later stages. A pass inside the trace uses `node`."""
+        needed = tuple(edge is not None for edge in node.edges) if node else ()
+
+        def backward(cotangents: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+            if node is None:
+                return []
+            node.replace_outputs(dict(zip(datas, outputs)))
+            # The cotangents get edges, since a later stage may differentiate by them.
+            terms = {index: [new_var((x, (TapeNode(()), 0)))] for index, x in zip(datas, cotangents)}
+            return [g and g.data for g, flag in zip(node.backward(record, terms, needed, ()), needed) if flag]
+
+        inputs = [read(x).data for x, flag in zip(call.args, needed) if flag]
+        linked = dict(zip(datas, with_backward(self, call.function.__name__, list(datas.values()), inputs, backward)))
+        if node:
+            node.replace_outputs(linked)
+        return linked
+
     # Values that Python asks for
 
     def concrete(self, data: Value | np.ndarray) -> np.ndarray:
@@ -119,10 +157,10 @@ class Tracer:
             self._evaluated += 1
         return to_host(array_of(data, self._known)) if isinstance(data, Value) else data
 
-    def observe(self, value: Value) -> np.ndarray:
-        _require_fixed(value.shape)
-        array = self.concrete(value).copy()
-        self.observed.setdefault(self._stopped(value), (array, user_line()))
+    def observe(self, data: Value) -> np.ndarray:
+        _require_fixed(data.shape)
+        array = self.concrete(data).copy()
+        self.observed.setdefault(self._stopped(data), (array, user_line()))
         return array
 
     # Sizes, numbers and draws
@@ -160,13 +198,17 @@ class Tracer:
         if generator is not None and generator not in self.generators:
             self.generators[generator] = generator.get_state()
         plain = current(arguments)
-        with tracing(None):
+        with self.outside():
             array = function(*plain)
         value = self.builder.input(Type(array.dtype, shape))
         self.inputs.append(Input(None, formula=Formula(function, tuple(map(formula_of, arguments)))))
         self._known[value] = array
         self._inert.add(value)
         return value
+
+    def effects_so_far(self) -> list[Any]:
+        draws = [x for x in self.inputs if x.formula is not None and x.formula.function is not np.array]
+        return [*draws, *(data for x in self.operands if (data := read(x.proxy).data) is not x.initial.data)]
 
     # Operands
 
@@ -180,7 +222,7 @@ class Tracer:
         return new_var((value, self._boundaries.get(key)))
 
     def add_operand(self, outer: Any, varying_axes: Collection[int | None] = ()) -> Tensor:
-        with tracing(None):
+        with self.outside():
             array, edge = read(outer) if isinstance(outer, Tensor) else (as_supported_array(outer), None)
         self.device = device_of(array) if self.device == HOST else self.device
         shape = tuple(self.symbolic(n) if axis in varying_axes and n > 1 else n for axis, n in enumerate(array.shape))
@@ -228,7 +270,10 @@ class Tracer:
             proxy._var = new_var((proxy._var.data, (Leaf(proxy), 0)))
         operand.initial = proxy._var
 
-    def note_gradient(self, reached: Collection[TapeNode], targets: Collection[Edge] | None) -> None:
+    def note_requires_grad_read(self) -> None:
+        self.runs_backward = True
+
+    def note_backward(self, reached: Collection[TapeNode], targets: Collection[Edge] | None) -> None:
         self.runs_backward = True
         edges = {index: edge for index, x in enumerate(self.operands) if x.edge and (edge := x.initial.edge)}
         gradient = InnerGradient(

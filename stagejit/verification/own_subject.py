@@ -12,9 +12,9 @@ from stagejit.closure.eager_call import call_eagerly
 from stagejit.closure.effects import reason_to_run_eagerly
 from stagejit.closure.replay import Fallback, Match
 from stagejit.devices import HOST, to_host
-from stagejit.eager.context import tracing
 from stagejit.eager.grad import grad
 from stagejit.eager.handle import read
+from stagejit.eager.interception import intercepting
 from stagejit.eager.tensor import Tensor, as_supported_array, wrap
 from stagejit.random import Generator, default_generator
 from stagejit.trees import flatten, paths, unflatten
@@ -81,7 +81,7 @@ class OwnSubject(Subject):
 
     def eager(self, point: Point, sweep: Sweep, *hooks: Hook, wide: bool = False, stops: Hook | None = None) -> Orders:
         sandbox = Sandbox(*hooks, *([stops] if stops else []), draws=self._draws, wide=wide)
-        with tracing(sandbox), self._draws.rewound():
+        with intercepting(sandbox), self._draws.rewound():
             leaves, inputs = self._fresh_inputs({name: widened(x) for name, x in point.items()} if wide else point)
             sandbox.stand_ins.update({tensor: inputs[name] for name, tensor in self._tensors.items()})
             outputs = self._outputs(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from stagejit.eager.context import Rewindable, Tracing, tracing
+from stagejit.eager.function_call import FunctionCall
 from stagejit.eager.handle import read
+from stagejit.eager.interception import Interceptor, Rewindable
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import user_line
 from stagejit.ir.interpreter import evaluate
@@ -29,16 +30,19 @@ def widened(value: Any) -> Any:
     return value.astype(FLOAT64) if isinstance(value, np.ndarray) and value.dtype == FLOAT32 else value
 
 
-class Sandbox(Tracing):
+class Sandbox(Interceptor):
     """Takes a tracer's place, but computes each operation at once with NumPy, on the ordinary tape.
 
     As in a trace, a nested compiled function runs its Python, and an outside tensor has a stand-in.
     With `wide`, float32 becomes float64 throughout.
     """
 
+    in_compiled_function = True
+    inlines_functions = False  # so the reference doesn't share the tracer's handling of a backward
     retains_graphs = True  # a compiled step's loss can be differentiated even after its own `backward()`
 
     def __init__(self, *hooks: Hook, draws: Draws, wide: bool = False) -> None:
+        super().__init__()
         self.hooks, self.wide, self._draws = hooks, wide, draws
         self.stand_ins: dict[Tensor, Tensor] = {}
 
@@ -53,26 +57,13 @@ class Sandbox(Tracing):
 
     def proxy(self, tensor: Tensor) -> Tensor:
         if tensor not in self.stand_ins:
-            with tracing(None):
+            with self.outside():
                 data, edge = read(tensor)
             self.stand_ins[tensor] = Tensor(widened(data) if self.wide else data, requires_grad=edge is not None)
         return self.stand_ins[tensor]
 
-    def is_proxy(self, tensor: Tensor) -> bool:
-        """A stand-in is an ordinary tensor, with none of the limits of a trace's proxy."""
-        return False
-
-    def start_gradient(self, proxy: Tensor) -> None:
-        proxy.requires_grad_()
-
-    def concrete(self, data: Any) -> np.ndarray:
-        return data
-
-    def observe(self, value: Any) -> np.ndarray:
-        return value
-
-    def current(self, value: Any) -> Any:
-        return value
+    def apply_function(self, call: FunctionCall) -> Any:
+        return call.run_opaque(self)
 
     def host_input(
         self,
@@ -82,18 +73,10 @@ class Sandbox(Tracing):
         generator: Rewindable | None = None,
     ) -> Any:
         self._draws.watch([] if generator is None else [generator])
-        with tracing(None):
+        with self.outside():
             array = function(*arguments)
         array = array if generator is None else self._draws.held(array, self.wide)
         return widened(array) if self.wide else array
-
-    def assume(self, formula: Any, holds: bool) -> NoReturn:
-        raise AssertionError("nothing is symbolic in an eager run")
-
-    is_positive = note_formula = refuse = read_grad = assume  # type: ignore[assignment]
-
-    def note_gradient(self, reached: Collection[Any], targets: Collection[Any] | None) -> None:
-        pass
 
 
 def _floats(values: Any) -> list[np.ndarray]:
