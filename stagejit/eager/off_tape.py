@@ -3,12 +3,9 @@
 Such a backward is right, but its own derivative lacks their terms.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from operator import is_not
-from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, cast
 
 import numpy as np
@@ -20,63 +17,28 @@ from stagejit.eager.handle import read
 from stagejit.eager.tape import Var
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import TracingError
+from stagejit.holders import CONTAINERS, HIDDEN, held_by, outer_variables
 from stagejit.modes import Mode
 from stagejit.trees import flatten
 
 _NEVER_VARIES = int | str | bytes | slice | range | type | np.dtype | np.ufunc | ModuleType | type(...) | None
 _COMMONLY_NAMED = {type(None), int, str, ModuleType, type}  # of those, the ones worth a quick test by exact type
 _DEEPEST_SEARCH = 6  # of containers and objects within each other, which may form a cycle
-_COLLECTIONS = (list, tuple, deque, set, frozenset)
-_SIZED = (dict, *_COLLECTIONS)
 _WITHOUT_MEMBERS = Tensor | np.ndarray | float | np.generic | _NEVER_VARIES
 _SAMPLES = 32  # the most elements or items of a constant that are compared, so that a call doesn't pay for its size
-_UNSEEN = object()
-
-
-def _closed_over(function: Any) -> Iterator[Any]:
-    for cell in getattr(function, "__closure__", None) or ():
-        with suppress(ValueError):  # the variable has no value yet
-            yield cell.cell_contents
-
-
-def _in_slots(value: Any) -> Iterator[Any]:
-    for base in type(value).__mro__:
-        for member in vars(base).values():
-            if type(member) is MemberDescriptorType:
-                with suppress(AttributeError):  # the slot has no value yet
-                    yield member.__get__(value)
 
 
 def _named_by(function: Any) -> list[Any]:
     """Its literals, and the present values of the outer variables that it names, but for some that never vary."""
     if not isinstance(function, FunctionType):
         return []
-    code = function.__code__
-    named = [*code.co_consts, *map(function.__globals__.get, code.co_names)]
-    if code.co_freevars:
-        named += _closed_over(function)
+    named = [*function.__code__.co_consts, *outer_variables(function).values()]
     return [x for x in named if type(x) not in _COMMONLY_NAMED]
-
-
-def _held_by(value: Any) -> list[Any]:
-    """What an object holds, with `_UNSEEN` for what Python can't see inside it."""
-    if isinstance(value, _COLLECTIONS):
-        return list(value)
-    if isinstance(value, dict):
-        return list(value.values())
-    if isinstance(value, FunctionType):
-        return [*_closed_over(value), value.__defaults__, value.__kwdefaults__]
-    if isinstance(value, MethodType | BuiltinFunctionType):
-        return [value.__self__]
-    if isinstance(value, partial):
-        return [value.func, value.args, value.keywords]
-    attributes = list(vars(value).values()) if hasattr(value, "__dict__") else [_UNSEEN]
-    return [*attributes, *_in_slots(value)] if hasattr(type(value), "__slots__") else attributes
 
 
 def _is_small_holder(value: Any) -> bool:
     """Whether a forward may leave a result in it, and noting its members costs a call little."""
-    return len(value) <= _SAMPLES if isinstance(value, _SIZED) else not isinstance(value, _WITHOUT_MEMBERS)
+    return len(value) <= _SAMPLES if isinstance(value, CONTAINERS) else not isinstance(value, _WITHOUT_MEMBERS)
 
 
 def _sample(array: np.ndarray) -> bytes:
@@ -109,9 +71,9 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
         named, contents = _named_by(forward), self._earlier_contents
         given_ids, members = set(map(id, given)), []
         for holder in filter(_is_small_holder, given + named):
-            contents[id(holder)] = held = _held_by(holder)
+            contents[id(holder)] = held = held_by(holder)
             if id(holder) in given_ids:
-                named += [x for x in held if x is not _UNSEEN]
+                named += [x for x in held if x is not HIDDEN]
             else:  # what a global holds may be the cached result of an earlier call, so it is no constant
                 members += held
         # In a trace, reading a tensor that the forward may not use would capture it.
@@ -150,9 +112,9 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
             return bool(self._converted) or var.data not in (self._constants or ())
         if isinstance(value, np.ndarray | np.generic):
             return bool(self._converted) and value.dtype.kind not in "biuSU"
-        if value is _UNSEEN or not depth:
+        if value is HIDDEN or not depth:
             return bool(self._converted)
-        return any(self._may_vary(x, depth - 1) for x in _held_by(value))
+        return any(self._may_vary(x, depth - 1) for x in held_by(value))
 
     def _was_written(self, value: Any) -> bool:
         """Whether the forward is seen to have changed one of the earlier values, such as a buffer or a solver."""
@@ -162,7 +124,7 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
             return read(value).data is not before
         if isinstance(value, np.ndarray):
             return _sample(value) != before
-        now = _held_by(value)
+        now = held_by(value)
         if len(now) != len(before) or any(map(is_not, now, before)):
             return True
         return any(self._was_written(x) for x in now if isinstance(x, Tensor | np.ndarray))

@@ -6,6 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from stagejit.closure.compile import Compiler
+from stagejit.holders import closure_variables
 
 
 class Forward:
@@ -38,8 +39,7 @@ def _will_name_result(cls: type) -> bool:
     name = cls.__name__
     for method in vars(cls).values():
         if isinstance(method, FunctionType) and "super" in method.__code__.co_names:
-            cell = dict(zip(method.__code__.co_freevars, method.__closure__ or ())).get(name)
-            if cell is not None and (cell == type(cell)() or cell.cell_contents is not cls):
+            if name in method.__code__.co_freevars and closure_variables(method).get(name) is not cls:
                 return True
             if name in method.__code__.co_names and method.__globals__.get(name) is not cls:
                 return True

@@ -6,12 +6,14 @@ import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.eager.tensor import Tensor
+from stagejit.holders import attributes_of, outer_variables
 from stagejit.trees import argument_paths, flatten, paths
 
 
@@ -20,19 +22,14 @@ def reachable(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any
     leaves, tree = flatten((tuple(args), kwargs))
     named = list(zip(argument_paths(tree), leaves))
     if inspect.isfunction(function := getattr(fn, "__func__", fn)):
-        code, namespace = function.__code__, function.__globals__
-        outer = {name: namespace[name] for name in code.co_names if name in namespace}
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            if cell != type(cell)():  # an empty cell has no contents to ask for
-                outer[name] = cell.cell_contents
-        named += _leaves(outer.items())
+        named += _leaves(outer_variables(function).items())
     named.append(("self", getattr(fn, "__self__", fn)))
     yield from named
     seen: set[int] = set()
     for name, value in named:  # which grows, by the submodules
-        if not (inspect.ismodule(value) or inspect.isclass(value) or id(value) in seen):
+        if not (isinstance(value, ModuleType | type | Tensor) or id(value) in seen):
             seen.add(id(value))
-            members = list(_leaves((f"{name}.{key}", x) for key, x in getattr(value, "__dict__", {}).items()))
+            members = list(_leaves((f"{name}.{key}", x) for key, x in attributes_of(value).items()))
             yield from members
             named += [member for member in members if isinstance(member[1], Stateful)]
 

@@ -12,8 +12,8 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from enum import Enum, EnumType
-from functools import cached_property, partial, partialmethod
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from functools import partial, partialmethod
+from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from stagejit.closure.captured import contents, hazards
 from stagejit.closure.captured.bytecode import Use
 from stagejit.closure.captured.facts import Fact, Link
 from stagejit.closure.captured.findings import Findings, Met, may_guard_global
-from stagejit.closure.captured.holders import ABSENT, is_a, own_dict
 from stagejit.closure.captured.libraries import (
     Author,
     author_of_class,
@@ -32,16 +31,8 @@ from stagejit.closure.captured.libraries import (
 )
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.eager.tensor import Tensor
+from stagejit.holders import ABSENT, WRAPPERS, is_a, own_dict
 
-WRAPPERS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    partial: ("func", "args", "keywords"),
-    partialmethod: ("func", "args", "keywords"),
-    property: ("fget",),
-    cached_property: ("func",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
 _NAMESPACES = (SimpleNamespace, Namespace, threading.local)  # a library's classes, for a user's attributes
 _SIGNATURE = ("__code__", "__defaults__", "__kwdefaults__")
 SIGNATURE_NAMES = (*_SIGNATURE, "signature", "getfullargspec")  # by which code asks about a function

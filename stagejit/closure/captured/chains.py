@@ -11,8 +11,9 @@ from stagejit.closure.captured.attributes import Attributes, takes_names
 from stagejit.closure.captured.bytecode import Chain, Use
 from stagejit.closure.captured.facts import Fact, Link, has_python_lookup
 from stagejit.closure.captured.findings import Findings, may_guard_global
-from stagejit.closure.captured.holders import CONTAINERS, Originals, is_a
 from stagejit.closure.captured.libraries import Author, author_of_class, package_of
+from stagejit.closure.captured.originals import Originals
+from stagejit.holders import CONTAINERS, is_a
 
 
 def _has_item(container: Any, originals: Originals, key: Any) -> bool:

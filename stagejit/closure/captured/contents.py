@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.closure.captured.holders import is_a, members_of, own_dict
 from stagejit.closure.captured.libraries import package_of
 from stagejit.closure.signature import static_key
 from stagejit.devices import library_of, to_host
+from stagejit.holders import is_a, members_of, own_dict
 
 Summary = Callable[[Any], Any]
 

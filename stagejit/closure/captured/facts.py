@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from stagejit.closure.captured.contents import generator_state, is_generator, set_generator_state
-from stagejit.closure.captured.holders import ABSENT, builtin_base, is_a, is_plain, item_of, own_dict, put_attribute
 from stagejit.closure.signature import static_key
+from stagejit.holders import ABSENT, builtin_base, is_a, is_plain, item_of, own_dict, put_attribute
 
 
 class Link(Enum):

@@ -16,10 +16,11 @@ from stagejit.closure.captured import contents, settings
 from stagejit.closure.captured.bytecode import Use
 from stagejit.closure.captured.facts import Fact, Link, Snapshot
 from stagejit.closure.captured.hazards import UnguardableError
-from stagejit.closure.captured.holders import ABSENT, Originals, is_a, is_plain, own_dict
 from stagejit.closure.captured.libraries import Author, author_of_function, author_of_module, users_classes
+from stagejit.closure.captured.originals import Originals
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.eager.tensor import Tensor
+from stagejit.holders import ABSENT, is_a, is_plain, own_dict
 
 _MOST_FACTS = 20_000
 _FETCH = object()

@@ -2,13 +2,12 @@
 
 import io
 import sys
-from contextlib import suppress
 from types import FrameType, FunctionType
 from typing import Any
 
 from stagejit.closure.captured.bytecode import Operand
-from stagejit.closure.captured.holders import ABSENT, is_a, own_dict
 from stagejit.closure.captured.libraries import Author, author_of_module, package_of
+from stagejit.holders import ABSENT, closure_variables, is_a, own_dict
 
 # Nothing that runs beneath these reaches the result: a module is imported once, and a message only goes out.
 _ASIDE = {"logging", "warnings", "_py_warnings", "loguru", "structlog", "pdb"}
@@ -54,8 +53,6 @@ def is_accessor(frame: FrameType) -> bool:
 
 
 def has_cells_of(function: FunctionType, frame: FrameType) -> bool:
+    """Whether `frame` may be a call of this very function, and not of another closure with the same code."""
     variables = frame.f_locals
-    with suppress(ValueError):  # an empty cell
-        cells = zip(frame.f_code.co_freevars, function.__closure__ or ())
-        return all(cell.cell_contents is variables.get(name) for name, cell in cells)
-    return True
+    return all(x is variables.get(name) for name, x in closure_variables(function).items())

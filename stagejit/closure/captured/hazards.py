@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from stagejit.closure.captured.bytecode import VARIABLE_LOADS, call_in_progress
 from stagejit.closure.captured.frames import value_of
-from stagejit.closure.captured.holders import is_a
+from stagejit.holders import is_a
 from stagejit.tracing.records import NeedsEagerError
 
 USE_OUR_GENERATOR = "draw from sj.random.default_rng() instead"

@@ -30,12 +30,12 @@ from stagejit.closure.captured.frames import (
     value_of,
 )
 from stagejit.closure.captured.hazards import Hazard, UnguardableError
-from stagejit.closure.captured.holders import is_a
 from stagejit.closure.captured.libraries import Author, author_of_function, author_of_module, forget_authors
 from stagejit.closure.captured.messages import is_only_raised, is_only_shown
 from stagejit.closure.captured.search import Search
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.errors import user_line
+from stagejit.holders import closure_cells, is_a
 
 _HARMLESS_OWNERS = {dict, list, set, str, tuple}  # of most of the methods that are called
 _NOT_INSTANCES = (type, ModuleType, FunctionType, Stateful)
@@ -398,7 +398,7 @@ class Observer:
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self.findings.take(function, Link.ATTRIBUTE, name, f"{function.__name__}.{name}")
-        cells = dict(zip(code.co_freevars, function.__closure__ or ()))
+        cells = closure_cells(function)
         held = [self.findings.originals.slots(cell)["cell_contents"] for cell in cells.values()]
         self._closures.add((id(code), *map(id, held)))
         for chain in reads_of(code).chains:

@@ -23,13 +23,12 @@ from typing import Any
 import numpy as np
 
 from stagejit.closure.captured import contents, hazards, settings
-from stagejit.closure.captured.attributes import SIGNATURE_NAMES, WRAPPERS, Attributes, takes_names
+from stagejit.closure.captured.attributes import SIGNATURE_NAMES, Attributes, takes_names
 from stagejit.closure.captured.bytecode import APPENDS, attributes_in_format
 from stagejit.closure.captured.chains import Chains
 from stagejit.closure.captured.facts import Fact, Link, Snapshot
 from stagejit.closure.captured.findings import Findings, Met
 from stagejit.closure.captured.hazards import UnguardableError
-from stagejit.closure.captured.holders import ABSENT, CONTAINERS, SEQUENCES, has_native_state, is_a, is_plain, own_dict
 from stagejit.closure.captured.libraries import (
     Author,
     author_of_class,
@@ -38,6 +37,7 @@ from stagejit.closure.captured.libraries import (
     users_classes,
 )
 from stagejit.eager.tensor import Tensor
+from stagejit.holders import ABSENT, CONTAINERS, SEQUENCES, WRAPPERS, has_native_state, is_a, is_plain, own_dict
 
 _MOST_LIBRARY_BYTES = 64 << 20
 _LONG_SEQUENCE = 32

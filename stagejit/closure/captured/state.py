@@ -20,13 +20,13 @@ from stagejit.closure.captured.contents import (
 )
 from stagejit.closure.captured.facts import Fact, Link, Snapshot, attribute_of, has_python_lookup
 from stagejit.closure.captured.hazards import USE_OUR_GENERATOR, UnguardableError
-from stagejit.closure.captured.holders import ABSENT, SEQUENCES, builtin_base, is_a, is_plain, item_of, own_dict
 from stagejit.closure.captured.observer import Observer, StopTracing
 from stagejit.closure.captured.watching import CannotWatchError, run_watched
 from stagejit.closure.guards import Miss, guard_static, miss_if
 from stagejit.closure.signature import Static, static_key
 from stagejit.closure.source import Source
 from stagejit.eager.tensor import Tensor
+from stagejit.holders import ABSENT, SEQUENCES, builtin_base, is_a, is_plain, item_of, own_dict
 from stagejit.trees import Tree, argument_paths, flatten
 
 _MOST_FACTS_OF_A_PATH = 500  # the first found, which the first branches read
