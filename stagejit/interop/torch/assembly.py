@@ -12,8 +12,8 @@ from stagejit.backends.registry import backend_for
 from stagejit.interop.torch.capture import capture
 from stagejit.interop.torch.fallback import reason_of, report
 from stagejit.interop.torch.partition import partition, visible_refs
-from stagejit.interop.torch.records import Captured
-from stagejit.interop.torch.segment import Context, Segment
+from stagejit.interop.torch.records import CapturedNode
+from stagejit.interop.torch.segment import GraphContext, Segment
 from stagejit.interop.torch.specialising import refusal
 from stagejit.interop.torch.threads import share_threads
 from stagejit.stages.stage import Options
@@ -23,26 +23,27 @@ def assembled(module: GraphModule, inputs: Sequence[Any], options: Options) -> G
     share_threads()
     nodes, binders = capture(module, inputs)
     if any(each.device is not None and each.device.type == "cuda" for each in nodes):
-        backend_for("cuda", options.backend)  # which raises, and says what to install, if CuPy can't run
+        backend_for("cuda", options.backend)  # if CuPy can't run, this raises and says what to install
     for each in nodes:
         if each.reason is None and each.calls:
             each.reason = refusal(each, binders)
     parts = list(partition(nodes))
-    # Memory that something besides a later segment's reading can reach.
+    # The user or one of PyTorch's operators can reach these storages. Any other is only read by later segments.
     exposed = {ref.storage for ref in visible_refs(nodes)}
     exposed |= {ref.storage for each in nodes if each.reason is not None for ref in each.results}
-    context = Context(module, {each.node: each for each in nodes}, binders, exposed, options)
+    context = GraphContext(module, {each.node: each for each in nodes}, binders, exposed, options)
     graph, renamed = Graph(), dict[Node, Node]()
     for part in parts:
-        if isinstance(part, Captured) or not _add_segment(graph, renamed, part, context):
-            for each in [part] if isinstance(part, Captured) else part:
+        if isinstance(part, CapturedNode) or not _add_segment(graph, renamed, part, context):
+            for each in [part] if isinstance(part, CapturedNode) else part:
                 renamed[each.node] = graph.node_copy(each.node, renamed.__getitem__)
     for name, reason in dict.fromkeys((each.name, each.reason) for each in nodes if each.reason):
         report(name, reason)
     return GraphModule(module, graph)
 
 
-def _add_segment(graph: Graph, renamed: dict[Node, Node], nodes: list[Captured], context: Context) -> bool:
+def _add_segment(graph: Graph, renamed: dict[Node, Node], nodes: list[CapturedNode], context: GraphContext) -> bool:
+    """Adds a call of the compiled nodes to `graph`. If compiling fails, it notes the reason on them instead."""
     try:
         segment = Segment(nodes, context)
         function = segment.function()

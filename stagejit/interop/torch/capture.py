@@ -1,7 +1,8 @@
 """Runs each node of Dynamo's graph on fake tensors, and records the ATen operators that autograd sees for it.
 
-These are the operators that have a derivative formula, so no derivative has changed on the way to them. A node
-that can't be translated keeps its place in Dynamo's graph, and so runs exactly as it would eagerly.
+These are the operators for which PyTorch has derivative formulas. Decomposing them further would preserve their values,
+but not always their derivatives. A node that can't be translated keeps its place in Dynamo's graph, and so runs
+exactly as it would eagerly.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from stagejit.interop.torch.records import (
     CPU,
     SYMBOLIC,
     Call,
-    Captured,
+    CapturedNode,
     Ref,
     name_of,
     refs_in,
@@ -45,6 +46,7 @@ _SIZE_QUERIES = ("size", "numel", "nelement", "sym_size", "sym_numel", "len")
 
 
 def _problem(tensor: torch.Tensor) -> str | None:
+    """The reason, if no stage can take or return this tensor."""
     if type(tensor) is not FakeTensor or tensor.is_nested or tensor.layout != torch.strided:
         return "a tensor is not a plain dense one"
     if tensor.device.type not in ("cpu", "cuda"):
@@ -57,6 +59,7 @@ def _makes_new_tensors(op: Any) -> bool:
 
 
 def _with_eager_strides(result: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Replaces each fake result whose strides differ from those that the real kernel gives."""
     tensors, structure = tree_flatten(result)
     if all(x.ndim < 2 for x in tensors) or (orders := eager_orders(op, args, kwargs)) is None:
         return result
@@ -65,15 +68,17 @@ def _with_eager_strides(result: Any, op: Any, args: tuple[Any, ...], kwargs: dic
 
 
 class _Recorder(TorchDispatchMode):
+    """Adds each operator that reaches the dispatcher to the calls of `current`, the node that is being run."""
+
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.current: Any = None
         self._refs: dict[int, tuple[Ref, torch.Tensor]] = {}
-        self._storages: list[Any] = []  # kept, so that no address is used twice
-        self._unsafely_split: set[int] = set()  # storages
-        self.saved: list[tuple[torch.Tensor, int]] = []
+        self._storages: list[Any] = []  # they are kept alive, since their addresses identify them
+        self._unsafely_split: set[int] = set()  # the storages that `unsafe_split` has shared
+        self.saved: list[tuple[torch.Tensor, int]] = []  # what autograd saved, each with its version at that time
 
     def ref(self, tensor: torch.Tensor, is_new: bool = False) -> Ref:
         if is_new or id(tensor) not in self._refs:
@@ -88,6 +93,7 @@ class _Recorder(TorchDispatchMode):
         return tree_map_only(torch.Tensor, self.ref, value)
 
     def flags(self, value: Any) -> dict[Ref, bool]:
+        """The tensors in `value`, and whether each requires grad."""
         return {self.ref(x): x.requires_grad for x in tree_leaves(value) if isinstance(x, torch.Tensor)}
 
     def note_saved(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -107,17 +113,18 @@ class _Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if self.current.reason is None and (result := self._decomposed(op, args, kwargs)) is not NotImplemented:
             return self._as_own_tensor(result, op, args, kwargs) if op in DECOMPOSITIONS else result
-        if op is aten.convolution.default:  # a kernel's geometry decides the graph, so Dynamo must fix it
+        if op is aten.convolution.default:  # our graph depends on its geometry, and `int` makes Dynamo guard that
             list(map(int, tree_leaves([*args[1].shape[2:], *args[3:]])))
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
-            given = args, kwargs  # a literal's own data
+            given = args, kwargs  # a tensor literal keeps its real data, which becomes a constant
         else:
             given = self.refs((args, kwargs))
         result = op(*args, **kwargs)
         if op in LOWERINGS and _makes_new_tensors(op) and not any(ref.problem for ref in refs_in(given)):
             result = _with_eager_strides(result, op, args, kwargs)
         if op is aten.detach.default and given[0][0] not in self.current.operands and not args[0].requires_grad:
-            self._refs[id(result)] = given[0][0], result  # how a new tensor reaches Python, not a gradient stop
+            # PyTorch detaches a new tensor on its way to Python. That is the same tensor, and no gradient stop.
+            self._refs[id(result)] = given[0][0], result
             return result
         reshapes = torch.Tag.inplace_view in op.tags
         if reshapes:
@@ -134,7 +141,11 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def _decomposed(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A composite gets here only where autograd is skipped: in inference mode, or inside a decomposition."""
+        """Runs the operator's decomposition if it should be decomposed, and otherwise returns `NotImplemented`.
+
+        Autograd normally decomposes composite operators before we see them. One gets here only where autograd is
+        skipped: in inference mode, or inside a decomposition.
+        """
         has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
         is_composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
         decomposition = DECOMPOSITIONS.get(op, op.decompose if is_composite else None)
@@ -142,7 +153,7 @@ class _Recorder(TorchDispatchMode):
             return decomposition(*args, **kwargs) if decomposition else NotImplemented
 
     def _as_own_tensor(self, result: torch.Tensor, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A decomposition may end in a view, even of an operand, where the operator gives a new, dense tensor."""
+        """Copies the result of a decomposition, which may be a view where the operator returns a new tensor."""
         (order,) = eager_orders(op, args, kwargs) or [list(range(result.ndim))]
         own = empty_in_order(result, order)
         self.current.calls.append(
@@ -151,7 +162,8 @@ class _Recorder(TorchDispatchMode):
         return own
 
     def _check(self, call: Call, reshapes: bool) -> None:
-        # Autograd doesn't track what this makes, so it must act on a temporary.
+        """Leaves the node to PyTorch if this call has an effect that a stage can't reproduce."""
+        # Autograd doesn't track a change of shape in place, so we accept one only on the node's own temporaries.
         if reshapes and call.args[0] in self.current.operands:
             self.refuse(f"{call.op} is not supported")
         written = call.args[0] if call.is_inplace else None
@@ -166,7 +178,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _is_pure(node: Node) -> bool:
-    """Whether all that the node does is seen by the dispatcher."""
+    """Whether the dispatcher sees everything that the node does."""
     if name_of(node) in _EFFECTS:
         return False
     if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
@@ -174,8 +186,11 @@ def _is_pure(node: Node) -> bool:
     return node.op == "call_method" or getattr(node.target, "__module__", None) in _PURE_MODULES
 
 
-def _mixes_devices(each: Captured) -> bool:
-    """A stage on a GPU reads the CPU's tensors too, but the engine takes a gradient back there only for a scalar."""
+def _mixes_devices(each: CapturedNode) -> bool:
+    """Whether the node uses several devices in a way that a stage can't.
+
+    A stage on a GPU can read tensors on the CPU, but the engine moves a gradient back there only for a scalar.
+    """
     if each.device is None:
         return False
     elsewhere = {ref: requires_grad for ref, requires_grad in each.operands.items() if ref.device != each.device}
@@ -188,7 +203,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _stand_in(example: Any, requires_grad: bool) -> Any:
-    """Dynamo's own fake tensor shows the state at the end of the graph, so a new one is made."""
+    """A new fake tensor like `example`. Dynamo's own can't be used: it is in its state at the end of the graph."""
     if not isinstance(example, torch.Tensor) or example.layout != torch.strided or example.is_nested:
         return example
     fake = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
@@ -199,7 +214,7 @@ def _stand_in(example: Any, requires_grad: bool) -> Any:
 
 
 class _Intermediate(torch.autograd.Function):
-    """Gives a tensor with the same strides that is no leaf, and so may be written to."""
+    """Returns a tensor with the same strides that requires grad but is not a leaf, and so may be written to."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
@@ -211,18 +226,20 @@ class _Intermediate(torch.autograd.Function):
 
 
 class _Capture(Interpreter):
+    """Runs the graph on fake tensors, and makes a `CapturedNode` of each node."""
+
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.extra_traceback = False
         self._given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs))
         self.recorder = _Recorder()
-        self.captured: list[Captured] = []
+        self.captured: list[CapturedNode] = []
         self.binders: dict[Any, Node] = {}  # for each symbol, a node whose value it is
 
     def run_node(self, node: Node) -> Any:
         recorder, example = self.recorder, node.meta.get("example_value")
         operands = recorder.flags([self.env[x] for x in node.all_input_nodes])
-        each = recorder.current = Captured(node, torch.is_grad_enabled(), operands)
+        each = recorder.current = CapturedNode(node, torch.is_grad_enabled(), operands)
         self.captured.append(each)
         if _is_number(example):
             value = example
@@ -241,13 +258,20 @@ class _Capture(Interpreter):
         return value
 
     def leave_modes(self) -> None:
-        """Those that a failed run is still in. Left open, autocast would never again cast a changed weight."""
+        """Exits the modes that a failed run is still in.
+
+        If autocast were left open, it would never clear its cache, and so never cast a changed weight again.
+        """
         for node in self.graph.nodes:
             if node not in self.env and name_of(node).startswith("_exit_") and node.args[0] in self.env:
                 node.target(self.env[node.args[0]])
 
-    def _place_number(self, each: Captured, value: Any) -> None:
-        """One that follows from earlier symbols needs no tensor. Any other node may bind a symbol."""
+    def _place_number(self, each: CapturedNode, value: Any) -> None:
+        """Handles a node whose value is a number or a shape.
+
+        If earlier symbols determine the value, the node is compiled as a formula, and reads no tensor. Otherwise
+        PyTorch runs it, and if its value is a symbol, later segments read that symbol from it.
+        """
         node = each.node
         is_formula = _is_pure(node) and (not each.operands or each.name.partition(".")[0] in _SIZE_QUERIES)
         if node.op != "placeholder" and is_formula and symbols_of(value) <= self.binders.keys():
@@ -257,11 +281,11 @@ class _Capture(Interpreter):
         if isinstance(value, SYMBOLIC) and value.node.expr.is_Symbol:
             self.binders.setdefault(value.node.expr, node)
 
-    def _run_operator(self, each: Captured, example: Any) -> Any:
+    def _run_operator(self, each: CapturedNode, example: Any) -> Any:
         node, recorder = each.node, self.recorder
         if not _is_pure(node):
             each.reason = "it is not an ATen operator"
-        # For these two, the Python dispatcher puts a decomposition in the place of the derivative formula.
+        # The Python dispatcher would decompose `hardshrink` and `softshrink`, and so lose their derivative formulas.
         dispatcher = no_python_dispatcher() if each.name.endswith("shrink") else nullcontext()
         with dispatcher, recorder, torch.autograd.graph.saved_tensors_hooks(recorder.note_saved, lambda x: x):
             value = super().run_node(node)
@@ -276,8 +300,8 @@ class _Capture(Interpreter):
         return value
 
 
-def capture(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Captured], dict[Any, Node]]:
-    """The graph's nodes, and those whose values are its symbols."""
+def capture(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[CapturedNode], dict[Any, Node]]:
+    """Returns a record of each node, and for each of Dynamo's symbols a node whose value it is."""
     for x in inputs:
         if isinstance(x, torch.Tensor) and type(x) not in (torch.Tensor, torch.nn.Parameter):
             raise LeftToPyTorchError(f"an input is a {type(x).__name__}")
@@ -293,7 +317,7 @@ def capture(module: GraphModule, inputs: Sequence[Any]) -> tuple[list[Captured],
         stack.enter_context(mode)
         stack.enter_context(mode.shape_env.ignore_fresh_unbacked_symbols())
         if any(free_symbols(x) for x in examples if isinstance(x, torch.SymInt)):
-            stack.enter_context(enable_python_dispatcher())  # C++ composites would fix the sizes
+            stack.enter_context(enable_python_dispatcher())  # composites in C++ would make the sizes constant
         stack.callback(interpreter.leave_modes)
         interpreter.run(*inputs)
     if any(not x.is_inference() and x._version != version for x, version in interpreter.recorder.saved):

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class OperatorCount(TorchDispatchMode):
-    """Views and scalar reads compute nothing, and aren't counted."""
+    """Counts the operators by name. Views and reads of a scalar compute nothing, so they aren't counted."""
 
     supports_higher_order_operators = True
 

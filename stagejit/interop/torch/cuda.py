@@ -20,7 +20,7 @@ from stagejit.interop.torch.operators.table import DTYPES, TORCH_DTYPES
 
 @cache
 def _cupy_stream(handle: int) -> Any:
-    """CuPy 14 prefers `Stream.from_external`, which CuPy 13 lacks."""
+    """CuPy 14 deprecates `ExternalStream` in favour of `Stream.from_external`, which CuPy 13 lacks."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return cupy.cuda.ExternalStream(handle)
 
@@ -31,7 +31,10 @@ def _pointer_into(storage: torch.UntypedStorage, offset: int, owner: torch.Tenso
 
 
 def _as_array(x: torch.Tensor | np.ndarray, device: torch.device) -> Any:
-    """Like `Tensor.numpy`, this raises for a tensor whose memory doesn't simply hold its values."""
+    """A CuPy array that shares the tensor's memory.
+
+    Like `Tensor.numpy`, this raises for a tensor whose memory doesn't simply hold its values.
+    """
     if isinstance(x, np.ndarray):
         return x
     if x.device != device:  # such as a scalar on the CPU, which the back end passes to its kernels by value
@@ -45,7 +48,7 @@ def _as_array(x: torch.Tensor | np.ndarray, device: torch.device) -> Any:
 
 
 class _Allocator:
-    """Serves CuPy's requests during one stage, and finds the tensor behind each result."""
+    """Serves CuPy's allocations from PyTorch's allocator during one stage, and finds the tensor behind each result."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -57,7 +60,7 @@ class _Allocator:
         return _pointer_into(block.untyped_storage(), 0, block, self._device)
 
     def tensor_of(self, array: Any) -> torch.Tensor:
-        if isinstance(array, np.ndarray):  # the back end answers on the host when all of the inputs were there
+        if isinstance(array, np.ndarray):  # the back end returns host arrays if all of its inputs were on the host
             return torch.tensor(array, device=self._device)
         dtype = TORCH_DTYPES[array.dtype]
         if not array.size:

@@ -1,4 +1,4 @@
-"""How the bridge says that something runs in PyTorch."""
+"""The errors by which the bridge falls back to PyTorch, and the log in which it reports that."""
 
 import logging
 
@@ -6,7 +6,7 @@ LOGGER = logging.getLogger("stagejit.torch")
 
 
 class LeftToPyTorchError(Exception):
-    """Its message is the reason. It never reaches the user."""
+    """Something can't be compiled. The bridge always catches this, and logs its message as the reason."""
 
 
 class StageError(RuntimeError):
@@ -14,7 +14,7 @@ class StageError(RuntimeError):
 
 
 def require_internal(owner: object, *names: str) -> None:
-    """For PyTorch's private attributes that only generated code uses, when it is too late to step aside."""
+    """Checks now for private attributes that generated code will use, since by then it is too late to fall back."""
     if missing := [name for name in names if not hasattr(owner, name)]:
         raise LeftToPyTorchError(f"this version of PyTorch has no {missing[0]}")
 

@@ -1,7 +1,8 @@
 """Gives captured results the strides that eager code gives them.
 
 Strides decide whether `reshape` and `contiguous` copy, and so what a later write reaches. Those of fake tensors come
-from PyTorch's decompositions and meta functions, which don't always agree with its kernels. So the kernel is asked.
+from PyTorch's decompositions and meta functions, which don't always agree with its kernels. So we run the real kernel
+once, on zeros, and look at its result.
 """
 
 from collections.abc import Sequence
@@ -21,19 +22,19 @@ def example_of(size: Any) -> int:
 
 
 def memory_order(shape: Sequence[Any], strides: Sequence[Any]) -> list[int]:
-    """The axes, outermost first. Those of size 1 keep their places."""
+    """The axes in the order of their strides, largest first. Axes of size 1 keep their places."""
     long = [axis for axis, size in enumerate(shape) if not statically_known_true(size == 1)]
     ordered = iter(sorted(long, key=lambda axis: -example_of(strides[axis])))
     return [next(ordered) if axis in long else axis for axis in range(len(shape))]
 
 
 def has_strides(x: torch.Tensor, strides: Sequence[int]) -> bool:
-    """The stride of an axis of size 1 is never used."""
+    """Axes of size 1 are not compared, since their strides are never used."""
     return not x.numel() or all(size == 1 or a == b for size, a, b in zip(x.shape, x.stride(), strides))
 
 
 def _real(value: Any) -> Any:
-    """Zeros of the same layout, which are also valid as indices."""
+    """A real argument for a fake one. A tensor has the same strides, and holds zeros, which are valid indices too."""
     if isinstance(value, torch.Tensor):
         shape, strides = ([*map(example_of, sizes)] for sizes in (value.shape, value.stride()))
         tensor = torch.empty_strided(shape, strides, dtype=value.dtype, device=value.device)

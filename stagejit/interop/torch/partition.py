@@ -1,7 +1,8 @@
 """Divides the captured nodes into segments, which are compiled, and the nodes that PyTorch runs between them.
 
-PyTorch's engine finds a gradient *by* a tensor, or calls its hooks, only on edges of its own graph. So a segment
-ends where a tensor that others can see goes on to feed another.
+A tensor is *visible* if the user or one of PyTorch's operators gets hold of it. PyTorch's engine can take a gradient
+by a tensor, or call its hooks, only if the gradient passes along an edge of the engine's own graph. So where a visible
+tensor that requires grad goes on to feed other nodes, the segment ends, and those nodes start the next one.
 """
 
 from __future__ import annotations
@@ -11,16 +12,18 @@ from itertools import takewhile
 
 import torch
 
-from stagejit.interop.torch.records import CPU, Captured, Ref, refs_in
+from stagejit.interop.torch.records import CPU, CapturedNode, Ref, refs_in
 
 
-def visible_refs(nodes: Sequence[Captured]) -> set[Ref]:
-    """What the user or an operator of PyTorch's gets hold of."""
+def visible_refs(nodes: Sequence[CapturedNode]) -> set[Ref]:
+    """The operands of all nodes that aren't compiled, including the node that returns the graph's results."""
     return {ref for each in nodes if each.reason is not None for ref in each.operands}
 
 
-def partition(nodes: Sequence[Captured]) -> Iterator[Captured | list[Captured]]:
-    # Dynamo passes a changing float as a tensor, and reads it where it is first used.
+def partition(nodes: Sequence[CapturedNode]) -> Iterator[CapturedNode | list[CapturedNode]]:
+    """Yields, in the order that they run, each node that PyTorch runs and each segment as a list of nodes."""
+    # Dynamo passes a float that changes as a tensor, and calls `item` on it where it is first used. That call would
+    # split a segment, so it is moved to the start.
     early = [each for each in nodes if each.node.op == "placeholder" or _unwraps_float(each)]
     yield from early
     rest, visible = [each for each in nodes if each not in set(early)], visible_refs(nodes)
@@ -39,13 +42,13 @@ def partition(nodes: Sequence[Captured]) -> Iterator[Captured | list[Captured]]:
         rest = [each for each in rest if each not in taken]
 
 
-def _unwraps_float(each: Captured) -> bool:
+def _unwraps_float(each: CapturedNode) -> bool:
     sources = each.node.all_input_nodes
     return each.name == "item" and getattr(sources[0].meta.get("grapharg"), "pass_arg_as_tensor", False)
 
 
-def _allocated(nodes: Sequence[Captured]) -> set[int]:
-    """The storages that begin in these nodes."""
+def _allocated(nodes: Sequence[CapturedNode]) -> set[int]:
+    """The storages that these nodes allocate."""
     outside: set[int] = set()
     inside: set[int] = set()
     for each in nodes:
@@ -54,22 +57,26 @@ def _allocated(nodes: Sequence[Captured]) -> set[int]:
     return inside
 
 
-def device_of(segment: Sequence[Captured]) -> torch.device:
+def device_of(segment: Sequence[CapturedNode]) -> torch.device:
     return next((each.device for each in segment if each.device is not None), CPU)
 
 
-def _on_one_device(run: list[Captured]) -> list[Captured]:
+def _on_one_device(run: list[CapturedNode]) -> list[CapturedNode]:
     device = device_of(run)
     return list(takewhile(lambda each: each.device in (None, device), run))
 
 
-def _before_outside_write(run: list[Captured]) -> list[Captured]:
+def _before_outside_write(run: list[CapturedNode]) -> list[CapturedNode]:
+    """The nodes before the first that writes to memory which the run didn't allocate."""
     own = _allocated(run)
     return list(takewhile(lambda each: each.writes <= own, run))
 
 
-def _first_feeding(segment: list[Captured], visible: Collection[Ref]) -> int | None:
-    """How many nodes it takes to finish the first visible tensor that requires grad and is then read."""
+def _first_feeding(segment: list[CapturedNode], visible: Collection[Ref]) -> int | None:
+    """Where the segment must end, as a count of nodes, or None if it needn't.
+
+    That is after the last write to the first visible tensor that requires grad and that a later node reads.
+    """
     made: dict[Ref, int] = {}
     last_write: dict[int, int] = {}
     last_read: dict[int, int] = {}
@@ -85,11 +92,11 @@ def _first_feeding(segment: list[Captured], visible: Collection[Ref]) -> int | N
 
 
 def _readers_of_views(
-    segment: list[Captured], later: list[Captured], count: int, visible: Collection[Ref]
-) -> list[Captured]:
-    """Those of the next `count` nodes that read only the segment's private views, such as an LSTM's last gate.
+    segment: list[CapturedNode], later: list[CapturedNode], count: int, visible: Collection[Ref]
+) -> list[CapturedNode]:
+    """Those of the next `count` nodes that read only views of the segment's temporaries, as an LSTM's last gate does.
 
-    Left behind, they would make it give out the whole of the views' base.
+    They join the segment. If they were left to the next one, this one would have to return the whole base of the views.
     """
     private = _allocated(segment) - {ref.storage for ref in visible} - {x for each in later for x in each.writes}
     own = {each.node for each in segment}
@@ -103,12 +110,13 @@ def _readers_of_views(
     ]
 
 
-def independent_groups(segment: Sequence[Captured], outputs: Sequence[Ref]) -> list[tuple[list[Ref], set[int]]]:
-    """The outputs of each closure, with the storages that eager code saves for them.
+def independent_groups(segment: Sequence[CapturedNode], outputs: Sequence[Ref]) -> list[tuple[list[Ref], set[int]]]:
+    """Divides the outputs into groups, each with the storages that eager code saves for it. Each becomes one stage.
 
-    A backward pass frees a whole closure, so outputs share one only if they share something that eager code frees.
+    A backward pass frees all that a stage saved. Eager code can differentiate two outputs one after the other, without
+    `retain_graph`, unless both depend on a node that saves something. So only such outputs may share a stage.
     """
-    savers: dict[int, int] = {}  # for each storage, a bit for each node before it that saves something
+    savers: dict[int, int] = {}  # for each storage, a bit set of the nodes in its history that save something
     for position, each in enumerate(segment):
         bits = bool(each.saves) << position
         for ref, requires_grad in each.operands.items():
@@ -121,11 +129,11 @@ def independent_groups(segment: Sequence[Captured], outputs: Sequence[Ref]) -> l
         for other in [other for other in groups if other & bits or other == bits]:
             bits, members = bits | other, groups.pop(other) + members
         groups[bits] = members
-    if 0 in groups and len(groups) > 1:  # what has no gradient may go anywhere
+    if 0 in groups and len(groups) > 1:  # an output that has no gradient can join any group
         active = {ref.storage for each in segment for ref, flag in each.results.items() if flag}
         active |= {storage for each in segment for storage in each.writes if any(each.operands.values())}
-        host = next(members for bits, members in groups.items() if bits)
-        host += [ref for ref in groups[0] if ref.storage not in active]
+        joined = next(members for bits, members in groups.items() if bits)
+        joined += [ref for ref in groups[0] if ref.storage not in active]
         groups[0] = [ref for ref in groups[0] if ref.storage in active]
     return [
         (members, {storage for at, each in enumerate(segment) if bits >> at & 1 for storage in each.saves})

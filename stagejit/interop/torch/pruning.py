@@ -1,7 +1,8 @@
 """Asks PyTorch's engine which gradients the running backward pass needs.
 
-`needs_input_grad` is fixed in the forward pass. The engine knows better, but raises for a leaf that was asked
-for, and an exception takes as long as a small stage. Computing a gradient that isn't needed is never wrong.
+`ctx.needs_input_grad` is fixed in the forward pass, so it doesn't reflect the `inputs` of `autograd.grad`. The engine
+can say whether it will run a node. But it raises when the node is a leaf that was asked for, and an exception takes as
+long as a small stage. So we sometimes assume that a gradient is needed without asking, which is never wrong.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,13 +15,13 @@ from stagejit.closure.source import Source, listed
 
 Edges = Sequence[tuple[Any, int]]
 
-_PASSES_ON_TRUST = 256
+_PASSES_WITHOUT_ASKING = 256
 
 _will_run = torch._C._will_engine_execute_node
 
 
 def _answer(node: Any) -> bool | None:
-    """None where the engine can't say."""
+    """Whether the engine will run this node, or None if it refuses to say."""
     try:
         return node is not None and _will_run(node)
     except RuntimeError:
@@ -32,16 +33,17 @@ def exactly_needed(edges: Edges) -> tuple[bool, ...]:
 
 
 class Pruner:
-    """Where the engine has raised for an edge, the next passes of that kind assume it is needed without asking."""
+    """Once the engine has raised for an edge, the next passes of that kind assume that its gradient is needed."""
 
-    def __init__(self, is_there: Sequence[bool]) -> None:
-        self._is_there = is_there
+    def __init__(self, has_edge: Sequence[bool]) -> None:
+        self._has_edge = has_edge
+        # For each kind of pass, an iterator that yields which edges to assume, until it is time to ask again.
         self._assumed: dict[Any, Iterator[list[bool]]] = {}
 
     def write(self, source: Source) -> None:
         """Writes the code that sets `needed`, from `ctx` and the `kind` of pass."""
-        asks = [f"assumed[{at}] or {source.call(_will_run, f'edges[{at}][0]')}" for at in range(len(self._is_there))]
-        needed = listed([ask if is_there else "False" for ask, is_there in zip(asks, self._is_there)])
+        asks = [f"assumed[{at}] or {source.call(_will_run, f'edges[{at}][0]')}" for at in range(len(self._has_edge))]
+        needed = listed([ask if has_edge else "False" for ask, has_edge in zip(asks, self._has_edge)])
         source.line("edges = ctx.next_functions")
         source.line(f"try: assumed = next({source.constant(self._assumed)}[kind]); needed = {needed}")
         source.line("except (KeyError, StopIteration, RuntimeError, TypeError):")
@@ -50,5 +52,5 @@ class Pruner:
     def _learn(self, kind: Any, edges: Edges) -> tuple[bool, ...]:
         known = next(self._assumed.get(kind, iter(())), [False] * len(edges))
         answers = [None if flag else _answer(node) for flag, (node, _) in zip(known, edges)]
-        self._assumed[kind] = repeat([answer is None for answer in answers], _PASSES_ON_TRUST)
+        self._assumed[kind] = repeat([answer is None for answer in answers], _PASSES_WITHOUT_ASKING)
         return tuple([answer is not False for answer in answers])

@@ -1,4 +1,4 @@
-"""What capturing Dynamo's graph leaves: its nodes, their ATen operators, and the tensors between those."""
+"""The records that `capture.py` makes: of Dynamo's nodes, the ATen operators that each runs, and their tensors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _TRANSFORMS = ("functorch", "forward_ad", "dual_level")
 CPU = torch.device("cpu")
-_UNKNOWN_SIZE = 64  # stands for one that depends on data, wherever a guarded choice must be made
+_UNKNOWN_SIZE = 64  # the example value of a size that depends on data, for choices that are guarded anyway
 
 
 @dataclass(eq=False)
@@ -26,13 +26,13 @@ class Ref:
     strides: tuple[Any, ...]
     storage: int
     device: torch.device
-    problem: str | None  # why no stage can hold it
-    view_of: Call | None = None
+    problem: str | None  # the reason, if no stage can take or return this tensor
+    view_of: Call | None = None  # the operator that took this view, whose first argument is its base
 
 
 @dataclass(eq=False)
 class Call:
-    """One ATen operator, with a `Ref` for each tensor."""
+    """One call of an ATen operator, with a `Ref` in the place of each tensor."""
 
     op: Any
     args: tuple[Any, ...]
@@ -46,14 +46,18 @@ class Call:
 
 
 @dataclass(eq=False)
-class Captured:
-    """One node. It is compiled if it has no `reason`; an empty reason is not worth a line in the log."""
+class CapturedNode:
+    """One node of Dynamo's graph.
+
+    It is compiled if its `reason` is None. Otherwise PyTorch runs it, and the reason is logged unless it is empty, as
+    it is for nodes that compute nothing, such as inputs and changes of mode.
+    """
 
     node: Node
     grad_enabled: bool
-    operands: dict[Ref, bool]  # and whether each required grad before it
+    operands: dict[Ref, bool]  # the tensors that it reads, and whether each required grad before it ran
     value: Any = None
-    results: dict[Ref, bool] = field(default_factory=dict)
+    results: dict[Ref, bool] = field(default_factory=dict)  # the tensors in `value`, and whether each requires grad
     calls: list[Call] = field(default_factory=list)
     saves: set[int] = field(default_factory=set)  # the storages that eager code keeps for the backward pass
     reason: str | None = None
@@ -69,6 +73,7 @@ class Captured:
 
     @property
     def writes(self) -> set[int]:
+        """The storages that it writes to in place."""
         return {ref.storage for call in self.calls if call.is_inplace for ref in refs_in(call.args[0])}
 
 
@@ -79,7 +84,7 @@ def name_of(node: Node) -> str:
 
 
 def uses_transforms(nodes: Iterable[Node]) -> bool:
-    """Whether they enter `torch.func` or forward mode."""
+    """Whether these nodes enter `torch.func` or forward mode."""
     names = [f"{getattr(node.target, '__module__', '')}.{name_of(node)}" for node in nodes]
     return any(word in name for name in names for word in _TRANSFORMS)
 
@@ -95,7 +100,7 @@ def symbols_of(value: Any) -> set[Any]:
 
 
 def example_size(expression: Any, shape_env: Any) -> int:
-    """Its value in the call that Dynamo is tracing. Asking adds no guard."""
+    """The value of a symbolic size in the call that Dynamo is tracing. Asking adds no guard."""
     known = shape_env.backed_var_to_val
     return int(expression.xreplace({x: known.get(x, _UNKNOWN_SIZE) for x in expression.free_symbols}))
 

@@ -1,4 +1,8 @@
-"""Generates the function that runs one segment: its guards, its closures, and the views among its results."""
+"""Generates the function that runs one *segment*: a run of Dynamo's nodes that are compiled together.
+
+The function checks what Dynamo's own guards don't cover, applies the segment's stages, and takes the views among its
+results. If a check fails, it runs the original nodes in PyTorch for that call.
+"""
 
 from __future__ import annotations
 
@@ -16,39 +20,40 @@ from torch.utils._sympy.printers import PythonPrinter
 from stagejit.backends.cpu.threads import POOL
 from stagejit.closure.formulas import Formulas
 from stagejit.closure.source import Source, listed
-from stagejit.interop.torch.cotangents import in_forward_mode
 from stagejit.interop.torch.fallback import LeftToPyTorchError, StageError, reason_of, report
 from stagejit.interop.torch.first_stage import first_stage
 from stagejit.interop.torch.layouts import has_strides, memory_order
 from stagejit.interop.torch.operators import VIEWS
 from stagejit.interop.torch.partition import device_of, independent_groups
-from stagejit.interop.torch.records import CPU, SYMBOLIC, Captured, Ref, refs_in
+from stagejit.interop.torch.records import CPU, SYMBOLIC, CapturedNode, Ref, refs_in
 from stagejit.interop.torch.threads import follow_thread_count
 from stagejit.interop.torch.translation import Translation, translate
+from stagejit.interop.torch.unusual_cotangents import in_forward_mode
 from stagejit.ir.graph import Value
 from stagejit.ops.movement import inverse
 from stagejit.stages.stage import Options
 
 
 @dataclass(frozen=True)
-class Context:
+class GraphContext:
     """What the segments of one graph share."""
 
     module: GraphModule
-    captured: dict[Node, Captured]
-    binders: dict[Any, Node]
-    exposed: set[int]  # the storages that something may write to, or hook
+    captured: dict[Node, CapturedNode]
+    binders: dict[Any, Node]  # for each of Dynamo's symbols, a node whose value it is
+    exposed: set[int]  # the storages that code outside the segments can reach, to write to them or to add a hook
     options: Options
 
 
 def _root(ref: Ref, known: Any) -> Ref:
+    """The tensor that `ref` is a view of, through any number of views, or the first on the way that is `known`."""
     while ref.view_of is not None and ref not in known:
         ref = ref.view_of.args[0]
     return ref
 
 
 def _is_reshape(ref: Ref, root: Ref) -> bool:
-    """Whether it is contiguous, and covers all of `root`."""
+    """Whether the view `ref` is contiguous, and covers all of `root`."""
     return statically_known_true(math.prod(ref.shape) == math.prod(root.shape)) and _is_contiguous(ref)
 
 
@@ -62,13 +67,13 @@ def _is_contiguous(ref: Ref) -> bool:
 class Segment:
     """Its function maps the values of the nodes `inputs` to those of `outputs`."""
 
-    def __init__(self, nodes: Sequence[Captured], context: Context) -> None:
+    def __init__(self, nodes: Sequence[CapturedNode], context: GraphContext) -> None:
         self._nodes, self._context = nodes, context
         own = {each.node for each in nodes}
         self.inputs = list(dict.fromkeys(x for each in nodes for x in each.node.all_input_nodes if x not in own))
         self.outputs = [each.node for each in nodes if not own.issuperset(each.node.users)]
         self._source = Source("segment", "*inputs")
-        self._names: dict[Ref, str] = {}
+        self._names: dict[Ref, str] = {}  # the expression for each tensor that the generated code has so far
         self._reported = False
 
     def function(self) -> Callable[..., Any]:
@@ -80,11 +85,11 @@ class Segment:
         self._compute(self._to_compute(refs_in(values)))
         source.line(f"return {listed([self._expression(value) for value in values])}")
         function = source.build()
-        function.__module__ = __name__  # FX asks for it
+        function.__module__ = __name__  # FX reads this when it generates the call
         return function
 
     def _guard_layouts(self) -> None:
-        """Dynamo guards the strides of the graph's inputs. What PyTorch's operators return, it only predicts."""
+        """Checks the strides of what PyTorch's operators returned. Dynamo guards only those of the graph's inputs."""
         source, made = self._source, [x for x in self.inputs if x.op not in ("placeholder", "get_attr")]
         tests = [
             f"{self._names[ref]}.is_contiguous()"
@@ -94,7 +99,7 @@ class Segment:
             if ref.shape and not ref.problem
         ]
         if tests and any(each.calls for each in self._nodes):
-            self._give_up(f"if not ({' and '.join(tests)})", "'an input has other strides than Dynamo predicted'")
+            self._fall_back(f"if not ({' and '.join(tests)})", "'an input has other strides than Dynamo predicted'")
 
     def _name_tensors(self, value: Any, expression: str) -> None:
         if isinstance(value, Ref):
@@ -104,7 +109,11 @@ class Segment:
                 self._name_tensors(item, f"{expression}[{position}]")
 
     def _to_compute(self, results: list[Ref]) -> list[Ref]:
-        """A view is taken by PyTorch, and so aliases as it would eagerly, unless nothing could tell."""
+        """The tensors that the stages must compute, so that `results` are those or views of them.
+
+        PyTorch takes the views, so they share memory as they would eagerly. The exception is a reshape whose base has
+        no other use: nobody could tell it from a new tensor, so the stage returns it directly.
+        """
         families: dict[Ref, dict[Ref, None]] = {}
         for ref in results:
             families.setdefault(_root(ref, self._names), {})[ref] = None
@@ -116,6 +125,7 @@ class Segment:
 
     def _compute(self, refs: list[Ref]) -> None:
         source, translation = self._source, translate(self._nodes)
+        # Stages return contiguous arrays, so a result with other strides is computed transposed, and permuted back.
         orders = {ref: order for ref in refs if (order := memory_order(ref.shape, ref.strides)) != sorted(order)}
         with translation.running():
             updated = translation.updated()
@@ -126,18 +136,18 @@ class Segment:
             return
         is_transformed = source.call(torch._C._are_functorch_transforms_active)
         is_dual = in_forward_mode(source)
-        self._give_up(f"if {is_transformed} or {is_dual}", "'it is called in torch.func or forward mode'")
+        self._fall_back(f"if {is_transformed} or {is_dual}", "'it is called in torch.func or forward mode'")
         source.line(f"if {source.call(torch.get_num_threads)} != {source.constant(POOL)}.size:")
         source.line(f"    {source.call(follow_thread_count)}")
-        results = self._call_closures(translation, values)
-        for ref in updated:  # like PyTorch's batch norm, this leaves the version as it was
+        results = self._call_stages(translation, values)
+        for ref in updated:  # like PyTorch's batch norm, this doesn't raise the tensor's version counter
             source.line(f"{self._names[ref]}.data.copy_({results.pop(ref)})")
         for ref, order in orders.items():  # PyTorch restricts writes to a view that was taken under `no_grad`
             detach = ".detach()" * (not self._nodes[0].grad_enabled)
             results[ref] = source.assign(f"{results[ref]}.permute({inverse(order)}){detach}")
         self._names |= results
 
-    def _call_closures(self, translation: Translation, values: dict[Ref, Value]) -> dict[Ref, str]:
+    def _call_stages(self, translation: Translation, values: dict[Ref, Value]) -> dict[Ref, str]:
         source, context, formulas = self._source, self._context, self._guard(translation)
         sizes = listed([f"n{number}" for number in range(len(translation.symbols))] if translation.has_sizes else [])
         source.line(f"hooks = {source.call(torch._C._autograd._top_saved_tensors_default_hooks, 'True')}")
@@ -145,41 +155,45 @@ class Segment:
         options = context.options if device == CPU else replace(context.options, backend="cupy")
         for members, saves in independent_groups(self._nodes, list(values)):
             outputs = {ref: values[ref] for ref in members}
-            *hosts, inputs, slots = first_stage(translation, outputs, saves, context.exposed, options, device)
+            *functions, inputs, slots = first_stage(translation, outputs, saves, context.exposed, options, device)
             arrays = [formulas.name(x.formula) for x in inputs if x.operand is None]
             tensors = [self._names[translation.refs[x.operand]] for x in inputs if x.operand is not None]
-            name, layout = source.variable(), hosts[0].layout
-            usual, hooked = (source.constant(x.apply) for x in hosts)
+            name, convention = source.variable(), functions[0].convention
+            usual, hooked = (source.constant(x.apply) for x in functions)
             calls.append(f"{name} = ({hooked} if hooks else {usual})({listed([sizes, *arrays])}, {', '.join(tensors)})")
-            named = dict(zip(layout.inputs, tensors)) | {x: f"{name}[{at}]" for at, x in enumerate(layout.outputs)}
+            named = dict(zip(convention.tensor_inputs, tensors))
+            named |= {slot: f"{name}[{at}]" for at, slot in enumerate(convention.tensor_outputs)}
             for position, (ref, slot) in enumerate(zip(members, slots)):
-                is_taken = slot in layout.inputs or slot in slots[:position]
+                # Each result needs memory of its own, even if the stage found it equal to an input or another result.
+                is_taken = slot in convention.tensor_inputs or slot in slots[:position]
                 results[ref] = source.variable()
                 copy = f".contiguous().to({source.constant(device)}, copy=True)"
                 calls.append(f"{results[ref]} = {named[slot]}{copy * is_taken}")
-        # Nothing has happened yet, so PyTorch can start over, and raise its own error for a bad index.
+        # Nothing has been changed yet, so after a failure PyTorch can start over, and report a bad index itself.
         source.line(f"try: {'; '.join(calls)}")
-        self._give_up(f"except {source.constant(StageError)} as error", source.call(reason_of, "error.__cause__"))
+        self._fall_back(f"except {source.constant(StageError)} as error", source.call(reason_of, "error.__cause__"))
         return results
 
-    def _give_up(self, clause: str, reason: str = "'a size is outside the compiled range'") -> None:
+    def _fall_back(self, clause: str, reason: str = "'a size is outside the compiled range'") -> None:
+        """Writes an `if` or `except` clause that runs the segment in PyTorch. `reason` is an expression."""
         self._source.line(f"{clause}: return {self._source.call(self._run_in_pytorch, 'inputs', reason)}")
 
     def _guard(self, translation: Translation) -> Formulas:
+        """Writes the checks of what the translation assumed, and binds its symbolic sizes to `n0`, `n1` and so on."""
         source = self._source
         formulas = Formulas(source, None)
-        inert = [
+        constants = [
             translation.refs[x.operand] for x in translation.inputs if x.operand is not None and not x.requires_grad
         ]
-        flags = [f"{self._names[ref]}.requires_grad" for ref in inert if ref.dtype.is_floating_point]
-        if flags and self._nodes[0].grad_enabled:  # as after a write to another input that shares its memory
-            self._give_up(f"if {' or '.join(flags)}", "'an input has come to require grad'")
+        flags = [f"{self._names[ref]}.requires_grad" for ref in constants if ref.dtype.is_floating_point]
+        if flags and self._nodes[0].grad_enabled:  # a write to an input that shares its memory can cause this
+            self._fall_back(f"if {' or '.join(flags)}", "'an input has come to require grad'")
         for number, symbol in enumerate(translation.symbols):
             source.line(f"n{number} = {self._evaluated(symbol, int)}")
-            self._give_up(f"if n{number} < 2")
+            self._fall_back(f"if n{number} < 2")
         formulas.numbers = {at: source.assign(self._expression(x)) for at, x in enumerate(translation.numbers)}
         for formula, holds, _ in translation.assumptions:
-            self._give_up(f"if {'not ' * holds}{formulas.name(formula)}")
+            self._fall_back(f"if {'not ' * holds}{formulas.name(formula)}")
         return formulas
 
     def _symbol(self, symbol: Any) -> str:
@@ -190,6 +204,7 @@ class Segment:
         return f"inputs[{self.inputs.index(node)}]"
 
     def _expression(self, value: Any) -> str:
+        """The expression for a captured value. For a view that has no name yet, it writes the code that takes it."""
         source = self._source
         if isinstance(value, Ref):
             if value not in self._names:
@@ -217,6 +232,7 @@ class Segment:
 
     @cached_property
     def _original(self) -> Callable[..., Any]:
+        """The segment's nodes as Dynamo gave them."""
         graph = Graph()
         renamed = {node: graph.placeholder(f"input_{position}") for position, node in enumerate(self.inputs)}
         for each in self._nodes:

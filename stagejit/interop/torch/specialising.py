@@ -1,6 +1,7 @@
-"""Decides whether a node can be compiled, and narrows Dynamo's changing sizes where that is all it takes.
+"""Decides whether a node can be compiled, and specialises Dynamo's symbolic sizes where that is all it takes.
 
-Each narrowing is one of Dynamo's guards, so a call that breaks it gets a graph of its own.
+A *narrowing* fixes some symbols to their current values, or makes them equal to one another. It becomes one of
+Dynamo's guards, so a call that breaks it gets a graph of its own.
 """
 
 from collections.abc import Collection, Iterator
@@ -12,17 +13,20 @@ import torch
 from torch.fx import Graph
 
 from stagejit.interop.torch.fallback import reason_of
-from stagejit.interop.torch.records import Captured, symbols_of
+from stagejit.interop.torch.records import CapturedNode, symbols_of
 from stagejit.interop.torch.translation import translate
 
 Narrowing = dict[Any, Any]  # for some symbols, the number or the other symbol that each must equal
 
-# Past its limit of graphs Dynamo runs the whole frame eagerly, so some are left for sizes that may change.
+# Once a frame reaches Dynamo's limit of graphs it runs eagerly, so we stop fixing sizes this many graphs before that.
 _GRAPHS_TO_SPARE = 4
 
 
-def refusal(each: Captured, bound: Collection[Any]) -> str | None:
-    """Why the node can't be compiled, found by translating it alone. The symbols in `bound` have known values."""
+def refusal(each: CapturedNode, bound: Collection[Any]) -> str | None:
+    """The reason why the node can't be compiled, or None. It is found by translating the node alone.
+
+    `bound` holds the symbols whose values the graph provides at run time.
+    """
     reason = _failure(each, bound, {})
     if reason is None:
         return reason
@@ -35,7 +39,7 @@ def refusal(each: Captured, bound: Collection[Any]) -> str | None:
     return reason
 
 
-def _failure(each: Captured, bound: Collection[Any], narrowing: Narrowing) -> str | None:
+def _failure(each: CapturedNode, bound: Collection[Any], narrowing: Narrowing) -> str | None:
     try:
         translation = translate([each], narrowing)
     except Exception as error:
@@ -45,7 +49,7 @@ def _failure(each: Captured, bound: Collection[Any], narrowing: Narrowing) -> st
 
 
 def _is_allowed(narrowing: Narrowing, graph: Graph) -> bool:
-    """Dynamo raises if a size that the user has given to `mark_dynamic` becomes a constant."""
+    """Sizes may be fixed only while graphs are to spare, and never one given to `mark_dynamic`, or Dynamo raises."""
     fixed = {symbol for symbol, value in narrowing.items() if value.is_Integer}
     marked = [
         node.meta["example_value"].shape[axis]
@@ -57,8 +61,8 @@ def _is_allowed(narrowing: Narrowing, graph: Graph) -> bool:
     return not fixed or (has_room and not fixed & symbols_of(marked))
 
 
-def _narrowings(each: Captured, examples: dict[Any, Any]) -> Iterator[Narrowing]:
-    """From the one that later calls are least likely to break."""
+def _narrowings(each: CapturedNode, examples: dict[Any, Any]) -> Iterator[Narrowing]:
+    """The narrowings to try, starting with those that later calls are least likely to break."""
     shapes = [ref.shape for ref in each.operands]
     symbols = sorted(symbols_of([*shapes, [call.args for call in each.calls]]) & examples.keys(), key=str)
     # Fake tensors don't check all the sizes that must agree, such as those of an index and its values.
@@ -66,7 +70,7 @@ def _narrowings(each: Captured, examples: dict[Any, Any]) -> Iterator[Narrowing]
     yield from ({second: first} for first, second in pairs)
     equal = {second: first for first, second in reversed(pairs)}
     yield equal
-    leading = symbols_of([shape[:1] for shape in shapes])  # which are probably a batch's
+    leading = symbols_of([shape[:1] for shape in shapes])  # these are probably batch sizes, which change most often
     inner = {symbol: examples[symbol] for symbol in symbols if symbol not in leading}
     yield inner
     yield inner | {second: first for first, second in reversed(pairs) if {first, second} <= leading}

@@ -21,7 +21,7 @@ from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, shape_of, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.operators import DTYPES, LOWERINGS, VIEWS
-from stagejit.interop.torch.records import SYMBOLIC, Call, Captured, Ref, example_size, refs_in
+from stagejit.interop.torch.records import SYMBOLIC, Call, CapturedNode, Ref, example_size, refs_in
 from stagejit.ir.graph import Value
 from stagejit.ir.sizes import symbol, symbols_in
 from stagejit.ir.types import Type
@@ -133,7 +133,7 @@ class Translation(Tracer):
         self.initial[ref] = tensor._var.data
         self.refs.append(ref)
 
-    def add(self, each: Captured) -> None:
+    def add(self, each: CapturedNode) -> None:
         read_refs = set(refs_in([(call.args, call.kwargs) for call in each.calls]))
         for ref, requires_grad in each.operands.items():
             if ref in read_refs and ref not in self.tensors:
@@ -180,7 +180,7 @@ class Translation(Tracer):
         return self.value(data) if edge else self(stop_gradient, self.value(data))
 
 
-def translate(nodes: Sequence[Captured], narrowing: Mapping[Any, Any] | None = None) -> Translation:
+def translate(nodes: Sequence[CapturedNode], narrowing: Mapping[Any, Any] | None = None) -> Translation:
     """`narrowing` has what to read in the place of some of Dynamo's symbols."""
     translation = Translation(narrowing or {})
     with translation.running():

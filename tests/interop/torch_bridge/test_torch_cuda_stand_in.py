@@ -30,7 +30,7 @@ class UnownedMemory:
 
 @pytest.fixture(autouse=True)
 def cpu_as_cuda(monkeypatch):
-    from stagejit.interop.torch import calling
+    from stagejit.interop.torch import device_code
 
     state, usual = threading.local(), fake_cupy.alloc
 
@@ -51,7 +51,7 @@ def cpu_as_cuda(monkeypatch):
         monkeypatch.setattr(cupy.cuda, name, value, raising=False)
     monkeypatch.setattr(fake_cupy, "alloc", alloc)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
-    monkeypatch.setattr(calling, "_OnCpu", lambda: calling._OnCuda(torch.device("cpu")))
+    monkeypatch.setattr(device_code, "_OnCpu", lambda: device_code._OnCuda(torch.device("cpu")))
 
 
 ON_CUPY = {"options": {"backend": "cupy"}}

@@ -1,4 +1,4 @@
-"""Activations and losses, whose decompositions have wrong derivatives at their kinks or in their tails."""
+"""Activations and losses. PyTorch's decompositions of them have wrong derivatives at their kinks or in their tails."""
 
 import math
 from typing import Any

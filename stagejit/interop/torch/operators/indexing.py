@@ -19,15 +19,20 @@ from stagejit.ir.types import INT64, Type
 from stagejit.ops.indexing import gather, scatter_add
 from stagejit.ops.movement import inverse
 
-_NOWHERE = 2**62
+_OUT_OF_RANGE = 2**62  # an index that makes the stage fail
 
 
 def _not_negative(index: Any) -> Any:
-    return np.where(index < 0, _NOWHERE, cast(index, INT64))
+    return np.where(index < 0, _OUT_OF_RANGE, cast(index, INT64))
 
 
-class _Places:
-    """The elements of `x` that index arrays pick, one array for each of `axes`. They come first in `shape`."""
+class _Selection:
+    """The elements of `x` that index arrays select, with one array for each of `axes`.
+
+    Those axes are moved to the front and flattened, so that every access is a gather or a scatter of rows. `shape` is
+    that of the selection: the shape of the indices, and then the other axes. With `wraps`, a negative index counts from
+    the end; otherwise it is an error.
+    """
 
     def __init__(self, x: Any, indices: Sequence[Any], axes: Sequence[int], wraps: bool = False) -> None:
         axes = [axis % x.ndim for axis in axes]
@@ -43,7 +48,7 @@ class _Places:
             indices = [np.where(i < 0, i + n, i) if wraps else i for i, n in zip(indices, counts)]
             inside = reduce(operator.and_, [(i >= 0) & (i < n) for i, n in zip(indices, counts)])
             flat = reduce(lambda total, pair: total * pair[1] + pair[0], zip(indices[1:], counts[1:]), indices[0])
-            self._index = np.where(inside, flat, _NOWHERE)
+            self._index = np.where(inside, flat, _OUT_OF_RANGE)
         self.rank, self.shape = self._index.ndim, (*shape_of(self._index), *rest)
 
     def read(self) -> Any:
@@ -64,22 +69,22 @@ class _Places:
 
 
 def _shifted(x: Any, count: int, start: int, to: int) -> Any:
-    """Moves `count` neighbouring axes."""
+    """Moves the `count` axes that begin at `start`, so that they begin at `to`."""
     return np.moveaxis(x, range(start, start + count), range(to, to + count))
 
 
-def _subscripted(x: Any, indices: Sequence[Any]) -> tuple[_Places, int]:
-    """With the axis of the result at which the indices' shape begins."""
+def _subscripted(x: Any, indices: Sequence[Any]) -> tuple[_Selection, int]:
+    """What `x[indices]` selects, and the axis of the result at which the shape of the indices begins."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     require(all(index.dtype.kind == "i" for index in given.values()), "a boolean index")
     is_adjacent = max(given) - min(given) == len(given) - 1
-    return _Places(x, list(given.values()), list(given), wraps=True), min(given) if is_adjacent else 0
+    return _Selection(x, list(given.values()), list(given), wraps=True), min(given) if is_adjacent else 0
 
 
 @lowers("index.Tensor _unsafe_index.Tensor")
 def _index(out: Type, x: Any, indices: Sequence[Any]) -> Any:
-    places, start = _subscripted(x, indices)
-    return _shifted(places.read(), places.rank, 0, start)
+    selection, start = _subscripted(x, indices)
+    return _shifted(selection.read(), selection.rank, 0, start)
 
 
 @lowers("index_put")
@@ -87,20 +92,20 @@ def _index_put(out: Type, x: Any, indices: Sequence[Any], values: Any, accumulat
     (mask, *others) = indices
     if mask is not None and mask.dtype.kind == "b" and not others and not values.ndim and not accumulate:
         return np.where(mask.reshape((*shape_of(mask), *[1] * (x.ndim - mask.ndim))), cast(values, x.dtype), x)
-    places, start = _subscripted(x, indices)
-    values = values.reshape((*[1] * (len(places.shape) - values.ndim), *shape_of(values)))
-    return (places.added if accumulate else places.replaced)(_shifted(values, places.rank, start, 0))
+    selection, start = _subscripted(x, indices)
+    values = values.reshape((*[1] * (len(selection.shape) - values.ndim), *shape_of(values)))
+    return (selection.added if accumulate else selection.replaced)(_shifted(values, selection.rank, start, 0))
 
 
 @lowers("index_select")
 def _index_select(out: Type, x: Any, dim: int, index: Any) -> Any:
-    return np.moveaxis(_Places(x, [index.reshape(-1)], [dim]).read(), 0, dim)
+    return np.moveaxis(_Selection(x, [index.reshape(-1)], [dim]).read(), 0, dim)
 
 
 @lowers("index_add")
 def _index_add(out: Type, x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
     require(shape_of(source)[dim] == shape_of(index := index.reshape(-1))[0], "an index of another length")
-    return _Places(x, [index], [dim]).added(scaled(np.moveaxis(source, dim, 0), alpha))
+    return _Selection(x, [index], [dim]).added(scaled(np.moveaxis(source, dim, 0), alpha))
 
 
 def _edge_padding(source_of: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -122,16 +127,18 @@ def _embedding(
     out: Type, weight: Any, index: Any, padding: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Any:
     require(not (by_frequency or sparse), "a sparse or scaled gradient")
-    rows = _Places(weight, [index], [0]).read()
+    rows = _Selection(weight, [index], [0]).read()
     return rows if padding < 0 else np.where((index == padding)[..., None], rows.detach(), rows)
 
 
-def _along(x: Any, dim: int, index: Any) -> _Places:
+def _along(x: Any, dim: int, index: Any) -> _Selection:
+    """What `torch.gather(x, dim, index)` selects."""
     indices = [index if axis == dim % x.ndim else positions(shape_of(index), axis) for axis in range(x.ndim)]
-    return _Places(x, indices, range(x.ndim))
+    return _Selection(x, indices, range(x.ndim))
 
 
 def _corner(source: Any, index: Any) -> Any:
+    """The part of `source` that a scatter reads. It may be larger than `index` along any axis."""
     for axis, size in enumerate(shape_of(index)) if isinstance(source, Tensor) else ():
         source = sliced(source, axis, 0, size)
     return source
@@ -172,8 +179,8 @@ def _upsample(out: Type, x: Any, sizes: Any, *scales: Any) -> Any:
     return x
 
 
-lowers("index_copy")(lambda out, x, dim, index, new: _Places(x, [index], [dim]).replaced(np.moveaxis(new, dim, 0)))
-lowers("index_fill.int_Scalar")(lambda out, x, dim, index, new: _Places(x, [index], [dim], wraps=True).replaced(new))
+lowers("index_copy")(lambda out, x, dim, index, new: _Selection(x, [index], [dim]).replaced(np.moveaxis(new, dim, 0)))
+lowers("index_fill.int_Scalar")(lambda out, x, dim, index, new: _Selection(x, [index], [dim], wraps=True).replaced(new))
 lowers("scatter_add")(lambda out, x, dim, index, source: _along(x, dim, index).added(_corner(source, index)))
 
 

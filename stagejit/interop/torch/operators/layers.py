@@ -1,4 +1,4 @@
-"""Normalisation and attention. The statistics are ordinary nodes, so derivatives of every order see them."""
+"""Normalisation and attention. The statistics are ordinary nodes, so every order of derivative includes them."""
 
 import math
 from typing import Any
@@ -51,7 +51,7 @@ def _batch_norm(
     return _affine((x - mean) * scale, weight, bias, channels), *kept
 
 
-# What Dynamo's tables make of it when sizes are symbols.
+# With symbolic sizes, PyTorch rewrites batch norm as one of the next two operators.
 @lowers("_native_batch_norm_legit.no_stats")
 def _untracked(out: list[Type], x: Any, weight: Any, bias: Any, training: bool, rate: Any, eps: Any) -> Any:
     return _batch_norm(out, x, weight, bias, None, None, training, rate, eps)

@@ -18,7 +18,7 @@ from stagejit.ir.types import BOOL, Type
 
 
 def pointwise(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Registers a function of operands that are already in the dtype of the result."""
+    """Registers a function as a lowering. It takes no `out`, and its tensors are first cast to the result's dtype."""
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         def lowering(out: Type, first: Any, *others: Any, **kwargs: Any) -> Any:
@@ -76,7 +76,7 @@ for _names, _function in (_UNARY | _BINARY).items():
 
 
 def _divisor(x: Tensor, y: Any) -> Any:
-    """PyTorch raises where an integer is divided by zero."""
+    """PyTorch raises when an integer is divided by zero. A stage can't, so it takes only divisors known to be safe."""
     require(x.dtype.kind == "f" or (not isinstance(y, Tensor) and y != 0), "division by a tensor of integers")
     return y
 
@@ -100,7 +100,7 @@ def _power(x: Any, y: Any) -> Any:
     if type(y) is float and y == -0.5:
         return 1 / np.sqrt(x)
     if type(y) in (int, float) and y > 0 and y % 1 == 0:
-        return with_flat_slope(x) ** y  # a polynomial's derivatives end in zeros, not in an absent one
+        return with_flat_slope(x) ** y  # in PyTorch, a polynomial's high derivatives are zero, not absent
     return x ** (cast(y, x.dtype) if type(y) is Dynamic else y)
 
 

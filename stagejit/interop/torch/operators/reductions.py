@@ -16,7 +16,7 @@ from stagejit.numpy_api.ufuncs import with_cusp
 
 
 def _axes(x: Any, dims: Any) -> tuple[int, ...] | None:
-    """An empty list means all of them."""
+    """ATen's `dims` as NumPy's `axis`. In ATen an empty list means all axes."""
     return None if dims in (None, []) or not x.ndim else (dims,) if isinstance(dims, int) else tuple(dims)
 
 
@@ -64,9 +64,10 @@ _register_extremum("min", np.min)
 
 
 def _root(total: Any, terms: Any, order: Any = 2) -> Any:
-    """`total` sums powers of `terms`, and keeps their axes. At zero the gradient is zero, as in PyTorch.
+    """The root of `total`, which is a sum of powers of `terms` with the summed axes kept.
 
-    The guard that makes it so would also give a smooth function of the root no curvature, which `with_cusp` prevents.
+    At zero its gradient is zero, as in PyTorch. The `where` that makes it so would also give a smooth function of the
+    root, such as its square, a wrong second derivative of zero there. `with_cusp` makes that NaN instead.
     """
     root: Any = np.where(total == 0, 0, np.where(total == 0, 1, total) ** (1 / order))
     return with_cusp(root, terms)

@@ -1,7 +1,8 @@
 """The tables of operators, and what their entries share.
 
-A lowering is `(out, *args, **kwargs)`, with ATen's own arguments after the `Type` of the result, or a list of them.
-It follows PyTorch's derivative formula at ties and kinks.
+A *lowering* computes one ATen operator with our own tensors. It is called as `lowering(out, *args, **kwargs)`, where
+`out` is the `Type` of the result, or a list of them, and the rest are ATen's own arguments. At ties and kinks its
+derivative must be the one that PyTorch's formula gives.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,13 +25,13 @@ _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float6
 DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 TORCH_DTYPES = {dtype: key for key, dtype in DTYPES.items()}
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
-VIEWS: dict[Any, Any] = {}  # each with the operator that takes the same view, and leaves its operand alone
+VIEWS: dict[Any, Any] = {}  # each operator that takes a view, mapped to its form that is not in place
 
 _Lowering = TypeVar("_Lowering", bound=Callable[..., Any])
 
 
 def _operators(names: str) -> Iterator[tuple[Any, Any]]:
-    """Each named operator and its in-place form, if it has one, paired with the former."""
+    """Yields `(op, op)` for each named operator, and `(inplace, op)` too if it has an in-place form."""
     for name in names.split():
         packet, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
@@ -40,6 +41,8 @@ def _operators(names: str) -> Iterator[tuple[Any, Any]]:
 
 
 def lowers(names: str, is_view: bool = False) -> Callable[[_Lowering], _Lowering]:
+    """Registers a lowering for the ATen operators `names`, which are separated by spaces."""
+
     def register(lowering: _Lowering) -> _Lowering:
         for op, pure in _operators(names):
             LOWERINGS[op] = lowering
@@ -50,7 +53,7 @@ def lowers(names: str, is_view: bool = False) -> Callable[[_Lowering], _Lowering
     return register
 
 
-# PyTorch's tables preserve values, not derivatives: these are the entries whose derivatives survive too.
+# PyTorch's decompositions preserve values, but not always derivatives. These are the ones that preserve both.
 _DECOMPOSED = """
     addmv addr baddbmm mv dot vdot linalg_cross trace stack roll rot90 repeat tril triu eye eye.m diag_embed
     pixel_shuffle pixel_unshuffle glu soft_margin_loss im2col
@@ -73,7 +76,7 @@ def full(value: Any, out: Type) -> Any:
 
 
 def positions(shape: tuple[Any, ...], axis: int) -> Any:
-    """Counts along one axis, and broadcasts against `shape`."""
+    """The indices 0, 1, 2, ... along one axis, in an array that broadcasts against `shape`."""
     size, tracer = shape[axis], TRACER.get()
     assert tracer is not None
     counted = np.arange(size) if type(size) is int else tracer.host_input(np.arange, (for_user(size),), (size,))
@@ -81,8 +84,8 @@ def positions(shape: tuple[Any, ...], axis: int) -> Any:
 
 
 def with_flat_slope(x: Tensor) -> Any:
-    """`x`, whose gradient still depends on it, with a slope of zero.
+    """`x` itself, computed so that its second derivative is zero rather than absent.
 
-    In PyTorch the second derivative of ReLU and its kin is zero rather than absent, and callers count on that.
+    That is so in PyTorch for ReLU and other piecewise linear operators, and callers count on it.
     """
     return x * x**0 if x.requires_grad else x

@@ -14,20 +14,22 @@ from torch.autograd import forward_ad
 from stagejit.closure.source import Source
 from stagejit.interop.torch.fallback import require_internal
 
-Tensors = Sequence[Any]  # with None for those that are absent
+Tensors = Sequence[Any]  # None stands for an absent cotangent or gradient
 
 
 def in_forward_mode(source: Source) -> str:
-    """The condition, for generated code."""
+    """An expression, for generated code, that is true while forward-mode differentiation is active."""
     require_internal(forward_ad, "_current_level")
     return f"{source.constant(forward_ad)}._current_level >= 0"
 
 
 def _each(function: Callable[..., Any], *lists: Tensors) -> list[Any]:
+    """Like `map`, but it gives None wherever the first list has None."""
     return [None if items[0] is None else function(*items) for items in zip(*lists)]
 
 
 def pull_back_unusual(pull_back: Callable[[Tensors], Tensors], cotangents: Tensors) -> tuple[Any, ...]:
+    """The gradients for any cotangents, given a `pull_back` that takes only plain ones."""
     present = [x for x in cotangents if x is not None]
     if torch._C._are_functorch_transforms_active():
         return _inside_vmap(pull_back, cotangents)
@@ -47,6 +49,7 @@ def _plain(x: torch.Tensor) -> torch.Tensor:
 
 
 def _row_by_row(pull_back: Callable[[Tensors], Tensors], batches: Tensors) -> list[Any]:
+    """Runs one pass for each index along the leading axis, and stacks the gradients."""
     size = max(len(x) for x in batches if x is not None)
     batches = _each(lambda x: x.expand(size, *x.shape[1:]), batches)
     rows = [pull_back_unusual(pull_back, _each(lambda x, at=at: x[at], batches)) for at in range(size)]

@@ -26,7 +26,8 @@ def _is_small(type: Type) -> bool:
     return isinstance(type.nbytes, int) and type.nbytes <= _SMALL_BYTES
 
 
-def _inlined_program(compiled: CompiledStage) -> Any:
+def _inlinable_plan(compiled: CompiledStage) -> Any:
+    """The CPU back end's plan for this stage, if it is small and of fixed size, so that we can call it directly."""
     graph = compiled.stage.graph
     executable, values = compiled.built(), [*graph.inputs, *graph.outputs]
     if not isinstance(executable, CpuExecutable) or not all(_is_small(value.type) for value in values):
@@ -36,28 +37,33 @@ def _inlined_program(compiled: CompiledStage) -> Any:
     return program if is_simple and not any(symbols_in(node.attrs) for node in executable.graph.nodes) else None
 
 
-class Crossing(Protocol):
+class DeviceCode(Protocol):
     """Writes the code that moves values between PyTorch's tensors and a stage's arrays, without copying them."""
 
-    def array_of(self, source: Source, tensor: str, type: Type, is_tracked: bool) -> str: ...
+    def array_of(self, source: Source, tensor: str, type: Type, is_tracked: bool) -> str:
+        """An expression for the tensor's data. `is_tracked` says that it may require grad while grad mode is on."""
 
     def tensor_of(self, source: Source, array: str) -> str: ...
 
     def copy_of(self, array: str) -> str: ...
 
-    def empty_tensor(self, source: Source) -> str: ...
+    def empty_tensor(self, source: Source) -> str:
+        """An expression for a new ordering tensor."""
 
     def call_stage(
         self, source: Source, compiled: CompiledStage, inputs: Sequence[str], outputs: list[str], indent: str = ""
     ) -> None:
-        """`inputs` are expressions without effects, and `outputs` new variables. It also reads the variable `sizes`."""
+        """Writes the call. `inputs` are expressions without effects, and `outputs` are new variables.
+
+        The code also reads the variable `sizes`, which holds the values of the symbolic sizes.
+        """
 
 
 class _OnCpu:
-    """Arrays are ndarrays. A small stage's native call is made in line, which halves its cost."""
+    """Arrays are ndarrays. The generated code makes a small stage's native call itself, which halves its cost."""
 
     def array_of(self, source: Source, tensor: str, type: Type, is_tracked: bool) -> str:
-        """Kernels read dense arrays. A small one that isn't, such as the cotangent of a sum, is copied once for all."""
+        """Kernels read contiguous arrays. A small one that isn't, such as a sum's cotangent, is copied here, once."""
         array = f"{tensor}{'.detach()' * is_tracked}.numpy()"
         return source.call(np.asarray, array, "None", "'C'") if _is_small(type) else array
 
@@ -76,9 +82,9 @@ class _OnCpu:
         if not outputs:
             source.line(f"{indent}pass")
             return
-        program = _inlined_program(compiled)
+        program = _inlinable_plan(compiled)
         call = source.call(compiled.run, *inputs, "sizes=sizes")
-        if compiled.stage.options.backend not in (None, "cpu"):  # whose arrays may be strided or read-only
+        if compiled.stage.options.backend not in (None, "cpu"):  # its arrays may be strided or read-only
             call = f"[x.copy() for x in {call}]"
         if program is None:
             source.line(f"{indent}{listed(outputs)} = {call}")
@@ -87,7 +93,7 @@ class _OnCpu:
             source.line(f"{indent}{name} = {source.call(np.empty, repr(value.shape), source.constant(value.dtype))}")
         tables = source.constant(program.table), f"{source.constant(_ARENA)}.block", source.constant(program.constants)
         is_stale = f"{source.constant(POOL)}.size != {program.thread_count}"
-        # The usual way then plans again, or explains the failure.
+        # If the thread count has changed or the native call fails, the ordinary call plans again or raises the error.
         source.line(f"{indent}if {is_stale} or {source.call(program.interpreter, *tables, *inputs, *outputs)}:")
         source.line(f"{indent}    {listed(outputs)} = {call}")
         source.line(f"{indent}else: {source.constant(TOTALS)}.native_calls += 1")
@@ -97,13 +103,13 @@ class _OnCuda:
     """Arrays are tensors that autograd doesn't track. They become CuPy's arrays only while a stage runs."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._run_stage = device, import_module(f"{__package__}.cuda").run_stage  # which needs CuPy
+        self._device, self._run_stage = device, import_module(f"{__package__}.cuda").run_stage  # it needs CuPy
 
     def array_of(self, source: Source, tensor: str, type: Type, is_tracked: bool) -> str:
         return f"{tensor}.data"
 
     def tensor_of(self, source: Source, array: str) -> str:
-        return f"{array}.data"  # a new object, since a closure that held its own output would never be freed
+        return f"{array}.data"  # a new object, since a node that held its own output would never be freed
 
     def copy_of(self, array: str) -> str:
         return f"{array}.clone()"
@@ -119,5 +125,5 @@ class _OnCuda:
         source.line(f"{indent}{listed(outputs)} = {call}" if outputs else f"{indent}pass")
 
 
-def crossing_for(device: torch.device) -> Crossing:
+def device_code_for(device: torch.device) -> DeviceCode:
     return _OnCpu() if device.type == "cpu" else _OnCuda(device)
