@@ -1,4 +1,9 @@
-"""A graph as a JAX primitive. Each of its derivatives is the same primitive, on a graph that our rules derive."""
+"""One JAX primitive that runs any of our graphs. It is how `to_jax` keeps our derivative rules under JAX's transforms.
+
+Each derivative is the same primitive again, on a graph that we derive, so transforms nest to any depth. JAX builds
+reverse mode from forward mode: it applies the JVP rule, and then transposes the linear part. Our JVP rule therefore
+binds a `_Tangents`, whose transpose is our own backward pass.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +35,8 @@ from stagejit.stages.passes import remove_dead_code
 from stagejit.stages.stage import Options, Stage
 
 Positions = tuple[int, ...]
-Batches = tuple[tuple[bool, ...], ...]  # for each `vmap`, outermost first, which inputs have its leading axis
+# For each enclosing `jax.vmap`, outermost first, which inputs it maps. Their batch axes come first, in that order.
+Batches = tuple[tuple[bool, ...], ...]
 
 
 def inline(builder: GraphBuilder, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
@@ -41,7 +47,12 @@ def inline(builder: GraphBuilder, graph: Graph, inputs: Sequence[Value]) -> list
 
 
 class DifferentiableGraph:
-    """A graph with its derivatives. Each computes what it needs of the one before, which XLA merges under `jit`."""
+    """A graph that the primitive can run, with a cache of the graphs that are derived from it.
+
+    Nothing is saved between them. A derived graph takes the original inputs, and recomputes what it needs of the
+    original; under `jax.jit`, XLA merges the repeated work. `types` are those of the outputs as JAX sees them, which
+    without x64 mode are at most 32 bits wide.
+    """
 
     def __init__(self, types: Sequence[Type], make_graph: Callable[[], Graph]) -> None:
         self.types, self._make_graph = types, make_graph
@@ -75,12 +86,16 @@ class DifferentiableGraph:
     def _compiled(self) -> CompiledStage:
         builder = GraphBuilder()
         inputs = [builder.input(x.type) for x in self.graph.inputs]
-        # Each output is a value of its own, even if it repeats another or an input.
+        # JAX gives each output its own cotangent, so each must be a distinct value, even if it repeats another.
         graph = builder.finish([builder(copy, x) for x in inline(builder, self.graph, inputs)])
         return CompiledStage(Stage(graph, [x.dtype.kind == "f" for x in inputs], Options()))
 
     def _pull_back(self, seeded: Positions, needed: Positions) -> tuple[DifferentiableGraph, Positions]:
-        """From the inputs and the `seeded` outputs' cotangents to gradients, and which inputs those are by."""
+        """The backward pass as a graph, and the positions of the inputs whose gradients it returns.
+
+        It takes this graph's inputs, and then the cotangents of the `seeded` outputs. Of the gradients by the
+        `needed` inputs, it returns those that aren't absent.
+        """
         stage, builder = self._compiled.stage, GraphBuilder()
         inputs = [builder.input(x.type) for x in stage.graph.inputs]
         terms = {stage.results[at] - len(inputs): [builder.input(self.types[at])] for at in seeded}
@@ -96,9 +111,11 @@ class DifferentiableGraph:
         return DifferentiableGraph.of(builder.finish(list(gradients.values()))), tuple(gradients)
 
     def _widened(self, arrays: Sequence[Any]) -> list[Any]:
+        """The arrays in the graph's own dtypes, which JAX may have narrowed to 32 bits."""
         return [x.astype(value.dtype) for x, value in zip(arrays, self.graph.inputs)]
 
     def _render(self, *arrays: Any) -> tuple[list[Any], Any]:
+        """Runs the graph as JAX operations. Narrowing an output fails the call if it changes a value."""
         exact, succeeded = render(self.lowered, self._widened(arrays))
         outputs = [x.astype(type.dtype) for x, type in zip(exact, self.types)]
         for x, output in zip(exact, outputs):
@@ -107,6 +124,7 @@ class DifferentiableGraph:
         return outputs, succeeded
 
     def call(self, batches: Batches, *arrays: Any) -> tuple[list[Any], Any]:
+        """The outputs, and a flag for each call in the batch that says if it succeeded, or None if none can fail."""
         function: Callable[..., Any] = self._render
         for batched in reversed(batches):
             function = jax.vmap(function, [0 if flag else None for flag in batched])
@@ -114,7 +132,7 @@ class DifferentiableGraph:
             return function(*arrays)
 
     def check(self, batches: Batches, succeeded: Any, *arrays: Any) -> np.bool_:
-        """Raises NumPy's error for the first call of the batch that failed."""
+        """Raises the error of the first call in the batch that failed, by running that call again in NumPy."""
         for place in np.argwhere(~np.asarray(succeeded)):
             indices = [tuple(i for i, batched in zip(place, batches) if batched[at]) for at in range(len(arrays))]
             given = self._widened([np.asarray(x)[(*index, ...)] for x, index in zip(arrays, indices)])
@@ -125,25 +143,33 @@ class DifferentiableGraph:
 
 
 class _Tangents(DifferentiableGraph):
-    """From a program's inputs and the tangents of those `perturbed` to the tangents of its `moved` outputs.
+    """The forward derivative of `primal`.
 
-    Reverse mode only ever transposes it, so its graph is derived when it is first run.
+    It takes the primal's inputs, and then the tangents of the `perturbed` ones. It returns the tangents of the
+    `affected` outputs, which are those that depend on a perturbed input. Reverse mode only transposes it and never runs
+    it, so its graph is not derived until it is needed.
     """
 
     def __init__(self, primal: DifferentiableGraph, perturbed: Positions) -> None:
         self.primal, self.perturbed = primal, perturbed
         reached = downstream(primal.graph, [primal.graph.inputs[at] for at in perturbed])
-        self.moved = tuple(at for at, x in enumerate(primal.graph.outputs) if x in reached)
-        super().__init__([primal.types[at] for at in self.moved], self._derive)
+        self.affected = tuple(at for at, x in enumerate(primal.graph.outputs) if x in reached)
+        super().__init__([primal.types[at] for at in self.affected], self._derive)
 
     def _derive(self) -> Graph:
-        """The backward pass is linear in its cotangents, so its own backward pass by them is the forward one."""
+        """Derives the forward derivative from our reverse rules, by differentiating the backward pass.
+
+        The backward pass is linear in its cotangents, so its own backward pass by them is the forward derivative,
+        whatever their values are. We give it zeros.
+        """
         count, builder = len(self.primal.graph.inputs), GraphBuilder()
         inputs = [builder.input(x.type) for x in self.primal.graph.inputs]
         tangents = {at: builder.input(inputs[at].type) for at in self.perturbed}
-        backward, by = self.primal.pull_back(self.moved, self.perturbed)
-        cotangents = range(count, count + len(self.moved))
+        backward, by = self.primal.pull_back(self.affected, self.perturbed)
+        cotangents = range(count, count + len(self.affected))
         forward, given = backward.pull_back(tuple(range(len(by))), tuple(cotangents))
+        # A user's backward need not be linear. It isn't if the result still reads the cotangents, or if they pass
+        # through an operation that has no derivative.
         used = {x for node in forward.graph.nodes for x in node.operands}
         carried = downstream(backward.graph, backward.graph.inputs[count:])
         cut = {x for node in backward.graph.nodes if node.primitive.derivative is None for x in node.operands}
@@ -160,74 +186,82 @@ _PRIMITIVE = Primitive("stagejit")
 _PRIMITIVE.multiple_results = True
 
 
-def bind(program: DifferentiableGraph, arrays: Sequence[Any], batches: Batches = ()) -> Sequence[Any]:
-    return _PRIMITIVE.bind(*arrays, program=program, batches=batches) if program.types else []
+def bind(function: DifferentiableGraph, arrays: Sequence[Any], batches: Batches = ()) -> Sequence[Any]:
+    return _PRIMITIVE.bind(*arrays, function=function, batches=batches) if function.types else []
 
 
 @_PRIMITIVE.def_impl
-def _run(*arrays: Any, program: DifferentiableGraph, batches: Batches) -> list[Any]:
-    outputs, succeeded = program.jitted(batches)(*arrays)
+def _run(*arrays: Any, function: DifferentiableGraph, batches: Batches) -> list[Any]:
+    outputs, succeeded = function.jitted(batches)(*arrays)
     if succeeded is not None:
-        program.check(batches, succeeded, *arrays)
+        function.check(batches, succeeded, *arrays)
     return outputs
 
 
-def _run_staged(*arrays: Any, program: DifferentiableGraph, batches: Batches) -> list[Any]:
-    """Only a call that fails comes back to Python. The outputs wait on that, or XLA would drop it."""
-    outputs, succeeded = program.call(batches, *arrays)
+def _run_staged(*arrays: Any, function: DifferentiableGraph, batches: Batches) -> list[Any]:
+    """The primitive under `jax.jit`. Only a call that fails calls back to Python, to raise the error.
+
+    The outputs are made to depend on that callback, since XLA would otherwise remove it as dead code.
+    """
+    outputs, succeeded = function.call(batches, *arrays)
     if succeeded is None:
         return outputs
-    check = partial(jax.pure_callback, partial(program.check, batches), jax.ShapeDtypeStruct((), bool))
+    check = partial(jax.pure_callback, partial(function.check, batches), jax.ShapeDtypeStruct((), bool))
     passed = lax.cond(succeeded.all(), lambda: np.True_, lambda: check(succeeded, *arrays))
     return [jnp.where(passed, x, jnp.zeros_like(x)) for x in outputs]
 
 
 @_PRIMITIVE.def_abstract_eval
-def _types(*arrays: Any, program: DifferentiableGraph, batches: Batches) -> list[Any]:
+def _types(*arrays: Any, function: DifferentiableGraph, batches: Batches) -> list[Any]:
     sizes = [
         arrays[at].shape[sum(outer[at] for outer in batches[:level])]
         for level, at in enumerate(batched.index(True) for batched in batches)
     ]
-    return [jax.core.ShapedArray((*sizes, *type.shape), type.dtype) for type in program.types]
+    return [jax.core.ShapedArray((*sizes, *type.shape), type.dtype) for type in function.types]
 
 
 def _with_more(batches: Batches, like: Sequence[int | None]) -> Batches:
-    """For further inputs, each batched like the one at its position, or for None like an output."""
+    """`batches`, extended by one more input for each item of `like`.
+
+    The new input is mapped like the input at that position. For None it is mapped at every level, as outputs are.
+    """
     return tuple((*batched, *(at is None or batched[at] for at in like)) for batched in batches)
 
 
 def _jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], program: DifferentiableGraph, batches: Batches
+    primals: Sequence[Any], tangents: Sequence[Any], function: DifferentiableGraph, batches: Batches
 ) -> tuple[Any, Any]:
-    outputs = bind(program, primals, batches)
-    floats = [at for at, x in enumerate(program.graph.inputs) if x.dtype.kind == "f"]
+    outputs = bind(function, primals, batches)
+    floats = [at for at, x in enumerate(function.graph.inputs) if x.dtype.kind == "f"]
     perturbed = tuple(at for at in floats if type(tangents[at]) is not ad.Zero)
-    linear = program.push_forward(perturbed)
+    linear = function.push_forward(perturbed)
     made = bind(linear, [*primals, *(tangents[at] for at in perturbed)], _with_more(batches, perturbed))
-    found = dict(zip(linear.moved, made))
+    found = dict(zip(linear.affected, made))
     return outputs, [found.get(at, ad.Zero(jax.typeof(x).to_tangent_aval())) for at, x in enumerate(outputs)]
 
 
-def _transpose(cotangents: Sequence[Any], *arrays: Any, program: DifferentiableGraph, batches: Batches) -> list[Any]:
-    count = len(program.primal.graph.inputs) if isinstance(program, _Tangents) else len(arrays)
-    if not isinstance(program, _Tangents) or any(map(ad.is_undefined_primal, arrays[:count])):
+def _transpose(cotangents: Sequence[Any], *arrays: Any, function: DifferentiableGraph, batches: Batches) -> list[Any]:
+    """Transposes a `_Tangents` by its tangents, which is the backward pass of its primal."""
+    count = len(function.primal.graph.inputs) if isinstance(function, _Tangents) else len(arrays)
+    if not isinstance(function, _Tangents) or any(map(ad.is_undefined_primal, arrays[:count])):
         raise UnsupportedError("a function from to_jax can't be transposed; use jax.vjp")
-    seeds = {at: x for at, x in zip(program.moved, cotangents) if type(x) is not ad.Zero}
-    places = {at: place for place, at in enumerate(program.perturbed, count) if ad.is_undefined_primal(arrays[place])}
-    backward, by = program.primal.pull_back(tuple(seeds), tuple(places))
+    seeds = {at: x for at, x in zip(function.affected, cotangents) if type(x) is not ad.Zero}
+    places = {at: place for place, at in enumerate(function.perturbed, count) if ad.is_undefined_primal(arrays[place])}
+    backward, by = function.primal.pull_back(tuple(seeds), tuple(places))
     seeded = _with_more(tuple(batched[:count] for batched in batches), [None] * len(seeds))
     gradients: list[Any] = [None] * len(arrays)
     for at, gradient in zip(by, bind(backward, [*arrays[:count], *seeds.values()], seeded)):
+        # An input that a `vmap` doesn't map is shared by the whole batch, so its gradient is summed over that axis.
         shared = [level for level, batched in enumerate(batches) if not batched[places[at]]]
         gradients[places[at]] = gradient.sum(shared) if shared else gradient
     return gradients
 
 
 def _batch(
-    arrays: Sequence[Any], axes: Sequence[int | None], program: DifferentiableGraph, batches: Batches
+    arrays: Sequence[Any], axes: Sequence[int | None], function: DifferentiableGraph, batches: Batches
 ) -> tuple[Any, Any]:
     moved = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(arrays, axes)]
-    return bind(program, moved, (tuple(axis is not None for axis in axes), *batches)), [0] * len(program.types)
+    return bind(function, moved, (tuple(axis is not None for axis in axes), *batches)), [0] * len(function.types)
 
 
 mlir.register_lowering(_PRIMITIVE, mlir.lower_fun(_run_staged))

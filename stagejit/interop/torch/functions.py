@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from stagejit.holders import closure_variables
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.records import uses_transforms
 
@@ -56,7 +57,7 @@ def _reads_outer_tensor(cls: Any, traced: Collection[Any]) -> bool:
             values += tree_leaves([value, *(inspect.getattr_static(value, name, None) for name in names)])
         elif value.__code__ in traced:
             names |= (own := _names(value.__code__))
-            values += [*map(value.__globals__.get, own), *(cell.cell_contents for cell in value.__closure__ or ())]
+            values += [*map(value.__globals__.get, own), *closure_variables(value).values()]
             values.append(value.__defaults__)
     return False
 

@@ -14,14 +14,14 @@ from stagejit.backends.counters import TOTALS
 from stagejit.errors import UnsupportedError
 from stagejit.interop.torch.coverage import OperatorCount
 from stagejit.interop.torch.entry import backend
-from stagejit.interop.torch.watching import Captured, Operations, Stops, is_readable, tensors_in
+from stagejit.interop.torch.verify_modes import GradientStops, Operations, OutsideTensors, is_readable, tensors_in
 from stagejit.trees import flatten, paths, unflatten
 from stagejit.verification.operands import reachable
 from stagejit.verification.report import Report
 from stagejit.verification.sandbox import FLOAT32, Hook, widened
 from stagejit.verification.subject import LOSS, Orders, Point, Subject, Sweep
 
-_ROOM_TO_RECOMPILE = 256
+_ROOM_TO_RECOMPILE = 256  # the checks vary what requires grad, and each variation needs a graph
 _ALL_IN_PYTORCH = 'all of it ran in PyTorch. If it was compiled with backend="stagejit", the log may say why'
 
 
@@ -67,7 +67,7 @@ class TorchSubject(Subject):
         self._require_compiled_operators()
 
     def _require_compiled_operators(self) -> None:
-        """What PyTorch runs in an eager call, and no longer in a compiled one, was compiled."""
+        """Raises if nothing was compiled. An operator counts as compiled if PyTorch runs it only in the eager call."""
         eager, compiled, report = OperatorCount(), OperatorCount(), self.report
         with torch.compiler.set_stance("force_eager"):
             self._run(self.given, Sweep(0), inside=eager, has_loss=False)
@@ -80,14 +80,15 @@ class TorchSubject(Subject):
             raise self._never_hit(f"{_ALL_IN_PYTORCH} ({report.coverage()})")
 
     def _find_captured(self, known: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The tensors besides its arguments that the call reads. Writes to the `known` ones are undone afterwards."""
         copies = {id(x): x.detach().requires_grad_(x.requires_grad).clone() for x in self._arguments.values()}
-        with self._isolated({x: x.detach().clone() for x in known}), self._eagerly(), Captured() as captured:
+        with self._isolated({x: x.detach().clone() for x in known}), self._eagerly(), OutsideTensors() as captured:
             self._call(copies)
         return [x for x in captured.found if not any(x is copy for copy in copies.values())]
 
     @contextmanager
     def _isolated(self, values: dict[torch.Tensor, torch.Tensor]) -> Iterator[None]:
-        """Gives these tensors other data for one run, which draws the same numbers as every other."""
+        """Gives these tensors other data for one run. Every such run draws the same random numbers."""
         with ExitStack() as stack, torch.random.fork_rng([]), torch.enable_grad():
             for tensor, value in values.items():
                 if tensor.is_leaf:
@@ -99,7 +100,7 @@ class TorchSubject(Subject):
 
     @contextmanager
     def _eagerly(self) -> Iterator[None]:
-        """PyTorch's fused attention has no second derivative."""
+        """Runs PyTorch's eager code, without its fused attention, which has no second derivative."""
         with torch.compiler.set_stance("force_eager"), sdpa_kernel(SDPBackend.MATH):
             yield
 
@@ -108,14 +109,14 @@ class TorchSubject(Subject):
         return self._function(*args, **kwargs)
 
     def _run(self, point: Point, sweep: Sweep, around: Any = None, inside: Any = None, has_loss: bool = True) -> Orders:
-        """The context `around` holds for the whole sweep, and `inside` for the call alone."""
+        """The mode `around` is active for the call and its backward passes, and `inside` for the call alone."""
         values = {name: torch.from_numpy(np.array(x)) for name, x in point.items()}
         with self._isolated({x: values[name] for name, x in self._captured.items()}):
             variables = self.variables(point)
             leaves = {name: self._captured.get(name, values[name]) for name in variables}
             for name in set(variables) - set(self._captured):
                 leaves[name].requires_grad_()
-            # One that is no leaf may be written to.
+            # The function may write to an argument that isn't a leaf, so it gets a clone, which isn't one either.
             passed = {name: values[name] if x.is_leaf else values[name].clone() for name, x in self._arguments.items()}
             with around or nullcontext():
                 with inside or nullcontext():
@@ -137,9 +138,11 @@ class TorchSubject(Subject):
     def eager(self, point: Point, sweep: Sweep, *hooks: Hook, wide: bool = False, stops: Hook | None = None) -> Orders:
         point = {name: widened(x) for name, x in point.items()} if wide else point
         with self._eagerly():
-            orders = self._run(point, sweep, Operations(hooks, wide) if hooks or wide else None, stops and Stops(stops))
+            operations = Operations(hooks, wide) if hooks or wide else None
+            orders = self._run(point, sweep, operations, stops and GradientStops(stops))
         first = self.report.overruled
-        if first is not None and first <= sweep.depth:  # these are now the claims that finite differences judge
+        # From this order on, PyTorch's own gradients were found wrong, so finite differences check the compiled ones.
+        if first is not None and first <= sweep.depth:
             orders[first:] = self.compiled(point, sweep)[first:]
         return orders
 

@@ -1,4 +1,4 @@
-"""Interprets captured ATen operators over our own tensors, under a tracer."""
+"""Translates captured ATen operators into one of our graphs, by running their lowerings under our tracer."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
-from stagejit.eager.context import GradMode, enable_grad, tracing
+from stagejit.eager.context import GradMode, enable_grad
 from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError, for_user
 from stagejit.eager.handle import read, write
+from stagejit.eager.interception import intercepting
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, shape_of, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
@@ -33,9 +34,9 @@ _OPERATORS = {FloorDiv: operator.floordiv, Mod: operator.mod, PythonMod: operato
 
 
 def _known_divisor(size: Any, shape_env: Any) -> Any:
-    """The greatest that Dynamo guards, as after `view(-1, 3)`.
+    """The greatest divisor of `size` that Dynamo guards, as it guards 3 after `view(-1, 3)`, or else 1.
 
-    Our sizes are polynomials, in which `3 * (n // 3)` is not `n`. So the quotient becomes the symbol instead.
+    Our sizes are polynomials, in which `3 * (n // 3)` is not `n`. So our symbol stands for the quotient.
     """
     divisors = [x.args[1] for x in shape_env.divisible if x.args[0] == size and size not in x.args[1].free_symbols]
     divisors = [shape_env.replace(x) for x in divisors]
@@ -45,16 +46,16 @@ def _known_divisor(size: Any, shape_env: Any) -> Any:
 
 
 class Translation(Tracer):
-    """A trace that has no data. Its symbols and its number arguments are expressions in Dynamo's symbols."""
+    """A trace whose operands have types but no data. Its symbols and numbers stand for expressions in Dynamo's."""
 
     def __init__(self, narrowing: Mapping[Any, Any]) -> None:
         super().__init__()
         self._narrowing = narrowing
-        self.symbols: list[Any] = []
-        self.numbers: list[Any] = []
-        self.refs: list[Ref] = []  # of the operands
+        self.symbols: list[Any] = []  # for each of our symbolic sizes, the expression that it stands for
+        self.numbers: list[Any] = []  # the other symbolic numbers, which become arguments of the stage
+        self.refs: list[Ref] = []  # the operands, in order
         self.tensors: dict[Ref, Tensor] = {}
-        self.initial: dict[Ref, Value] = {}
+        self.initial: dict[Ref, Value] = {}  # each operand's value before any write
 
     def concrete(self, data: Any) -> NoReturn:
         raise LeftToPyTorchError("it needs the values of a tensor")
@@ -62,12 +63,13 @@ class Translation(Tracer):
     @contextmanager
     def running(self) -> Iterator[None]:
         try:
-            with tracing(self), enable_grad(), errstate(all="ignore"):
+            with intercepting(self), enable_grad(), errstate(all="ignore"):
                 yield
         except NeedsFixedError:
             raise LeftToPyTorchError("it needs a fixed size or number where one changes") from None
 
     def size(self, value: Any) -> Any:
+        """One of PyTorch's sizes, as an int or one of our symbolic sizes."""
         return self._size(self._expression(value), value.node.shape_env) if isinstance(value, torch.SymInt) else value
 
     def _expression(self, value: Any) -> Any:
@@ -88,7 +90,7 @@ class Translation(Tracer):
         if isinstance(expression, Min | Max) and expression.free_symbols <= shape_env.backed_var_to_val.keys():
             choose = min if isinstance(expression, Min) else max
             chosen = choose(expression.args, key=lambda x: example_size(x, shape_env))
-            for other in expression.args:  # Dynamo guards the choice
+            for other in expression.args:  # this makes Dynamo guard the choice
                 shape_env.evaluate_expr(chosen <= other if choose is min else chosen >= other)
             return self._size(chosen, shape_env)
         parts = [self._size(x, shape_env) for x in expression.args]
@@ -112,7 +114,7 @@ class Translation(Tracer):
             try:
                 return for_user(self.size(value))
             except (LeftToPyTorchError, TypeError):
-                pass  # it can still be a factor or a term
+                pass  # it can't serve as a size, but it can still be a number in arithmetic
         if not expression.free_symbols:
             return value.node.pytype(expression)
         self.numbers.append(value)
@@ -134,6 +136,7 @@ class Translation(Tracer):
         self.refs.append(ref)
 
     def add(self, each: CapturedNode) -> None:
+        """Traces one node, and checks that the same results require grad on our tape as on PyTorch's."""
         read_refs = set(refs_in([(call.args, call.kwargs) for call in each.calls]))
         for ref, requires_grad in each.operands.items():
             if ref in read_refs and ref not in self.tensors:
@@ -147,7 +150,7 @@ class Translation(Tracer):
 
     def _apply(self, call: Call) -> None:
         if call.op in VIEWS and call.args[0] not in self.tensors:
-            return  # after a write, autograd takes a view of its base again, for its own use
+            return  # after a write to a view, autograd takes the view of its base again, only for its own use
         if call.op not in LOWERINGS:
             raise LeftToPyTorchError(f"{call.op} is not supported")
         refs = refs_in(call.result)
@@ -161,27 +164,27 @@ class Translation(Tracer):
                 raise LeftToPyTorchError(f"{call.op} is not supported for these sizes")
             if call.is_inplace:
                 write(args[0], read(tensor))
-            else:  # only a view may share a handle's later writes
+            else:  # any result but a view gets a new tensor, so that later writes to an operand don't reach it
                 self.tensors[ref] = tensor if call.op in VIEWS else wrap(read(tensor))
 
     @property
     def has_sizes(self) -> bool:
-        """Whether the graph has symbols, which may instead be only numbers."""
+        """Whether any shape or attribute in the graph is symbolic. A symbol may be used only as a number instead."""
         shapes = [value.shape for value in self.builder.inputs]
         return bool(symbols_in((*shapes, *(node.attrs for node in self.builder.nodes))))
 
     def updated(self) -> list[Ref]:
-        """Batch norm's statistics are the only operands that a segment changes."""
+        """The operands that the segment writes to. Only batch norm's running statistics can be among them."""
         return [ref for ref in self.refs if read(self.tensors[ref]).data is not self.initial[ref]]
 
     def value_of(self, tensor: Tensor) -> Value:
-        """Without a gradient if the tape saw none, whatever the graph's edges suggest."""
+        """The tensor's value in the graph. If it doesn't require grad, a gradient stop makes that so in the graph."""
         data, edge = read(tensor)
         return self.value(data) if edge else self(stop_gradient, self.value(data))
 
 
 def translate(nodes: Sequence[CapturedNode], narrowing: Mapping[Any, Any] | None = None) -> Translation:
-    """`narrowing` has what to read in the place of some of Dynamo's symbols."""
+    """`narrowing` maps some of Dynamo's symbols to the numbers or other symbols that replace them."""
     translation = Translation(narrowing or {})
     with translation.running():
         for each in nodes:

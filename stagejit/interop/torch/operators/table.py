@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch._decomp import decomposition_table
 
-from stagejit.eager.context import TRACER
 from stagejit.eager.dynamic import for_user
+from stagejit.eager.interception import innermost
 from stagejit.eager.tape import new_var, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
@@ -77,9 +77,8 @@ def full(value: Any, out: Type) -> Any:
 
 def positions(shape: tuple[Any, ...], axis: int) -> Any:
     """The indices 0, 1, 2, ... along one axis, in an array that broadcasts against `shape`."""
-    size, tracer = shape[axis], TRACER.get()
-    assert tracer is not None
-    counted = np.arange(size) if type(size) is int else tracer.host_input(np.arange, (for_user(size),), (size,))
+    size = shape[axis]
+    counted = np.arange(size) if type(size) is int else innermost().host_input(np.arange, (for_user(size),), (size,))
     return wrap(new_var((counted, None))).reshape((size, *[1] * (len(shape) - 1 - axis % len(shape))))
 
 

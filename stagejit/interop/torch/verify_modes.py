@@ -1,4 +1,7 @@
-"""Shows the operations of an eager PyTorch run to `verify`'s hooks, which know arrays and primitives."""
+"""Modes that show the operations of an eager PyTorch run to `verify`'s hooks, which expect arrays and primitives.
+
+They do for PyTorch what `verification/sandbox.py` does for our own tape. Each is active only inside a `with` block.
+"""
 
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -27,6 +30,7 @@ def is_readable(x: torch.Tensor) -> bool:
 
 
 def _through(hook: Hook, primitive: Any, operands: Sequence[Any], x: torch.Tensor) -> torch.Tensor:
+    """The result `x`, or a new tensor if the hook replaces its values."""
     if not is_readable(x):
         return x
     given = x.numpy(force=True).copy()
@@ -34,7 +38,7 @@ def _through(hook: Hook, primitive: Any, operands: Sequence[Any], x: torch.Tenso
     return x if taken is given else torch.empty_like(x).copy_(torch.from_numpy(np.array(taken)))
 
 
-class Captured(TorchFunctionMode):
+class OutsideTensors(TorchFunctionMode):
     """Finds the tensors that a call reads and didn't make."""
 
     def __init__(self) -> None:
@@ -49,8 +53,12 @@ class Captured(TorchFunctionMode):
         return result
 
 
-class Stops(TorchFunctionMode):
-    """A stop is any result that has lost its operands' gradient, outside the forward of an `autograd.Function`."""
+class GradientStops(TorchFunctionMode):
+    """Shows each gradient stop to the hook.
+
+    A stop is any result that doesn't require grad although an operand does. The inside of an `autograd.Function`'s
+    forward doesn't count, and is recognised by forward-mode differentiation being disabled there.
+    """
 
     def __init__(self, hook: Hook) -> None:
         super().__init__()
@@ -74,7 +82,7 @@ def _widened(value: Any) -> Any:
 
 
 class Operations(TorchDispatchMode):
-    """With `wide`, float32 becomes float64 throughout."""
+    """Shows each operator's result to the hooks. With `wide`, float32 becomes float64 throughout."""
 
     def __init__(self, hooks: Sequence[Hook], wide: bool) -> None:
         super().__init__()
@@ -94,6 +102,7 @@ class Operations(TorchDispatchMode):
         operands = [x.numpy(force=True) for x in tensors_in(args) if is_readable(x)]
         primitive: Any = SimpleNamespace(name=str(op), family=Family.ELEMENTWISE, cost=1, derivative=None)
         for hook in self._hooks:
+            # The hooks find kinks by watching comparisons, so they are shown the one that this operator hides.
             if operands and op.__name__.partition(".")[0].endswith(_KINKED_AT_ZERO):
                 hook(primitive, operands, np.asarray(operands[0] > 0))
             result = tree_map_only(torch.Tensor, lambda x, hook=hook: _through(hook, primitive, operands, x), result)
