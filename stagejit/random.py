@@ -20,10 +20,10 @@ from stagejit.tracing.records import NeedsEagerError
 
 __all__ = ["Generator", "default_generator", "default_rng", "manual_seed", "seed"]
 
-# Stands in for the system's entropy while `verify` runs, so that an unseeded generator repeats.
+# While `verify` runs, this seed replaces the system's entropy, so that an unseeded generator repeats its draws.
 FALLBACK_SEED: ContextVar[int | None] = ContextVar("fallback_seed", default=None)
 
-_NOTHING = np.zeros((), bool)
+_NOTHING = np.zeros((), bool)  # a trace records seeding as an input, which must have some value
 
 
 def _stream_for(seed: Any) -> np.random.Generator:
@@ -42,7 +42,7 @@ def _shape(size: Any, *parameters: Any) -> Shape:
 
 
 def _frozen(value: Any) -> Any:
-    """A value that a replay can pass to NumPy again. A tensor's content becomes a guard."""
+    """A copy of a parameter that each replay can pass to NumPy again. In a trace, a tensor's values are guarded."""
     if isinstance(value, Tensor):
         value = value.tolist()
     if isinstance(value, list | tuple):
@@ -51,7 +51,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _repeated(stream: np.random.Generator, count: int, method: Callable[..., Any], arguments: Any) -> np.ndarray:
-    """For the draws whose elements aren't independent."""
+    """Stacks `count` draws. One is made even for an empty batch, to learn the shape and the dtype."""
     return np.stack([method(stream, *arguments) for _ in range(count or 1)])[:count]
 
 
@@ -63,7 +63,8 @@ class Generator:
         self._stream = _stream_for(current(seed))
         self._calls: threading.local | None = None
         if in_compiled_function():
-            # Each call would make a generator of its own, so each replay starts a stream, private to its thread.
+            # Eagerly, each call of the function would make a new generator. So each replay restarts the stream, and
+            # each thread has its own.
             self._calls = threading.local()
             innermost().host_input(self._start_stream, (seed,), (), self)
 
@@ -160,6 +161,7 @@ class Generator:
 
 
 def _population(x: Any) -> tuple[Tensor | None, Any]:
+    """The rows to choose from, or None if `x` is just a count, and how many there are."""
     if type(x) is Dynamic or not shape_of(x):
         return None, as_size(x)
     return x if isinstance(x, Tensor) else Tensor(x), shape_of(x)[0]

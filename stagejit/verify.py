@@ -26,7 +26,7 @@ from stagejit.verification.report import DIFFERENCES, EAGER, PERTURBED, Report
 from stagejit.verification.subject import LOSS, Subject, Sweep, cotangent_name
 
 _DEFAULT_NDERIVS = 2
-# By the package that the function's or an argument's class comes from, a `Subject` that is loaded on first use.
+# If the function's or an argument's class comes from one of these packages, that `Subject` is imported and used.
 _BRIDGES = {"torch": "stagejit.interop.torch.subject:TorchSubject"}
 
 
@@ -71,7 +71,7 @@ def verify(
         inner = getattr(fn, "_orig_mod", fn)
     else:
         function, args = _compiled(fn, args)
-        if function._options.ndarrays:  # which would hide the gradients by captured tensors
+        if function._options.ndarrays:  # ndarray results would hide the gradients by captured tensors
             options = replace(function._options, ndarrays=False)
             function = CompiledFunction(function.__wrapped__, options, function._enabled)
         make, own, inner = OwnSubject, function._options.nderivs, function.__wrapped__
@@ -85,7 +85,7 @@ def verify(
 
 
 def _compiled(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """A method becomes a function with one more argument."""
+    """The compiled function to check, and its arguments. A method becomes a function with `self` as the first."""
     function = function_behind(fn)
     if not isinstance(getattr(function, "__func__", function), CompiledFunction):
         function = function_behind(compile(fn))
@@ -98,7 +98,7 @@ def _check(subject: Subject) -> None:
     report, depth = subject.report, subject.report.nderivs
     full = Sweep(depth)
     outputs = {name: x for name, x in subject.compiled(subject.given, Sweep(0))[0].items() if is_float_array(x)}
-    # Cotangents that require grad bring in the edges by which a later stage reaches an earlier one's seed.
+    # These cotangents require grad, so that the second order also checks the gradients by a first pass's cotangents.
     cotangents = {
         cotangent_name(name): subject.cotangent(1, name, x.shape).astype(x.dtype)
         for name, x in outputs.items()
@@ -120,7 +120,7 @@ def _check(subject: Subject) -> None:
 
 
 def _other_sweeps(outputs: list[str], depth: int) -> Iterator[Sweep]:
-    """Each runs other variants of the stages: the last pass isn't recorded, and a cotangent may be absent."""
+    """Sweeps that reach the stages' other variants: they stop at each depth, or leave some outputs unused."""
     if depth > 1:
         yield from map(Sweep, range(1, depth + 1))
     losses = frozenset(name for name in outputs if name.startswith(LOSS))

@@ -1,7 +1,8 @@
-"""What a running frame is doing: storing into an array, applying an operator, or calling which function.
+"""What a running frame is doing: storing into an array, applying an operator, or calling some function.
 
-Compiled code has no frame, so `float(t)`, `out[0] = t` and `np.fromiter(...)` all reach `Tensor.__float__` straight
-from the user's frame. Only that frame's current instruction tells them apart. The source may not be there to read.
+A function that is written in C has no frame, so `float(t)`, `out[0] = t` and `np.fromiter(...)` all reach
+`Tensor.__float__` straight from the user's frame. Only that frame's current instruction tells them apart. It is read
+from the bytecode, since the source may be unavailable.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ _MAKES_NO_VALUE = ("POP_", "JUMP_", "NOP", "NOT_TAKEN", "EXTENDED_ARG", "KW_NAME
 class Site(NamedTuple):
     """`text` is an operator's symbol, or a callee as it was written, such as `np.array`.
 
-    Of a callee that is more than names and dots, only a method's name is known, as in `.fill`.
+    If the callee is an expression that is more than names and dots, only the method's name is known, as in `.fill`.
     """
 
     kind: Literal["call", "store", "index", "operator", "other"]
@@ -37,7 +38,10 @@ def _depth_after(instruction: dis.Instruction, depth: int, jump: bool = False) -
 
 
 def _stack_depths(instructions: Sequence[dis.Instruction]) -> list[int]:
-    """Before each instruction. An exception handler counts from zero, which is enough to compare its own depths."""
+    """The depth of the value stack before each instruction.
+
+    An exception handler is counted from zero, which is enough, since its depths are compared only with each other.
+    """
     jumped_to: dict[int, int] = {}
     depths, depth = [], 0
     for each in instructions:
@@ -49,7 +53,11 @@ def _stack_depths(instructions: Sequence[dis.Instruction]) -> list[int]:
 
 
 def _callee_text(instructions: Sequence[dis.Instruction]) -> str:
-    """The last instruction is a call. Its callee takes two slots of the stack, from the one that gets its result."""
+    """How the callee of the last instruction, which is a call, was written.
+
+    The callee takes two slots of the stack, of which the first later gets the result. The instructions that filled
+    those slots spell its name.
+    """
     depths = _stack_depths(instructions)
     slot = _depth_after(instructions[-1], depths[-1]) - 1
     lowest = [depth - (each.opname == "STORE_FAST_LOAD_FAST") for each, depth in zip(instructions, depths)]

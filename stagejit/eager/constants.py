@@ -1,7 +1,8 @@
 """Follows which of the arrays that a `Function`'s forward computes have no derivative by its inputs.
 
-The forward runs under `no_grad`, so the tape can't say. An array is a constant only if it was seen being made from
-constants. So one that is made where nothing reports here, as in a compiled function, counts as varying.
+The forward runs under `no_grad`, so the tape has no record of that. Each operation reports here instead, and its
+result is a constant if all of its operands are. An array that is made without such a report, as by a compiled
+function, counts as depending on the inputs.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ class Constants:
         return data.dtype.kind != "f" or (reference is not None and reference() is data)
 
     def note(self, primitive: Primitive, operands: Iterable[Any], result: Any) -> None:
-        """`operands` has the data of those that are tensors. The others are the user's own numbers and ndarrays."""
+        """Reports one operation. `operands` has only the tensors' data, since numbers and ndarrays are constants."""
         if type(result) is not tuple and (all(map(self.__contains__, operands)) or _is_piecewise_constant(primitive)):
             self.add(result)
 
@@ -43,7 +44,7 @@ CONSTANTS: ContextVar[Constants | None] = ContextVar("constants", default=None)
 
 
 def noted_copy(original: Any, copy: Any) -> Any:
-    """Gives `copy`, which is a constant if `original` is."""
+    """Returns `copy`, after marking it as a constant if `original` is one."""
     if (constants := CONSTANTS.get()) is not None and original in constants:
         constants.add(copy)
     return copy

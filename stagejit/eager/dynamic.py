@@ -1,7 +1,8 @@
-"""What the user's code sees, in a trace, of a size or a number that changes from call to call.
+"""`Dynamic`: what the user's code sees, in a trace, in place of a size or a number that changes from call to call.
 
-It computes as the Python number would, and remembers how, so that a hit can do the same. A comparison
-becomes a guard. Anything that needs the number itself has the function traced again with it fixed.
+It computes as the Python number would, and remembers the computation as a `Formula`, which a cache hit repeats. A
+comparison becomes a guard. Anything that needs the plain number, such as `range(n)`, abandons the trace, and the
+function is traced again with that number fixed.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ _POLYNOMIAL = (operator.add, operator.sub, operator.mul, operator.neg, operator.
 
 
 class Argument(NamedTuple):
-    """A number among the leaves of the call's arguments."""
+    """A number that the caller passes, by its position among the flattened arguments."""
 
     leaf: int
 
@@ -34,7 +35,10 @@ class Formula(NamedTuple):
 
 
 class NeedsFixedError(BaseException):
-    """Abandons a trace. It is no `Exception`, so that the user's handlers let it pass."""
+    """Abandons a trace, and names the symbols and the number arguments that must be fixed in the next one.
+
+    It isn't an `Exception`, so that the user's `except Exception` doesn't swallow it.
+    """
 
     def __init__(self, formula: Any) -> None:
         self.symbols: set[int] = set()
@@ -55,6 +59,7 @@ def _packed(*items: Any) -> tuple[Any, ...]:
 
 
 def formula_of(value: Any) -> Any:
+    """How a replay computes a value, which may nest in tuples."""
     if type(value) is tuple and any(type(item) in (Dynamic, Size, tuple) for item in value):
         return Formula(_packed, tuple(map(formula_of, value)))
     return value.formula if type(value) is Dynamic else value
@@ -70,17 +75,19 @@ def current(value: Any) -> Any:
 
 
 def as_size(value: Any) -> Any:
-    """An int or a `Size`."""
+    """A size that the user gave, as the int or the `Size` that a shape holds."""
     if type(value) is Dynamic and type(value.formula) is Size and value.is_live:
         return value.formula
     return value if type(value) is Size else operator.index(value)
 
 
 def for_user(size: Any) -> Any:
+    """The reverse of `as_size`."""
     return Dynamic(current(size), size) if type(size) is Size else size
 
 
 def _computed(function: Callable[..., Any], *operands: Any) -> Any:
+    """Applies an operator to numbers of which some are `Dynamic`, and tells the trace what a replay must repeat."""
     if not all(type(x) in (Dynamic, int, float, bool) or isinstance(x, np.generic) for x in operands):
         return NotImplemented
     parts = tuple(x.formula if type(x) is Dynamic and x.is_live else current(x) for x in operands)
@@ -107,7 +114,7 @@ def _computed(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def _same_type(value: Any, kind: type) -> Any:
-    """A power's type depends on its operands' values."""
+    """Makes a replay miss if a power has another type than when traced, as `2**-1` is a float and `2**1` an int."""
     if type(value) is not kind:
         raise ArithmeticError
     return value
@@ -118,6 +125,7 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _both(function: Callable[..., Any]) -> tuple[Callable[..., Any], ...]:
+    """The plain and the reflected operator."""
     return _method(function), lambda self, other: _computed(function, other, self)
 
 
@@ -133,7 +141,7 @@ class Dynamic:
 
     @property
     def is_live(self) -> bool:
-        """One that outlives its trace is just the number that it was."""
+        """Whether its trace is the running one. Afterwards it behaves as the plain number that it was."""
         return self._tracer is running_tracer()
 
     @property  # type: ignore[misc]
@@ -141,6 +149,7 @@ class Dynamic:
         return type(self.value)
 
     def fixed(self) -> Any:
+        """The plain number. In its own trace, asking for that abandons the trace."""
         if self.is_live:
             raise NeedsFixedError(self.formula)
         return self.value
@@ -155,7 +164,7 @@ class Dynamic:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if any(hasattr(type(x), "__array_function__") and not isinstance(x, np.ndarray) for x in inputs):
-            return NotImplemented  # a tensor takes it from here
+            return NotImplemented  # NumPy then asks the tensor
         result = _computed(ufunc, *inputs) if method == "__call__" and not kwargs else NotImplemented
         if result is NotImplemented:
             return getattr(ufunc, method)(*[x.fixed() if type(x) is Dynamic else x for x in inputs], **kwargs)

@@ -1,6 +1,8 @@
 """A tensor's state: a mutable handle on an immutable value, and the views that share it.
 
-A write gives the handle a new value. A view notices when it is next read, and is taken again.
+A write never changes an array. It gives the handle a new value, so that nothing which the tape has saved can be
+overwritten. A view is stored as its base and the movements that lead from there. After a write to either, the view is
+out of date, and `read` computes it again.
 """
 
 from __future__ import annotations
@@ -25,14 +27,14 @@ from stagejit.ops.shaping import broadcast, filled, reshape
 
 
 class Step(NamedTuple):
-    """One movement, applied to an array of `shape`."""
+    """One movement of a view, such as a slice or a transpose, and the shape of the array that it is applied to."""
 
     primitive: Primitive
     attrs: Attrs
     shape: Shape
 
 
-Path = tuple["Path", Step] | None  # linked, so that taking a view of a view copies nothing
+Path = tuple["Path", Step] | None  # a linked list, so that a view of a view copies no steps
 
 
 def steps_of(path: Path) -> list[Step]:
@@ -45,7 +47,10 @@ def steps_of(path: Path) -> list[Step]:
 
 @dataclass(slots=True, eq=False)
 class Storage:
-    """The data that a tensor and all of its views share. It holds no tape, so `detach` frees that."""
+    """The data that a tensor and all of its views share, and the number of writes to it so far.
+
+    It holds no edge, so that a detached view doesn't keep the tape alive.
+    """
 
     data: Any
     version: int = 0
@@ -53,19 +58,29 @@ class Storage:
 
 @dataclass(slots=True)
 class Sharing:
+    """How one handle relates to the others that share its data.
+
+    version: the storage's version when this handle was last brought up to date.
+    route: the steps from the storage's data to this handle's.
+    base: the tensor whose gradient this view shares. It is None for the storage's first owner and for a detached view.
+    path: the steps from the base. They differ from `route` if the base is itself a detached view.
+    """
+
     storage: Storage
-    version: int  # of the storage, when the handle was last brought up to date
-    route: Path = None  # from the storage's data
-    base: Handle | None = None  # whose gradient this view shares; None for the owner and for a detached view
-    path: Path = None  # from the base
+    version: int
+    route: Path = None
+    base: Handle | None = None
+    path: Path = None
 
 
 class Handle:
+    """The fields of a `Tensor`. Get its value with `read`, since `_var` may be out of date or need a proxy."""
+
     __slots__ = ("__weakref__", "_grad", "_interceptor", "_is_parameter", "_sharing", "_var")
 
     _var: Var
     _grad: Any
-    _is_parameter: bool  # unset on any other tensor, which spares each operation a store
+    _is_parameter: bool  # set only on a parameter, so that making any other tensor needn't store it
     _sharing: Sharing | None
     _interceptor: Interceptor | None  # the one that was running when the handle was made
     _tracer: Any
@@ -89,6 +104,7 @@ def local(handle: _H) -> _H:
 
 
 def read(handle: Handle) -> Var:
+    """The handle's present value, which is computed again if another handle has written to their shared data."""
     if handle._interceptor is not INTERCEPTOR.get():
         handle = local(handle)
     sharing = handle._sharing
@@ -103,7 +119,7 @@ def read(handle: Handle) -> Var:
 
 
 def read_in_mode(handle: Handle) -> Var:
-    """What an operation sees: under `no_grad`, a value without its gradient."""
+    """The value as an operation sees it, which under `no_grad` is without its edge."""
     var = read(handle)
     return var if GRAD_ENABLED.get() else stopped(var.data)
 
@@ -115,7 +131,7 @@ def follow(ap: Apply, value: Any, steps: Iterable[Step]) -> Any:
 
 
 def share(view: Handle, source: Handle, steps: Iterable[Step], detached: bool = False) -> None:
-    """Makes `view` a view of `source`, which must be local and just read."""
+    """Makes `view` a view of `source`. The source must have come from `local`, and have just been `read`."""
     own = source._sharing
     if own is None:
         own = source._sharing = Sharing(Storage(source._var.data), 0)
@@ -129,7 +145,7 @@ def share(view: Handle, source: Handle, steps: Iterable[Step], detached: bool = 
 
 
 def put(ap: Apply, whole: Any, steps: Sequence[Step], part: Any) -> Any:
-    """`whole`, with `part` in the place that `steps` lead to."""
+    """A copy of `whole` in which `part` replaces the elements that the view with these `steps` covers."""
     covered = filled(ap, True, Type(BOOL, part.shape))
     for primitive, attrs, shape in reversed(steps):
         if primitive is broadcast:
@@ -169,7 +185,7 @@ def _as_numpy_would_view(handle: Handle) -> np.ndarray | None:
         return None
     steps: Any = steps_of(handle._sharing.route)
     if tracer := running_tracer():
-        for step in steps:  # whether such a slice leaves gaps between the rows depends on the size
+        for step in steps:  # whether a slice leaves gaps between rows depends on the size, so that must be fixed
             for span, size in list(zip(step.attrs.get("window", ()), step.shape))[1:]:
                 if span != Span(0, size):
                     operator.index(size)
@@ -178,12 +194,13 @@ def _as_numpy_would_view(handle: Handle) -> np.ndarray | None:
 
 
 def is_contiguous(handle: Handle) -> bool:
+    """Whether the same view of a C-ordered ndarray would be C-contiguous."""
     stand_in = _as_numpy_would_view(handle)
     return stand_in is None or stand_in.flags.c_contiguous
 
 
 def steps_copy(handle: Handle, steps: Iterable[Step]) -> bool:
-    """Whether NumPy would copy, at a reshape, to take these steps from the handle."""
+    """Whether NumPy would have to copy to take these steps from the handle, because a reshape can't be a view."""
     if (stand_in := _as_numpy_would_view(handle)) is None:
         return False
     tracer = running_tracer()

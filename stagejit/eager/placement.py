@@ -33,7 +33,7 @@ def device_name(var: Var) -> str:
 
 
 def on_device(var: Var, device: str) -> Var:
-    """`var` itself if it is there already."""
+    """A copy of `var` on the device, through which the gradient flows back, or `var` itself if it is there."""
     library_for(device)
     source = device_name(var)
     if names_device(device, source):
@@ -43,18 +43,25 @@ def on_device(var: Var, device: str) -> Var:
 
 
 def placed_like(var: Var, other: Var) -> Var:
-    """A gradient may have been computed from constants alone, or on the device that a host tensor was sent to."""
+    """`var` on the device of `other`, and with its sharding.
+
+    A gradient can end up on another device than its tensor: it may have been computed from constants alone, on the
+    host, or on the device that a host tensor was sent to.
+    """
     if type(var[0]) is type(other[0]) is np.ndarray or in_compiled_function():
         return var
     if is_intercepted():
         return on_device(var, device_name(other))
     data, edge = on_device(var, device_of(other[0]))
-    lay_out = getattr(library_of(data), "laid_out_like", None)  # where arrays have shards
+    lay_out = getattr(library_of(data), "laid_out_like", None)  # only a library with sharded arrays has this
     return new_var((noted_copy(data, lay_out(data, other[0])) if lay_out else data, edge))
 
 
 def adopted(array: Any) -> Any:
-    """A private copy of a device's array. In a trace it is a snapshot, which only an immutable array allows."""
+    """A private copy of a device's array.
+
+    A trace keeps the array as a constant of its graph, which is right only if the array is immutable.
+    """
     library = library_of(array)
     assert library is not None
     supported(array.dtype)

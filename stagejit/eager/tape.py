@@ -1,4 +1,4 @@
-"""The tape: immutable values, and the nodes that remember how they were made."""
+"""The tape: immutable values, and the nodes that remember how they were computed."""
 
 from __future__ import annotations
 
@@ -25,7 +25,11 @@ Terms = dict[int, list[Any]]  # for each output that has a cotangent, the terms 
 
 
 class Var(NamedTuple):
-    """An array or a traced value, which never changes, and its place on the tape if it requires grad."""
+    """A value on the tape, which never changes.
+
+    data: an array, a value of the graph that is being traced, or a `Lane` under `vmap`.
+    edge: the node and the output that computed it, or None if it doesn't require grad.
+    """
 
     data: Any
     edge: Edge | None
@@ -70,6 +74,8 @@ class TapeNode:
 
 
 class Leaf(TapeNode):
+    """The node of a tensor that the user made require grad. `backward()` fills that tensor's `.grad`."""
+
     __slots__ = ("tensor",)
 
     def __init__(self, tensor: Any) -> None:
@@ -137,15 +143,15 @@ class PrimitiveNode(TapeNode):
 
 
 def plain_apply() -> Apply:
-    """The `Apply` over data that has no place on the tape."""
+    """The function that applies a primitive to bare data, without recording it on the tape."""
     return INTERCEPTOR.get() or evaluate
 
 
 def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
-    """The `Apply` of the tape.
+    """Applies a primitive to `Var`s, numbers or ndarrays, and adds a node to the tape if an operand requires grad.
 
-    A bare ndarray is the user's, who may change it: it is copied if it is saved, and what is computed
-    from such arrays alone stays a bare ndarray, since it may be a view.
+    An ndarray that isn't in a `Var` belongs to the user, who may write to it later, so a node saves a copy of it. A
+    result that is computed from such arrays alone is returned as a bare ndarray too, since it may be a view of one.
     """
     datas, edges, bare, numbers = [], [], 0, False
     for operand in operands:
@@ -180,24 +186,28 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
 
 
 def constant(data: Any) -> Var:
-    """For data that was just made from the user's numbers or ndarrays, and from no tensor."""
+    """A `Var` for data that was just made from the user's numbers or ndarrays, and so depends on no tensor."""
     if (constants := CONSTANTS.get()) is not None:
         constants.add(data)
     return new_var((data, None))
 
 
 def owned(value: Var | np.ndarray) -> Var:
+    """The value as a `Var`. A bare ndarray is copied, since the user may write to it."""
     return value if isinstance(value, Var) else constant(value.copy())
 
 
 def stopped(data: Any) -> Var:
-    """`data` without a gradient, on this tape or, in a trace, on the caller's."""
+    """A `Var` for `data` that doesn't require grad.
+
+    An interceptor is told as well, so that no gradient passes through it on the tape outside, or in a later stage.
+    """
     interceptor = INTERCEPTOR.get()
     return new_var((noted_copy(data, interceptor(stop_gradient, data)) if interceptor else data, None))
 
 
 def with_data(var: Var, data: Any) -> Var:
-    """`var`'s place on the tape, holding other data."""
+    """A `Var` with the edge of `var` and other data, which is what a write under `no_grad` leaves."""
     if var.edge is None:
         return stopped(data)
     new = stopped(data)

@@ -35,10 +35,12 @@ from stagejit.ir.types import Shape, broadcast_shapes, supported
 from stagejit.ops.arithmetic import add, cast
 from stagejit.ops.shaping import filled
 
-# By NumPy function or ufunc, by (ufunc, method), or by the name of an operator that NumPy has no function for.
+# The key is a NumPy function or ufunc, a pair of a ufunc and its method, or the name of an operator that NumPy has no
+# function for.
 IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
-# NumPy drops their argument `like` before it dispatches, so only the tensor itself knows the device.
+# NumPy removes the argument `like` from calls of these before it dispatches. Only the tensor that receives the call
+# knows its device, so it moves the result there.
 _TAKE_LIKE = {np.array, np.asarray, np.asanyarray, np.zeros, np.ones, np.empty, np.full}
 _TAKE_LIKE |= {np.eye, np.identity, np.tri, np.arange}
 
@@ -86,6 +88,7 @@ def _equality(ufunc: np.ufunc) -> Callable[[Tensor, Any], Any]:
 
 
 def store(out: Any, result: Tensor, ufunc: np.ufunc) -> Any:
+    """Writes a ufunc's result to its `out` argument, by NumPy's rules for casting and broadcasting."""
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot cast ufunc '{ufunc.__name__}' output from {result.dtype} to {out.dtype}")
     if isinstance(out, Tensor) and shape_of(result) == shape_of(out):
@@ -208,7 +211,10 @@ class Tensor(Handle):
     # Leaving the tape
 
     def _observed(self, as_dtype: Any = None) -> np.ndarray:
-        """The data. In a trace, a guard checks it on each call, or checks just its conversion `as_dtype`."""
+        """The data, for Python to use. In a trace, a guard checks on each call that it is the same.
+
+        With `as_dtype`, only the converted data is guarded, so `if t:` doesn't retrace for each nonzero `t`.
+        """
         data, interceptor = read(self).data, INTERCEPTOR.get()
         if isinstance(data, np.ndarray) or interceptor is None or library_of(data):
             return to_host(data)
@@ -267,7 +273,7 @@ class Tensor(Handle):
             check_number(read(self).edge, sys._getframe(2), is_explicit)
         try:
             return self._observed()
-        except TracingError as error:  # a batch has no one value
+        except TracingError as error:  # under `vmap` there is no single value
             noted(error)
             raise
 
@@ -304,13 +310,13 @@ class Tensor(Handle):
         return {name: getattr(self, name) for name in ("_grad", "_is_parameter") if hasattr(self, name)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Through the host, since JAX's own pickle narrows 64-bit data where x64 mode is off."""
+        """Pickles the data as an ndarray, since JAX's own pickle narrows 64-bit data where x64 mode is off."""
         slots = self._slots_to_copy()
         make = partial(Tensor, device=self.device) if library_of(read(self).data) else Tensor
         return make, (self.numpy(), None, self.requires_grad), (None, slots)
 
     def __copy__(self) -> Tensor:
-        """Unlike a pickle, it keeps the sharding."""
+        """Unlike a pickle, a copy keeps the sharding of a JAX array."""
         slots, data = self._slots_to_copy(), read(self).data
         twin = Tensor(data if library_of(data) else self.numpy(), None, self.requires_grad)
         for name, value in slots.items():
@@ -463,6 +469,7 @@ _allocate = object.__new__
 
 
 def wrap(value: Var | np.ndarray) -> Tensor:
+    """A new tensor for a value. Every operation calls this, so it skips `__init__`."""
     result = _allocate(Tensor)
     result._var = value if type(value) is Var else owned(value)
     result._grad = result._sharing = None
@@ -475,7 +482,7 @@ def as_supported_array(value: Any) -> np.ndarray:
         raise UnsupportedError(
             f"a {type(value).__name__} is not supported, as it computes differently; pass an ndarray"
         )
-    array = np.asarray(value)  # which another device's array refuses
+    array = np.asarray(value)  # this raises for an array on another device
     if array.dtype.hasobject and type(value).__module__.startswith("scipy.sparse"):
         raise sparse_operand()
     if not array.dtype.isnative:
@@ -485,7 +492,7 @@ def as_supported_array(value: Any) -> np.ndarray:
 
 
 def shape_of(value: Any) -> Shape:
-    """The shape as the IR has it, where `.shape` gives the user's view of a symbolic size."""
+    """The shape with each symbolic size as a `Size`. `Tensor.shape` gives the user a `Dynamic` in its place."""
     return local(value)._var.data.shape if isinstance(value, Tensor) else np.shape(value)
 
 
@@ -497,7 +504,7 @@ def number_as(number: Any, dtype: np.dtype) -> Var:
 
 
 def operand(value: Any) -> Any:
-    """A `Var` for a tensor or a changing number, and a bare ndarray for anything else."""
+    """What `record` takes: a `Var` for a tensor, a `Dynamic` or a device's array, and otherwise a bare ndarray."""
     if isinstance(value, Tensor):
         return read_in_mode(value)
     if type(value) is Dynamic:

@@ -1,4 +1,4 @@
-"""One run of a function on a tape of its own, from which every derivative is taken."""
+"""Runs a function once on the tape. Every derivative transform takes its backward passes from such a run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from stagejit.eager.tape import Var, new_var, plain_apply, stopped
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import TracingError
 from stagejit.func.conventions import as_var, is_numeric, leaves_like
-from stagejit.func.perturbations import is_watched, perturbed, watching
+from stagejit.func.perturbations import marked_as_transformed, may_be_differentiated, perturbed
 from stagejit.ops.shaping import filled
 from stagejit.tracing.records import NeedsEagerError
 from stagejit.trees import flatten, paths, unflatten
@@ -24,7 +24,7 @@ def constant_like(number: float, var: Var) -> Var:
 
 
 class Floats:
-    """The floating-point arrays in a nested value. A None keeps its place, and has no derivative."""
+    """The floating-point arrays in a nested value, as a flat list. A None is kept, and has no derivative."""
 
     def __init__(self, value: Any, name: str) -> None:
         leaves, self._tree = flatten(value)
@@ -38,7 +38,7 @@ class Floats:
                 raise TypeError(f"only floating-point arrays and numbers have derivatives, but {path} is {kind}")
 
     def nested(self, items: Sequence[Any]) -> Any:
-        """`items` in the places of the arrays."""
+        """The nested value, with `items` in place of its arrays."""
         given = iter(items)
         return unflatten(self._tree, (next(given) if is_present else None for is_present in self._present))
 
@@ -57,32 +57,32 @@ class Floats:
         return [placed_like(converted(var, own.dtype), own) for var, own in zip(given, self.vars)]
 
 
-def _settled(var: Var, keeps_edge: bool) -> Tensor:
+def _returned(var: Var, keeps_edge: bool) -> Tensor:
     return wrap(var if keeps_edge else stopped(var.data))
 
 
 class Linearised:
-    """`fn(primals)` has been run. Its results stay on the tape only if something outside could differentiate them."""
+    """One run of `fn(primals)`. Its results require grad only if something outside could differentiate them."""
 
     def __init__(self, fn: Callable[[Any], Any], primals: Any, has_aux: bool = False, name: str = "primals") -> None:
         self.inputs, self._interceptor = Floats(primals, name), innermost()
         self._interceptor.note_requires_grad_read()  # which gradients are stopped below depends on it
         starts = list(map(perturbed, self.inputs.vars))
         self._targets = [var.edge for var in starts if var.edge]
-        with enable_grad(), differentiating(True), watching(self._targets):
+        with enable_grad(), differentiating(True), marked_as_transformed(self._targets):
             returned, aux = with_plain_refusals(fn, [self.inputs.tensors(starts)], {}), None
             if has_aux:
                 if not isinstance(returned, tuple | list) or len(returned) != 2:
                     raise TypeError("with has_aux=True, the function must return a pair: (result, aux)")
                 returned, aux = returned
             self.outputs = Floats(returned, "result")
-        self._is_watched = GRAD_ENABLED.get() and is_watched(var.edge for var in self.outputs.vars)
+        self._keeps_edges = GRAD_ENABLED.get() and may_be_differentiated(var.edge for var in self.outputs.vars)
         leaves, tree = flatten(aux)
-        kept = GRAD_ENABLED.get() and is_watched(read(x).edge for x in leaves if isinstance(x, Tensor))
-        self.aux = unflatten(tree, (_settled(read(x), kept) if isinstance(x, Tensor) else x for x in leaves))
+        kept = GRAD_ENABLED.get() and may_be_differentiated(read(x).edge for x in leaves if isinstance(x, Tensor))
+        self.aux = unflatten(tree, (_returned(read(x), kept) if isinstance(x, Tensor) else x for x in leaves))
 
     def value(self) -> Any:
-        return self.outputs.nested([_settled(var, self._is_watched) for var in self.outputs.vars])
+        return self.outputs.nested([_returned(var, self._keeps_edges) for var in self.outputs.vars])
 
     def pull_back(
         self, cotangents: Sequence[Var | None], retain_graph: bool = True, create_graph: bool = True
@@ -90,10 +90,11 @@ class Linearised:
         """The gradient by each input that has one. An output whose cotangent is None is left out."""
         self._check_interceptor()
         seeds = [(var.edge, given) for var, given in zip(self.outputs.vars, cotangents) if var.edge and given]
-        records = create_graph and (self._is_watched or is_watched(given.edge for _, given in seeds))
-        # What is watched may be differentiated from outside, which needs the saved values.
-        found = backpropagate(seeds, set(self._targets), records, retain_graph or records or self._is_watched)
-        if records and not is_watched(var.edge for var in found.values()):  # as when a parameter is only added
+        records = create_graph and (self._keeps_edges or may_be_differentiated(given.edge for _, given in seeds))
+        # A backward pass from outside may come through the same nodes later, and would need their saved values.
+        found = backpropagate(seeds, set(self._targets), records, retain_graph or records or self._keeps_edges)
+        # The gradients may depend on less than the results do, as when a parameter is only added to them.
+        if records and not may_be_differentiated(var.edge for var in found.values()):
             found = {edge: stopped(var.data) for edge, var in found.items()}
         return [found.get(edge) for edge in self._targets]
 
@@ -101,7 +102,7 @@ class Linearised:
         return self.completed(self.pull_back(cotangents, retain_graph, GRAD_ENABLED.get()))
 
     def completed(self, gradients: Sequence[Var | None]) -> list[Var]:
-        """With zeros for the inputs that weren't used."""
+        """The gradients on their inputs' devices, with zeros for the inputs that weren't used."""
         return [placed_like(x, own) if x else constant_like(0, own) for x, own in zip(gradients, self.inputs.vars)]
 
     def _check_interceptor(self) -> None:

@@ -1,4 +1,9 @@
-"""Where a transform's own tape starts, and whether anything outside could differentiate what it computes."""
+"""Gives each argument of a transform a place of its own on the tape.
+
+Nested transforms share one tape. If two of them differentiated by the same node, each would pick up the other's terms,
+which is known as perturbation confusion. This file also tells whether anything outside a transform could differentiate
+its results. If nothing can, the transform needn't record its backward pass.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,20 +15,21 @@ from stagejit.ops.arithmetic import copy
 
 
 class _Perturbation(TapeNode):
-    """The start for an argument that required no grad. Once its transform has returned, nobody asks for it."""
+    """The node of an argument that didn't require grad. Nothing differentiates by it after its transform returns."""
 
     __slots__ = ()
 
 
 def perturbed(var: Var) -> Var:
-    """The same value at a new place on the tape, so that no other use of it is taken for this one."""
+    """The same value with an edge of its own, so that the gradient by it counts only its uses as this argument."""
     if var.edge is not None:
         return record(copy, var)
     return new_var((innermost().data_for_new_leaf(var), (_Perturbation(()), 0)))
 
 
 @contextmanager
-def watching(edges: Sequence[Edge]) -> Iterator[None]:
+def marked_as_transformed(edges: Sequence[Edge]) -> Iterator[None]:
+    """Marks the edges as a running transform's arguments, for the length of a block."""
     nodes = {node for node, _ in edges}
     try:
         TRANSFORMED.update(nodes)
@@ -32,8 +38,8 @@ def watching(edges: Sequence[Edge]) -> Iterator[None]:
         TRANSFORMED.difference_update(nodes)
 
 
-def is_watched(edges: Iterable[Edge | None]) -> bool:
-    """Whether a running transform, or any backward pass but a finished transform's, could differentiate these."""
+def may_be_differentiated(edges: Iterable[Edge | None]) -> bool:
+    """Whether any of these values depends on a running transform's argument, or on a leaf that the user made."""
     unvisited = [edge[0] for edge in edges if edge]
     seen = set(unvisited)
     while unvisited:

@@ -8,19 +8,22 @@ from typing import Any
 import numpy as np
 
 from stagejit.errors import VerificationError
+from stagejit.verification.hooks import FirstNan, Jitter
 from stagejit.verification.report import PERTURBED, element, quantity
-from stagejit.verification.sandbox import FLOAT32, FirstNan, Jitter
+from stagejit.verification.sandbox import FLOAT32
 from stagejit.verification.subject import Orders, Point, Subject, Sweep
 
 _FLOAT32_TOLERANCE, _FLOAT64_TOLERANCE = 1e-4, 1e-10
-_JITTERS = (2, 2, 4, 4, 8, 8, 8, 8)  # in ulps; several, since each run falls on one side of a near kink
+# The random error of each rerun, in ulps. There are several, since each rerun falls on only one side of a nearby kink.
+_JITTERS = (2, 2, 4, 4, 8, 8, 8, 8)
 _ROUNDING_MARGIN = 4
-_MOST_ROUNDING = 0.01  # of an array's size; beyond it, agreeing within rounding shows nothing
+# If rounding can move an array by more than this fraction of its magnitude, the comparison counts as skipped.
+_MOST_ROUNDING = 0.01
 _PLAIN_VALUES = (int, float, complex, str, bytes, np.generic, type(None))
 
 
 class Agreement:
-    """One sweep at one point. The float64 runs are made only if a difference needs a judge."""
+    """Compares one sweep at one point. Only where the results differ are float64 runs made, to rule out rounding."""
 
     def __init__(self, subject: Subject, point: Point, sweep: Sweep, check: str) -> None:
         self._subject, self._point, self._sweep, self._check = subject, point, sweep, check
@@ -36,7 +39,7 @@ class Agreement:
             try:
                 self._compare_order(order, got, expected)
             except VerificationError:
-                # Finite differences will judge, but they see only the full sweep.
+                # If eager code may be the wrong side, finite differences decide later. They check only the full sweep.
                 is_judged = subject.is_eager_fallible and order and self._sweep == Sweep(subject.report.nderivs)
                 if not is_judged or (overruled is not None and order >= overruled):
                     raise
@@ -94,7 +97,7 @@ class Agreement:
         rounding = _largest(_distance(expected, exact))
         for attempt in range(len(_JITTERS) + 1):
             if excess.max() <= _ROUNDING_MARGIN * rounding:
-                is_zero = _largest(exact) <= _ROUNDING_MARGIN * rounding  # as when its terms cancel
+                is_zero = _largest(exact) <= _ROUNDING_MARGIN * rounding  # the exact value's terms may cancel
                 return bool(is_zero or excess.max() <= _MOST_ROUNDING * _largest(exact))
             if attempt < len(_JITTERS):
                 rounding = max(rounding, _largest(_distance(self._jitter(attempt)[order].get(name, exact), exact)))

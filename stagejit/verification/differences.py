@@ -10,26 +10,29 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import norm
 
+from stagejit.verification.hooks import Decisions, Hook, Jitter, StoppedValues
 from stagejit.verification.report import DIFFERENCES, element, quantity
-from stagejit.verification.sandbox import Decisions, Hook, Jitter, StoppedValues, widened
+from stagejit.verification.sandbox import widened
 from stagejit.verification.subject import Orders, Point, Subject, Sweep
 
 _TOLERANCE = 1e-6
-_STEPS = (1e-6, 1e-8, 1e-9, 1e-4)  # the short ones pass between kinks, and the long one rises above rounding
-_TRUST = 1e3  # how many times its own uncertainty a difference must be off by, to convict a gradient
+# They are tried in turn. The short steps fit between kinks, and the long one makes a change that is above rounding.
+_STEPS = (1e-6, 1e-8, 1e-9, 1e-4)
+# A gradient is reported as wrong only if its error is this many times the finite difference's own uncertainty.
+_UNCERTAINTY_MARGIN = 1e3
 _ROUNDING_MARGIN = 10
 _EPSILON = float(np.finfo(float).eps)
 
 
 class _Slope(NamedTuple):
-    """The slope along one direction, by the gradient and by a difference."""
+    """The slope along one direction: `claimed` by the gradient, and `measured` by a central difference."""
 
     direction: np.ndarray
     step: float
     claimed: float
     measured: float
-    size: float  # of the terms of `claimed`, which may cancel
-    bend: float  # between the two one-sided differences
+    size: float  # the norm of the terms that add up to `claimed`, which may cancel
+    bend: float  # how much the forward and the backward difference disagree
 
     @property
     def error(self) -> float:
@@ -41,7 +44,7 @@ class _Slope(NamedTuple):
 
 
 class Differences:
-    """The check at one point. Each `label` has its own directions, and each shifted run serves every order."""
+    """Checks every order at one point, with the same shifted runs. `label` seeds the random directions."""
 
     def __init__(self, subject: Subject, point: Point, depth: int, label: str) -> None:
         self._subject, self._depth, self._label = subject, depth, label
@@ -50,17 +53,17 @@ class Differences:
         self._centre = subject.eager(self._point, Sweep(depth), wide=True, stops=self._stops.remember)
 
     def require(self) -> None:
-        suspects: list[tuple[int, str, list[_Slope]]] = []
+        unsettled: list[tuple[int, str, list[_Slope]]] = []
         for name in self._subject.variables(self._point):
             if self._point[name].size:
                 # Nothing depends on a cotangent until the first backward pass has used it.
                 first = 1 if name in self._subject.differentiable else 2
-                suspects += [(order, name, slopes) for order, slopes in self._disagreements(name, first).items()]
-        for order, name, slopes in sorted(suspects, key=lambda suspect: suspect[0]):
+                unsettled += [(order, name, slopes) for order, slopes in self._disagreements(name, first).items()]
+        for order, name, slopes in sorted(unsettled, key=lambda each: each[0]):
             self._subject.report.count(order, DIFFERENCES, self._judge(order, name, slopes))
 
     def _disagreements(self, name: str, first: int) -> dict[int, list[_Slope]]:
-        """Tries steps until each order has agreed once, and gives all the slopes of those that never did."""
+        """Tries steps until each order has agreed once. For an order that never did, gives all of its slopes."""
         pending: dict[int, list[_Slope]] = {order: [] for order in range(first, self._depth + 1)}
         for attempt, (direction, step) in enumerate(itertools.product(self._directions(name), _STEPS)):
             if not pending:
@@ -75,7 +78,7 @@ class Differences:
         return pending
 
     def _directions(self, name: str) -> Iterator[np.ndarray]:
-        """One for inputs of ordinary size, and one in proportion to each element, which stays inside a domain."""
+        """The first suits inputs of ordinary size. The second is in proportion to each element, to stay in a domain."""
         size = abs(self._point[name])
         size = np.where(np.isfinite(size), size, 0)
         weights = self._subject.weights(f"direction {self._label} {name}", size.shape)
@@ -105,7 +108,7 @@ class Differences:
         return [(name, x) for name, x in self._centre[order - 1].items() if is_float_array(x)]
 
     def _change(self, order: int, run: Orders) -> np.ndarray:
-        """Subtracts before weighting, so that an element that stays put adds no error, even an infinite one."""
+        """How each weighted term differs from the centre's. An unchanged element gives 0, even if it is infinite."""
         pairs = [(name, x, run[order - 1][name]) for name, x in self._differentiated(order)]
         return self._weighted(order, [(name, np.where(x == y, 0, widened(y) - widened(x))) for name, x, y in pairs])
 
@@ -115,7 +118,7 @@ class Differences:
         return [self._subject.eager(self._point, Sweep(self._depth), jitter, wide=True) for _ in range(3)]
 
     def _rounding(self, order: int, name: str, slope: _Slope) -> float:
-        """How far rounding alone could set the two sides apart."""
+        """How far apart rounding alone could put the claimed and the measured slope."""
         gradient = self._centre[order].get(name, 0)
         in_values = max(_length(self._change(order, run)) for run in self._jittered)
         in_values += _EPSILON * _length(self._weighted(order, self._differentiated(order)))
@@ -134,9 +137,9 @@ class Differences:
         for short, long in itertools.combinations(sorted(slopes, key=lambda slope: slope.step), 2):
             if short.direction is not long.direction or long.error <= self._rounding(order, name, long):
                 continue
-            # The bend shows a kink inside a `Function`, where decisions can't be seen.
+            # A large bend reveals a kink inside a `Function`, whose comparisons no hook sees.
             uncertainty = max(abs(short.measured - long.measured), min(short.bend, long.bend))
-            if long.error > _TRUST * uncertainty and not self._crosses_kink(order, name, short):
+            if long.error > _UNCERTAINTY_MARGIN * uncertainty and not self._crosses_kink(order, name, short):
                 raise self._subject.report.failure(order, self._explain(order, name, long))
         if not slopes:
             return False
@@ -144,7 +147,7 @@ class Differences:
         return sharpest.error <= self._rounding(order, name, sharpest)
 
     def _explain(self, order: int, name: str, slope: _Slope) -> str:
-        """Halves the direction, keeping the worse half, until one element is left."""
+        """Words the failure. It finds the worst element by bisection, keeping the half with the larger error."""
         shape, positions = slope.direction.shape, np.arange(slope.direction.size)
 
         def along(part: np.ndarray) -> _Slope:

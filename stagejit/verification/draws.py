@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.context import Rewindable
+from stagejit.eager.interception import Rewindable
 from stagejit.random import FALLBACK_SEED
 
 
@@ -18,13 +18,13 @@ class Draws:
         self._count = 0
 
     def watch(self, generators: Iterable[Rewindable]) -> None:
-        """Call it before they are drawn from."""
+        """Notes the generators' states, which `rewound` restores. Call it before they are drawn from."""
         for generator in generators:
             if generator not in self._states:
                 self._states[generator] = generator.get_state()
 
     def held(self, drawn: np.ndarray, wide: bool) -> np.ndarray:
-        """A float64 run gets the draws of the last ordinary one, since a stream depends on the dtype asked for."""
+        """The draw to use. A float64 run reuses the last ordinary run's, since a stream depends on the dtype."""
         position, self._count = self._count, self._count + 1
         if not wide:
             self._narrow[position:] = [drawn]
@@ -34,7 +34,7 @@ class Draws:
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
-        """Surrounds one run."""
+        """A block for one run, after which every generator is back in its first state."""
         self._count, token = 0, FALLBACK_SEED.set(self._seed)
         try:
             yield

@@ -19,9 +19,10 @@ from stagejit.eager.tensor import Tensor, as_supported_array, wrap
 from stagejit.random import Generator, default_generator
 from stagejit.trees import flatten, paths, unflatten
 from stagejit.verification.draws import Draws
+from stagejit.verification.hooks import Hook
 from stagejit.verification.operands import isolated, named_operands, reachable
 from stagejit.verification.report import Report
-from stagejit.verification.sandbox import FLOAT32, Hook, Sandbox, widened
+from stagejit.verification.sandbox import FLOAT32, Sandbox, widened
 from stagejit.verification.subject import LOSS, Orders, Point, Subject, Sweep
 
 
@@ -43,7 +44,7 @@ class OwnSubject(Subject):
         traced, match = replay.traced, replay.run(args, kwargs, True)
         captured = match.captured if isinstance(match, Match) else traced.captured
         arrays = [*(x for x in self._leaves if isinstance(x, Tensor | np.ndarray)), *captured]
-        # The runs below make the operands independent, which would hide that the call as given falls back.
+        # The later runs pass fresh, unrelated tensors. They could hit the cache although the user's own call can't.
         if reason := reason_to_run_eagerly(traced, arrays):
             raise self._never_hit(reason)
         updated = [update.operand for update in traced.updates]
@@ -60,13 +61,13 @@ class OwnSubject(Subject):
             name: to_host(read(x).data) if isinstance(x, Tensor) else as_supported_array(x)
             for name, x in self._operands.items()
         }
-        # Compiled code runs where the tensors are, and the eager code that judges it on the host.
+        # Compiled code runs on the tensors' device. The eager reference always runs on the host.
         self._device = next((x.device for x in self._tensors.values() if x.device != HOST), HOST)
         values = [*traced.graph.inputs, *(x for node in traced.graph.nodes for x in node.outputs)]
         self.uses_float32 = any(x.dtype == FLOAT32 for x in values)
 
     def compiled(self, point: Point, sweep: Sweep) -> Orders:
-        """The results of a cache hit."""
+        """The results of a cache hit. The first attempt may have to trace, so there are two."""
         for _ in range(2):
             with isolated(self._tensors.values()), self._draws.rewound():
                 leaves, inputs = self._fresh_inputs(point, self._device)
@@ -104,7 +105,7 @@ class OwnSubject(Subject):
         args, kwargs = unflatten(self._tree, (passed.get(id(x), x) for x in self._leaves))
         returned = function(*args, **kwargs)
         outputs = _named("the result", returned)
-        outputs |= {f"{name} after the call": _settled(x) for name, x in inputs.items() if name in self._updated}
+        outputs |= {f"{name} after the call": _snapshot(x) for name, x in inputs.items() if name in self._updated}
         if self._loss_fn is not None:
             outputs |= _named(LOSS, self._loss_fn(*returned if isinstance(returned, tuple | list) else [returned]))
         return outputs
@@ -119,7 +120,7 @@ class OwnSubject(Subject):
         return to_host(read(value).data) if isinstance(value, Tensor) else value
 
 
-def _settled(value: Any) -> Any:
+def _snapshot(value: Any) -> Any:
     """A tensor that later writes can't reach, or the value itself if it isn't an array."""
     if isinstance(value, np.ndarray):
         return Tensor(value)
@@ -128,4 +129,4 @@ def _settled(value: Any) -> Any:
 
 def _named(prefix: str, value: Any) -> dict[str, Any]:
     leaves, tree = flatten(value)
-    return dict(zip(paths(tree, prefix), map(_settled, leaves)))
+    return dict(zip(paths(tree, prefix), map(_snapshot, leaves)))

@@ -7,7 +7,8 @@ import numpy as np
 from stagejit.verification.differences import is_float_array
 from stagejit.verification.subject import Orders, Point, Subject, Sweep
 
-# Towards zero first, which keeps signs and suits probabilities; then away from it, as arccosh needs.
+# The largest relative changes to try. Moving towards zero comes first, since it keeps signs and keeps probabilities
+# below 1. Some functions, such as arccosh, need their inputs moved away from zero.
 _SHRINKINGS = (0.2, -0.2, 1e-3, -1e-3)
 
 
@@ -48,7 +49,7 @@ def _moved(x: np.ndarray, shrinking: float, rng: np.random.Generator) -> np.ndar
 
 
 def _rearranged(x: np.ndarray) -> np.ndarray:
-    """Integers or booleans in another order, so that indices stay valid, or else their neighbours."""
+    """Integers or booleans in another order, so that indices stay valid. If that changes nothing, each is altered."""
     rolled = np.roll(x, 1, axis=0) if x.ndim else x
     if not np.array_equal(rolled, x):
         return rolled

@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.errors import VerificationError
+from stagejit.verification.hooks import Hook
 from stagejit.verification.report import Report
-from stagejit.verification.sandbox import FLOAT32, Hook
+from stagejit.verification.sandbox import FLOAT32
 
-Point = dict[str, np.ndarray]  # a value for each operand, and for any cotangent that is to require grad
-Orders = list[dict[str, Any]]  # the outputs by name, then each order's gradients by input; absent ones left out
+# A point to run at: by name, a value for each operand, and for any cotangent that is to require grad.
+Point = dict[str, np.ndarray]
+# What a run gives: the outputs by name, and then for each order the gradients by input, without those that are absent.
+Orders = list[dict[str, Any]]
 
 LOSS = "the loss"
 
 
 class Sweep(NamedTuple):
-    """Backward passes in a row. Each differentiates a random weighting of what the one before gave."""
+    """`depth` backward passes in a row. Each differentiates a randomly weighted sum of what the one before gave."""
 
     depth: int
     unused: frozenset[str] = frozenset()  # the outputs that get no cotangent
@@ -32,7 +35,7 @@ def cotangent_name(output: str) -> str:
 
 
 class Subject(ABC):
-    """All that the checks know of a call, whichever library's tape it is on."""
+    """The interface through which the checks run a call, whether it is on our tape or on PyTorch's."""
 
     _operands: Mapping[str, Any]
     given: Point
@@ -50,14 +53,18 @@ class Subject(ABC):
 
     @abstractmethod
     def eager(self, point: Point, sweep: Sweep, *hooks: Hook, wide: bool = False, stops: Hook | None = None) -> Orders:
-        """The results of the function's own Python. `stops` sees the call alone, and `hooks` the sweep too."""
+        """The results of the function's own Python, in float64 if `wide`.
+
+        The hook `stops` sees only the call's operations. The other hooks see those of the backward passes too.
+        """
 
     @abstractmethod
-    def _is_tracked(self, value: Any) -> bool: ...
+    def _is_tracked(self, value: Any) -> bool:
+        """Whether the value is a tensor that requires grad."""
 
     @abstractmethod
     def _gradients(self, ends: list[Any], leaves: list[Any], cotangents: list[Any], is_recorded: bool) -> Any:
-        """With None for each that is absent."""
+        """One backward pass, which gives a gradient or None for each leaf."""
 
     @abstractmethod
     def _data(self, value: Any) -> Any:
@@ -70,7 +77,7 @@ class Subject(ABC):
         return np.random.default_rng([self.report.seed, zlib.crc32(purpose.encode())])
 
     def weights(self, purpose: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Random, exact in float32, and never near zero, so that every element counts."""
+        """Random weights that are exact in float32. None is near zero, so that every element counts."""
         draws = self.rng(purpose).uniform(-1, 1, shape)
         return np.asarray(draws + np.copysign(0.5, draws), FLOAT32)
 
@@ -81,6 +88,7 @@ class Subject(ABC):
         return self._cotangents[order, name]
 
     def variables(self, point: Point) -> list[str]:
+        """The names to differentiate by: the operands that require grad, and the point's cotangents."""
         return [name for name in point if name in self.differentiable or name not in self._operands]
 
     def _differentiate(self, outputs: dict[str, Any], leaves: dict[str, Any], sweep: Sweep) -> Orders:

@@ -16,9 +16,10 @@ from stagejit.interop.torch.coverage import OperatorCount
 from stagejit.interop.torch.entry import backend
 from stagejit.interop.torch.verify_modes import GradientStops, Operations, OutsideTensors, is_readable, tensors_in
 from stagejit.trees import flatten, paths, unflatten
+from stagejit.verification.hooks import Hook
 from stagejit.verification.operands import reachable
 from stagejit.verification.report import Report
-from stagejit.verification.sandbox import FLOAT32, Hook, widened
+from stagejit.verification.sandbox import FLOAT32, widened
 from stagejit.verification.subject import LOSS, Orders, Point, Subject, Sweep
 
 _ROOM_TO_RECOMPILE = 256  # the checks vary what requires grad, and each variation needs a graph

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from stagejit.interop.torch.operators import DTYPES
 from stagejit.ir.primitive import Family
 from stagejit.ops.arithmetic import stop_gradient
-from stagejit.verification.sandbox import Hook
+from stagejit.verification.hooks import Hook
 
 _KINKED_AT_ZERO = ("abs", "relu", "elu", "sgn")
 
