@@ -52,9 +52,7 @@ def library_call(frames: list[FrameType]) -> tuple[str, str]:
     frame = (public or frames)[0]
     name, instance = frame.f_code.co_name, frame.f_locals.get("self")
     if instance is not None:
-        instance = getattr(
-            instance, "dist", instance
-        )  # a frozen distribution of SciPy's is named after the one that it holds
+        instance = getattr(instance, "dist", instance)  # SciPy's frozen distributions hold the one that has the name
         owner = type(instance).__name__.removesuffix("_gen").removesuffix("_frozen")
         name = _INDEXED_BUILDERS.get(owner, owner) if name.startswith("__") else f"{owner}.{name}"
     if module_name(frame) == "numpy._core._methods":  # the parts of ndarray's methods that are written in Python
