@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import hit
+from harness import on_hits
 
 import stagejit as sj
 from stagejit.eager.handle import read
@@ -15,6 +15,7 @@ from stagejit.eager.interception import (
     is_tracing,
     under_vmap,
 )
+from stagejit.errors import TracingError
 from stagejit.func import vmap
 from stagejit.verification.draws import Draws
 from stagejit.verification.sandbox import Sandbox
@@ -75,7 +76,7 @@ def test_a_value_belongs_to_the_innermost_vmap_that_maps_it():
 def test_a_tensor_of_one_vmap_is_refused_in_its_sibling():
     kept = []
     vmap(lambda x: kept.append(2 * x))(np.ones(2))
-    with pytest.raises(sj.TracingError, match="made under vmap, and has escaped"):
+    with pytest.raises(TracingError, match="made under vmap, and has escaped"):
         vmap(lambda x: x + kept[0])(np.ones(2))
 
 
@@ -96,7 +97,7 @@ def test_a_functions_backward_is_used_through_two_vmaps_and_a_trace(mark):
 
     points = np.arange(6.0).reshape(2, 3)
     x, mapped = sj.tensor(points, requires_grad=True), vmap(vmap(Surrogate.apply))
-    for y in (mapped(x), hit(sj.compile(mapped), x)):
+    for y in (mapped(x), on_hits(mapped, "numpy")(x)):
         (first,) = sj.grad(y.sum(), x, create_graph=True)
         assert first.tolist() == (3 * points**2).tolist()
         assert sj.grad(first.sum(), x)[0].tolist() == (6 * points).tolist()
