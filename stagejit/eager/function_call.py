@@ -18,6 +18,8 @@ from stagejit.eager.tape import Var, stopped
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import GradientError, UnsupportedError
 
+_STANDARD_ATTRIBUTES = {"needs_input_grad", "saved_tensors"}
+
 
 def is_among(value: Any, values: Sequence[Any]) -> bool:
     """By identity, since `==` on tensors compares their elements."""
@@ -53,9 +55,12 @@ class FunctionCall:
     def run_inline(self) -> Any:
         """Runs the forward here, so that the interceptor sees its operations, and records one node for the backward."""
         forward, args, is_enabled = self.function.forward, self.args, GRAD_ENABLED.get()
-        before = [(x, read(x)) for x in args if isinstance(x, Tensor)]
-        needs_input_grad = tuple([is_enabled and isinstance(x, Tensor) and x.requires_grad for x in args])
-        context = self.context = Context(needs_input_grad)
+        before, needs_input_grad = [], []
+        for x in args:
+            if is_tensor := isinstance(x, Tensor):
+                before.append((x, read(x)))
+            needs_input_grad.append(is_enabled and is_tensor and x.requires_grad)
+        context = self.context = Context(tuple(needs_input_grad))
         is_recorded = True in needs_input_grad
         with WatchedForward(forward, tuple(args), is_recorded) as watched:
             returned = forward(context, *args)
@@ -102,10 +107,13 @@ class FunctionCall:
 
     def _saved_only_inputs_and_outputs(self) -> bool:
         """This is the usual case, in which the tape knows how everything on the context depends on the inputs."""
-        if self.context.__dict__.keys() != {"needs_input_grad", "saved_tensors"}:
+        if self.context.__dict__.keys() != _STANDARD_ATTRIBUTES:
             return False
-        known = {*map(id, self.args), *map(id, self.results)}
-        return all(id(x) in known and isinstance(x, Tensor) for x in self.context.saved_tensors)
+        known = (*self.args, *self.results)
+        for x in self.context.saved_tensors:  # noqa: SIM110 - a generator takes twice as long
+            if not (isinstance(x, Tensor) and id(x) in map(id, known)):
+                return False
+        return True
 
     def _attributes_besides_results(self) -> dict[str, Any]:
         """The attributes of the context, without the results, which the node connects to the tape itself."""

@@ -11,11 +11,11 @@ from stagejit.eager.context import GradMode
 from stagejit.eager.conversions import listing_conversions
 from stagejit.eager.custom_gradient import marked_incomplete
 from stagejit.eager.engine import history
-from stagejit.eager.handle import read, read_in_mode
+from stagejit.eager.handle import read
 from stagejit.eager.interception import innermost
 from stagejit.eager.off_tape import sources_of
 from stagejit.eager.opaque import TRANSPOSING
-from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_type, new_var, next_order, owned, record
+from stagejit.eager.tape import Edge, TapeNode, Terms, Var, freed_error, new_type, new_var, next_order, owned, record
 from stagejit.eager.tensor import Tensor, as_supported_array, converted, wrap
 from stagejit.errors import GradientError
 from stagejit.ir.primitive import Apply
@@ -85,16 +85,22 @@ class FunctionNode(TapeNode):
         """`datas` has the data of the results that are arrays, by position."""
         context, unconnected = call.context, call.unconnected
         self.function, self.context, self.unconnected = call.function, context, unconnected
-        inputs = [read_in_mode(x) if isinstance(x, Tensor) else None for x in call.args]
-        self.edges, self.order = [x and x[1] for x in inputs], next_order()
-        self.input_types = [x and new_type((x[0].dtype, x[0].shape)) for x in inputs]
-        self.inputs = [x for x in inputs if x and x.edge] if unconnected else []
+        edges: list[Edge | None] = []
+        self.edges, self.order = edges, next_order()
+        self.input_types: list[Type | None] = []
+        self.inputs: list[Var] = []  # they are kept only if a gradient may have to be marked as incomplete
+        for x in call.args:
+            var = read(x) if isinstance(x, Tensor) else None
+            edges.append(var and var[1])
+            self.input_types.append(var and new_type((var[0].dtype, var[0].shape)))
+            if unconnected and var and var.edge:
+                self.inputs.append(var)
         self.output_types: list[Type | None] = [None] * len(call.results)
-        # An argument that is returned unchanged is saved as the argument, and not as an output.
-        unchanged, positions = {*map(id, call.args)}.difference(map(id, call.dirty)), {}
+        positions = {}
         for index, data in datas.items():
             self.output_types[index] = new_type((data.dtype, data.shape))
-            if (key := id(call.results[index])) not in unchanged:
+            # An argument that is returned unchanged is saved as the argument, and not as an output.
+            if (key := id(call.results[index])) not in map(id, call.args) or key in map(id, call.dirty):
                 positions[key] = index
         self.saved: list[Any] | None = [
             (var_of(x), positions.get(id(x))) if isinstance(x, ARRAYS) else (x, None) for x in context.saved_tensors

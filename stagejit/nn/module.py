@@ -33,7 +33,7 @@ class IncompatibleKeys(NamedTuple):
 class Module(Stateful, Compilable):
     """The base of layers and models. Assign parameters and submodules as attributes, and define `forward`."""
 
-    # The slots are apart from the state, which a compiled module shares with its original.
+    # A compiled module shares its `__dict__` with the original, so what must differ between them is kept in slots.
     __slots__ = ("__dict__", "__weakref__", "_compiled_call_", "_place_in_parent")
 
     _compiler: ClassVar[Compiler | None] = None
@@ -296,7 +296,7 @@ def _read_by(owner: type) -> frozenset[str]:
 
 
 def _read_by_layer(cls: type) -> set[str]:
-    """The attributes that this package's methods mention. The user's own are found like any of their code's."""
+    """The attributes that stagejit's own methods read. Those that the user's methods read are found by search."""
     owners = [x for x in cls.__mro__ if x.__module__.startswith(f"{__package__}.")]
     return {name for owner in owners for name in _read_by(owner)} | {"training"}
 

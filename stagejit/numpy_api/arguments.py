@@ -21,7 +21,7 @@ def holds_tensor(value: Any) -> bool:
 
 
 def as_array(value: Any) -> Any:
-    """A tensor or an ndarray. An ndarray stays one: it needs no copy, and may meet a tensor on any device."""
+    """The value as a tensor or an ndarray. An ndarray is left as it is, since it mixes with tensors on any device."""
     if isinstance(value, Tensor):
         return value
     if type(value) is Dynamic or library_of(value):
@@ -47,12 +47,12 @@ def as_tensor(value: Any, beside: Tensor) -> Tensor:
 
 
 def known(value: Any) -> Any:
-    """A tensor's data on the host, where a size depends on it. A trace guards it like a branch."""
+    """A tensor's data as an ndarray, for when a result's shape depends on it. A trace guards the values."""
     return value._observed() if isinstance(value, Tensor) else value
 
 
 def anywhere(fault: Any) -> bool:
-    """Whether any element is true. Under `vmap` that is in any example, so it suits only checks of an input."""
+    """Whether any element is true. Under `vmap` it looks at all examples at once, so use it only to reject an input."""
     if isinstance(fault, Tensor) and (batcher := innermost().batcher_of([var := read(fault)])):
         whole = batcher.whole(var)
         with batcher.outside():

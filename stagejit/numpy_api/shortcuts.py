@@ -1,6 +1,6 @@
 """Shortcuts for the commonest eager calls: arithmetic on plain float tensors, and their sums.
 
-On small arrays the general path's promotion and bookkeeping take several times as long as NumPy does.
+On small arrays, the general path's type promotion and bookkeeping take several times as long as NumPy does.
 Anything unusual (a trace, a stale view, mixed dtypes, a device, a large array) takes that path instead.
 """
 

@@ -37,7 +37,7 @@ def _or_zeros(found: Sequence[Any], leaves: list[Tensor]) -> list[Any]:
 
 
 def _slopes(loss: Tensor, leaves: list[Tensor], create_graph: bool = False) -> list[Any]:
-    """With no leaf used, SciPy would report success at the start."""
+    """The gradients. It raises if the loss uses no leaf, since SciPy would then report success at the start."""
     found = grad(loss, leaves, allow_unused=True, create_graph=create_graph) if loss.requires_grad else ()
     if all(x is None for x in found):
         raise ValueError(
@@ -103,7 +103,7 @@ class Objective:
         return _for_scipy(self._run("hess", args, x))
 
     def jit_debug_info(self) -> str:
-        """That of each compiled function that has been called."""
+        """The `jit_debug_info` of each compiled function that has been called."""
         infos = {name: compiled.jit_debug_info() for name, compiled in self._compiled.items()}
         return "\n\n".join(f"{name}\n{info}" for name, info in infos.items() if "signature" in info or "eager" in info)
 
@@ -115,7 +115,7 @@ class Objective:
 
     @enable_grad()
     def _run(self, name: str, args: tuple[Any, ...], *vectors: Any) -> Any:
-        """`fn` is an argument, so that the state which it reads is guarded."""
+        """Calls a compiled function. The user's `fn` is passed as an argument, so that its state is guarded."""
         return self._compiled[name](self._fn, (*self._args, *args), *map(self._vector, vectors))
 
     # What is compiled
@@ -159,7 +159,7 @@ def minimize(fn: Callable[..., Any], params: Any, args: Any = (), method: Any = 
 
     The result's `x` is nested like `params`. Bounds, constraints and callbacks see the flat vector.
     """
-    import scipy.optimize  # which would double the time that `import stagejit` takes
+    import scipy.optimize  # at the top of the file, this would double the time of `import stagejit`
 
     if passed := sorted({"jac", "hess", "hessp"}.intersection(options)):
         raise TypeError(f"minimize supplies the derivatives itself, so it takes no {passed[0]}; see Objective")
@@ -177,6 +177,6 @@ def minimize(fn: Callable[..., Any], params: Any, args: Any = (), method: Any = 
         given["hess"] = objective.hess
     result = scipy.optimize.minimize(x0=objective.x0, method=method, **given, **options)
     if len(values) == 1:
-        objective.jac(result.x)  # which raises if that is because the objective ignores params
+        objective.jac(result.x)  # this raises if SciPy stopped at once because the objective ignores params
     result.x = objective.unflatten(result.x)
     return result

@@ -15,7 +15,7 @@ def _with_decay(grad: Tensor, parameter: Tensor, group: ParamGroup) -> Tensor:
 
 
 def _bias_correction(beta: Any, step: Any) -> Any:
-    """`1 - beta**step`, which as written would lose half of float32's digits."""
+    """Computes `1 - beta**step` without the cancellation that would lose half of float32's digits."""
     return -np.expm1(step * np.log(np.maximum(beta, 1e-30)))
 
 
@@ -58,7 +58,7 @@ class SGD(Optimizer):
         if not group._is_zero("momentum"):
             momentum, buffer = group._number("momentum", grad), state["momentum_buffer"]
             added: Any = grad
-            if not group._is_zero("dampening"):  # which spares the first gradient
+            if not group._is_zero("dampening"):  # as in PyTorch, the first gradient isn't dampened
                 added = np.where(state["step"] == 0, 1, 1 - group._number("dampening", grad)) * grad
             assign(buffer, momentum * buffer + added)
             assign(state["step"], state["step"] + 1)

@@ -12,18 +12,18 @@ from stagejit.eager.tensor import Tensor
 
 
 def bare(x: Any) -> Any:
-    """A host tensor's ndarray, whose views are much cheaper. No gradient passes through it."""
+    """In eager code on the host, the tensor's ndarray, which is much cheaper to slice but has no gradient."""
     is_host = isinstance(x, Tensor) and not is_intercepted() and isinstance(read(x).data, np.ndarray)
     return read(x).data if is_host else x
 
 
 def joined(arrays: Sequence[Any]) -> Tensor:
-    """A new leaf."""
+    """The arrays, flattened and concatenated, as a new leaf."""
     return Tensor(np.concatenate([bare(x).reshape(-1) for x in arrays]))
 
 
 def pieces(vector: Any, like: Sequence[Any]) -> Iterator[Any]:
-    """Undoes `joined`, but for the dtypes. The pieces are views."""
+    """Undoes `joined`, except that the pieces keep the vector's dtype. They are views of it."""
     start = 0
     for shape in (x.shape for x in like):
         stop = start + math.prod(shape)

@@ -18,25 +18,31 @@ def assign(target: Tensor, value: Any) -> None:
 
 
 class _Number(Stateful):
-    """Kept in both precisions, so that a float32 step has no float64 in it, which JAX may refuse."""
+    """A real setting, such as the learning rate.
+
+    It is kept in both precisions, so that a float32 step has no float64 in it, which JAX may refuse.
+    """
 
     def __init__(self) -> None:
         self.wide, self.narrow = Tensor(0.0), Tensor(0.0, np.float32)
-        self.is_zero = True  # which is guarded, so that a step can leave out a whole term
+        self.is_zero = True  # a compiled step guards this flag, so it can leave out a term that would be zero
 
     def _guarded_attributes(self) -> tuple[str, ...]:
         return "wide", "narrow", "is_zero"
 
 
 def _stored(key: str, value: Any, old: Any) -> Any:
-    """A number keeps its old tensor, since a compiled function can replay a write but not a new binding."""
+    """The entry to store when a setting changes from `old` to `value`.
+
+    A number is written into its old tensor, since a compiled function can replay a write, but not an assignment.
+    """
     if isinstance(value, tuple | list) and (isinstance(old, tuple) or isinstance(value, tuple)):
         olds = old if isinstance(old, tuple) and len(old) == len(value) else [None] * len(value)
         items = tuple(_stored(key, *pair) for pair in zip(value, olds))
         return old if olds is old and all(x is y for x, y in zip(items, olds)) else items
     was_number = isinstance(old, _Number | Tensor)
     if isinstance(value, Tensor) and not (was_number and is_intercepted()):
-        return value  # the user may go on to write to it
+        return value  # the tensor itself is kept, since the user may write to it later
     if value is None or not (was_number or isinstance(value, float | np.floating)):
         return value
     if not isinstance(value, int | float | np.number | np.ndarray | Tensor) or Tensor(value).size != 1:
@@ -50,6 +56,7 @@ def _stored(key: str, value: Any, old: Any) -> Any:
 
 
 def _shown(entry: Any) -> Any:
+    """An entry as the user reads it. In a trace a number stays a tensor, so that a new value needs no new trace."""
     if isinstance(entry, _Number):
         return entry.wide.copy() if is_intercepted() else entry.wide.item()
     return tuple(map(_shown, entry)) if type(entry) is tuple else entry

@@ -17,22 +17,26 @@ from stagejit.optim.line_search import Trial, strong_wolfe
 from stagejit.optim.optimizer import Optimizer, State, checked, placed, zeros_like
 from stagejit.tracing.records import NeedsEagerError
 
-_LEAST_CURVATURE = 1e-10  # of a pair that is kept, as in PyTorch
+_LEAST_CURVATURE = 1e-10  # as in PyTorch, a pair with a smaller `s @ y` is not added to the history
 
 
 class _Memory(NamedTuple):
-    """Pairs of a step s and the change y of the gradient lie in a ring, whose unused rows are zero."""
+    """The state between iterations.
+
+    The history holds pairs of a step s and the change y that it made in the gradient. They are the rows of `steps` and
+    `changes`, which are used as a ring buffer. Rows that are not yet used are zero.
+    """
 
     n_iter: Any
     d: Any  # the last direction
-    t: Any  # and the length of the step along it
+    t: Any  # the length of the last step along that direction
     prev_flat_grad: Any
-    scale: Any  # of the initial inverse Hessian
-    next_row: Any  # a mask
+    scale: Any  # the initial inverse Hessian is the identity times this
+    next_row: Any  # a mask that is true at the row to be overwritten next
     steps: Any
     changes: Any
-    curvatures: Any  # s @ y
-    inverse: Any  # of the matrix that has s_i @ y_j where pair i is no newer than pair j, and zero elsewhere
+    curvatures: Any  # s @ y for each pair
+    inverse: Any  # the inverse of R, where R[i, j] is s_i @ y_j if pair i is no newer than pair j, and otherwise 0
 
 
 def _row_dots(rows: Any, vector: Any) -> Any:
@@ -41,7 +45,11 @@ def _row_dots(rows: Any, vector: Any) -> Any:
 
 
 def _with_last_pair(memory: _Memory, grad: Any, active: Any) -> _Memory:
-    """That matrix is triangular by age, so its inverse loses a pair by being cut, and gains one by being bordered."""
+    """Adds the last step's pair to the history, in place of the oldest.
+
+    With the pairs ordered by age, R is triangular. So its inverse is updated without a solve: the oldest pair's row and
+    column are cleared, and one column is computed for the new pair.
+    """
     s, y = memory.t * memory.d, grad - memory.prev_flat_grad
     curvature = s @ y
     keep = active & (curvature > _LEAST_CURVATURE)
@@ -58,9 +66,10 @@ def _with_last_pair(memory: _Memory, grad: Any, active: Any) -> _Memory:
     )
 
 
-@compile(nderivs=0)  # also because BLAS's idle threads would spin on the cores that a compiled closure needs
+# Compiling this also avoids BLAS, whose idle threads would spin on the cores that a compiled closure needs.
+@compile(nderivs=0)
 def _advanced(memory: _Memory, grad: Any, lr: Any, active: Any) -> _Memory:
-    """With the next direction, by the compact form of Byrd, Nocedal and Schnabel. Unchanged unless `active`."""
+    """The state with the next direction, by the compact form of Byrd, Nocedal and Schnabel, if `active` is true."""
     memory = _with_last_pair(memory, grad, active)
     weights = memory.inverse @ _row_dots(memory.steps, grad)
     scaled = memory.scale * (grad - weights @ memory.changes)
@@ -128,7 +137,8 @@ class LBFGS(Optimizer):
 
         before = trace.effects_so_far() if trace else []
         result, loss, grad = self._evaluate(closure)
-        # A trace goes through every iteration, idly once it has converged, unless a further call would be noticed.
+        # To avoid a branch, a trace runs every iteration, and those after convergence change nothing. That is allowed
+        # only if the closure draws no random numbers and updates no tensor, since the extra calls would then show.
         may_idle = trace is not None and [*map(id, trace.effects_so_far())] == [*map(id, before)]
         active, evaluations, counted = ~(abs(grad).max() <= least_grad), 1, state["func_evals"] + 1
         for iteration in range(1, group["max_iter"] + 1):
