@@ -5,24 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.context import tracing
 from stagejit.eager.conversions import with_plain_refusals
 from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError
+from stagejit.eager.interception import intercepting
 from stagejit.eager.opaque import opaque
-from stagejit.eager.tensor import UNREAD, Tensor
+from stagejit.eager.tensor import Tensor
 from stagejit.errors import GradientError
 from stagejit.ir.sizes import symbols_in
+from stagejit.tracing.effects import GRADIENT_LEAVES_TRACE
 from stagejit.tracing.outputs import Outputs
 from stagejit.tracing.records import Computed, NeedsEagerError, Place, Result, Traced
 from stagejit.tracing.tracer import Progress, Tracer
 from stagejit.trees import Tree, flatten, is_changed, unflatten
 
-GRADIENT_LEAVES_TRACE = "an inner backward pass goes on through the history of an input"
 _ARRAYS = (Tensor, np.ndarray)
 
 
 class MustNotVaryError(Exception):
-    """The function can be traced only with these places fixed."""
+    """The function needs these sizes or numbers as plain Python numbers, so they can't be symbolic."""
 
     def __init__(self, places: Collection[Place]) -> None:
         self.places = places
@@ -36,10 +36,15 @@ def trace_function(
     keys: Collection[Tensor] = (),
     report: Progress | None = None,
 ) -> Traced:
-    """The graph serves any size or number at the `varying` places. `keys` are tensors whose identity matters."""
+    """Traces one call of `fn`. It changes no tensor and no random generator; replaying the trace does that.
+
+    varying: the sizes and numbers that become symbolic, so that the graph serves any value of them.
+    keys: tensor arguments that the function must see as themselves, because they are keys of a dict or a set.
+    report: is shown the growing graph now and then.
+    """
     tracer = Tracer(report)
     leaves, tree = flatten((args, kwargs))
-    with tracing(tracer):
+    with intercepting(tracer):
         leaves = [
             _stand_in(tracer, leaf, at, [x.axis for x in varying if x.leaf == at], keys)
             for at, leaf in enumerate(leaves)
@@ -54,14 +59,15 @@ def trace_function(
             sizes = [x for x in varying if x.axis is not None and symbols_in(shapes[x.leaf][x.axis]) & error.symbols]
             raise MustNotVaryError([*sizes, *(Place(leaf, None) for leaf in error.arguments)] or varying) from None
         finally:
-            with tracing(None):
+            with intercepting(None):
                 for generator, state in tracer.generators.items():
-                    generator.set_state(state)  # the replay makes the same draws, for real
+                    generator.set_state(state)  # so that the first replay makes the same draws again
 
 
 def _stand_in(
     tracer: Tracer, leaf: Any, position: int, varying_axes: list[int | None], keys: Collection[Tensor]
 ) -> Any:
+    """What the function is given in place of one leaf of its arguments."""
     if isinstance(leaf, Tensor) and leaf in keys:
         return tracer.add_keyed_operand(leaf)
     if isinstance(leaf, _ARRAYS):
@@ -70,7 +76,7 @@ def _stand_in(
 
 
 def _may_keep_numbers(traced: Traced) -> bool:
-    """A `Function`'s closure or a returned object may hold a changing number, which a hit wouldn't renew."""
+    """Whether an opaque `Function` or a returned object could hold a run-time number, which a hit can't update."""
     passed_through = [x for x in traced.leaves if not isinstance(x, Result | Computed | str | int | float | None)]
     return bool(passed_through) or any(node.primitive is opaque for node in traced.graph.nodes)
 
@@ -94,28 +100,14 @@ def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tre
         Tensor(x) if isinstance(x, np.ndarray) else Computed(x.formula) if type(x) is Dynamic else x for x in results
     ]
     results = [outputs.result(x) if isinstance(x, Tensor) else x for x in results]
-    grads_written = outputs.grads_written()
-    views, updates, checks = outputs.views(), outputs.updates(), outputs.checks()
-    grads = [(at, x.initial_grad) for at, x in enumerate(tracer.operands) if x.initial_grad is not UNREAD]
+    effects = outputs.effects()
     return Traced(
         graph=tracer.builder.finish(outputs.values),
         inputs=tuple(tracer.inputs),
         captured=tuple(x.outer for x in tracer.operands[arguments:]),
-        tree=result_tree,
-        leaves=tuple(results),
         shapes=tuple(x.initial.shape for x in tracer.operands),
         numbers=frozenset(at for at, leaf in enumerate(leaves) if type(leaf) is Dynamic),
-        assumptions=tuple(tracer.assumptions),
-        computed=tuple(tracer.formulas),
-        reshaped=tuple(outputs.reshaped(updates)),
-        checks=tuple(checks),
-        generators=tuple(tracer.generators),
-        updates=tuple(updates),
-        views=tuple(views),
-        started=tuple(tracer.started),
-        new_leaves=tuple(outputs.new_leaves()),
-        grads_read=tuple((at, tracer.positions.get(grad)) for at, grad in grads),
-        grads_written=tuple(grads_written),
-        gradients=tuple(tracer.gradients),
-        runs_backward=tracer.runs_backward,
+        tree=result_tree,
+        leaves=tuple(results),
+        effects=tuple(effects),
     )

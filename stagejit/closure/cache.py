@@ -1,237 +1,161 @@
-"""A compiled function's traces. It generalises what keeps changing, is bounded, and never retraces without end."""
+"""The cache of replays, and the call that goes through it. Compiled, traced, loaded and exported functions share both.
 
-import warnings
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterator
+They differ only in what happens on a cache miss:
+
+- a compiled function is traced again, or runs eagerly (`retracing.py`);
+- a traced or a loaded function adapts a graph that it has stored, or raises (`stored.py`);
+- a function from `to_jax` is traced again, or raises (`interop/jax_export.py`).
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
-from stagejit.backends.counters import TOTALS
-from stagejit.closure.captured.hazards import UnguardableError
-from stagejit.closure.captured.state import CapturedState
-from stagejit.closure.captured.watching import CannotWatchError
+from stagejit.closure.device_arguments import as_tensors, call_with_tensors, has_device_arrays
 from stagejit.closure.guards import Miss
-from stagejit.closure.replay import Fallback, Replay
+from stagejit.closure.ndarray_results import as_ndarrays
+from stagejit.closure.replay import Fallback, Match, Replay
 from stagejit.closure.signature import Signature
-from stagejit.closure.slow_calls import DERIVING, TRACING, CompileClock
-from stagejit.eager.tensor import Tensor
-from stagejit.errors import user_line
+from stagejit.eager.interception import INTERCEPTOR
 from stagejit.locks import Lock
 from stagejit.stages.stage import Options
-from stagejit.trace import MustNotVaryError, trace_function
-from stagejit.tracing.records import NeedsEagerError, Place, Traced
-from stagejit.trees import flatten
 
-_MOST_KEPT = 64  # families, and traces in one family
-_RECENT_TRACES = 4
-_VALUES_BEFORE_A_NUMBER_VARIES = 3  # two are as likely to be a flag or an exponent
-# How many traces are free, for one signature and in all. More are earned by hits, and slowly by eager calls.
-_TRACES_PER_SIGNATURE, _TRACES_IN_ALL = 8, 100
-_HITS_PER_TRACE, _EAGER_CALLS_BEFORE_A_TRACE = 100, 1000
+MOST_KEPT = 64  # families in a cache, and replays in a family
+_MOST_RECENT = 4
 
+# A replay for fixed sizes is faster than a general one that also serves the call, so it is tried first.
+_is_general = attrgetter("is_general")
 
-class _Refusal(NamedTuple):
-    """A path through the function that depends on something unguardable. Its other paths may still compile."""
-
-    sizes_and_numbers: Any
-    check_state: Callable[[], Miss | None]
-    fallback: Fallback
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+Lookup = tuple[Replay | Fallback, bool]  # with whether the call counts as a hit
 
 
 @dataclass
-class _Family:
-    """The traces of calls that differ only in sizes, numbers, captured state or the paths that they take."""
+class Family:
+    """The replays for calls that differ only in sizes, numbers, captured state or the branches that they take."""
 
     replays: list[Replay] = field(default_factory=list)
-    seen: dict[Place, set[Any]] = field(default_factory=dict)
-    fixed: set[Place] = field(default_factory=set)  # the function needs these as plain numbers
-    traces: Counter[Any] = field(default_factory=Counter)
-    unreplayable: str | None = None  # why the last trace could not be kept
-    eager_only: Fallback | None = None
-    refusals: list[_Refusal] = field(default_factory=list)
 
-    def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay | None:
-        replays = sorted(self.replays, key=_specific_first)
+    def find(self, args: Args, kwargs: Kwargs) -> Replay | None:
+        replays = sorted(self.replays, key=_is_general)
         return next((x for x in replays if not isinstance(x.run(args, kwargs, True), Miss)), None)
 
-    def varying(self, signature: Signature) -> set[Place]:
-        varying = set()
-        for place, value in signature.places():
-            seen = self.seen.setdefault(place, set())
-            enough = _VALUES_BEFORE_A_NUMBER_VARIES if place.axis is None else 2
-            if len(seen) < enough:
-                seen.add(value)
-            if len(seen) == enough and place not in self.fixed:
-                varying.add(place)
-        # A failed attempt would repeat the changes that such a function makes to its state.
-        return set() if self.unreplayable else varying
-
-
-def _specific_first(replay: Replay) -> bool:
-    return replay.is_general
+    def add(self, replay: Replay) -> Replay:
+        self.replays = [replay, *self.replays][:MOST_KEPT]
+        return replay
 
 
 class TraceCache:
-    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
-        self._fn, self._options = fn, options
-        self._families: OrderedDict[Any, _Family] = OrderedDict()
+    """Finds the replay that serves a call. A subclass says what to do when there is none."""
+
+    _family_class = Family
+
+    def __init__(self) -> None:
+        self.hits = 0
+        self.recent: tuple[Replay, ...] = ()  # these are tried before the call's signature is even worked out
+        self._last_used: tuple[Replay, ...] = ()
+        self._families: OrderedDict[Any, Family] = OrderedDict()
         self._lock = Lock()
-        self._latest: Signature | None = None
-        self._eager_calls = 0
-        self._has_warned = False
-        self._name = getattr(fn, "__name__", "the function")
-        self._clock = CompileClock(self._name)
-        self._used: tuple[Replay, ...] = ()
-        self.recent: tuple[Replay, ...] = ()  # worth trying before a call's signature is worked out
-        self.retraces: deque[str] = deque(maxlen=_MOST_KEPT)
-        self.traces = 0
+
+    def _on_miss(self, family: Any, signature: Signature, args: Args, kwargs: Kwargs) -> Lookup:
+        """Makes a replay for the call, and adds it to `family` if it can serve later calls too."""
+        raise NotImplementedError
 
     def replays(self) -> Iterator[Replay]:
         for family in list(self._families.values()):
             yield from family.replays
 
-    def find(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay | None:
-        return self._families.get(signature.family(), _Family()).find(args, kwargs)
+    def find(self, args: Args, kwargs: Kwargs) -> Replay | None:
+        """The replay that would serve the call, without tracing and without changing anything."""
+        return self._families.get(Signature.of(args, kwargs).family(), Family()).find(args, kwargs)
 
-    def find_or_trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], hits: int) -> tuple[Replay | Fallback, bool]:
-        """Also says whether it was found."""
+    def lookup(self, args: Args, kwargs: Kwargs) -> Lookup:
+        """The replay that serves the call, which is made if the cache has none."""
         signature = Signature.of(args, kwargs)
         with self._lock:
             key = signature.family()
-            family = self._families.get(key) or _Family()
+            family = self._families.get(key) or self._family_class()
             found = family.find(args, kwargs)
             self._families[key] = family
             self._families.move_to_end(key)
-            if len(self._families) > _MOST_KEPT:
+            if len(self._families) > MOST_KEPT:
                 self._families.popitem(last=False)
-            replay = found or family.eager_only or self._trace_or_give_up(family, signature, args, kwargs, hits)
-            self._latest = signature
+            replay, is_hit = (found, True) if found else self._on_miss(family, signature, args, kwargs)
+            self._note_call(signature)
             if isinstance(replay, Replay) and replay in family.replays:
-                self._set_recent([replay, *(x for x in self._used if x is not replay)])
-            return replay, found is not None
+                self._set_recent([replay, *(x for x in self._last_used if x is not replay)])
+            return replay, is_hit
 
-    def _set_recent(self, used: list[Replay]) -> None:
-        self._used = tuple(used[:_RECENT_TRACES])
-        self.recent = tuple(sorted(self._used, key=_specific_first))
+    def probe(self, args: Args, kwargs: Kwargs) -> tuple[Any, Match | Miss]:
+        """The replay for the call and what it would run on, for a caller that runs the graph by itself."""
+        for recent in self.recent:
+            if type(match := recent.run(args, kwargs, True)) is Match:
+                return recent, match
+        replay, _ = self.lookup(args, kwargs)
+        return replay, replay.run(args, kwargs, True) if isinstance(replay, Replay) else Miss(replay.reason)
 
-    def _why(self, family: _Family, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if family.unreplayable:
-            return family.unreplayable
-        for replay in family.replays:
-            miss = replay.run(args, kwargs, True)
-            if isinstance(miss, Miss) and miss.reason:
-                return miss.reason
-        return self._latest and signature.difference_from(self._latest)
+    def _note_call(self, signature: Signature) -> None:
+        """Is told of each call that none of the `recent` replays served."""
 
-    def _trace_or_give_up(
-        self, family: _Family, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any], hits: int
-    ) -> Replay | Fallback:
-        reason, varying = self._why(family, signature, args, kwargs), family.varying(signature)
-        key = tuple(value for place, value in signature.places() if place not in varying)
-        for refusal in family.refusals:
-            if refusal.sizes_and_numbers == key and refusal.check_state() is None:
-                return refusal.fallback
-        earned = hits // _HITS_PER_TRACE + (self._eager_calls // _EAGER_CALLS_BEFORE_A_TRACE).bit_length()
-        if family.traces[key] >= _TRACES_PER_SIGNATURE + earned or self.traces >= _TRACES_IN_ALL + earned:
-            return self._give_up(family, reason)
-        if reason:
-            self.retraces.append(reason)
-        try:
-            traced, state = self._trace(family, args, kwargs, varying)
-        except CannotWatchError as error:  # which may not last
-            self.traces -= 1
-            self._warn(f"runs eagerly: {error}")
-            return Fallback(str(error))
-        except NeedsEagerError as error:
-            family.eager_only = Fallback(str(error))
-            return family.eager_only
-        family.traces[key] += 1
-        hazard = state.hazard()
-        if traced is None or (hazard and (family.unreplayable or not state.may_be_initialising())):
-            return self._refuse(family, key, state, str(hazard))
-        if bound := state.bound_to_tensor():
-            state.restore()
-            family.unreplayable = f"it binds {bound.path} to a tensor; update it in place, as in t[...] = new"
-            return Fallback(family.unreplayable)
-        if hazard or not state.adopt_flags():
-            change = hazard or f"the function itself changes {state.changed()[0].path}, which a replay would not"
-            family.unreplayable = change
-            return self._replay(traced, args, kwargs)
-        family.unreplayable = None
-        state.forget_search()
-        family.replays = [self._replay(traced, args, kwargs, state), *family.replays][:_MOST_KEPT]
-        return family.replays[0]
+    def _set_recent(self, last_used: Iterable[Replay]) -> None:
+        self._last_used = tuple(last_used)[:_MOST_RECENT]
+        self.recent = tuple(sorted(self._last_used, key=_is_general))
 
-    def _replay(
-        self, traced: Traced, args: tuple[Any, ...], kwargs: dict[str, Any], state: CapturedState | None = None
-    ) -> Replay:
-        with self._clock.timing(DERIVING, traced.graph.nodes):
-            return Replay(traced, args, kwargs, self._options, state, self._clock)
 
-    def _refuse(self, family: _Family, key: Any, state: CapturedState, reason: str) -> Fallback:
-        family.refusals = [_Refusal(key, state.unchanged_part(), Fallback(reason)), *family.refusals][:_MOST_KEPT]
-        family.unreplayable = None
-        state.restore(logs_too=True)
-        self._warn(f"runs eagerly: {reason}")
-        return family.refusals[0].fallback
+def own_call_missed(miss: Miss) -> Fallback:
+    """For a replay that misses the very call that it was made for, as when another thread changes captured state."""
+    return Fallback(f"a fresh trace turned its own call away: {miss.reason or 'the arguments changed'}")
 
-    def _warn(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(f"{user_line()}: {self._name} {message}", RuntimeWarning, 1)
 
-    def _give_up(self, family: _Family, reason: str | None) -> Fallback:
-        # A trace that checks values would run in vain before each eager call.
-        family.replays = [x for x in family.replays if not x.traced.checks]
-        self._set_recent([x for x in self._used if not x.traced.checks])
-        self._warn(f"keeps being retraced, and now runs eagerly: {reason}")
-        self._eager_calls += 1
-        return Fallback("it kept being retraced")
+class CachedFunction:
+    """A function whose calls are served by a `TraceCache`."""
 
-    def _trace(
-        self, family: _Family, args: tuple[Any, ...], kwargs: dict[str, Any], varying: set[Place]
-    ) -> tuple[Traced | None, CapturedState]:
-        """Where a trace with `varying` places fails, they are fixed: the plain trace has the last word.
+    _cache: TraceCache
+    _options: Options
 
-        There is no trace where the search for state had to stop it.
-        """
-        self.traces += 1
-        self._clock.restart()
-        unsure: set[Place] = set()
-        tensors = {leaf for leaf in flatten((args, kwargs))[0] if isinstance(leaf, Tensor)}
-        keys: set[Tensor] = set()
+    @property
+    def hits(self) -> int:
+        """How many calls were served without tracing."""
+        return self._cache.hits
 
-        def learns_from(state: CapturedState) -> bool:
-            """Whether the code that was searched needs to see more of the arguments as they are."""
-            nonlocal varying
-            new_keys = (tensors & state.keys) - keys
-            numbers = {x for x in varying if x.axis is None and state.asks_for_types}  # `type` sees through stand-ins
-            keys.update(new_keys)
-            varying = varying - numbers
-            return bool(new_keys or numbers)
-
-        while True:
-            TOTALS.traces += 1
-            state = CapturedState(self._fn, args, kwargs)
-            learns_from(state)
-            try:
-                with self._clock.timing(TRACING) as report:
-                    traced = trace_function(state.watched(self._fn), args, kwargs, varying, keys, report)
-            except UnguardableError:
-                return None, state
-            except NeedsEagerError:
-                state.restore()
-                raise
-            except MustNotVaryError as error:
-                family.fixed.update(error.places)
-                varying = varying - family.fixed
-            except Exception:
-                if not learns_from(state):
-                    if not varying:
-                        raise
-                    unsure, varying = varying, set()
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        cache = self._cache
+        if INTERCEPTOR.get() is None:
+            for replay in cache.recent:
+                result = replay.run(args, kwargs, False)
+                if type(result) is not Miss:
+                    is_hit = True
+                    break
             else:
-                if not learns_from(state):
-                    family.fixed |= unsure
-                    return traced, state
-            state.restore()
+                result, is_hit = self._call_after_lookup(args, kwargs)
+        else:
+            result, is_hit = self._call_nested(args, kwargs)
+        if type(result) is Fallback:
+            result = self._fall_back(result.reason, args, kwargs)
+        elif is_hit:
+            cache.hits += 1
+        return as_ndarrays(result, args, kwargs) if self._options.ndarrays else result
+
+    def _call_after_lookup(self, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
+        if has_device_arrays(args, kwargs):
+            return call_with_tensors(self, args, kwargs), False  # that inner call counts the hit
+        replay, is_hit = self._replay_for(args, kwargs)
+        result = replay if isinstance(replay, Fallback) else replay.run(args, kwargs, False)
+        return own_call_missed(result) if isinstance(result, Miss) else result, is_hit
+
+    def _replay_for(self, args: Args, kwargs: Kwargs) -> Lookup:
+        return self._cache.lookup(args, kwargs)
+
+    def _has_trace_for(self, args: Args, kwargs: Kwargs) -> bool:
+        return self._cache.find(*as_tensors(args, kwargs)) is not None
+
+    def _call_nested(self, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
+        """A call under `vmap` or in a trace. Gives its result or a `Fallback`, and whether it counts as a hit."""
+        raise NotImplementedError
+
+    def _fall_back(self, reason: str, args: Args, kwargs: Kwargs) -> Any:
+        """Runs a call that no replay can serve in some other way, or raises."""
+        raise NotImplementedError

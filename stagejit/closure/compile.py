@@ -1,4 +1,4 @@
-"""`sj.compile`."""
+"""`sj.compile`, and the function that it returns."""
 
 from __future__ import annotations
 
@@ -12,19 +12,22 @@ from types import FunctionType
 from typing import Any, NamedTuple, Protocol, Self, TypeVar, overload
 
 from stagejit.backends import check_backend
-from stagejit.closure.batched_call import call_batched
-from stagejit.closure.cache import TraceCache
-from stagejit.closure.device_arguments import as_tensors, call_with_tensors, has_device_arrays
+from stagejit.closure.cache import Args, CachedFunction, Kwargs, Lookup, own_call_missed
+from stagejit.closure.device_arguments import as_tensors
 from stagejit.closure.eager_call import call_eagerly
 from stagejit.closure.guards import Miss
 from stagejit.closure.listing import Listing, ran_stages, stage_listing
-from stagejit.closure.ndarray_results import as_ndarrays
 from stagejit.closure.profile import Profile, profile_stages
-from stagejit.closure.replay import Fallback, Match, Replay
-from stagejit.closure.signature import Signature
-from stagejit.eager.context import TRACER, running_trace
+from stagejit.closure.replay import Fallback, Replay
+from stagejit.closure.retracing import RetracingCache
+from stagejit.eager.batcher import first_example
+from stagejit.eager.handle import read
+from stagejit.eager.interception import in_compiled_function, intercepting
+from stagejit.eager.tape import new_var
+from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import TracingError
 from stagejit.stages.stage import Options
+from stagejit.trees import flatten, unflatten
 
 
 def checked_options(
@@ -77,20 +80,25 @@ def function_behind(fn: Any) -> Any:
     return (fn._compiled_function() or fn) if isinstance(fn, Compilable) else fn
 
 
-def _turned_away(miss: Miss) -> Fallback:
-    return Fallback(f"a fresh trace turned its own call away: {miss.reason or 'the arguments changed'}")
+def _first_example_of(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The arguments of a call under `vmap`, with a plain tensor of one example in place of each mapped one."""
+    leaves, tree = flatten((args, kwargs))
+    inner = {x: read(x) for x in leaves if isinstance(x, Tensor) and x._interceptor is not None}
+    with intercepting(None):
+        examples = {x: wrap(new_var((first_example(data), edge))) for x, (data, edge) in inner.items()}
+    return unflatten(tree, (examples.get(x, x) if isinstance(x, Tensor) else x for x in leaves))
 
 
-class CompiledFunction:
+class CompiledFunction(CachedFunction):
     """Traces its function once for each signature, and replays the compiled stages after that."""
 
     __wrapped__: Callable[..., Any]
+    _cache: RetracingCache
 
     def __init__(self, fn: Callable[..., Any], options: Options, enabled: bool) -> None:
         update_wrapper(self, fn, updated=())
-        self.hits = 0
         self._options, self._enabled = options, enabled
-        self._cache = TraceCache(fn, options)
+        self._cache = RetracingCache(fn, options)
         self._fallbacks: Counter[str] = Counter()
 
     @property
@@ -98,46 +106,31 @@ class CompiledFunction:
         """How many traces have been made."""
         return self._cache.traces
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if TRACER.get() is None:
-            for replay in self._cache.recent:
-                result = replay.run(args, kwargs, False)
-                if type(result) is not Miss:
-                    is_hit = True
-                    break
-            else:
-                result, is_hit = self._call_slowly(args, kwargs)
-        elif running_trace() is None:
-            result, is_hit = call_batched(self._match, *as_tensors(args, kwargs))
-        else:
-            result, is_hit = call_eagerly(self.__wrapped__, args, kwargs), False  # which inlines it into that trace
-        if type(result) is Fallback:
-            self._fallbacks[result.reason] += 1
-            result, is_hit = call_eagerly(self.__wrapped__, args, kwargs), False
-        self.hits += is_hit
-        return as_ndarrays(result, args, kwargs) if self._options.ndarrays else result
-
-    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
-        if has_device_arrays(args, kwargs):
-            return call_with_tensors(self, args, kwargs), False  # which counts its own hit
-        replay, is_hit = self._replay_for(args, kwargs)
-        result = replay if isinstance(replay, Fallback) else replay.run(args, kwargs, False)
-        return _turned_away(result) if isinstance(result, Miss) else result, is_hit
-
-    def _match(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Replay, Match, bool] | Fallback:
-        for recent in self._cache.recent:
-            if type(match := recent.run(args, kwargs, True)) is Match:
-                return recent, match, True
-        replay, is_hit = self._replay_for(args, kwargs)
-        if isinstance(replay, Fallback):
-            return replay
-        match = replay.run(args, kwargs, True)
-        return _turned_away(match) if isinstance(match, Miss) else (replay, match, is_hit)
-
-    def _replay_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Replay | Fallback, bool]:
+    def _replay_for(self, args: Args, kwargs: Kwargs) -> Lookup:
         if not self._enabled or os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):
             return Fallback("disabled by " + ("STAGEJIT_DISABLE" if self._enabled else "enabled=False")), False
-        return self._cache.find_or_trace(args, kwargs, self.hits)
+        return super()._replay_for(args, kwargs)
+
+    def _fall_back(self, reason: str, args: Args, kwargs: Kwargs) -> Any:
+        self._fallbacks[reason] += 1
+        return call_eagerly(self.__wrapped__, args, kwargs)
+
+    def _call_nested(self, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
+        """In a trace, running the Python inlines it. Under `vmap`, it is traced for one example and then batched."""
+        if in_compiled_function():
+            return call_eagerly(self.__wrapped__, args, kwargs), False
+        args, kwargs = as_tensors(args, kwargs)
+        for recent in self._cache.recent:
+            if type(result := recent.run_nested(args, kwargs)) is not Miss:
+                return result, True
+        example = _first_example_of(args, kwargs)
+        try:
+            with intercepting(None):
+                replay, is_hit = self._replay_for(*example)
+        except TracingError as error:  # as when the function captures a mapped tensor
+            return Fallback(f"it can't be traced apart from the vmap around it: {error}"), False
+        result = replay if isinstance(replay, Fallback) else replay.run_nested(args, kwargs)
+        return own_call_missed(result) if isinstance(result, Miss) else result, is_hit
 
     def _traced_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Replay:
         replay, _ = self._replay_for(*as_tensors(args, kwargs))
@@ -147,8 +140,7 @@ class CompiledFunction:
 
     def has_trace_for(self, /, *args: Any, **kwargs: Any) -> bool:
         """Whether a call with these arguments would find a trace in the cache."""
-        args, kwargs = as_tensors(args, kwargs)
-        return self._cache.find(Signature.of(args, kwargs), args, kwargs) is not None
+        return self._has_trace_for(args, kwargs)
 
     def graph_for(self, /, *args: Any, **kwargs: Any) -> str:
         """The listing of the full stages up to `nderivs`, or to stage 1 where that is None."""
@@ -180,7 +172,7 @@ class CompiledFunction:
         return Compiler(self._options, self._enabled)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A copy starts with no traces."""
+        """Pickles by name where pickle would find it again, and otherwise by value. A copy starts with no traces."""
         if not is_importable(self):
             return CompiledFunction, (self.__wrapped__, self._options, self._enabled)
         if self.__module__ == "__main__" and isinstance(self.__wrapped__, FunctionType):
@@ -189,7 +181,11 @@ class CompiledFunction:
 
     @cached_property
     def _original(self) -> FunctionType:
-        """The function under a name of its own, which pickle refers to. cloudpickle sends it whole instead."""
+        """A copy of the Python function, for pickling a compiled function that was defined in `__main__`.
+
+        The decorator has taken the function's name, so the copy gets a name of its own, by which pickle refers to it.
+        cloudpickle sends its code instead, since another process has another `__main__`.
+        """
         fn: Any = self.__wrapped__
         twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
         twin.__kwdefaults__, twin.__module__ = fn.__kwdefaults__, fn.__module__
@@ -201,7 +197,7 @@ class CompiledFunction:
 
 
 def _from_main(fn: FunctionType, options: Options, enabled: bool) -> CompiledFunction:
-    """This process's own function, with its traces, where `fn` came by name."""
+    """Unpickles a function from `__main__`. If `fn` came by name, this process has the compiled function already."""
     if is_importable(fn):
         return attrgetter(fn.__qualname__.removesuffix("._original"))(sys.modules["__main__"])
     return CompiledFunction(fn, options, enabled)

@@ -21,7 +21,7 @@ def _as_tensors(value: Any, made: dict[int, tuple[np.ndarray, Tensor]]) -> Any:
 
 
 def _copy_changes(copy: Any, original: Any, arrays: dict[int, np.ndarray]) -> Any:
-    """Does to the caller's lists and dicts what the function did to its copies of them."""
+    """The function was given copies of the caller's lists and dicts. This makes its changes to the originals too."""
     if type(copy) is not type(original) or not isinstance(copy, list | tuple | dict):
         return arrays.get(id(copy), copy)
     old = dict(original.items() if isinstance(original, dict) else enumerate(original))
@@ -37,7 +37,7 @@ def _copy_changes(copy: Any, original: Any, arrays: dict[int, np.ndarray]) -> An
 
 
 def call_eagerly(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """ndarrays go in as tensors and come out as tensors, and a write to one reaches the caller's array."""
+    """Each ndarray among the arguments and the results becomes a tensor, and a write reaches the caller's array."""
     made: dict[int, tuple[np.ndarray, Tensor]] = {}
     given = (args, kwargs)
     args, kwargs = call = _as_tensors(given, made)

@@ -1,7 +1,7 @@
-"""Generates the checks that a call matches a trace, which also fetch its operands."""
+"""Generates the guards on a call's arguments and captured tensors. They also fetch the operands of the trace."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,18 +11,16 @@ from stagejit.closure.source import Source
 from stagejit.devices import HOST, device_of
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.handle import read
-from stagejit.eager.tape import Edge
 from stagejit.eager.tensor import Tensor, as_supported_array
 from stagejit.ir.sizes import Size, symbol
-from stagejit.ir.types import Shape
 from stagejit.tracing.records import Traced
 from stagejit.trees import Tree
 
-_ARGUMENTS_DIFFER = ""  # comparing signatures explains it better
+_ARGUMENTS_DIFFER = ""  # no reason is given, because comparing the two signatures gives a better one
 
 
 class Miss(NamedTuple):
-    """Returned in place of a result by a call that a guard turned away."""
+    """Returned in place of a result when a guard fails: a cache miss. Nothing has been changed."""
 
     reason: str
 
@@ -31,7 +29,8 @@ class Operand(NamedTuple):
     """The names of the variables that hold an operand and its parts."""
 
     kind: ArrayKind
-    handle: str
+    given: str  # the object that the caller passed, or that the function captured
+    handle: str  # the same, except under `vmap` or in a trace, where a tensor from outside has a proxy
     data: str
     edge: str
 
@@ -49,6 +48,7 @@ def guard_static(source: Source, name: str, expected: Static, reason: str = _ARG
 
 
 def _unpack(source: Source, name: str, tree: Tree | None, is_kind_known: bool = False) -> Iterator[str]:
+    """Guards the nesting of the variable `name`, and gives a variable for each of its leaves."""
     if tree is None:
         yield name
         return
@@ -66,109 +66,103 @@ def _unpack(source: Source, name: str, tree: Tree | None, is_kind_known: bool = 
         yield from _unpack(source, item, child)
 
 
-class Guards:
-    """Guards the variables `args` and `kwargs`, and then all else that a trace took for granted."""
+class GuardWriter(Source):
+    """Writes the start of a replay, which checks `args`, `kwargs` and the captured tensors, and names each operand."""
 
-    def __init__(self, source: Source, traced: Traced) -> None:
-        self._source, self._traced = source, traced
+    def __init__(self, traced: Traced, parameters: str) -> None:
+        super().__init__("replay", parameters)
+        self._traced = traced
         self._symbols: set[str] = set()
-        self.operands: list[Operand] = []
-        self.formulas = Formulas(source, Miss("a computation on a size or a number raised"))
+        self._operands: list[Operand] = []
+        self._formulas = Formulas(self, Miss("a computation on a size or a number raised"))
 
-    def arguments(self, signature: Signature) -> None:
-        source = self._source
+    def guard_arguments(self, signature: Signature) -> None:
         assert signature.tree is not None
-        miss_if(source, f"{source.call(GRAD_ENABLED.get)} is not {signature.grad_enabled}", _ARGUMENTS_DIFFER)
+        miss_if(self, f"{self.call(GRAD_ENABLED.get)} is not {signature.grad_enabled}", _ARGUMENTS_DIFFER)
         positional, named = signature.tree.children
-        names = [*_unpack(source, "args", positional, True), *_unpack(source, "kwargs", named, True)]
+        names = [*_unpack(self, "args", positional, True), *_unpack(self, "kwargs", named, True)]
         for position, (name, leaf) in enumerate(zip(names, signature.leaves)):
             if isinstance(leaf, ArrayKind):
-                self._array(name, leaf, _ARGUMENTS_DIFFER)
+                self._guard_array(name, leaf, _ARGUMENTS_DIFFER)
             elif position in self._traced.numbers:
-                miss_if(source, f"type({name}) is not {source.constant(type(leaf.value))}", _ARGUMENTS_DIFFER)
-                self.formulas.numbers[position] = name
+                differs = f"type({self._number(name)}) is not {self.constant(type(leaf.value))}"
+                miss_if(self, differs, _ARGUMENTS_DIFFER)
+                self._formulas.numbers[position] = name
             else:
-                guard_static(source, name, leaf)
+                self._guard_static(name, leaf)
 
-    def captured(self, kinds: Sequence[ArrayKind], found: dict[Tensor, tuple[str, str]]) -> None:
-        """`found` has the variable and the path of each tensor whose source is known."""
-        source, traced = self._source, self._traced
-        owners = {grad: owner for owner, grad in reversed(traced.grads_read)}
-        for tensor, kind in zip(traced.captured, kinds):
+    def guard_keys(self, keys: frozenset[Tensor], keyed: Mapping[int, Tensor]) -> None:
+        """`keys` are in captured dicts and sets. The `keyed` arguments must be the same ones, and no other may be."""
+        reason = "an argument is another of the tensors that a dict or a set holds"
+        for position, operand in enumerate(self._operands):
+            if keys and operand.kind.is_tensor:
+                test = f"is not {self.constant(keyed[position])}" if position in keyed else f"in {self.constant(keys)}"
+                miss_if(self, f"{operand.given} {test}", reason)
+
+    def guard_captured(self, kinds: Sequence[ArrayKind], found: Mapping[Tensor, tuple[str, str]]) -> None:
+        """`found` has the variable and the path of each tensor that the guards on captured state have fetched."""
+        for tensor, kind in zip(self._traced.captured, kinds):
+            owner = self._traced.grad_owners.get(len(self._operands))
             if tensor in found:
                 name, path = found[tensor]
-            elif len(self.operands) in owners:
-                name, path = source.assign(f"{self.operands[owners[len(self.operands)]].handle}._grad"), "a .grad"
+            elif owner is not None:
+                name, path = self.assign(self._grad(owner)), "a .grad"
             else:
-                name, path = source.constant(tensor), "a captured tensor"
-            self._array(name, kind, f"{path} is no longer {kind}")
-        for owner, grad in traced.grads_read:
-            expected = "None" if grad is None else self.operands[grad].handle
-            miss_if(source, f"{self.operands[owner].handle}._grad is not {expected}", "a .grad was set or cleared")
+                name, path = self.constant(tensor), "a captured tensor"
+            self._guard_array(name, kind, f"{path} is no longer {kind}")
 
-    def identities(self, leaves: Sequence[Any], keys: frozenset[Tensor]) -> None:
-        """Which of the `keys` of captured dicts and sets each argument is."""
-        source, reason = self._source, "an argument is another of the tensors that a dict or a set holds"
-        for operand, array in zip(self.operands, (x for x in leaves if isinstance(x, Tensor | np.ndarray))):
-            if keys and isinstance(array, Tensor):
-                test = f"is not {source.constant(array)}" if array in keys else f"in {source.constant(keys)}"
-                miss_if(source, f"{operand.handle} {test}", reason)
-
-    def formulas_and_assumptions(self) -> None:
-        """All that is computed from sizes and numbers, so that whatever of it fails does so before any effect."""
-        for formula, holds, line in self._traced.assumptions:
-            reason = f"the comparison of a size or a number at {line} came out the other way"
-            miss_if(self._source, f"{'not ' * holds}{self.formulas.name(formula)}", reason)
-        for formula in self._traced.computed:
-            self.formulas.name(formula)
-        for each in self._traced.inputs:
-            if each.formula is not None and each.formula.function is np.array:  # rather than a draw
-                self.formulas.name(each.formula)
-
-    def sizes(self) -> list[str]:
+    def _symbol_names(self) -> list[str]:
         return [repr(symbol(number)) for number in range(len(self._symbols))]
 
-    def _array(self, handle: str, kind: ArrayKind, reason: str) -> None:
-        source = self._source
-        data, edge = source.variable("data"), source.variable("edge")
-        if kind.is_tensor:
-            miss_if(source, f"type({handle}) is not {source.constant(Tensor)}", reason)
-            source.line(f"sharing = {handle}._sharing")
-            current = f"{handle}._tracer is None and (sharing is None or sharing.version == sharing.storage.version)"
-            source.line(f"{data}, {edge} = {handle}._var if {current} else {source.call(read, handle)}")
-            miss_if(source, f"{edge} is {'' if kind.requires_grad else 'not '}None", reason)
-            is_elsewhere = f"{source.call(device_of, data)} != {kind.device!r}"
-            on_host = f"type({data}) is not {source.constant(np.ndarray)} and " * (kind.device == HOST)
-            miss_if(source, on_host + is_elsewhere, reason)
-        else:
-            miss_if(source, f"not isinstance({handle}, {source.constant(np.ndarray)})", reason)
-            source.line(f"{data}, {edge} = {source.call(as_supported_array, handle)}, None")
-        dtype = source.constant(kind.type.dtype)
-        miss_if(source, f"{data}.dtype is not {dtype} and {data}.dtype != {dtype}", reason)
-        self._shape(data, self._traced.shapes[len(self.operands)], reason)
-        self.operands.append(Operand(kind, handle, data, edge))
+    # A replay under `vmap` or in a trace reads its arguments differently, and overrides the methods below.
 
-    def _shape(self, data: str, shape: Shape, reason: str) -> None:
-        """A symbol takes its value from the first axis that has it."""
-        source = self._source
+    def _number(self, name: str) -> str:
+        return name
+
+    def _grad(self, position: int) -> str:
+        return f"{self._operands[position].handle}._grad"
+
+    def _guard_static(self, name: str, expected: Static) -> None:
+        guard_static(self, name, expected)
+
+    def _guard_array(self, name: str, kind: ArrayKind, reason: str) -> None:
+        handle, data, edge = name, self.variable("data"), self.variable("edge")
+        if kind.is_tensor:
+            miss_if(self, f"type({name}) is not {self.constant(Tensor)}", reason)
+            handle = self._read_tensor(name, data, edge)
+            miss_if(self, f"{edge} is {'' if kind.requires_grad else 'not '}None", reason)
+            miss_if(self, self._device_differs(data, kind.device), reason)
+        else:
+            miss_if(self, f"not isinstance({name}, {self.constant(np.ndarray)})", reason)
+            self.line(f"{data}, {edge} = {self.call(as_supported_array, name)}, None")
+        miss_if(self, self._dtype_differs(data, kind.type.dtype), reason)
+        shape = tuple(self._traced.shapes[len(self._operands)])
         for axis, size in enumerate(shape):
+            # A symbol takes its value from the first axis that has it. Sizes 0 and 1 always get traces of their own.
             if isinstance(size, Size) and repr(size) not in self._symbols:
                 self._symbols.add(repr(size))
-                miss_if(source, f"{data}.ndim != {len(shape)} or ({size!r} := {data}.shape[{axis}]) < 2", reason)
-        miss_if(source, f"{data}.shape != {tuple(shape)!r}", reason)
+                length = self._length(f"{data}.shape[{axis}]")
+                miss_if(self, f"len({data}.shape) != {len(shape)} or ({size!r} := {length}) < 2", reason)
+        miss_if(self, self._shape_differs(data, repr(shape)), reason)
+        self._operands.append(Operand(kind, name, handle, data, edge))
 
+    def _read_tensor(self, name: str, data: str, edge: str) -> str:
+        """Assigns the tensor's data and edge to those variables, and gives the tensor that effects must act on."""
+        # This is `read`, with its common case written out to save a call.
+        self.line(f"sharing = {name}._sharing")
+        is_current = f"{name}._interceptor is None and (sharing is None or sharing.version == sharing.storage.version)"
+        self.line(f"{data}, {edge} = {name}._var if {is_current} else {self.call(read, name)}")
+        return name
 
-def sameness(edges: Sequence[Edge | int | None]) -> list[int]:
-    """For each operand, the first one that is the same tensor to the tape."""
-    first: dict[Edge | int | None, int] = {}
-    return [first.setdefault(edge, position) for position, edge in enumerate(edges)]
+    def _device_differs(self, data: str, device: str) -> str:
+        shortcut = f"type({data}) is not {self.constant(np.ndarray)} and " if device == HOST else ""
+        return f"{shortcut}{self.call(device_of, data)} != {device!r}"
 
+    def _dtype_differs(self, data: str, dtype: np.dtype) -> str:
+        return f"{data}.dtype is not {self.constant(dtype)} and {data}.dtype != {self.constant(dtype)}"
 
-def written_and_shared(operands: Sequence[Any], written: Sequence[int]) -> bool:
-    """Whether a write to one of the `written` operands would be seen through another operand."""
-    owners = [id(x._sharing.storage if isinstance(x, Tensor) and x._sharing else x) for x in operands]
-    if len(set(owners)) < len(owners) and any(owners.count(owners[i]) > 1 for i in written):
-        return True
-    arrays = [j for j, x in enumerate(operands) if isinstance(x, np.ndarray)]
-    targets = set(arrays).intersection(written) if len(arrays) > 1 else ()
-    return any(np.may_share_memory(operands[i], operands[j]) for i in targets for j in arrays if j != i)
+    def _length(self, size: str) -> str:
+        return size
+
+    def _shape_differs(self, data: str, shape: str) -> str:
+        return f"{data}.shape != {shape}"

@@ -55,7 +55,7 @@ def stage_listing(replay: Replay, lowered: bool) -> Listing:
     captured = {
         i: ""
         for i, each in enumerate(replay.traced.inputs)
-        if each.operand is None or each.operand >= replay.argument_count
+        if each.operand is None or each.operand >= replay.traced.argument_count
     }
     for stage, variant in replay.compiled.stage.full_stages():
         own, slots = _stage_lines(printer, stage, captured, lowered)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from stagejit.eager.context import GRAD_ENABLED, TRACER
+from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.conversions import is_transformed
 from stagejit.eager.handle import read
+from stagejit.eager.interception import is_intercepted, is_tracing, under_vmap
 from stagejit.eager.tensor import Tensor
 from stagejit.tracing.records import NeedsEagerError
-from stagejit.tracing.tracer import Tracer
 from stagejit.trees import flatten, unflatten
 
 
@@ -20,13 +20,13 @@ def as_ndarrays(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
     Tensors stay tensors in a trace, under `vmap`, and wherever the caller is taking a gradient.
     """
-    tracer = TRACER.get()
     if GRAD_ENABLED.get() and (edges := _edges(result)):
         if _edges((args, kwargs)) or is_transformed(edges):
             return result
-        if isinstance(tracer, Tracer):  # a tensor here would have a gradient that the eager call's ndarray lacks
+        # In a trace the result must stay a tensor, which would carry a gradient that the eager call's ndarray lacks.
+        if is_tracing() and not under_vmap():
             raise NeedsEagerError("it calls a function with ndarrays=True, which captures a tensor that requires grad")
-    if tracer is not None:
+    if is_intercepted():
         return result
     leaves, tree = flatten(result)
     return unflatten(tree, (x.numpy().copy() if isinstance(x, Tensor) else x for x in leaves))

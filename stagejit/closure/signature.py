@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import struct
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.devices import HOST, device_of
+from stagejit.devices import HOST, device_of, moved
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.handle import read
-from stagejit.eager.tensor import Tensor, as_supported_array
+from stagejit.eager.tape import new_var
+from stagejit.eager.tensor import Tensor, as_supported_array, wrap
+from stagejit.ir.sizes import least
 from stagejit.ir.types import Type
 from stagejit.tracing.records import Place
 from stagejit.trees import Tree, argument_paths, flatten
@@ -22,6 +24,8 @@ _NUMBERS = (int, float, np.float32, np.float64, np.int64)
 
 
 class ArrayKind(NamedTuple):
+    """All that a trace depends on about an array, which is everything but its values."""
+
     is_tensor: bool
     type: Type
     requires_grad: bool
@@ -31,6 +35,13 @@ class ArrayKind(NamedTuple):
     def of(array: Tensor | np.ndarray) -> ArrayKind:
         data, edge = read(array) if isinstance(array, Tensor) else (as_supported_array(array), None)
         return ArrayKind(isinstance(array, Tensor), Type(data.dtype, data.shape), edge is not None, device_of(data))
+
+    def stand_in(self) -> Tensor | np.ndarray:
+        """An array of zeros of this kind. On the host it takes no memory."""
+        data = np.broadcast_to(np.zeros((), self.type.dtype), tuple(map(least, self.type.shape)))
+        if not self.is_tensor:
+            return data
+        return wrap(new_var((moved(data, self.device), None))).requires_grad_(self.requires_grad)
 
     def __str__(self) -> str:
         where = "" if self.device == HOST else f" on {self.device}"
@@ -51,7 +62,7 @@ class _Identity:
 
 
 def static_key(value: Any) -> Any:
-    """Equal for values that a function can't tell apart: unlike 1 and 1.0, or 0.0 and -0.0."""
+    """A key that is equal only for values that a function can't tell apart. It differs for 1 and 1.0, 0.0 and -0.0."""
     kind = type(value)
     if isinstance(value, np.generic):
         return kind, value.dtype, value.tobytes()
@@ -77,7 +88,7 @@ def static_key(value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """An argument that isn't an array."""
+    """An argument that isn't an array, and so is a constant of the trace."""
 
     key: Hashable
     value: Any = dataclasses.field(compare=False)
@@ -87,23 +98,32 @@ class Static:
         return repr(self.value) if plain else f"a {type(self.value).__name__}"
 
 
+def kind_of(leaf: Any) -> ArrayKind | Static:
+    return ArrayKind.of(leaf) if isinstance(leaf, Tensor | np.ndarray) else Static(static_key(leaf), leaf)
+
+
 class Signature(NamedTuple):
+    """The nesting and the kinds of a call's arguments, and the grad mode."""
+
     tree: Tree | None  # of (args, kwargs)
-    keys: Hashable  # of its dicts, which `tree` compares too loosely
+    keys: Hashable  # the keys of its dicts again, because `tree` takes 1, 1.0 and True to be one key
     leaves: tuple[ArrayKind | Static, ...]
     grad_enabled: bool
 
     @staticmethod
-    def of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Signature:
+    def of(args: tuple[Any, ...], kwargs: dict[str, Any], describe: Callable[[Any], Any] = kind_of) -> Signature:
         leaves, tree = flatten((args, kwargs))
-        kinds = [ArrayKind.of(x) if isinstance(x, Tensor | np.ndarray) else Static(static_key(x), x) for x in leaves]
-        return Signature(tree, _dict_keys(tree), tuple(kinds), GRAD_ENABLED.get())
+        return Signature(tree, _dict_keys(tree), tuple(map(describe, leaves)), GRAD_ENABLED.get())
+
+    @property
+    def arrays(self) -> list[ArrayKind]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, ArrayKind)]
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.leaves))}){'' if self.grad_enabled else ' under no_grad'}"
 
     def places(self) -> Iterator[tuple[Place, Any]]:
-        """The sizes and the numbers, which a trace may come to take at run time."""
+        """Each size and each number with its value. A trace makes those that keep changing symbolic."""
         for position, leaf in enumerate(self.leaves):
             if isinstance(leaf, ArrayKind):
                 yield from ((Place(position, axis), size) for axis, size in enumerate(leaf.type.shape))
@@ -111,7 +131,7 @@ class Signature(NamedTuple):
                 yield Place(position, None), leaf.key
 
     def family(self) -> Any:
-        """All but the `places`."""
+        """The signature without the values of its sizes and numbers. It is the key of the cache."""
         leaves = [
             (x.is_tensor, x.type.dtype, len(x.type.shape), x.requires_grad, x.device)
             if isinstance(x, ArrayKind)
@@ -123,6 +143,7 @@ class Signature(NamedTuple):
         return self.tree, self.keys, tuple(leaves), self.grad_enabled
 
     def difference_from(self, earlier: Signature) -> str | None:
+        """The first difference, in words."""
         if (self.tree, self.keys) != (earlier.tree, earlier.keys):
             return "the number or nesting of the arguments changed"
         for path, before, now in zip(argument_paths(self.tree), earlier.leaves, self.leaves):

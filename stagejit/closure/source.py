@@ -44,11 +44,12 @@ class Source:
         return "\n".join(self._lines)
 
     def build(self) -> Callable[..., Any]:
-        namespace = dict(self._objects)
+        # The search for captured state tells our code from the user's by the name of its module.
+        namespace = {"__name__": __name__, **self._objects}
         exec(compile(str(self), f"<stagejit {self._name}>", "exec"), namespace)
         return namespace.pop(self._name)
 
 
 def listed(expressions: list[str]) -> str:
-    """A tuple display."""
+    """The source of a tuple of these expressions."""
     return f"({''.join(f'{expression}, ' for expression in expressions)})"

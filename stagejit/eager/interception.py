@@ -99,6 +99,10 @@ class Interceptor:
         """The result's data for an operation that the tape records. `datas` are the `operands` without their edges."""
         return self(primitive, *datas, **attrs)
 
+    def computes_in(self, dtype: np.dtype) -> np.dtype:
+        """The dtype in which values that would eagerly have `dtype` are held."""
+        return dtype if self.parent is None else self.parent.computes_in(dtype)
+
     def device_of(self, var: Var) -> str:
         return device_of(var.data)
 

@@ -180,8 +180,6 @@ class _Tangents(DifferentiableGraph):
         return remove_dead_code(builder.finish([found.get(at, zero) for at, zero in zip(cotangents, zeros)]))
 
 
-Program = DifferentiableGraph  # its former name
-
 _PRIMITIVE = Primitive("stagejit")
 _PRIMITIVE.multiple_results = True
 

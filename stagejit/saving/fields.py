@@ -15,7 +15,7 @@ def require(holds: object, problem: str) -> None:
 
 @contextmanager
 def within(place: str) -> Iterator[None]:
-    """Says where a fault lies. Type rules report theirs with several classes."""
+    """Puts `place` before the message of an error. It becomes a `ValueError`, whichever class a type rule raised."""
     try:
         yield
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:

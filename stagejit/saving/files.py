@@ -5,20 +5,20 @@ import os
 from typing import Any, BinaryIO
 
 from stagejit.backends import check_backend
-from stagejit.eager.context import TRACER
+from stagejit.eager.interception import is_intercepted
 from stagejit.errors import TracingError
 from stagejit.saving.collect import collect
 from stagejit.saving.container import pack, unpack, write_atomically
 from stagejit.saving.fields import within
 from stagejit.saving.loaded import LoadedFunction
-from stagejit.saving.reader import read_program
-from stagejit.saving.writer import write_program
+from stagejit.saving.reader import read_contents
+from stagejit.saving.writer import write_contents
 
 Location = str | os.PathLike[str] | BinaryIO
 
 
 def _check_call(name: str, path: Any, method: str) -> None:
-    if TRACER.get() is not None:
+    if is_intercepted():
         raise TracingError(f"sj.{name} can't be called inside a compiled function")
     if not isinstance(path, str | os.PathLike) and (isinstance(path, io.TextIOBase) or not hasattr(path, method)):
         raise TypeError(f"{name} takes a path or a binary file such as io.BytesIO, not {type(path).__name__}")
@@ -31,9 +31,9 @@ def save(fn: Any, path: Location) -> None:
     path: a path, whose file is replaced atomically, or a binary buffer.
     """
     _check_call("save", path, "write")
-    content = pack(*write_program(collect(fn)))
+    content = pack(*write_contents(collect(fn)))
     with within("can't save what could not be loaded"):
-        read_program(*unpack(io.BytesIO(content), len(content)), None)
+        read_contents(*unpack(io.BytesIO(content), len(content)), None)
     if isinstance(path, str | os.PathLike):
         write_atomically(os.fspath(path), content)
         return
@@ -60,4 +60,4 @@ def _load(file: BinaryIO, name: str, backend: str | None, max_bytes: int) -> Loa
     with within(f"can't load {name}"):
         description, data = unpack(file, max_bytes)
         with within("its contents are invalid"):
-            return LoadedFunction(*read_program(description, data, backend))
+            return LoadedFunction(*read_contents(description, data, backend))

@@ -1,78 +1,46 @@
 """The function that `sj.load` gives."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
-from stagejit.closure.guards import Miss
+from stagejit.closure.cache import Args, Kwargs
 from stagejit.closure.listing import Listing, ran_stages, stage_listing
-from stagejit.closure.ndarray_results import as_ndarrays
-from stagejit.closure.replay import Fallback, Replay
+from stagejit.closure.replay import Replay
 from stagejit.closure.signature import ArrayKind, Signature
-from stagejit.closure.snapshot import is_adaptable, without_gradients
-from stagejit.eager.context import TRACER, GradMode
+from stagejit.closure.stored import StoredCache, StoredFunction, StoredTrace, operand_kinds
 from stagejit.eager.dynamic import Formula
 from stagejit.eager.tensor import Tensor
-from stagejit.errors import TracingError
 from stagejit.ir.sizes import symbol, symbols_in
-from stagejit.saving.graphs import check_at_sizes
+from stagejit.saving.contents import FileContents, SavedTrace, SizeCheck, own_tensors
 from stagejit.saving.nesting import NamedTuples, with_classes
-from stagejit.saving.program import Program, SavedTrace, captured_operands, operand_kinds, stand_in
-from stagejit.tracing.records import Assumption, Traced
+from stagejit.tracing.effects import Computation, SameTensors, sameness
+from stagejit.tracing.records import Traced
 from stagejit.trees import flatten, unflatten
-
-_SIZES_REMEMBERED = 4096
-_RECENT_REPLAYS = 4
 
 
 def _with_size_check(traced: Traced) -> Traced:
-    """As the last assumption, the check runs after the guards and before any native code."""
+    """The check is the last computation on sizes, so it runs after the assumptions and before any native code."""
     if not (symbols := symbols_in(traced.shapes)):
         return traced
-
-    @lru_cache(_SIZES_REMEMBERED)
-    def is_valid(*sizes: int) -> bool:
-        check_at_sizes(traced.graph, sizes)
-        return True
-
-    check = Assumption(Formula(is_valid, tuple(map(symbol, sorted(symbols)))), True, "")
-    return replace(traced, assumptions=(*traced.assumptions, check))
+    return traced.with_effects(Computation(Formula(SizeCheck(traced.graph), tuple(map(symbol, sorted(symbols))))))
 
 
-def _flags(signature: Signature, traced: Traced) -> tuple[Any, ...]:
-    """All that a graph can be adapted to."""
-    arrays = tuple((x.is_tensor, x.requires_grad) for x in signature.leaves if isinstance(x, ArrayKind))
-    return arrays, tuple(x.requires_grad for x in traced.captured), signature.grad_enabled
+def _with_separate_leaves(traced: Traced) -> Traced:
+    """Each captured tensor is loaded as a leaf of its own, even if two had one place on the tape when traced."""
+    kinds = operand_kinds(traced)
 
+    def separated(groups: list[int]) -> SameTensors:
+        last = {group: operand for operand, group in enumerate(groups)}
+        places = [last[group] if operand < traced.argument_count else operand for operand, group in enumerate(groups)]
+        return SameTensors(sameness([place if kind.requires_grad else None for place, kind in zip(places, kinds)]))
 
-def _traced_flags(saved: SavedTrace) -> tuple[Any, ...]:
-    arrays, _, grad_enabled = _flags(saved.signature, saved.traced)
-    return arrays, tuple(x.requires_grad for x in operand_kinds(saved.traced)[len(arrays) :]), grad_enabled
-
-
-def _outline(signature: Signature) -> tuple[Any, ...]:
-    return signature.tree, [x.type.dtype.name if isinstance(x, ArrayKind) else None for x in signature.leaves]
-
-
-def _example_call(saved: SavedTrace, signature: Signature) -> Any:
-    """Arguments as they were traced, but with the classes and the gradients of those in `signature`."""
-    operands: list[Any] = [
-        stand_in(now._replace(type=then.type))
-        for then, now in zip(saved.signature.leaves, signature.leaves)
-        if isinstance(then, ArrayKind) and isinstance(now, ArrayKind)
-    ]
-    operands += saved.traced.captured
-    if saved.sameness:
-        kinds, last = operand_kinds(saved.traced), dict(zip(saved.sameness, operands))
-        shared = [x.requires_grad and x == kinds[first] for x, first in zip(kinds, saved.sameness)]
-        operands = [last[first] if flag else x for x, first, flag in zip(operands, saved.sameness, shared)]
-    arrays = iter(operands)
-    leaves = [next(arrays) if isinstance(x, ArrayKind) else x.value for x in saved.signature.leaves]
-    return unflatten(signature.tree, iter(leaves))
+    return replace(traced, effects=tuple(separated(x.groups) if type(x) is SameTensors else x for x in traced.effects))
 
 
 def _describe(saved: SavedTrace) -> str:
+    """The signature, with its symbolic sizes and run-time numbers."""
     types = iter(operand_kinds(saved.traced))
     leaves = [
         str(x._replace(type=next(types).type))
@@ -85,103 +53,61 @@ def _describe(saved: SavedTrace) -> str:
     return f"({', '.join(leaves)}){'' if saved.signature.grad_enabled else ' under no_grad'}"
 
 
-class LoadedFunction:
+def _no_trace_error(traces: Sequence[SavedTrace], signature: Signature, reason: str) -> ValueError:
+    saved = "; ".join(dict.fromkeys(map(_describe, traces)))
+    return ValueError(
+        f"the loaded function has no trace for {signature}{reason and f': {reason}'}. "
+        f"It has traces for {saved}. Make this call on the original, and save it again."
+    )
+
+
+class LoadedFunction(StoredFunction):
     """Replays saved traces. It has no source, so it can neither trace nor run eagerly."""
 
     misses = 0
 
-    def __init__(self, program: Program, tensors: list[Tensor], classes: NamedTuples) -> None:
-        self.hits = 0
-        self._program, self._classes = program, classes
-        used = {x for t in program.traces for _, x, is_grad in captured_operands(t.traced) if not is_grad}
+    def __init__(self, contents: FileContents, tensors: list[Tensor], classes: NamedTuples) -> None:
+        self._contents, self._options, self._classes = contents, contents.options, classes
+        used = {tensor for saved in contents.traces for tensor in own_tensors(saved.traced).values()}
         self._captured = tuple(x for x in tensors if x in used)
-        self._checked = [_with_size_check(saved.traced) for saved in program.traces]
-        self._replays: dict[tuple[int, Any], Replay] = {}
-        self._recent: tuple[Replay, ...] = ()
+        stored = [StoredTrace(x.signature, _with_size_check(_with_separate_leaves(x.traced))) for x in contents.traces]
+        self._cache = StoredCache(stored, contents.options, partial(_no_trace_error, contents.traces))
 
     @property
     def captured(self) -> tuple[Tensor, ...]:
         """This function's own copies of the tensors that were captured, in order of first use."""
         return self._captured
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if TRACER.get() is not None:
-            raise TracingError("a loaded function can't be called inside a compiled function or under vmap")
-        args, kwargs = self._with_own_classes(args, kwargs)
-        for replay in self._recent:
-            if type(result := replay.run(args, kwargs, False)) is not Miss:
-                break
-        else:
-            replay, result = self._serve(args, kwargs, probe=False)
-            self._recent = (replay, *self._recent[: _RECENT_REPLAYS - 1])
-        if type(result) is Fallback:
-            raise ValueError(f"the loaded function can't serve this call: {result.reason}")
-        self.hits += 1
-        return as_ndarrays(result, args, kwargs) if self._program.options.ndarrays else result
-
-    def _with_own_classes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._classes:
-            return args, kwargs
+    def _with_own_classes(self, args: Args, kwargs: Kwargs) -> Any:
+        """A file knows a named tuple only by its name and fields, so the caller's become the file's own classes."""
         leaves, tree = flatten((args, kwargs))
         return unflatten(with_classes(tree, self._classes), iter(leaves))
 
-    def _candidates(self, signature: Signature) -> Iterator[Replay]:
-        """Traces with the call's own choice of gradients come before those that must be adapted."""
-        fitting = [x for x in enumerate(self._program.traces) if _outline(x[1].signature) == _outline(signature)]
-        devices = tuple(x.device for x in signature.leaves if isinstance(x, ArrayKind))
-        for adapting in (False, True):
-            for position, saved in fitting:
-                flags = _flags(signature, saved.traced)
-                if (flags != _traced_flags(saved)) != adapting:
-                    continue
-                if adapting and not is_adaptable(saved.traced, saved.signature.grad_enabled):
-                    continue
-                key = position, (flags, devices)
-                if key not in self._replays:
-                    traced = self._checked[position]
-                    if signature.grad_enabled != saved.signature.grad_enabled:
-                        traced = without_gradients(traced)
-                    with GradMode(True):
-                        args, kwargs = _example_call(saved, signature)
-                    self._replays[key] = Replay(traced, args, kwargs, self._program.options)
-                yield self._replays[key]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._classes:
+            args, kwargs = self._with_own_classes(args, kwargs)
+        return StoredFunction.__call__(self, *args, **kwargs)
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any], probe: bool) -> tuple[Replay | None, Any]:
-        reason = ""
-        for replay in self._candidates(Signature.of(args, kwargs)):
-            if not isinstance(result := replay.run(args, kwargs, probe), Miss):
-                return replay, result
-            reason = reason or result.reason
-        return None, reason
-
-    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any], probe: bool) -> tuple[Replay, Any]:
-        replay, outcome = self._find(args, kwargs, probe)
-        if replay is None:
-            saved = "; ".join(dict.fromkeys(map(_describe, self._program.traces)))
-            raise ValueError(
-                f"the loaded function has no trace for {Signature.of(args, kwargs)}{outcome and f': {outcome}'}. "
-                f"It has traces for {saved}. Make this call on the original, and save it again."
-            )
-        return replay, outcome
+    def _fall_back(self, reason: str, args: Args, kwargs: Kwargs) -> NoReturn:
+        raise ValueError(f"the loaded function can't serve this call: {reason}")
 
     def has_trace_for(self, /, *args: Any, **kwargs: Any) -> bool:
         """Whether a saved trace serves these arguments."""
-        args, kwargs = self._with_own_classes(args, kwargs)
-        return self._find(args, kwargs, probe=True)[0] is not None
+        return self._has_trace_for(*self._with_own_classes(args, kwargs))
 
     def graph_for(self, /, *args: Any, **kwargs: Any) -> str:
         """The listing of the full stages up to `nderivs`, or to stage 1 where that is None."""
-        args, kwargs = self._with_own_classes(args, kwargs)
-        return stage_listing(self._serve(args, kwargs, probe=True)[0], lowered=True)
+        replay, _ = self._replay_for(*self._with_own_classes(args, kwargs))
+        assert isinstance(replay, Replay)
+        return stage_listing(replay, lowered=True)
 
     def jit_debug_info(self) -> str:
         """The counters, each saved signature, and the stage variants that have run."""
-        backend = self._program.options.backend or "cpu"
-        lines = [f"hits: {self.hits}", f"misses: {self.misses}", f"backend: {backend}"]
-        for position, saved in enumerate(self._program.traces):
-            replays = [replay for (at, _), replay in list(self._replays.items()) if at == position]
-            lines += [f"signature {_describe(saved)}", *(f"  {line}" for x in replays for line in ran_stages(x))]
+        lines = [f"hits: {self.hits}", f"misses: {self.misses}", f"backend: {self._options.backend or 'cpu'}"]
+        for position, saved in enumerate(self._contents.traces):
+            ran = [line for replay in self._cache.replays_of(position) for line in ran_stages(replay)]
+            lines += [f"signature {_describe(saved)}", *(f"  {line}" for line in ran)]
         return Listing("\n".join(lines))
 
     def __repr__(self) -> str:
-        return f"<loaded function with {len(self._program.traces)} trace(s)>"
+        return f"<loaded function with {len(self._contents.traces)} trace(s)>"

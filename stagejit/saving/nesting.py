@@ -32,7 +32,7 @@ def name_and_fields(kind: Any) -> tuple[str, tuple[str, ...]]:
 
 
 def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
-    """`collections.namedtuple` would evaluate source that holds the names."""
+    """Makes the class by hand, because `collections.namedtuple` would evaluate source that holds the file's names."""
     require(all(x.isidentifier() and not x.startswith("__") for x in fields), "a named tuple has a bad field name")
     members = {field: property(itemgetter(position)) for position, field in enumerate(fields)}
     return type(name, (tuple,), {**members, "_fields": fields, "__slots__": ()})

@@ -1,5 +1,6 @@
-"""From the description and the data of a file to a program. It trusts none of them."""
+"""Turns the description and the data of a file into traces. A file may come from anyone, so each field is checked."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,26 +14,17 @@ from stagejit.ir.graph import Constant, Value
 from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import symbols_in
 from stagejit.ir.types import Type
+from stagejit.saving.contents import FileContents, SavedTrace
 from stagejit.saving.fields import index, integer, item, named, record, require, row, rows, tagged, typed, within
 from stagejit.saving.graphs import check_type, read_graph, read_operation
 from stagejit.saving.literals import read_dtype, read_literal, read_shape, read_size
 from stagejit.saving.nesting import NamedTuples, read_tree
-from stagejit.saving.program import Program, SavedTrace, stand_in
 from stagejit.saving.vocabulary import FUNCTIONS, NUMBER_TYPES
-from stagejit.tracing.records import (
-    Assumption,
-    Check,
-    Computed,
-    InnerGradient,
-    Input,
-    Result,
-    SharedView,
-    Traced,
-    Update,
-)
+from stagejit.tracing import effects
+from stagejit.tracing.records import Computed, Input, Result, Traced
 from stagejit.trees import unflatten
 
-_PROGRAM_FIELDS = ("nderivs", "optimize", "backend", "ndarrays", "arrays", "tensors", "traces")
+_FILE_FIELDS = ("nderivs", "optimize", "backend", "ndarrays", "arrays", "tensors", "traces")
 _TRACE_FIELDS = (
     *("arguments", "grad_enabled", "captured", "graph", "sources", "results", "formulas", "assumptions", "checks"),
     *("updates", "views", "started", "grads_read", "grads_written", "gradients", "sameness", "runs_backward"),
@@ -68,7 +60,7 @@ def _tensors(table: Any, arrays: list[Constant]) -> list[Tensor]:
 
 
 class _TraceReader:
-    """Operands are the arrays among the arguments, followed by the captured tensors."""
+    """Reads one trace. Its operands are the arrays among the arguments, followed by the captured tensors."""
 
     def __init__(self, value: Any, arrays: list[Constant], tensors: list[Tensor], classes: NamedTuples) -> None:
         self._fields = record(value, _TRACE_FIELDS)
@@ -87,24 +79,9 @@ class _TraceReader:
         with within("formulas"):
             for name, operands in rows(fields["formulas"], 2):
                 self._formulas.append(self._formula(name, typed(operands, list)))
-        arguments = sum(isinstance(leaf, ArrayKind) for leaf in signature.leaves)
-        parts: dict[str, Any] = {}
-        for name, count, read in [
-            ("assumptions", 3, self._assumption),
-            ("checks", 3, self._check),
-            ("updates", 3, self._update),
-            ("views", 4, self._view),
-            ("grads_read", 2, self._grad_read),
-            ("grads_written", 2, self._grad_written),
-            ("gradients", 2, self._gradient),
-        ]:
-            with within(name):
-                parts[name] = tuple(read(*each) for each in rows(fields[name], count))  # type: ignore[operator]
-        views = {x.view for x in parts["views"]}
-        require(len(views) == len(parts["views"]), "a result is made a view twice")
-        require(views.isdisjoint(x.source for x in parts["views"]), "a view is the source of a view")
+        found = self._effects()
         with within("captured"):
-            captured = self._captured(arguments, parts["grads_read"])
+            captured = self._captured(len(signature.arrays), [x for x in found if type(x) is effects.ReadGrad])
         leaves: list[Any] = []
         with within("results"):
             tree = read_tree(fields["results"], lambda leaf: leaves.append(self._result_leaf(leaf)), self._classes)
@@ -112,18 +89,44 @@ class _TraceReader:
             graph=self._graph,
             inputs=tuple(self._input(*each) for each in zip(fields["sources"], self._graph.inputs)),
             captured=captured,
-            tree=tree,
-            leaves=tuple(leaves),
             shapes=tuple(kind.type.shape for kind in self._kinds),
             numbers=frozenset(self._numbers),
-            started=tuple(self._tensor(each) for each in typed(fields["started"], list)),
-            computed=tuple(typed(self._term(each), Formula) for each in typed(fields["computed"], list)),
-            reshaped=tuple(index(each, self._kinds) for each in typed(fields["reshaped"], list)),
-            new_leaves=tuple(map(self._new_leaf, typed(fields["new_leaves"], list))),
-            runs_backward=typed(fields["runs_backward"], bool),
-            **parts,
+            tree=tree,
+            leaves=tuple(leaves),
+            effects=tuple(found),
         )
-        return SavedTrace(signature, traced, self._sameness(bool(traced.gradients)))
+        return SavedTrace(signature, traced)
+
+    def _effects(self) -> list[effects.Effect]:
+        fields = self._fields
+        decodings: dict[str, Callable[[Any], effects.Effect]] = {
+            "assumptions": lambda x: self._assumption(*row(x, 3)),
+            "computed": lambda x: effects.Computation(typed(self._term(x), Formula)),
+            "checks": lambda x: self._check(*row(x, 3)),
+            "updates": lambda x: self._update(*row(x, 3)),
+            "views": lambda x: self._view(*row(x, 4)),
+            "started": lambda x: effects.RequireGrad(self._tensor(x)),
+            "reshaped": lambda x: effects.ContiguousOperand(index(x, self._kinds)),
+            "new_leaves": self._new_leaf,
+            "grads_read": lambda x: self._grad_read(*row(x, 2)),
+            "grads_written": lambda x: self._grad_written(*row(x, 2)),
+            "gradients": lambda x: self._gradient(*row(x, 2)),
+        }
+        found: list[effects.Effect] = []
+        for name, decode in decodings.items():
+            with within(name):
+                found += map(decode, typed(fields[name], list))
+        shared = [x for x in found if type(x) is effects.SharedView]
+        views = {x.view for x in shared}
+        require(len(views) == len(shared), "a result is made a view twice")
+        require(views.isdisjoint(x.source for x in shared), "a view is the source of a view")
+        if typed(fields["runs_backward"], bool):
+            found.append(effects.RunsBackward())
+        if fields["gradients"]:
+            found.append(self._same_tensors())
+        else:
+            require(fields["sameness"] is None, "sameness is given without an inner backward pass")
+        return found
 
     # Operands
 
@@ -150,7 +153,7 @@ class _TraceReader:
                     require(at >= 0, "there are more arrays than operands")
                     require(which == "tensor" or not self._kinds[at].requires_grad, "an ndarray can't require grad")
                     self._kinds[at] = self._kinds[at]._replace(is_tensor=which == "tensor")
-                    leaves.append(stand_in(self._kinds[at]))
+                    leaves.append(self._kinds[at].stand_in())
                 case ["number", name]:
                     self._numbers.add(len(leaves))
                     leaves.append(named(name, NUMBER_TYPES, "type")(0))
@@ -163,14 +166,14 @@ class _TraceReader:
         require(type(call) is tuple and list(map(type, call)) == [tuple, dict], "they must be a tuple and a dict")
         return Signature.of(*call)._replace(grad_enabled=typed(self._fields["grad_enabled"], bool))
 
-    def _captured(self, arguments: int, grads_read: tuple[tuple[int, int | None], ...]) -> tuple[Any, ...]:
-        grads, captured = {grad for _, grad in grads_read if grad is not None}, []
+    def _captured(self, arguments: int, grads_read: list[effects.ReadGrad]) -> tuple[Any, ...]:
+        grads, captured = {x.grad for x in grads_read if x.grad is not None}, []
         require(min(grads, default=arguments) >= arguments, "a .grad that is read must be captured")
         for at, number in enumerate(row(self._fields["captured"], len(self._kinds) - arguments), arguments):
             kind = self._kinds[at]
             require((number is None) == (at in grads), "each must be either a tensor or a .grad")
             require(not symbols_in(kind.type.shape), "one has a symbolic size")
-            captured.append(stand_in(kind) if number is None else item(number, self._tensors))
+            captured.append(kind.stand_in() if number is None else item(number, self._tensors))
             require(ArrayKind.of(captured[-1]).type == kind.type, "one differs in type from the graph's input")
         return tuple(captured)
 
@@ -178,12 +181,10 @@ class _TraceReader:
         require(item(value, self._kinds).is_tensor, "an operand must be a tensor")
         return value
 
-    def _sameness(self, is_needed: bool) -> list[int] | None:
-        if not is_needed:
-            require(self._fields["sameness"] is None, "sameness is given without an inner backward pass")
-            return None
+    def _same_tensors(self) -> effects.SameTensors:
         with within("sameness"):
-            return [integer(first, 0, at) for at, first in enumerate(row(self._fields["sameness"], len(self._kinds)))]
+            groups = row(self._fields["sameness"], len(self._kinds))
+            return effects.SameTensors([integer(first, 0, at) for at, first in enumerate(groups)])
 
     # Formulas, all of which give a number
 
@@ -212,8 +213,8 @@ class _TraceReader:
             return Input(*source[1])
         return Input(None, formula=Formula(np.array, (self._term(source[1]), value.dtype)))
 
-    def _assumption(self, term: Any, holds: Any, line: Any) -> Assumption:
-        return Assumption(typed(self._term(term), Formula), typed(holds, bool), typed(line, str))
+    def _assumption(self, term: Any, holds: Any, line: Any) -> effects.Assumption:
+        return effects.Assumption(typed(self._term(term), Formula), typed(holds, bool), typed(line, str))
 
     # What leaves the graph
 
@@ -233,20 +234,20 @@ class _TraceReader:
                 return Computed(self._term(term))
         return read_literal(value)
 
-    def _new_leaf(self, value: Any) -> Result:
+    def _new_leaf(self, value: Any) -> effects.NewLeaf:
         require(self._type(result := self._result(value)).dtype.kind == "f", "only floats can require grad")
-        return result
+        return effects.NewLeaf(result)
 
-    def _check(self, output: Any, array: Any, line: Any) -> Check:
+    def _check(self, output: Any, array: Any, line: Any) -> effects.CheckedValue:
         expected = item(array, self._arrays)
         require(item(output, self._graph.outputs).type == expected.type, "the expected value has another type")
-        return Check(output, expected.array, typed(line, str))
+        return effects.CheckedValue(output, expected.array, typed(line, str))
 
-    def _update(self, operand: Any, output: Any, recorded: Any) -> Update:
+    def _update(self, operand: Any, output: Any, recorded: Any) -> effects.Update:
         require(item(operand, self._kinds).type == item(output, self._graph.outputs).type, "one changes a type")
-        return Update(operand, output, typed(recorded, bool))
+        return effects.Update(operand, output, typed(recorded, bool))
 
-    def _view(self, view: Any, source: Any, operations: Any, detached: Any) -> SharedView:
+    def _view(self, view: Any, source: Any, operations: Any, detached: Any) -> effects.SharedView:
         view, source, steps = self._result(view), self._result(source), []
         value = Value(self._type(source))
         for name, attrs in rows(operations, 2):
@@ -255,28 +256,31 @@ class _TraceReader:
             steps.append(Step(primitive, attrs, value.shape))
             value = Value(check_type(primitive.infer(value, **attrs)))
         require(not view.is_operand and value.type == self._type(view), "the steps do not lead to the view")
-        return SharedView(view, source, tuple(steps), typed(detached, bool))
+        return effects.SharedView(view, source, tuple(steps), typed(detached, bool))
 
-    def _grad_read(self, owner: Any, grad: Any) -> tuple[int, int | None]:
-        return self._tensor(owner), None if grad is None else integer(grad, owner + 1, len(self._kinds) - 1)
+    def _grad_read(self, owner: Any, grad: Any) -> effects.ReadGrad:
+        owner = self._tensor(owner)
+        return effects.ReadGrad(owner, None if grad is None else integer(grad, owner + 1, len(self._kinds) - 1))
 
-    def _grad_written(self, owner: Any, grad: Any) -> tuple[int, Result | None]:
+    def _grad_written(self, owner: Any, grad: Any) -> effects.FilledGrad:
         type, result = self._kinds[self._tensor(owner)].type, None if grad is None else self._result(grad)
         require(result is None or self._type(result) == type, "a .grad has another type")
-        return owner, result
+        return effects.FilledGrad(owner, result)
 
-    def _gradient(self, reached: Any, targets: Any) -> InnerGradient:
+    def _gradient(self, reached: Any, targets: Any) -> effects.InnerGradient:
         def operands(value: Any) -> frozenset[int]:
             require(all(item(x, self._kinds).requires_grad for x in typed(value, list)), "one must require grad")
             return frozenset(value)
 
         require(targets != [], "one has no target")
-        return InnerGradient(operands(reached), None if targets is None else operands(targets))
+        return effects.InnerGradient(operands(reached), None if targets is None else operands(targets))
 
 
-def read_program(description: Any, data: memoryview, backend: str | None) -> tuple[Program, list[Tensor], NamedTuples]:
-    """`backend` overrides the file's."""
-    fields = record({"ndarrays": False} | typed(description, dict), _PROGRAM_FIELDS)
+def read_contents(
+    description: Any, data: memoryview, backend: str | None
+) -> tuple[FileContents, list[Tensor], NamedTuples]:
+    """Also gives the file's tensors and its named tuple classes. `backend`, if given, replaces the saved one."""
+    fields = record({"ndarrays": False} | typed(description, dict), _FILE_FIELDS)
     with within("options"):
         nderivs = None if fields["nderivs"] is None else integer(fields["nderivs"], 0, _MOST_DERIVATIVES)
         saved_backend = None if fields["backend"] is None else typed(fields["backend"], str)
@@ -292,4 +296,4 @@ def read_program(description: Any, data: memoryview, backend: str | None) -> tup
         with within(f"trace {position}"):
             traces.append(_TraceReader(value, arrays, tensors, classes).read())
     require(traces, "it holds no trace")
-    return Program(options, traces), tensors, classes
+    return FileContents(options, traces), tensors, classes

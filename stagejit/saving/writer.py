@@ -1,12 +1,12 @@
-"""From a program to the description and the data of a file."""
+"""Turns a function's traces into the two parts of a file: a description that becomes JSON, and the arrays' bytes."""
 
 import ntpath
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from stagejit.closure.effects import unaccepted_effect
-from stagejit.closure.guards import written_and_shared
 from stagejit.closure.signature import ArrayKind
 from stagejit.eager.custom_gradient import custom_gradient
 from stagejit.eager.dynamic import Argument, Formula
@@ -15,10 +15,11 @@ from stagejit.errors import UnsupportedError
 from stagejit.ir.graph import Constant, Graph, Value
 from stagejit.ir.primitive import Attrs, Family, Primitive
 from stagejit.ir.sizes import Size
+from stagejit.saving.contents import FileContents, SavedTrace, SizeCheck, own_tensors
 from stagejit.saving.literals import write_attribute, write_literal, write_size
 from stagejit.saving.nesting import write_tree
-from stagejit.saving.program import Program, SavedTrace, captured_operands
 from stagejit.saving.vocabulary import FUNCTIONS, USAGES, NumberFunction
+from stagejit.tracing import effects
 from stagejit.tracing.records import Computed, Input, Result, Traced
 from stagejit.trees import argument_paths, paths
 
@@ -26,7 +27,7 @@ _FUNCTION_NAMES = {each.function: name for name, each in FUNCTIONS.items()}
 
 
 class _Tables:
-    """What the traces share, numbered in order of first use."""
+    """The arrays and the captured tensors, which all traces of a file share. Each is numbered at its first use."""
 
     def __init__(self) -> None:
         self.arrays: dict[tuple[str, tuple[int, ...], bytes], int] = {}
@@ -42,7 +43,8 @@ class _Tables:
         return self.tensors.setdefault(tensor, len(self.tensors))
 
     def captured(self) -> list[Any]:
-        if written_and_shared(list(self.tensors), [self.tensors[x] for x in self.written]):
+        """The table of tensors. A tensor's `.grad` is saved too if some trace reads it."""
+        if effects.written_and_shared(list(self.tensors), [self.tensors[x] for x in self.written]):
             raise UnsupportedError("can't save a function that updates a captured tensor and captures a view of it")
         grads = {x: self.tensor(x._grad) for x in list(self.tensors) if x in self.with_grad and x._grad is not None}
         return [[self.array(x.numpy()), x.requires_grad, grads.get(x)] for x in self.tensors]
@@ -155,55 +157,79 @@ def _source(each: Input, formulas: _Formulas) -> Any:
 
 
 def _captured(traced: Traced, tables: _Tables) -> list[int | None]:
-    operands = captured_operands(traced)
-    tensors = {at: x for at, x, is_grad in operands if not is_grad}
-    tables.with_grad.update(tensors[at] for at, _ in traced.grads_read if at in tensors)
-    tables.written.update(tensors[x.operand] for x in traced.updates if x.operand in tensors)
-    return [None if is_grad else tables.tensor(x) for _, x, is_grad in operands]
+    tensors = own_tensors(traced)
+    tables.with_grad.update(tensors[x.operand] for x in traced.effects_of(effects.ReadGrad) if x.operand in tensors)
+    tables.written.update(tensors[x.operand] for x in traced.effects_of(effects.Update) if x.operand in tensors)
+    operands = range(traced.argument_count, len(traced.shapes))
+    return [tables.tensor(tensors[operand]) if operand in tensors else None for operand in operands]
+
+
+def _effects(traced: Traced, formulas: _Formulas, tables: _Tables) -> dict[str, Any]:
+    """The fields that hold a trace's effects. An effect that has no encoding here is refused."""
+    # A line loses its directory, whether Windows' or POSIX's, so that a file doesn't depend on where it was made.
+    line = ntpath.basename
+    encodings: dict[type[effects.Effect], tuple[str, Callable[[Any], Any]]] = {
+        effects.Assumption: ("assumptions", lambda x: [formulas.term(x.formula), x.holds, line(x.line)]),
+        effects.Computation: ("computed", lambda x: formulas.term(x.formula)),
+        effects.CheckedValue: ("checks", lambda x: [x.output, tables.array(x.expected), line(x.line)]),
+        effects.Update: ("updates", lambda x: [x.operand, x.output, x.recorded]),
+        effects.SharedView: ("views", _view),
+        effects.RequireGrad: ("started", lambda x: x.operand),
+        effects.ContiguousOperand: ("reshaped", lambda x: x.operand),
+        effects.NewLeaf: ("new_leaves", lambda x: _result(x.result)),
+        effects.ReadGrad: ("grads_read", lambda x: [x.operand, x.grad]),
+        effects.FilledGrad: ("grads_written", lambda x: [x.operand, x.grad and _result(x.grad)]),
+        effects.InnerGradient: ("gradients", _gradient),
+    }
+    # A flag is dropped, because the object that holds it isn't in the file.
+    if refused := traced.unaccepted_effect([*encodings, effects.SameTensors, effects.RunsBackward, effects.SetFlag]):
+        raise UnsupportedError(f"can't save a function that {refused.description}")
+    return {
+        **{name: [encode(x) for x in traced.effects_of(kind)] for kind, (name, encode) in encodings.items()},
+        "sameness": next((x.groups for x in traced.effects_of(effects.SameTensors)), None),
+        "runs_backward": bool(traced.effects_of(effects.RunsBackward)),
+    }
+
+
+def _view(view: effects.SharedView) -> list[Any]:
+    steps = [_operation(step.primitive, step.attrs) for step in view.steps]
+    return [_result(view.view), _result(view.source), steps, view.detached]
+
+
+def _gradient(gradient: effects.InnerGradient) -> list[Any]:
+    return [sorted(gradient.reached), None if gradient.targets is None else sorted(gradient.targets)]
+
+
+def _is_size_check(effect: effects.Effect) -> bool:
+    """Whether it came from a loaded function that was inlined. Loading the new file adds a check of the whole graph."""
+    return type(effect) is effects.Computation and isinstance(effect.formula.function, SizeCheck)
 
 
 def _trace(saved: SavedTrace, tables: _Tables) -> dict[str, Any]:
-    traced, formulas = saved.traced, _Formulas(saved.bound)
+    traced = replace(saved.traced, effects=tuple(x for x in saved.traced.effects if not _is_size_check(x)))
     if traced.generators:
         raise UnsupportedError("can't save a function that makes random draws. Pass the draws in as an argument.")
-    # Lines lose their directory, in either style, so that a file doesn't depend on where it was made.
-    written = {
+    formulas = _Formulas(saved.bound)
+    # Arrays and formulas are numbered as they are met, so the order of these fields decides the file's bytes.
+    return {
         "arguments": _arguments(saved),
         "grad_enabled": saved.signature.grad_enabled,
         "captured": _captured(traced, tables),
         "graph": _graph(traced.graph, tables),
         "sources": [_source(each, formulas) for each in traced.inputs],
         "results": _results(traced, formulas),
-        "assumptions": [[formulas.term(x.formula), x.holds, ntpath.basename(x.line)] for x in traced.assumptions],
-        "computed": [formulas.term(x) for x in traced.computed],
+        **_effects(traced, formulas, tables),
         "formulas": formulas.rows,
-        "checks": [[x.output, tables.array(x.expected), ntpath.basename(x.line)] for x in traced.checks],
-        "updates": [list(x) for x in traced.updates],
-        "views": [
-            [_result(x.view), _result(x.source), [_operation(s.primitive, s.attrs) for s in x.steps], x.detached]
-            for x in traced.views
-        ],
-        "started": list(traced.started),
-        "reshaped": list(traced.reshaped),
-        "new_leaves": [_result(x) for x in traced.new_leaves],
-        "grads_read": [list(pair) for pair in traced.grads_read],
-        "grads_written": [[at, grad and _result(grad)] for at, grad in traced.grads_written],
-        "gradients": [[sorted(x.reached), None if x.targets is None else sorted(x.targets)] for x in traced.gradients],
-        "sameness": saved.sameness,
-        "runs_backward": traced.runs_backward,
     }
-    if effect := unaccepted_effect(traced, [*written, "numbers"]):  # those are marked among the arguments
-        raise UnsupportedError(f"can't save a function that {effect}")
-    return written
 
 
-def write_program(program: Program) -> tuple[dict[str, Any], bytes]:
-    tables, options = _Tables(), program.options
+def write_contents(contents: FileContents) -> tuple[dict[str, Any], bytes]:
+    tables, options = _Tables(), contents.options
     description = {
         "nderivs": options.nderivs,
         "optimize": options.optimize,
         "backend": options.backend,
-        "traces": [_trace(saved, tables) for saved in program.traces],
+        "traces": [_trace(saved, tables) for saved in contents.traces],
         "tensors": tables.captured(),
         "arrays": [[dtype, list(shape)] for dtype, shape, _ in tables.arrays],
     }

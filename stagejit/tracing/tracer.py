@@ -27,7 +27,8 @@ from stagejit.ir.sizes import Size, substitute, symbol, symbols_in
 from stagejit.ir.types import Shape, Type
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.ops.shaping import broadcast
-from stagejit.tracing.records import Assumption, InnerGradient, Input
+from stagejit.tracing.effects import Assumption, InnerGradient
+from stagejit.tracing.records import Input
 
 Progress = Callable[[Sequence[Node]], None]  # is shown the nodes so far, now and then
 _NODES_PER_REPORT = 1024

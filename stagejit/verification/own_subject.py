@@ -9,7 +9,6 @@ import numpy as np
 
 from stagejit.closure.compile import CompiledFunction
 from stagejit.closure.eager_call import call_eagerly
-from stagejit.closure.effects import reason_to_run_eagerly
 from stagejit.closure.replay import Fallback, Match
 from stagejit.devices import HOST, to_host
 from stagejit.eager.grad import grad
@@ -17,6 +16,7 @@ from stagejit.eager.handle import read
 from stagejit.eager.interception import intercepting
 from stagejit.eager.tensor import Tensor, as_supported_array, wrap
 from stagejit.random import Generator, default_generator
+from stagejit.tracing.effects import Update
 from stagejit.trees import flatten, paths, unflatten
 from stagejit.verification.draws import Draws
 from stagejit.verification.hooks import Hook
@@ -45,9 +45,9 @@ class OwnSubject(Subject):
         captured = match.captured if isinstance(match, Match) else traced.captured
         arrays = [*(x for x in self._leaves if isinstance(x, Tensor | np.ndarray)), *captured]
         # The later runs pass fresh, unrelated tensors. They could hit the cache although the user's own call can't.
-        if reason := reason_to_run_eagerly(traced, arrays):
+        if reason := traced.broken_precondition(arrays):
             raise self._never_hit(reason)
-        updated = [update.operand for update in traced.updates]
+        updated = [update.operand for update in traced.effects_of(Update)]
 
         known = list(reachable(function.__wrapped__, args, kwargs))
         self._draws = Draws(report.seed)

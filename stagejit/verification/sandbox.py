@@ -49,6 +49,9 @@ class Sandbox(Interceptor):
             result = hook(primitive, operands, result)
         return result
 
+    def computes_in(self, dtype: np.dtype) -> np.dtype:
+        return FLOAT64 if self.wide and dtype == FLOAT32 else dtype
+
     def proxy(self, tensor: Tensor) -> Tensor:
         if tensor not in self.stand_ins:
             with self.outside():

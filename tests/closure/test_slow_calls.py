@@ -7,7 +7,7 @@ import pytest
 from harness import hit, leaf
 
 import stagejit as sj
-from stagejit.closure import cache, compiled_stage, slow_calls
+from stagejit.closure import compiled_stage, retracing, slow_calls
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def simulate(x, steps):
 
 
 def test_a_long_loop_is_named_once_while_it_is_still_being_traced(slow_down, caplog):
-    slow_down(cache, "trace_function", 6)
+    slow_down(retracing, "trace_function", 6)
     compiled = sj.compile(simulate, backend="numpy")
     compiled(np.ones(2), 1100)
     with hit(compiled):
@@ -56,7 +56,7 @@ def test_the_backward_pass_counts_too(slow_down, caplog):
 
 
 def test_slow_python_is_told_from_a_large_graph(slow_down, caplog):
-    slow_down(cache, "trace_function", 6)
+    slow_down(retracing, "trace_function", 6)
     sj.compile(simulate, backend="numpy")(np.ones(2), 2)
     assert "Its own Python code" in caplog.text
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import sys
 import types
 
 import numpy as np
@@ -11,7 +10,8 @@ from harness import hit, leaf
 
 import stagejit as sj
 from stagejit.func import vmap
-from stagejit.tracing.records import Traced
+from stagejit.tracing.effects import Effect
+from stagejit.tracing.outputs import Outputs
 
 
 def reloaded(compiled):
@@ -107,24 +107,54 @@ def test_vmap_runs_an_inner_gradient_through_a_captured_history_eagerly(state):
     assert "through the history" in compiled.jit_debug_info()
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Novelty(Effect):
+    """A whole new effect in one class: it counts the calls, and misses once the count has reached 100."""
+
+    calls: list
+
+    def guard(self, code):
+        code.miss_if(f"len({code.constant(self.calls)}) >= 100", "there were too many calls")
+
+    def commit(self, code):
+        code.line(code.call(self.calls.append, code.operand(0)))
+
+
 @pytest.fixture
 def novel_effect(monkeypatch):
-    """Every trace gets a field that no consumer has heard of."""
-    extended = dataclasses.make_dataclass("Traced", [("novelty", bool, True)], bases=(Traced,), frozen=True)
-    monkeypatch.setattr(sys.modules["stagejit.trace"], "Traced", extended)
+    """Every trace gets an effect that no consumer has heard of."""
+    effect, known = Novelty([]), Outputs.effects
+    monkeypatch.setattr(Outputs, "effects", lambda outputs: [effect, *known(outputs)])
+    return effect
+
+
+def test_a_replay_runs_the_guard_and_the_commit_of_a_new_effect(novel_effect):
+    compiled, x = sj.compile(lambda x: 2 * x), sj.tensor(1.0)
+    compiled(x)
+    with hit(compiled):
+        assert compiled(x).item() == 2
+    assert compiled.has_trace_for(x)
+    assert list(map(id, novel_effect.calls)) == [id(x), id(x)]
+    novel_effect.calls.extend([None] * 100)
+    assert not compiled.has_trace_for(x)
 
 
 def test_an_effect_that_a_consumer_does_not_name_is_refused(novel_effect):
     compiled, x = sj.compile(lambda x: 2 * x), sj.tensor(1.0)
     compiled(x)
-    with pytest.raises(TypeError, match="novelty"):
+    with pytest.raises(TypeError, match="Novelty"):
         reloaded(compiled)
     assert vmap(compiled)(np.ones(2)).tolist() == [2, 2]
-    assert "under vmap, it needs the trace's novelty" in compiled.jit_debug_info()
+    assert "under vmap, it has the effect Novelty" in compiled.jit_debug_info()
+    trace, _ = sj.trace(lambda x: 2 * x, [x], nderivs=1)
     with pytest.raises(ValueError, match="gradients that it was traced with"):
-        sj.trace(lambda x: 2 * x, [x], nderivs=1)[0](leaf(1.0))
+        trace(leaf(1.0))
+    with pytest.raises(TypeError, match="under vmap, it has the effect Novelty"):
+        vmap(trace)(np.ones(2))
+    with pytest.raises(TypeError, match="inside a compiled function, it has the effect Novelty"):
+        sj.compile(trace)(x)
 
 
 def test_to_jax_refuses_an_effect_that_it_does_not_name(novel_effect, to_jax):
-    with pytest.raises(TypeError, match="novelty"):
+    with pytest.raises(TypeError, match="Novelty"):
         to_jax(np.sin)(1.0)

@@ -192,8 +192,8 @@ class Segment:
             source.line(f"n{number} = {self._evaluated(symbol, int)}")
             self._fall_back(f"if n{number} < 2")
         formulas.numbers = {at: source.assign(self._expression(x)) for at, x in enumerate(translation.numbers)}
-        for formula, holds, _ in translation.assumptions:
-            self._fall_back(f"if {'not ' * holds}{formulas.name(formula)}")
+        for assumption in translation.assumptions:
+            self._fall_back(f"if {'not ' * assumption.holds}{formulas.name(assumption.formula)}")
         return formulas
 
     def _symbol(self, symbol: Any) -> str:
