@@ -12,8 +12,9 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from stagejit.backends.jax.precision import as_jax, narrowed
 from stagejit.devices import HOST, common_device, device_of, library_of, moved
-from stagejit.eager.context import TRACER, GradMode
+from stagejit.eager.context import GradMode
 from stagejit.eager.handle import read, read_in_mode
+from stagejit.eager.interception import innermost, is_intercepted
 from stagejit.eager.opaque import trace_opaque
 from stagejit.eager.tape import TapeNode, Terms, Var, freed_error, new_var, record
 from stagejit.eager.tensor import Tensor, wrap
@@ -86,8 +87,7 @@ class _JaxNode(TapeNode):
 
 def _call(name: str, apply: Callable[..., Any], args: Sequence[Any]) -> Any:
     """A trace or a `vmap` has no values yet, and calls `apply` when it does."""
-    tracer = TRACER.get()
-    return trace_opaque(tracer, name, apply, args) if tracer else apply(*args)
+    return trace_opaque(innermost(), name, apply, args) if is_intercepted() else apply(*args)
 
 
 def _recorded(function: Flat, operands: Sequence[Var], repeatable: bool = True) -> list[Var]:
