@@ -35,7 +35,10 @@ def _body(printer: Printer, graph: Graph, fused: bool) -> Iterator[str]:
 def _stage_lines(
     printer: Printer, stage: Stage, captured: dict[int, str], lowered: bool
 ) -> tuple[list[str], Sequence[Value]]:
-    """`captured` says, for some inputs, where they come from. Also gives the printed graph's slots."""
+    """The lines of one stage, and the inputs and outputs of the graph that they print.
+
+    `captured` has the inputs that are listed as captured, each with a note of where it comes from.
+    """
     optimize = stage.options.optimize
     graph = renumber(lower(stage.graph, optimize) if lowered else stage.graph)
     slots = (*graph.inputs, *graph.outputs)
@@ -50,7 +53,7 @@ def _stage_lines(
 
 
 def stage_listing(replay: Replay, lowered: bool) -> Listing:
-    """The full stages. A later stage's inputs are cotangents, and it captures what was saved."""
+    """Each stage in its full variant. A later stage takes cotangents, and captures what the one before it saved."""
     printer, lines = Printer(), []
     captured = {
         i: ""
@@ -66,7 +69,7 @@ def stage_listing(replay: Replay, lowered: bool) -> Listing:
 
 
 def variant_name(stage: Stage, request: Request | None) -> str:
-    """Tells a variant from its siblings."""
+    """A name that tells this variant of a stage from the others."""
     if request is None:
         return f"stage {stage.number}"
     needed = [index for index, flag in enumerate(request.needed) if flag]

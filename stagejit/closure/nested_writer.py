@@ -107,7 +107,7 @@ class NestedWriter(ReplayWriter):
         return self.call(current, name)
 
     def _grad(self, position: int) -> str:
-        return f"{self.operand(position)}.grad"
+        return self.call(_local_grad, self.operand(position))
 
     def _guard_static(self, name: str, expected: Static) -> None:
         guard_static(self, self.assign(self._number(name)), expected)
@@ -177,7 +177,12 @@ class NestedWriter(ReplayWriter):
         return self.assign(self.call(wrap, var))
 
 
-# What the generated code calls while a trace or a sandbox is running
+# What the generated code calls
+
+
+def _local_grad(tensor: Tensor) -> Tensor | None:
+    grad = tensor.grad
+    return None if grad is None else local(grad)
 
 
 def _shape_differs(shape: Shape, expected: Sequence[Any]) -> bool:

@@ -68,7 +68,7 @@ def _rows(stage: int, costs: Sequence[KernelCost]) -> Iterator[KernelRow]:
 
 
 def profile_stages(stage: Stage, arrays: Sequence[Any], sizes: tuple[int, ...]) -> Profile:
-    """Runs the full stages, with cotangents of one."""
+    """Runs and times each stage in its full variant, with all cotangents present and filled with ones."""
     rows: list[KernelRow] = []
     for each, variant in stage.full_stages():
         executable = build(

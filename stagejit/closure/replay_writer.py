@@ -94,7 +94,7 @@ class ReplayWriter(GuardWriter):
         return self._operands[position].handle
 
     def grad_differs(self, position: int, grad: int | None) -> str:
-        return f"{self._grad(position)} is not {None if grad is None else self._operands[grad].given}"
+        return f"{self._grad(position)} is not {None if grad is None else self.operand(grad)}"
 
     def edges(self) -> str:
         self._edges = self._edges or self.assign(listed([x.edge for x in self._operands]))

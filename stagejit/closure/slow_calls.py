@@ -1,4 +1,4 @@
-"""Says once why a function is slow to compile."""
+"""Logs, once for each function, why it is slow to compile."""
 
 import logging
 from collections import Counter
@@ -8,7 +8,7 @@ from time import perf_counter
 
 from stagejit.ir.graph import Node
 
-# Not a warning: where warnings are errors, a busy machine would then make a right program fail.
+# This is logged and not raised as a warning. Where warnings are errors, a busy machine would fail a correct program.
 _LOGGER = logging.getLogger("stagejit.compile")
 _PATIENCE_SECONDS = 5.0
 _MANY_OPERATIONS = 1000  # fewer are compiled in about a second
@@ -18,7 +18,7 @@ GENERATING, FIRST_RUN = "generating code", "finishing the code and running it on
 
 
 def _cause(nodes: Sequence[Node], phase: str) -> str:
-    """`phase` is the one that took longest."""
+    """The likely cause and its remedy, given the largest graph and the phase that took longest."""
     if len(nodes) < _MANY_OPERATIONS:
         if phase == TRACING:
             return "Its own Python code is what is slow, and later calls skip that."
@@ -35,7 +35,7 @@ class CompileClock:
     """The time that a function has spent on its latest trace, and on the stages that follow from it."""
 
     def __init__(self, name: str = "a function") -> None:
-        self._name, self._has_spoken = name, False
+        self._name, self._has_logged = name, False
         self.restart()
 
     def restart(self) -> None:
@@ -44,7 +44,11 @@ class CompileClock:
 
     @contextmanager
     def timing(self, phase: str, nodes: Sequence[Node] = ()) -> Iterator[Callable[[Sequence[Node]], None]]:
-        """Times a block that works on `nodes`. A long one can report its nodes so far, to be heard before it ends."""
+        """Times a block that works on `nodes`.
+
+        The block may call the function that this yields with its nodes so far, so that a slow trace is logged while
+        it is still running.
+        """
         counted_until = perf_counter()
 
         def report(so_far: Sequence[Node]) -> None:
@@ -52,16 +56,16 @@ class CompileClock:
             start, counted_until = counted_until, perf_counter()
             self._seconds[phase] = self._seconds.get(phase, 0) + counted_until - start
             self._largest = max(self._largest, so_far, key=len)
-            self._speak_if_slow()
+            self._log_if_slow()
 
         yield report
         report(nodes)
 
-    def _speak_if_slow(self) -> None:
+    def _log_if_slow(self) -> None:
         seconds = dict(self._seconds)  # another thread may be timing a backward pass
-        if self._has_spoken or sum(seconds.values()) < _PATIENCE_SECONDS:
+        if self._has_logged or sum(seconds.values()) < _PATIENCE_SECONDS:
             return
-        self._has_spoken = True
+        self._has_logged = True
         spent = ", ".join(f"{phase} {time:.1f} s" for phase, time in seconds.items())
         cause = _cause(self._largest, max(seconds, key=seconds.__getitem__))
         _LOGGER.warning("stagejit: the first call of %s is slow (so far: %s). %s", self._name, spent, cause)

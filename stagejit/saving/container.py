@@ -9,7 +9,7 @@ import struct
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-MAGIC = b"\x89SJIT\r\n\x1a"  # a transfer as text changes it
+MAGIC = b"\x89SJIT\r\n\x1a"  # a transfer in text mode would change these bytes, and so be detected
 VERSION = 1
 MOST_DESCRIPTION_BYTES = 2**26
 _HEADER = struct.Struct("<8sIQQ")  # the magic, the version, and the lengths of the description and the data
@@ -24,7 +24,7 @@ def pack(description: Any, data: bytes) -> bytes:
 
 
 def _read(file: BinaryIO, count: int) -> bytearray:
-    """Piece by piece, so that a false length claims no memory."""
+    """Reads up to `count` bytes in pieces, so that a false length in the header can't make it allocate that much."""
     found = bytearray()
     while len(found) < count and (piece := file.read(min(_CHUNK, count - len(found)))):
         found += piece
@@ -66,7 +66,7 @@ def unpack(file: BinaryIO, max_bytes: int) -> tuple[Any, memoryview]:
 
 
 def write_atomically(path: str, content: bytes) -> None:
-    """A reader finds the old file or the new one, even if the process dies."""
+    """Replaces the file in one step, so a reader finds either the old one or the new, even if this process dies."""
     path = os.path.realpath(path)
     if os.path.exists(path) and not os.path.isfile(path):
         raise OSError(f"{path} is not a regular file, so it can't be replaced")

@@ -51,7 +51,7 @@ class _Tables:
 
 
 class _Formulas:
-    """Lists each formula once, after its operands. It doesn't recurse, since a loop can make a long chain."""
+    """Lists each formula once, after its operands. A user's loop can make a chain of them too deep to recurse."""
 
     def __init__(self, skipped_leaves: int) -> None:
         self.rows: list[Any] = []

@@ -100,4 +100,5 @@ class Traced:
     @cached_property
     def grad_owners(self) -> dict[int, int]:
         """For each captured operand that a call takes from the `.grad` of an earlier operand, that earlier one."""
-        return {x.grad: x.operand for x in reversed(self.effects_of(ReadGrad)) if x.grad is not None}
+        reads = reversed(self.effects_of(ReadGrad))
+        return {x.grad: x.operand for x in reads if x.grad is not None and x.grad > x.operand}

@@ -8,7 +8,7 @@ import io
 
 import numpy as np
 import pytest
-from harness import assert_close, assert_towers_close, backends, gradient_tower, hit, leaf, normal
+from harness import assert_close, assert_towers_close, backends, derivatives, gradient_tower, hit, leaf, normal
 
 import stagejit as sj
 from stagejit import func
@@ -412,3 +412,74 @@ def test_a_custom_backward_is_kept(is_traceable):
     inner = outer(lambda x: sj.grad(2 * stored(x), [x])[0])
     assert [inner(x).item(), inner(x).item(), inner.hits] == [-2, -2, 1]
     assert func.vmap(func.grad(stored))(np.ones(2)).tolist() == [-1, -1]
+
+
+def test_a_trace_may_use_a_tensor_before_it_reads_it_as_a_grad():
+    w = leaf(1.0)
+    w.grad = grad = sj.tensor(3.0)
+    trace, result = sj.trace(lambda x: x * grad + w.grad, [sj.tensor(2.0)])
+    assert result.item() == outer(trace)(sj.tensor(2.0)).item() == 9
+
+
+# The outer function's own guards
+
+
+def test_the_outer_function_notices_another_loaded_function_but_not_other_calls_of_it():
+    inner = [loaded_from(lambda x: 2 * x, [sj.tensor(1.0)])]
+    compiled, x = outer(lambda x: inner[0](x) + len(inner[0].captured)), sj.tensor(5.0)
+    compiled(x)
+    inner[0](leaf(1.0))
+    with hit(compiled):
+        assert compiled(x).item() == 10
+    inner[0] = loaded_from(lambda x: 3 * x, [x])
+    assert compiled(x).item() == 15
+
+
+def test_freezing_a_captured_tensor_is_noticed():
+    (loaded, w), x = stored_layer(loaded_from), normal(3)
+    compiled = outer(lambda x: loaded(x))
+    assert compiled(x).requires_grad
+    w.requires_grad_(False)
+    assert not compiled(x).requires_grad
+
+
+def test_a_loaded_module_serves_as_a_layer():
+    class Head(sj.nn.Module):
+        def __init__(self, body):
+            super().__init__()
+            self.body, self.scale = body, sj.nn.Parameter(np.array(2.0))
+
+        def forward(self, x):
+            return self.scale * self.body(x)
+
+    original = sj.nn.Linear(3, 2)
+    x = sj.tensor(normal(4, 3), original.weight.dtype)
+    (compiled := sj.compile(original, backend="numpy"))(x)
+    head = sj.compile(Head(reloaded(compiled)), backend="numpy")
+    for fn in head, head:
+        assert_close(fn(x), 2 * original(x), 1e-6)
+    assert_close(reloaded(head)(x), 2 * original(x), 1e-6)
+
+
+def test_a_mask_crosses_into_an_inlined_graph():
+    root, x = loaded_from(np.sqrt, [leaf([1.0, 1.0])]), leaf([-1.0, 4.0])
+    compiled = outer(lambda x: np.where(x > 0, root(x), 0).sum())
+    assert sj.grad(compiled(x), [x])[0].tolist() == [0, 0.25]
+
+
+@pytest.mark.parametrize("is_traceable", [False, True])
+def test_a_custom_function_may_call_one(is_traceable):
+    square, double = (loaded_from(fn, [leaf(1.0)]) for fn in (lambda x: x * x, lambda x: 2 * x))
+
+    class Square(sj.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return square(x)
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * double(ctx.saved_tensors[0])
+
+    function, x = sj.traceable(Square) if is_traceable else Square, leaf(3.0)
+    assert derivatives(outer(lambda x: x * function.apply(x))(x), x, 3) == [27, 18, 6]
