@@ -200,8 +200,8 @@ def exported(fn: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-# cloudpickle stores an exported function's own bytecode. That of release 0.1.0 refers to `_as_arrays` and to the two
-# classes below by name, so they stay for as long as its pickles must load.
+# cloudpickle stores an exported function's own bytecode. That of release 0.1.0 refers by name to `_as_arrays`, to the
+# two classes below and to `eager.context.tracing`, so they stay for as long as its pickles must load.
 
 
 class _Slots:
