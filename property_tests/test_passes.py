@@ -14,7 +14,7 @@ from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import wrap
 from stagejit.fuse import lowering
 from stagejit.ir.graph import Constant
-from stagejit.ir.interpreter import interpret
+from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.lint import lint
 from stagejit.stages import passes
 from stagejit.testing import programs
@@ -29,7 +29,7 @@ PASSES = [
     passes.simplify,
 ]
 LOWERINGS = {
-    "remove_identities": lowering.remove_identities,
+    "apply_lowerings": lowering.apply_lowerings,
     "push_slices": lambda graph: lowering.push_slices(passes.remove_dead_code(graph)),
     "lower": partial(lowering.lower, optimize=True),
     "lower_unoptimised": partial(lowering.lower, optimize=False),
@@ -81,8 +81,8 @@ def test_a_pass_preserves_results_and_derivatives(pass_, program, orders, by_out
 def test_each_lowering_preserves_results(program, orders):
     before, operands = traced(program, orders)
     arrays = [program.arrays()[operand] for operand in operands]
-    expected = interpret(before, arrays)
+    expected = evaluate_graph(before, arrays)
     for lower in LOWERINGS.values():
         after = lower(before)
         lint(after)
-        assert_agree(program, interpret(after, arrays), expected)
+        assert_agree(program, evaluate_graph(after, arrays), expected)

@@ -8,7 +8,6 @@ import numpy as np
 from stagejit.eager.conversions import with_plain_refusals
 from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError
 from stagejit.eager.interception import intercepting
-from stagejit.eager.opaque import opaque
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import GradientError
 from stagejit.ir.sizes import symbols_in
@@ -78,7 +77,7 @@ def _stand_in(
 def _may_keep_numbers(traced: Traced) -> bool:
     """Whether an opaque `Function` or a returned object could hold a run-time number, which a hit can't update."""
     passed_through = [x for x in traced.leaves if not isinstance(x, Result | Computed | str | int | float | None)]
-    return bool(passed_through) or any(node.primitive is opaque for node in traced.graph.nodes)
+    return bool(passed_through) or any(node.primitive.runs_in_python for node in traced.graph.nodes)
 
 
 def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tree | None) -> Traced:
@@ -92,7 +91,7 @@ def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tre
         raise
     if is_changed(call, leaves, tree):
         raise NeedsEagerError("it changes a list or a dict that it was passed")
-    if tracer.observed and any(node.primitive is opaque for node in tracer.builder.nodes):
+    if tracer.observed and any(node.primitive.runs_in_python for node in tracer.builder.nodes):
         raise NeedsEagerError("it branches on data and calls an opaque Function, which a failed guard would run twice")
     results, result_tree = flatten(returned)
     outputs = Outputs(tracer)

@@ -9,7 +9,7 @@ from stagejit.ir.graph import Value
 from stagejit.ir.primitive import PRIMITIVES, Family
 from stagejit.ir.types import DTYPES, Type
 
-DECLARED = [x for x in PRIMITIVES.values() if x.family is not Family.OPAQUE]
+DECLARED = [x for x in PRIMITIVES.values() if x.family is not Family.CALL]
 CASES = {f"{x.name}-{i}": (x, example) for x in DECLARED for i, example in enumerate(x.examples)}
 SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, -1e30, np.inf, -np.inf, np.nan])
 
@@ -34,13 +34,29 @@ def operands_of(example, dtype):
     ]
 
 
+def joined(results):
+    """A primitive's several results in one array, so that the same tests serve for any number of them."""
+    return results[0] if len(results) == 1 else np.concatenate([x.ravel() for x in results])
+
+
 def applying(primitive, example):
-    return lambda *tensors: wrap(record(primitive, *map(operand, tensors), **example.attrs))
+    def apply(*tensors):
+        return joined(list(map(wrap, primitive.results(record(primitive, *map(operand, tensors), **example.attrs)))))
+
+    return apply
+
+
+def evaluated_results(primitive, example, arrays):
+    with np.errstate(all="ignore"):
+        return list(map(np.asarray, primitive.results(primitive.evaluate(*arrays, **example.attrs))))
+
+
+def inferred_types(primitive, example, arrays):
+    return list(primitive.results(primitive.infer(*[Value(Type(x.dtype, x.shape)) for x in arrays], **example.attrs)))
 
 
 def evaluated(primitive, example, arrays):
-    with np.errstate(all="ignore"):
-        return np.asarray(primitive.evaluate(*arrays, **example.attrs))
+    return joined(evaluated_results(primitive, example, arrays))
 
 
 def integer_operands(primitive, example, dtype):
@@ -54,8 +70,8 @@ def integer_operands(primitive, example, dtype):
         arrays.append(rng.choice(pool, x if isinstance(x, tuple) else x.shape) if is_data else x)
     for attempt in (arrays, [*arrays[:-1], np.maximum(arrays[-1], dtype.type(0))]):  # exponents can't be negative
         try:
-            inferred = primitive.infer(*[Value(Type(x.dtype, x.shape)) for x in attempt], **example.attrs)
-            return attempt if evaluated(primitive, example, attempt).dtype == inferred.dtype else None
+            inferred = inferred_types(primitive, example, attempt)[0]
+            return attempt if evaluated_results(primitive, example, attempt)[0].dtype == inferred.dtype else None
         except (TypeError, ValueError):
             continue
     return None

@@ -1,15 +1,17 @@
 """The "numpy" back end, which interprets the graph."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.interface import KernelCost
-from stagejit.ir.graph import Graph
-from stagejit.ir.interpreter import evaluate_node, interpret
+from stagejit.ir.graph import Graph, Node
+from stagejit.ir.interpreter import evaluate_graph, evaluate_node
 from stagejit.ir.primitive import Family
+from stagejit.ir.walk import Interpreter
 
 
 class ReferenceExecutable:
@@ -18,14 +20,14 @@ class ReferenceExecutable:
 
     def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> list[Any]:
         TOTALS.native_calls += 1
-        return [x.copy() if _is_borrowed(x, arrays) else x for x in interpret(self._graph, arrays, sizes)]
+        return [x.copy() if _is_borrowed(x, arrays) else x for x in evaluate_graph(self._graph, arrays, sizes)]
 
     def profile(self, *arrays: Any) -> list[KernelCost]:
-        known = dict(zip(self._graph.inputs, arrays))
         costs = []
-        for node in self._graph.nodes:
+
+        def step(node: Node, operands: list[Any]) -> Sequence[Any]:
             start = time.perf_counter()
-            evaluate_node(node, known)
+            results = evaluate_node(node, operands)
             seconds = time.perf_counter() - start
             types = [x.type for x in (*node.operands, *node.outputs)]
             is_product, moves = node.family is Family.CONTRACTION, node.family in (Family.VIEW, Family.ASSEMBLY)
@@ -34,6 +36,9 @@ class ReferenceExecutable:
             )
             name = f"{node.primitive.name} {node.output.type}"
             costs.append(KernelCost(name, seconds, flops, sum(x.nbytes for x in types), is_product))
+            return results
+
+        Interpreter(step).run(self._graph, arrays)
         return costs
 
 

@@ -9,7 +9,6 @@ from stagejit.devices import library_for
 from stagejit.errors import DeviceError
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph
-from stagejit.ir.primitive import Family
 
 _BACKENDS = {
     "cpu": ("stagejit.backends.cpu.sized", "cpu_backend"),
@@ -44,6 +43,6 @@ def backend_for(device: str, asked: str | None) -> str:
 
 def build(name: str | None, graph: Graph, results: int, optimize: bool) -> Executable:
     backend, lowered = _loaded(name or "cpu"), lower(graph, optimize)
-    if any(node.family is Family.OPAQUE for node in lowered.nodes):
+    if any(node.primitive.runs_in_python for node in lowered.nodes):
         return SegmentedExecutable(backend, lowered, optimize)
     return backend(lowered, results, optimize)

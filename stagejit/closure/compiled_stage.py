@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from stagejit.backends import Executable, build
 from stagejit.closure.slow_calls import DERIVING, FIRST_RUN, GENERATING, CompileClock
-from stagejit.eager.batched_graphs import batched_graph
 from stagejit.ir.graph import Graph, with_sizes
 from stagejit.ir.sizes import UndecidedError, symbol
+from stagejit.ops.batching import batched_graph
 from stagejit.stages.stage import Request, Stage
 
 _MOST_BATCHED = 64  # how many batched copies of one stage are cached

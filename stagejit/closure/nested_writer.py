@@ -22,12 +22,13 @@ from stagejit.closure.source import listed
 from stagejit.devices import HOST, device_of, to_host
 from stagejit.eager.batcher import first_example
 from stagejit.eager.dynamic import Dynamic, Formula, NeedsFixedError, as_size, current, for_user, formula_of
+from stagejit.eager.graph_calls import call_on_tape
 from stagejit.eager.handle import local, read
 from stagejit.eager.interception import in_compiled_function, innermost, intercepting, running_tracer, under_vmap
-from stagejit.eager.tape import Var, new_var, owned, record
+from stagejit.eager.tape import Var, new_var, owned
 from stagejit.eager.tensor import Tensor, number_as, wrap
 from stagejit.ir.graph import Graph, with_sizes
-from stagejit.ir.interpreter import array_of, interpret
+from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import substitute
 from stagejit.ir.types import Shape, Type
@@ -53,7 +54,7 @@ _ACCEPTED_WHEN_ADAPTING = (
 
 def holds_for_any_gradients(traced: Traced) -> bool:
     """Whether the graph stays right if other operands require grad than when it was traced."""
-    calls_python = any(node.family is Family.OPAQUE for node in traced.graph.nodes)
+    calls_python = any(node.family is Family.CALL for node in traced.graph.nodes)
     return not calls_python and traced.unaccepted_effect(_ACCEPTED_WHEN_ADAPTING) is None
 
 
@@ -218,15 +219,7 @@ def _evaluate(graph: Graph, datas: Sequence[Any], sizes: tuple[Any, ...]) -> lis
     arrays = [np.asarray(to_host(innermost().concrete(data)), x.dtype) for data, x in zip(datas, graph.inputs)]
     sizes = current(sizes)
     with intercepting(None):
-        return interpret(graph, arrays, sizes)
-
-
-def call_on_tape(graph: Graph, inputs: Sequence[Var]) -> list[Var]:
-    known = dict(zip(graph.inputs, inputs))
-    for node in graph.nodes:
-        made = record(node.primitive, *[owned(array_of(x, known)) for x in node.operands], **node.attrs)
-        known.update(zip(node.outputs, made if node.family is Family.OPAQUE else (made,)))
-    return [owned(array_of(x, known)) for x in graph.outputs]
+        return evaluate_graph(graph, arrays, sizes)
 
 
 def _inline(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import compress, count
 from operator import itemgetter
 from typing import Any, NoReturn
 
@@ -10,8 +11,10 @@ from stagejit.closure.compiled_stage import CompiledStage, CompiledVariant
 from stagejit.closure.pull_back import pull_back
 from stagejit.eager.batcher import Batcher, Lane
 from stagejit.eager.context import TRACER
-from stagejit.eager.tape import Edge, TapeNode, Terms, Var, freed_error, new_var, next_order, owned, record
+from stagejit.eager.tape import Edge, MasksAtNode, TapeNode, Terms, Var, freed_error, new_var, next_order, owned, record
 from stagejit.ir.primitive import Apply
+from stagejit.ops.masking import Mask, Role
+from stagejit.stages.stage import MaskRequest
 
 _Pair = tuple[Any, Edge | None]  # the fields of a `Var`
 _has_edge = itemgetter(1)
@@ -23,7 +26,7 @@ class Closure(TapeNode):
     Its backward runs the next stage. In a recorded pass that run becomes a closure too, so any order is possible.
     """
 
-    __slots__ = ("compiled", "feeding", "saved", "sizes", "spent")
+    __slots__ = ("compiled", "feeding", "mask_paths", "saved", "sizes", "spent")
 
     # The next stage adds up the terms of a cotangent as it reads them, which saves a pass over memory. Each number of
     # terms needs its own variant of that stage, so the number is limited.
@@ -33,7 +36,7 @@ class Closure(TapeNode):
         self, compiled: CompiledStage, edges: Sequence[Edge | None], slots: Sequence[Any], sizes: tuple[int, ...]
     ) -> None:
         self.edges, self.order, self.sizes = edges, next_order(), sizes
-        self.compiled, self.feeding = compiled, compiled.stage.feeding
+        self.compiled, self.feeding, self.mask_paths = compiled, compiled.stage.feeding, compiled.stage.mask_paths
         self.saved: Sequence[Any] | None = compiled.pick_saved(slots)
         self.spent: set[Any] | None = None  # the independent parts of the stage that earlier passes have freed
 
@@ -44,20 +47,44 @@ class Closure(TapeNode):
             edges.append(None if index is None else (self, index))
         return edges
 
-    def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
+    def backward(
+        self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...], masks: Any = None
+    ) -> Sequence[Any]:
         compiled, saved = self.compiled, self.saved
         if saved is None or (self.spent and not self.spent.isdisjoint(map(compiled.stage.parts.get, terms))):
             # As on the eager tape, this is an error only if the pass has a gradient to compute here.
-            return pull_back(compiled, compiled.stage.saved, terms, needed, taps, _raise_freed)
+            return pull_back(compiled, compiled.stage.saved, terms, needed, taps, _raise_freed, None, masks)
         if ap is not record:
-            return pull_back(compiled, saved, terms, needed, taps, self._run_next)
+            return pull_back(compiled, saved, terms, needed, taps, self._run_next, None, masks)
         # In a recorded pass each value is a pair of its data and its edge. Only the gradients need to become `Var`s.
         saved = [*zip(saved, compiled.pick_saved(self.slot_edges()))]
         owned_terms = {}
         for output in terms:
             owned_terms[output] = map(owned, terms[output])
-        gradients = pull_back(compiled, saved, owned_terms, needed, taps, self._record_next, _has_edge)
+        gradients = pull_back(compiled, saved, owned_terms, needed, taps, self._record_next, _has_edge, masks)
         return [pair and new_var(pair) for pair in gradients]
+
+    def mask_steps(self) -> Iterable[tuple[Role, Edge, Iterable[Edge | None]]]:
+        for output, inputs in enumerate(self.mask_paths.inputs_reached):
+            role = Role.READS if output in self.mask_paths.read_outputs else Role.PASSES
+            yield role, (self, output), [self.edges[position] for position in inputs]
+
+    def takes_mask(self, output: int) -> bool:
+        return output not in self.mask_paths.dropping_outputs
+
+    def masked_backward(
+        self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...], masks: MasksAtNode
+    ) -> tuple[Sequence[Any], Sequence[Mask | None]]:
+        """Masks go into the next stage and come out of it as boolean arrays."""
+        wanted, read = (tuple(compress(count(), flags)) for flags in (masks.wanted, masks.read))
+        request = MaskRequest(tuple(sorted(masks.given)), wanted, read)
+        if not request.given and not request.wanted:
+            return super().masked_backward(ap, terms, needed, taps, masks)
+        arrays = [masks.given[output].spread(ap, terms[output][0].shape) for output in request.given]
+        answers = self.backward(ap, terms, needed, taps, (request, map(owned, arrays) if ap is record else arrays))
+        gradients = answers[: len(needed) + len(taps)]
+        found = {position: Mask(x) for position, x in zip(wanted, answers[len(gradients) :]) if x is not None}
+        return gradients, list(map(found.get, range(len(needed))))
 
     def _run_next(self, variant: CompiledVariant, arrays: Sequence[Any]) -> Sequence[Any]:
         if self.sizes or TRACER.get() is not None:

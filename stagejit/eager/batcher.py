@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from stagejit.eager.batched_function import apply_once_outside, backward_on_batch_or_each, call_on_whole_batches
-from stagejit.eager.batched_graphs import apply_batched
 from stagejit.eager.function_call import FunctionCall, is_traceable
 from stagejit.eager.function_node import Context, FunctionNode
 from stagejit.eager.handle import read
@@ -25,7 +24,7 @@ from stagejit.errors import GradientError, TracingError
 from stagejit.ir.graph import Value
 from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
 from stagejit.ir.types import Shape, Type
-from stagejit.ops.batching import Batch
+from stagejit.ops.batching import Batch, apply_batched
 
 
 class Lane:

@@ -1,114 +1,35 @@
-"""The graph node of a traceable `Function`: the identity on its results, whose derivative is the user's backward.
-
-Its operands are those results, then the `Function`'s inputs, then whatever else the backward reads.
-Only lowering removes it.
-"""
+"""Traces the backward of a traceable `Function` into a graph, which a `custom_gradient` node then holds."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Protocol
 
 import numpy as np
 
 from stagejit.eager.handle import read
 from stagejit.eager.tape import Var, record
-from stagejit.errors import TracingError, user_line
-from stagejit.ir.graph import GraphBuilder, Node, Value
-from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
+from stagejit.errors import TracingError
+from stagejit.ir.graph import Graph, GraphBuilder, Node, Value
+from stagejit.ir.primitive import Apply
 from stagejit.ir.types import Type
 from stagejit.ops.arithmetic import copy, stop_gradient
-from stagejit.ops.shaping import filled
+from stagejit.ops.calls import OFF_THE_TAPE, backward_attributes, custom_gradient
+from stagejit.stages.passes import inline_calls
 
 # A backward may apply its own `Function`, whose backward would then be traced without end.
 _DEEPEST_NESTING = 4
 _NESTING: ContextVar[int] = ContextVar("nested_backwards", default=0)
 
-# Ends the name of a node that marks a gradient as incomplete. In the name, it survives batching and saving.
-_OFF_THE_TAPE = ", which is off the tape"
-
-
-class Instruction(NamedTuple):
-    primitive: Primitive
-    operands: tuple[int, ...]
-    attrs: Attrs
-
-
-class TracedBackward(NamedTuple):
-    """A graph as nested tuples, so that whatever substitutes sizes in an attribute reaches into it.
-
-    Its values are numbered: the node's cotangents, its outputs, its operands, then what each instruction makes.
-    """
-
-    name: str
-    results: int
-    instructions: tuple[Instruction, ...] = ()
-    gradients: tuple[int | None, ...] = ()  # by the `Function`'s inputs
-
-    def __str__(self) -> str:
-        return self.name
-
-    def reads(self, operands: int) -> tuple[bool, tuple[bool, ...]]:
-        """As `Derivative.reads`."""
-        used = {*self.gradients, *(number for each in self.instructions for number in each.operands)}
-        first = 2 * self.results
-        return not used.isdisjoint(range(self.results, first)), tuple(first + at in used for at in range(operands))
-
-
-class _Derivative:
-    def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
-        return True, (True,) * len(needed)
-
-    def pull_back(
-        self,
-        ap: Apply,
-        cotangents: Sequence[Any],
-        outputs: Sequence[Any],
-        operands: Sequence[Any],
-        needed: Sequence[bool],
-        attrs: Attrs,
-    ) -> Sequence[Any]:
-        backward: TracedBackward = attrs["call"]
-        if backward.name.endswith(_OFF_THE_TAPE):
-            _, _, *sources = operands
-            if not any(needed[2:]):  # as in `jvp`. The result lacks the same terms, so it is marked in turn.
-                marked = ap(custom_gradient, cotangents[0], cotangents[0], *sources, call=backward)[0]
-                return [None, marked if needed[1] else None, *[None] * len(sources)]
-            warnings.warn(
-                f"{user_line()}: {backward.name}. This higher derivative treats that as a constant, and is wrong "
-                "unless it is one. Write the backward in tensor operations on the inputs and outputs, saved with "
-                "ctx.save_for_backward. If it is a constant, pass it as an argument; if a mask, keep it as booleans.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        values = [filled(ap, 0, Type(x.dtype, x.shape)) if g is None else g for g, x in zip(cotangents, operands)]
-        values += [*outputs, *operands]
-        for primitive, numbers, own in backward.instructions:
-            made = ap(primitive, *(values[number] for number in numbers), **own)
-            values += made if primitive.family is Family.OPAQUE else [made]
-        found = dict(enumerate(backward.gradients, backward.results))
-        return [values[n] if flag and (n := found.get(at)) is not None else None for at, flag in enumerate(needed)]
-
-
-custom_gradient = Primitive(
-    "custom_gradient",
-    Family.OPAQUE,
-    lambda *operands, call: tuple(x.type for x in operands[: call.results]),
-    lambda *arrays, call: arrays[: call.results],
-    _Derivative(),
-    cost=0,
-)
-
 
 def marked_incomplete(gradient: Var, sources: Sequence[Var], cause: str) -> Var:
     """`gradient`, which may depend on `sources` in a way that the tape lacks. To differentiate it by them warns."""
-    call = TracedBackward(cause + _OFF_THE_TAPE, results=1, gradients=(0,))
-    return record(custom_gradient, gradient, gradient, *sources, call=call)[0]
+    given = [Value(Type(x.dtype, x.shape)) for x in [*[gradient] * 4, *sources]]
+    attrs, _ = backward_attributes(cause + OFF_THE_TAPE, (), given, 1, given[:1])  # the cotangent passes unchanged
+    return record(custom_gradient, gradient, gradient, *sources, **attrs)[0]
 
 
-@runtime_checkable
 class GraphTracer(Apply, Protocol):
     """A tracer that builds a graph. `verify`'s builds none, and so runs every `Function` as Python."""
 
@@ -137,25 +58,6 @@ def _depends(nodes: Sequence[Node], sources: Sequence[Value]) -> set[Value]:
     return found
 
 
-def cut_out(
-    name: str, nodes: Sequence[Node], given: Sequence[Value], results: int, gradients: Sequence[Value | None]
-) -> tuple[TracedBackward, list[Value]]:
-    """The part of `nodes` that makes `gradients`, and the values besides those `given` that it reads."""
-    wanted, kept = dict.fromkeys(x for x in gradients if x is not None), []
-    for node in reversed(nodes):
-        if any(x in wanted for x in node.outputs):
-            kept.append(node)
-            wanted.update(dict.fromkeys(node.operands))
-    kept.reverse()
-    made = [x for node in kept for x in node.outputs]
-    known = {*given, *made}
-    others = [x for x in wanted if x not in known]
-    number = {x: at for at, x in enumerate([*given, *others, *made])}
-    instructions = tuple(Instruction(x.primitive, tuple(number[y] for y in x.operands), x.attrs) for x in kept)
-    numbers = tuple(None if x is None else number[x] for x in gradients)
-    return TracedBackward(name, results, instructions, numbers), others
-
-
 def with_backward(
     tracer: GraphTracer,
     name: str,
@@ -182,5 +84,9 @@ def with_backward(
         raise TracingError(f"{name}.backward reads a cotangent's value; use np.where, or remove @sj.traceable")
     if _effects(tracer) != effects:
         raise TracingError(f"{name}.backward updates a tensor or draws random numbers; remove @sj.traceable")
-    call, others = cut_out(name, nodes, [*stand_ins, *operands], len(results), gradients)
-    return tracer(custom_gradient, *operands, *others, call=call)
+    # A file can't hold a `call` within a backward, and staging would inline it anyway.
+    flat = inline_calls(Graph((), tuple(nodes), tuple(filter(None, gradients))))
+    renamed = dict(zip(filter(None, gradients), flat.outputs))
+    gradients = [x and renamed[x] for x in gradients]
+    attrs, others = backward_attributes(name, flat.nodes, [*stand_ins, *operands], len(results), gradients)
+    return tracer(custom_gradient, *operands, *others, **attrs)

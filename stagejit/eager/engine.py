@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.context import IN_BACKWARD, TRACER
-from stagejit.eager.masked import masked_backward, selecting_nodes, unmask
+from stagejit.eager.masked import PendingMasks, edges_leading_to_readers, masked_backward, unmask
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
 from stagejit.ir.interpreter import POOLED_ELEMENTS, evaluate
 from stagejit.ir.primitive import Apply
 from stagejit.ops.arithmetic import add, where
-from stagejit.ops.masking import Mask
 
 _order, _data = attrgetter("order"), attrgetter("data")
 
@@ -111,8 +110,8 @@ def _sweep(
     ap: Apply = record if create_graph else tracer or evaluate
     pending: dict[TapeNode, Terms] = {}
     found: dict[Edge, Any] = {}
-    masks: dict[TapeNode, Mask] = {}
-    selecting = selecting_nodes(nodes)
+    masks: PendingMasks = {}
+    read = edges_leading_to_readers(nodes)
     _accumulate(ap, pending, roots, cotangents if create_graph else map(_data, cotangents))
     for node in reversed(nodes):
         if node not in pending:
@@ -120,8 +119,9 @@ def _sweep(
         terms = pending.pop(node)
         taps = _take_wanted(ap, node, terms, wanted[node], found) if node in wanted else ()
         if node in leading:
-            if node.primitive is where or (masks and node in masks) or node in selecting:
-                gradients = masked_backward(ap, node, terms, leading[node], masks, pending, node in selecting)
+            starts_masks = node.primitive is where or node.mask_paths.starts_masks
+            if starts_masks or (masks and masks.get(node)) or (read and not read.isdisjoint(node.edges)):
+                gradients = masked_backward(ap, node, terms, leading[node], taps, masks, pending, read)
             else:
                 gradients = node.backward(ap, terms, leading[node], taps)
                 if masks:

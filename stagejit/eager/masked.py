@@ -1,21 +1,25 @@
-"""The step of a backward pass through `where`, and through the nodes that its masks reach."""
+"""Carries the masks of cotangents (`ops/masking.py`) from node to node in a backward pass."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from stagejit.eager.tape import PrimitiveNode, TapeNode, Terms
+from stagejit.eager.tape import Edge, MasksAtNode, TapeNode, Terms
 from stagejit.ir.primitive import Apply
-from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, reads_its_mask, selections, takes_masks, union
+from stagejit.ops.masking import Mask, Role, leading_to_readers, role_of, union
 
-_primitive = attrgetter("primitive")
+# The masks of the cotangents that are waiting at each node, by output. A cotangent without one covers every element.
+PendingMasks = dict[TapeNode, dict[int, Mask]]
+
+_primitive, _read_outputs = attrgetter("primitive"), attrgetter("mask_paths.read_outputs")
 
 
-def selecting_nodes(nodes: Sequence[TapeNode]) -> Collection[TapeNode]:
-    """Those that start a mask, besides `where`. The `nodes` are in order."""
-    if not any(reads_its_mask(each) for each in set(map(_primitive, nodes)) if each):  # as on most tapes
-        return ()
-    return selections((node.primitive, node, [edge[0] for edge in node.edges if edge]) for node in nodes)
+def edges_leading_to_readers(nodes: Sequence[TapeNode]) -> set[Edge | None]:
+    """The edges from which a mask can get back to a rule that reads it. The `nodes` are in order."""
+    roles = [role_of(each) for each in set(map(_primitive, nodes)) if each]
+    if Role.READS not in roles and not any(map(_read_outputs, nodes)):  # as on most tapes
+        return set()
+    return leading_to_readers(step for node in nodes for step in node.mask_steps())
 
 
 def masked_backward(
@@ -23,30 +27,34 @@ def masked_backward(
     node: TapeNode,
     terms: Terms,
     needed: tuple[bool, ...],
-    masks: dict[TapeNode, Mask],
-    pending: Collection[TapeNode],
-    is_selection: bool,
+    taps: tuple[int, ...],
+    masks: PendingMasks,
+    pending: dict[TapeNode, Terms],
+    read: set[Edge | None],
 ) -> Sequence[Any]:
-    """As `node.backward`. It moves the node's mask on to its operands, of which the `pending` ones have a cotangent."""
-    assert isinstance(node, PrimitiveNode)
-    primitive, mask, (operands, outputs) = node.primitive, masks.pop(node, None), node.saved_for(ap)
-    gradients = masked_pull_back(ap, primitive, mask, terms[0], outputs, operands, needed, node.attrs)
-    sources = [edge[0] if edge and gradient is not None else None for edge, gradient in zip(node.edges, gradients)]
-    wanted = [
-        bool(x and x.primitive and takes_masks(x.primitive) and (x in masks or x not in pending)) for x in sources
-    ]
-    found = operand_masks(ap, primitive, mask, terms[0][0].shape, operands, wanted, node.attrs, is_selection)
-    for position, (source, own) in enumerate(zip(sources, found)):
-        if source is not None:
-            if source in pending or source in sources[:position]:
-                own = union(ap, masks.pop(source, None), own)
-            if own is not None:
-                masks[source] = own
+    """As `node.backward`, and moves the node's masks on to its edges. `pending` has the cotangents so far."""
+
+    def wants_mask(source: TapeNode, output: int) -> bool:
+        """A cotangent that already has a term without a mask stays without one."""
+        return source.takes_mask(output) and (output in masks.get(source, ()) or output not in pending.get(source, ()))
+
+    wanted = [bool(edge and flag and wants_mask(*edge)) for edge, flag in zip(node.edges, needed)]
+    known = MasksAtNode(masks.pop(node, {}), wanted, [edge in read for edge in node.edges])
+    gradients, found = node.masked_backward(ap, terms, needed, taps, known)
+    reached = set()
+    for edge, gradient, mask in zip(node.edges, gradients, found):
+        if edge is not None and gradient is not None:
+            source, output = edge
+            if output in pending.get(source, ()) or edge in reached:
+                mask = union(ap, masks.get(source, {}).pop(output, None), mask)
+            if mask is not None:
+                masks.setdefault(source, {})[output] = mask
+            reached.add(edge)
     return gradients
 
 
-def unmask(node: TapeNode, gradients: Sequence[Any], masks: dict[TapeNode, Mask]) -> None:
-    """A node without a mask depends on all of each operand."""
+def unmask(node: TapeNode, gradients: Sequence[Any], masks: PendingMasks) -> None:
+    """For a node whose gradients have no masks, so that the sums which they join have none either."""
     for edge, gradient in zip(node.edges, gradients):
-        if edge and gradient is not None:
-            masks.pop(edge[0], None)
+        if edge and gradient is not None and edge[0] in masks:
+            masks[edge[0]].pop(edge[1], None)

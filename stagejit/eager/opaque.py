@@ -1,7 +1,7 @@
-"""The graph node that calls back into Python, on a private eager tape.
+"""The Python functions that `opaque` nodes call. Each call runs on a private eager tape.
 
-Its last output is that tape's handle. Its derivative is another opaque node, which takes the handle and
-runs a backward pass on the same tape, so one primitive serves every order.
+A node's last result is a handle on that tape. Its derivative is another such node, which takes the handle and runs a
+backward pass on the same tape.
 """
 
 from __future__ import annotations
@@ -20,9 +20,14 @@ from stagejit.eager.handle import read, read_in_mode
 from stagejit.eager.tape import TapeNode, Var, new_var, plain_apply, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import TracingError, UnsupportedError
-from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
+from stagejit.ir.layout import Span, along
+from stagejit.ir.primitive import Apply
 from stagejit.ir.types import TAPE, Type
 from stagejit.modes import Mode
+from stagejit.ops.batching import Flags, batched_type
+from stagejit.ops.calls import opaque
+from stagejit.ops.movement import concatenate, slice_
+from stagejit.ops.shaping import reshaped
 from stagejit.trees import flatten
 
 TRANSPOSING: ContextVar[bool] = ContextVar("transposing", default=False)
@@ -42,9 +47,36 @@ class PrivateTape(NamedTuple):
     results: Sequence[Var | None]
 
 
+def _leaf(array: np.ndarray, requires_grad: bool) -> Tensor:
+    return Tensor(array, requires_grad=requires_grad)  # a copy, since the array may be the user's
+
+
+def _private_start(array: np.ndarray, is_recorded: bool) -> Var:
+    """A copy on a private tape. It isn't a leaf, so a backward may write to it, as to any cotangent."""
+    return new_var((array.copy(), (TapeNode(()), 0) if is_recorded and array.dtype.kind == "f" else None))
+
+
+def _boxed(content: Any) -> np.ndarray:
+    handle = np.empty((), object)
+    handle[()] = content
+    return handle
+
+
+def _example(x: Var, index: int) -> Any:
+    if x.dtype == TAPE.dtype:
+        return x.data.item()[index]
+    return reshaped(record, record(slice_, x, window=along(x.shape, 0, Span(index, 1))), x.shape[1:])
+
+
+def _stacked(examples: Sequence[Var], type: Type) -> Var | None:
+    if type == TAPE:
+        return Var(_boxed(list(examples)), None)
+    return record(concatenate, *[reshaped(record, x, (1, *x.shape)) for x in examples], axis=0) if examples else None
+
+
 @dataclass(frozen=True, eq=False)
-class Callback:
-    """`run(arrays, recorded)` does the work."""
+class TapedCallback:
+    """The `Callback` of an opaque node. `run(arrays, is_recorded)` does the work, on a private tape."""
 
     name: str
     types: tuple[Type, ...]
@@ -53,80 +85,43 @@ class Callback:
     def __str__(self) -> str:
         return self.name
 
+    def __call__(self, arrays: Sequence[Any], is_recorded: bool) -> tuple[Any, ...]:
+        with tracing(None):
+            tape = self.run(arrays, is_recorded)
+        results = [np.zeros(t.shape, t.dtype) if x is None else x.data for x, t in zip(tape.results, self.types)]
+        if len(tape.results) != len(self.types) or [(x.dtype, x.shape) for x in results] != list(self.types):
+            expected = ", ".join(map(str, self.types))
+            raise TracingError(f"{self.name} must return what it did when it was traced: {expected}")
+        return (*results, _boxed(tape))
 
-def _leaf(array: np.ndarray, requires_grad: bool) -> Tensor:
-    return Tensor(array, requires_grad=requires_grad)  # a copy, since the array may be the user's
+    def is_recorded_by(self, ap: Apply) -> bool:
+        return ap is not plain_apply()
 
-
-def private_start(array: np.ndarray, recorded: bool) -> Var:
-    """A copy on a private tape. It isn't a leaf, so a backward may write to it, as to any cotangent."""
-    return new_var((array.copy(), (TapeNode(()), 0) if recorded and array.dtype.kind == "f" else None))
-
-
-def boxed(content: Any) -> np.ndarray:
-    handle = np.empty((), object)
-    handle[()] = content
-    return handle
-
-
-def check_supported(call: Callback, inplace: bool) -> None:
-    if inplace:
-        raise UnsupportedError(
-            f"inplace {call} not supported in compiled code or under vmap; work on a copy, or use @sj.traceable"
-        )
-
-
-def _evaluate(*arrays: np.ndarray, call: Callback, recorded: bool, inplace: bool) -> tuple[np.ndarray, ...]:
-    check_supported(call, inplace)
-    with tracing(None):
-        tape = call.run(arrays, recorded)
-    results = [np.zeros(t.shape, t.dtype) if x is None else x.data for x, t in zip(tape.results, call.types)]
-    if len(tape.results) != len(call.types) or [(x.dtype, x.shape) for x in results] != list(call.types):
-        expected = ", ".join(map(str, call.types))
-        raise TracingError(f"{call.name} must return what it did when it was traced: {expected}")
-    return (*results, boxed(tape))
-
-
-class _Derivative:
-    def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
-        return True, (True,) * len(needed)
-
-    def pull_back(
-        self,
-        ap: Apply,
-        cotangents: Sequence[Any],
-        outputs: Sequence[Any],
-        operands: Sequence[Any],
-        needed: Sequence[bool],
-        attrs: Attrs,
-    ) -> Sequence[Any]:
-        given = [index for index, cotangent in enumerate(cotangents) if cotangent is not None]
-        wanted = [index for index, flag in enumerate(needed) if flag]
-
+    def backward(self, seeded: Sequence[int], needed: Sequence[int], types: tuple[Type, ...]) -> TapedCallback:
         was_transposing = TRANSPOSING.get()  # a compiled `jvp` has long returned when this runs
 
-        def run(arrays: Sequence[np.ndarray], recorded: bool) -> PrivateTape:
+        def run(arrays: Sequence[np.ndarray], is_recorded: bool) -> PrivateTape:
             tape = arrays[0].item()
-            seeds = [private_start(array, recorded) for array in arrays[len(arrays) - len(given) :]]
-            ends = [tape.results[index] for index in given]
-            targets = [tape.operands[index].edge for index in wanted]
+            seeds = [_private_start(array, is_recorded) for array in arrays[len(arrays) - len(seeded) :]]
+            ends = [tape.results[index] for index in seeded]
+            targets = [tape.operands[index].edge for index in needed]
             roots = [(end.edge, seed) for end, seed in zip(ends, seeds) if end and end.edge]
             with transposable_backwards(was_transposing or TRANSPOSING.get()):
-                found = backpropagate(roots, set(filter(None, targets)), recorded, retain_graph=True)
+                found = backpropagate(roots, set(filter(None, targets)), is_recorded, retain_graph=True)
             return PrivateTape([None, *tape.operands, *seeds], [found.get(edge) for edge in targets])
 
-        types = tuple(Type(operands[index].dtype, operands[index].shape) for index in wanted)
-        call = Callback(f"{attrs['call']}.backward", types, run)
-        # The operands are passed only so that the next derivative can reach them.
-        arguments = outputs[-1], *operands, *(cotangents[i] for i in given)
-        made = ap(opaque, *arguments, call=call, recorded=ap is not plain_apply(), inplace=False)
-        gradients = dict(zip(wanted, made))
-        return [gradients.get(index) for index in range(len(needed))]
+        return TapedCallback(f"{self.name}.backward", types, run)
 
+    def batched(self, size: int, flags: Flags, is_recorded: bool) -> TapedCallback:
+        types = (*self.types, TAPE)
 
-opaque: Primitive = Primitive(
-    "opaque", Family.OPAQUE, lambda *operands, call, recorded, inplace: (*call.types, TAPE), _evaluate, _Derivative()
-)
+        def run(arrays: Sequence[np.ndarray], is_loop_recorded: bool) -> PrivateTape:
+            starts = [_private_start(x, is_loop_recorded) for x in arrays]
+            calls = ([_example(x, index) if flag else x for x, flag in zip(starts, flags)] for index in range(size))
+            results = [record(opaque, *operands, callback=self, recorded=is_recorded) for operands in calls]
+            return PrivateTape(starts, [_stacked([each[at] for each in results], x) for at, x in enumerate(types)])
+
+        return TapedCallback(f"vmap({self.name})", tuple(batched_type(x, size) for x in types), run)
 
 
 def trace_opaque(tracer: Tracing, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -160,9 +155,12 @@ def trace_opaque(tracer: Tracing, name: str, function: Callable[..., Any], args:
         leaves, sample = call(arrays, False)
         types = tuple(Type(x.dtype, x.shape) for x in tensors(sample))
     # `apply` returns an argument itself only if it was marked dirty.
-    inplace = any(x is leaf for x in (sample if isinstance(sample, tuple) else [sample]) for leaf in leaves)
+    if any(x is leaf for x in (sample if isinstance(sample, tuple) else [sample]) for leaf in leaves):
+        raise UnsupportedError(
+            f"inplace {name} not supported in compiled code or under vmap; work on a copy, or use @sj.traceable"
+        )
     anchor = [] if operands else [new_var((np.zeros(()), None))]  # `record` needs something to apply to
-    made = iter(record(opaque, *operands, *anchor, call=Callback(name, types, run), recorded=True, inplace=inplace))
+    made = iter(record(opaque, *operands, *anchor, callback=TapedCallback(name, types, run), recorded=True))
     if isinstance(sample, tuple):
         return tuple(wrap(next(made)) if isinstance(x, Tensor) else x for x in sample)
     return wrap(next(made)) if isinstance(sample, Tensor) else sample

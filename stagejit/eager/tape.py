@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from stagejit.ir.interpreter import evaluate
 from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
 from stagejit.ir.types import Shape, Type
 from stagejit.ops.arithmetic import overwrite, stop_gradient
+from stagejit.ops.masking import Mask, Role, masked_pull_back, operand_masks, role_of
+from stagejit.stages.masks import MaskPaths
 
 Edge = tuple["TapeNode", int]  # a node, and one of its outputs
 Terms = dict[int, list[Any]]  # for each output that has a cotangent, the terms that add up to it
@@ -50,12 +52,21 @@ new_type: Callable[[tuple[np.dtype, Shape]], Type] = partial(tuple.__new__, Type
 next_order = itertools.count().__next__
 
 
+class MasksAtNode(NamedTuple):
+    """What a backward pass knows about masks (`ops/masking.py`) when it comes to a node."""
+
+    given: dict[int, Mask]  # by output, for the cotangents that have one
+    wanted: Sequence[bool]  # for each edge, whether its gradient's mask is of use further back
+    read: Sequence[bool]  # for each edge, whether that mask will reach a rule that reads it
+
+
 class TapeNode:
     """A node is younger than its operands' nodes, so `order` sorts the tape."""
 
     __slots__ = ("edges", "order")
 
     primitive: Primitive | None = None
+    mask_paths = MaskPaths()  # only a node that stands for a whole graph has any
     most_terms = 1  # of one cotangent, that `backward` would rather add up itself
     feeding: frozenset[int] = frozenset()  # the outputs that other outputs are computed from
 
@@ -68,6 +79,20 @@ class TapeNode:
         Cotangents and gradients are `Var`s when `ap` is `record`, and plain data otherwise.
         """
         raise NotImplementedError
+
+    def mask_steps(self) -> Iterable[tuple[Role, Edge, Iterable[Edge | None]]]:
+        """For each output, what the node does with its mask, the output itself, and the edges that the mask reaches."""
+        return ()
+
+    def takes_mask(self, output: int) -> bool:
+        """Whether a mask on this output's cotangent could make a difference."""
+        return False
+
+    def masked_backward(
+        self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...], masks: MasksAtNode
+    ) -> tuple[Sequence[Any], Sequence[Mask | None]]:
+        """As `backward`, and also the mask of the gradient for each edge."""
+        return self.backward(ap, terms, needed, taps), [None] * len(needed)
 
     def release(self, terms: Terms) -> None:
         """Drops the saved values that a backward pass from these outputs has used."""
@@ -107,9 +132,9 @@ class PrimitiveNode(TapeNode):
     ) -> None:
         self.edges, self.order, self.primitive, self.attrs = edges, next_order(), primitive, attrs
         assert primitive.derivative is not None
-        keeps_outputs, kept = primitive.derivative.reads(tuple([edge is not None for edge in edges]))
+        keeps_outputs, kept = primitive.derivative.reads(tuple([edge is not None for edge in edges]), attrs)
         self.saves = keeps_outputs or True in kept
-        self.outputs = outputs if keeps_outputs else (None,)
+        self.outputs = outputs if keeps_outputs else (None,) * len(outputs)
         self.operands: Sequence[Any] | None = [
             (data.copy() if type(operand) is np.ndarray else data) if keep else new_type((data.dtype, data.shape))
             for operand, data, keep in zip(given, datas, kept)
@@ -122,6 +147,23 @@ class PrimitiveNode(TapeNode):
         cotangents = terms[0] if len(outputs) == 1 else [terms.get(at, [None])[0] for at in range(len(outputs))]
         assert derivative is not None
         return derivative.pull_back(ap, cotangents, outputs, operands, needed, self.attrs)
+
+    def mask_steps(self) -> Iterable[tuple[Role, Edge, Iterable[Edge | None]]]:
+        return [(role_of(self.primitive), (self, index), self.edges) for index in range(len(self.outputs))]
+
+    def takes_mask(self, output: int) -> bool:
+        return role_of(self.primitive) is not Role.DROPS
+
+    def masked_backward(
+        self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...], masks: MasksAtNode
+    ) -> tuple[Sequence[Any], Sequence[Mask | None]]:
+        primitive, attrs, (operands, outputs) = self.primitive, self.attrs, self.saved_for(ap)
+        cotangents = [terms[at][0] if at in terms else None for at in range(len(outputs))]
+        given = list(map(masks.given.get, range(len(outputs))))
+        gradients = masked_pull_back(ap, primitive, given, cotangents, outputs, operands, needed, attrs)
+        is_selection = True in masks.read and role_of(primitive) is Role.SELECTS
+        shape = getattr(cotangents[0], "shape", ())
+        return gradients, operand_masks(ap, primitive, given[0], shape, operands, masks.wanted, attrs, is_selection)
 
     def saved_for(self, ap: Apply) -> tuple[Sequence[Any], Sequence[Any]]:
         """The operands and the outputs, as the rules take them."""

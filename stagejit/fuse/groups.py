@@ -61,7 +61,7 @@ def _sums_rows(job: Job) -> bool:
 
 
 def _fuses(job: Job) -> bool:
-    return job.family not in (Family.CONTRACTION, Family.LIBRARY, Family.OPAQUE)
+    return job.family not in (Family.CONTRACTION, Family.LIBRARY, Family.CALL)
 
 
 def group_jobs(jobs: Jobs, fuse: bool = True) -> list[Group]:
@@ -106,7 +106,7 @@ def group_jobs(jobs: Jobs, fuse: bool = True) -> list[Group]:
 def fusion_groups(graph: Graph) -> list[list[Node]]:
     """A lowered graph's nodes as they run, for listings. A movement stands where it is first needed."""
     groups = [[job.node for job in group.jobs if job.node] for group in group_jobs(Jobs(graph))]
-    grouped = {node.output for nodes in groups for node in nodes}
+    grouped = {node.output for nodes in groups for node in nodes}  # nodes are known by their first result
     waiting = {node.output: node for node in graph.nodes if node.output not in grouped}
     order = {node.output: position for position, node in enumerate(graph.nodes)}
     listed: list[list[Node]] = []

@@ -17,13 +17,14 @@ from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.layout import Layout, Span, Window, whole, window_shape
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Shape
-from stagejit.ops.arithmetic import add
-from stagejit.ops.movement import transpose
 
 
 @dataclass(eq=False)
 class Job:
-    """Computes `node` into `target`; without a node, copies its one operand there."""
+    """Computes `node` into `target`; without a node, copies its one operand there.
+
+    A node with several results is never fused, and `target` is the place of its first one.
+    """
 
     node: Node | None
     shape: Shape  # of the loop that does it
@@ -33,23 +34,26 @@ class Job:
 
     @property
     def family(self) -> Family | None:
-        return self.node.family if self.node else None
+        """A node that runs in Python counts as a call, whatever it computes."""
+        if self.node is None:
+            return None
+        return Family.CALL if self.node.primitive.runs_in_python else self.node.family
 
     @property
     def reduced(self) -> tuple[int, ...]:
-        return self.node.attrs["axes"] if self.node and self.node.family is Family.REDUCTION else ()
+        return self.node.attrs["axes"] if self.node and self.family is Family.REDUCTION else ()
 
     @property
     def streamed(self) -> tuple[Value, ...]:
         """The operands of which each point of the loop reads its own element."""
-        if self.family in (Family.GATHER, Family.CONTRACTION, Family.LIBRARY, Family.OPAQUE):
+        if self.family in (Family.GATHER, Family.CONTRACTION, Family.LIBRARY, Family.CALL):
             return ()
         return self.operands[:1] if self.family is Family.SCATTER else self.operands
 
     @property
     def register(self) -> Value | None:
         """The value that it leaves in a register, for jobs in the same loop."""
-        return self.node.output if self.node and self.node.family in (Family.ELEMENTWISE, Family.GATHER) else None
+        return self.node.output if self.node and self.family in (Family.ELEMENTWISE, Family.GATHER) else None
 
 
 def _summed_products(graph: Graph) -> dict[Value, tuple[Value, bool]]:
@@ -64,8 +68,8 @@ def _summed_products(graph: Graph) -> dict[Value, tuple[Value, bool]]:
         if node.family is Family.CONTRACTION:
             products.add(node.output)
         elif all(x in products and uses[x] == 1 for x in node.operands):
-            flips = node.primitive is transpose and node.attrs["axes"] in ((1, 0), (0, 2, 1))
-            if flips or (node.primitive is add and node.operands[0].shape == node.operands[1].shape):
+            flips = node.primitive.body is Layout.transposed and node.attrs["axes"] in ((1, 0), (0, 2, 1))
+            if flips or (node.primitive.is_addition and node.operands[0].shape == node.operands[1].shape):
                 products.add(node.output)
                 inner.append((node, flips))
     roots: dict[Value, tuple[Value, bool]] = {}
@@ -130,7 +134,10 @@ class Jobs:
         output, first = node.output, node.operands[0]
         if output in self._roots and node.family is not Family.CONTRACTION:
             return
-        if node.family is Family.VIEW:
+        if node.primitive.runs_in_python:  # such a graph is only listed here; it runs as segments
+            targets = [self._new_view(each) for each in node.outputs]
+            self._append(Job(node, output.shape, node.operands, targets[0]))
+        elif node.family is Family.VIEW:
             buffer, layout = self.view(first)
             moved = node.primitive.body(layout, **node.attrs)
             self._views[output] = (
@@ -154,10 +161,11 @@ class Jobs:
             self._append(Job(node, first.shape, node.operands, target, follows=scatters))
         elif node.family is Family.LIBRARY:
             operands = tuple(x if self._is_dense(x) else self._dense_copy(x) for x in node.operands)
-            self._append(Job(node, output.shape, operands, self._new_view(output)))
-        else:
             targets = [self._new_view(each) for each in node.outputs]
-            self._append(Job(node, output.shape, node.operands, targets[0]))
+            if any(0 not in each.shape for each in node.outputs):
+                self.jobs.append(Job(node, output.shape, operands, targets[0]))
+        else:
+            self._append(Job(node, output.shape, node.operands, self._new_view(output)))
 
     def _assemble(self, node: Node) -> None:
         buffer, layout = self._new_view(node.output)

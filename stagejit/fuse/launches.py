@@ -14,7 +14,7 @@ from stagejit.ops.library import CORE_AXES
 
 
 def launches(graph: Graph, fuse: bool) -> list[Launch]:
-    """The work of a lowered graph that has no opaque nodes, in order."""
+    """The work of a lowered graph in which nothing runs in Python, in order."""
     jobs = Jobs(graph)
     return [_launch(jobs, group) for group in group_jobs(jobs, fuse)]
 
@@ -28,11 +28,12 @@ def _launch(jobs: Jobs, group: Group) -> Launch:
 
 def _routine(jobs: Jobs, job: Job) -> Routine:
     assert job.node is not None
-    name, views = job.node.primitive.body, [job.target, *map(jobs.view, job.operands)]
+    name, views = job.node.primitive.body, [*map(jobs.view, job.node.outputs), *map(jobs.view, job.operands)]
     batch = job.operands[0].shape[: -CORE_AXES[name]]
     cores = tuple(view.layout.shape[len(batch) :] for view in views)
     operands = tuple(Access(x.buffer, (math.prod(core),), x.layout.offset) for x, core in zip(views, cores))
-    return Routine((math.prod(batch),), operands, (Store(0, 0),), (), name, cores, job.node.attrs)
+    stores = tuple(Store(position, 0) for position in range(len(job.node.outputs)))
+    return Routine((math.prod(batch),), operands, stores, (), name, cores, job.node.attrs)
 
 
 def _product(jobs: Jobs, job: Job) -> Product:

@@ -123,7 +123,7 @@ class Product(Launch):
 
 @dataclass(frozen=True, eq=False)
 class Routine(Launch):
-    """A library call. Its one axis is the batch, and its operands are the result and then the arguments.
+    """A library call. Its one axis is the batch, and its operands are the results and then the arguments.
 
     Each operand is dense from its offset on, with `shape + core` as its shape.
     """
@@ -131,6 +131,10 @@ class Routine(Launch):
     name: str
     cores: tuple[Shape, ...]
     attrs: Attrs
+
+    @property
+    def argument_cores(self) -> tuple[Shape, ...]:
+        return self.cores[len(self.stores) :]
 
     def footprint(self, access: Access) -> int:
         return estimate(self.points * access.strides[0] or access.buffer.size) * access.buffer.dtype.itemsize

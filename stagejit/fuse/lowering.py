@@ -2,37 +2,47 @@
 
 import math
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Sequence
+from typing import Any
 
-from stagejit.eager.custom_gradient import custom_gradient
-from stagejit.ir.graph import Graph, Value
-from stagejit.ir.layout import Window, window_shape
-from stagejit.ir.primitive import Family
+from stagejit.ir.graph import Graph, GraphBuilder, Node, Value
+from stagejit.ir.layout import Layout, Window, window_shape
+from stagejit.ir.primitive import Attrs, Family, Primitive
 from stagejit.ir.sizes import estimate
-from stagejit.ops.movement import slice_, window_of_repeats
-from stagejit.stages.passes import Simplifier, remove_dead_code, simplify
+from stagejit.ops.movement import sliced, window_of_repeats
+from stagejit.stages.passes import Simplifier, inline_calls, remove_dead_code, simplify
 
 
 def lower(graph: Graph, optimize: bool) -> Graph:
-    graph = remove_identities(graph)
+    """The graph that a back end compiles."""
+    graph = apply_lowerings(inline_calls(graph))
     if not optimize:
         return remove_dead_code(graph)
-    return push_slices(simplify(graph, pinned=(), sources=()))
+    graph = simplify(graph, pinned=(), sources=())
+    return push_slices(graph)
 
 
-def remove_identities(graph: Graph) -> Graph:
-    """Drops the nodes that only steer gradients, such as `stop_gradient`. Their bodies pick an operand."""
-    renamed: dict[Value, Value] = {}
-    nodes = []
-    for node in graph.nodes:
-        operands = tuple([renamed.get(x, x) for x in node.operands])
-        if node.primitive is custom_gradient:
-            renamed.update(zip(node.outputs, operands))
-        elif node.primitive.cost == 0:
-            renamed[node.output] = node.primitive.body(None, *operands)
-        else:
-            nodes.append(node._replace(operands=operands))
-    return replace(graph, nodes=tuple(nodes), outputs=tuple(renamed.get(x, x) for x in graph.outputs))
+class _Lowerer(GraphBuilder):
+    def emit(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
+        if primitive.lowering:
+            return primitive.lowering(self, *operands, **attrs)
+        return super().emit(primitive, operands, attrs)
+
+    def copy(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        if node.primitive.lowering:
+            return super().copy(node, operands)
+        self.nodes.append(node._replace(operands=tuple(operands)))  # keeping its results saves inferring their types
+        return node.outputs
+
+
+def apply_lowerings(graph: Graph) -> Graph:
+    """Replaces each primitive that has a `lowering`. Most only steer gradients, as `stop_gradient` does, and vanish."""
+    builder = _Lowerer(graph.stage, graph.inputs)
+    return builder.finish(builder.inline(graph, graph.inputs))
+
+
+def _takes_window(node: Node) -> bool:
+    return node.primitive.body is Layout.sliced
 
 
 def _only_sliced(graph: Graph) -> dict[Value, list[Window]]:
@@ -43,10 +53,11 @@ def _only_sliced(graph: Graph) -> dict[Value, list[Window]]:
     for node in reversed(graph.nodes):
         output = node.output
         # An empty window can't be pushed: a repeated operand would give its one element to it.
-        if node.primitive is slice_ and output.type.size:
+        if _takes_window(node) and output.type.size:
             windows[node.operands[0]][node.attrs["window"]] = None
         elif (
             node.family is Family.ELEMENTWISE
+            and not node.primitive.runs_in_python
             and output not in used_whole
             and estimate(sum(math.prod(window_shape(each)) for each in windows[output])) <= estimate(output.type.size)
         ):
@@ -67,23 +78,23 @@ def push_slices(graph: Graph) -> Graph:
     if not pushed:
         return graph
     builder = Simplifier(graph)
-    renamed: dict[Value, Value] = {}
-    parts: dict[tuple[Value, Window], Value] = {}
 
-    def part(value: Value, window: Window, of: Value) -> Value:
+    def part(value: Value, copied: Any, window: Window, of: Value) -> Value:
         if value in pushed:
-            return parts[value, window]
-        own = window if value.shape == of.shape else window_of_repeats(window, value.shape)
-        return builder(slice_, renamed.get(value, value), window=own)
+            return copied[window]
+        return sliced(builder, copied, window if value.shape == of.shape else window_of_repeats(window, value.shape))
 
-    for node in graph.nodes:
+    def step(node: Node, operands: list[Any]) -> Sequence[Any]:
+        """A value that is only ever sliced becomes a dict, which has its part for each window."""
         if node.output in pushed:
-            builder.origin = node.origin
+            parts = {}
             for window in pushed[node.output]:
-                operands = tuple(part(x, window, node.output) for x in node.operands)
-                parts[node.output, window] = builder.emit(node.primitive, operands, node.attrs)
-        elif node.primitive is slice_ and node.operands[0] in pushed:
-            renamed[node.output] = parts[node.operands[0], node.attrs["window"]]
-        else:
-            builder.copy(node, renamed)
-    return remove_dead_code(builder.finish([renamed.get(x, x) for x in graph.outputs]))
+                builder.origin = node.origin
+                taken = [part(x, copied, window, node.output) for x, copied in zip(node.operands, operands)]
+                (parts[window],) = builder.copy(node, taken)
+            return [parts]
+        if _takes_window(node) and node.operands[0] in pushed:
+            return [operands[0][node.attrs["window"]]]
+        return builder.copy(node, operands)
+
+    return remove_dead_code(builder.finish(builder.inline(graph, graph.inputs, step)))

@@ -26,7 +26,6 @@ from stagejit.closure.pull_back import pull_back
 from stagejit.errors import UnsupportedError
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph, GraphBuilder, Value
-from stagejit.ir.primitive import Family
 from stagejit.ir.types import FLOAT64, Type
 from stagejit.ops.arithmetic import copy
 from stagejit.ops.shaping import filled
@@ -37,13 +36,6 @@ from stagejit.stages.stage import Options, Stage
 Positions = tuple[int, ...]
 # For each enclosing `jax.vmap`, outermost first, which inputs it maps. Their batch axes come first, in that order.
 Batches = tuple[tuple[bool, ...], ...]
-
-
-def inline(builder: GraphBuilder, graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-    renamed = dict(zip(graph.inputs, inputs))
-    for node in graph.nodes:
-        builder.copy(node, renamed)
-    return [renamed.get(x, x) for x in graph.outputs]
 
 
 class DifferentiableGraph:
@@ -78,8 +70,10 @@ class DifferentiableGraph:
     def lowered(self) -> Graph:
         graph = lower(self.graph, optimize=True)
         for node in graph.nodes:
-            if node.family is Family.OPAQUE:
-                raise UnsupportedError(f"to_jax can't hand JAX {node.attrs['call']}, which runs as Python")
+            if node.primitive.runs_in_python:
+                raise UnsupportedError(
+                    f"to_jax can't hand JAX {node.attrs.get('callback', node.primitive)}, which runs as Python"
+                )
         return graph
 
     @cached_property
@@ -87,7 +81,7 @@ class DifferentiableGraph:
         builder = GraphBuilder()
         inputs = [builder.input(x.type) for x in self.graph.inputs]
         # JAX gives each output its own cotangent, so each must be a distinct value, even if it repeats another.
-        graph = builder.finish([builder(copy, x) for x in inline(builder, self.graph, inputs)])
+        graph = builder.finish([builder(copy, x) for x in builder.inline(self.graph, inputs)])
         return CompiledStage(Stage(graph, [x.dtype.kind == "f" for x in inputs], Options()))
 
     def _pull_back(self, seeded: Positions, needed: Positions) -> tuple[DifferentiableGraph, Positions]:
@@ -99,11 +93,11 @@ class DifferentiableGraph:
         stage, builder = self._compiled.stage, GraphBuilder()
         inputs = [builder.input(x.type) for x in stage.graph.inputs]
         terms = {stage.results[at] - len(inputs): [builder.input(self.types[at])] for at in seeded}
-        saved = self._compiled.pick_saved([*inputs, *inline(builder, stage.graph, inputs)])
+        saved = self._compiled.pick_saved([*inputs, *builder.inline(stage.graph, inputs)])
         wanted = tuple(at in needed for at in range(len(inputs)))
 
         def run(variant: CompiledVariant, operands: Sequence[Value]) -> Sequence[Value]:
-            return inline(builder, variant.compiled.stage.graph, operands)
+            return builder.inline(variant.compiled.stage.graph, operands)
 
         # JAX may differentiate the result by any cotangent, so the pass counts as recorded.
         found = pull_back(self._compiled, saved, terms, wanted, (), run, requires_grad=lambda _: True)
@@ -176,7 +170,7 @@ class _Tangents(DifferentiableGraph):
         if not (used.isdisjoint(forward.graph.inputs[count : cotangents.stop]) and cut.isdisjoint(carried)):
             raise UnsupportedError("forward mode needs each Function's backward to be linear in its cotangents")
         zeros = [filled(builder, 0, type) for type in self.types]
-        found = dict(zip(given, inline(builder, forward.graph, [*inputs, *zeros, *(tangents[at] for at in by)])))
+        found = dict(zip(given, builder.inline(forward.graph, [*inputs, *zeros, *(tangents[at] for at in by)])))
         return remove_dead_code(builder.finish([found.get(at, zero) for at, zero in zip(cotangents, zeros)]))
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, with_typed_numbers
 from stagejit.ir.printer import listing
-from stagejit.ir.sizes import Size, substitute
+from stagejit.ir.sizes import HoldsSizes, Size, substitute, symbols_in
 from stagejit.ir.types import Type
+from stagejit.ir.walk import Interpreter, Step
 
 
 class Value:
@@ -52,6 +54,8 @@ class Origin(NamedTuple):
 
 
 class Node(NamedTuple):
+    """One application of a primitive. It has any number of results, and an attribute may be a whole graph."""
+
     primitive: Primitive
     operands: tuple[Value, ...]
     attrs: Attrs
@@ -60,6 +64,7 @@ class Node(NamedTuple):
 
     @property
     def output(self) -> Value:
+        """The first result, which for most primitives is the only one."""
         return self.outputs[0]
 
     @property
@@ -68,8 +73,12 @@ class Node(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Graph:
-    """A pure function. Nodes come in an order in which they can run."""
+class Graph(HoldsSizes):
+    """A pure function. Nodes come in an order in which they can run.
+
+    A graph that is an attribute of a node reads only its own inputs and constants. It shares the symbols of the graph
+    around it.
+    """
 
     inputs: tuple[Value, ...]
     nodes: tuple[Node, ...]
@@ -78,6 +87,14 @@ class Graph:
 
     def __str__(self) -> str:
         return listing(self)
+
+    @cached_property
+    def symbols(self) -> frozenset[int]:
+        shapes = tuple(value.shape for value in self.inputs)
+        return frozenset(symbols_in((shapes, tuple(node.attrs for node in self.nodes))))
+
+    def with_sizes(self, sizes: Sequence[Any]) -> Graph:
+        return with_sizes(self, sizes)
 
 
 class Rewriter(Apply, Protocol):
@@ -106,18 +123,20 @@ class GraphBuilder:
         return self.emit(primitive, operands, attrs)
 
     def emit(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
-        """The new node's output, or for an opaque node the tuple of them."""
-        inferred = primitive.infer(*operands, **attrs)
-        several = primitive.family is Family.OPAQUE
-        outputs = tuple([Value(type, self.stage) for type in (inferred if several else (inferred,))])
+        """Appends a node, and gives its result, or the tuple of them if the primitive has several."""
+        types = primitive.results(primitive.infer(*operands, **attrs))
+        outputs = tuple([Value(type, self.stage) for type in types])
         self.nodes.append(Node(primitive, operands, attrs, outputs, self.origin))
-        return outputs if several else outputs[0]
+        return outputs if primitive.has_several_results else outputs[0]
 
-    def copy(self, node: Node, renamed: dict[Value, Value]) -> None:
-        """Applies `node` to the new names of its operands, and notes those of its outputs."""
+    def copy(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        """Applies a node of another graph to these operands, and gives the new results."""
         self.origin = node.origin
-        made = self.emit(node.primitive, tuple([renamed.get(x, x) for x in node.operands]), node.attrs)
-        renamed.update(zip(node.outputs, made if node.family is Family.OPAQUE else (made,)))
+        return node.primitive.results(self.emit(node.primitive, tuple(operands), node.attrs))
+
+    def inline(self, graph: Graph, inputs: Iterable[Value], step: Step | None = None) -> list[Value]:
+        """Applies `graph` to values of this builder, and gives its outputs. A pass replaces `copy` by its `step`."""
+        return Interpreter(step or self.copy, constant=lambda value: value).run(graph, inputs)
 
     def finish(self, outputs: Sequence[Value]) -> Graph:
         return Graph(tuple(self.inputs), tuple(self.nodes), tuple(outputs), self.stage)
@@ -126,14 +145,14 @@ class GraphBuilder:
 def with_sizes(graph: Graph, sizes: Sequence[Any]) -> Graph:
     """`graph` with each symbol replaced by its item of `sizes`."""
     builder = GraphBuilder(graph.stage)
-    renamed = {
-        value: builder.input(substitute(value.type, sizes) if value.shape else value.type) for value in graph.inputs
-    }
-    for node in graph.nodes:
-        builder.copy(node._replace(attrs=substitute(node.attrs, sizes)), renamed)
-    return builder.finish([renamed.get(value, value) for value in graph.outputs])
+    inputs = [builder.input(substitute(value.type, sizes) if value.shape else value.type) for value in graph.inputs]
+
+    def step(node: Node, operands: list[Value]) -> Sequence[Value]:
+        return builder.copy(node._replace(attrs=substitute(node.attrs, sizes)), operands)
+
+    return builder.finish(builder.inline(graph, inputs, step))
 
 
 def is_symbolic(graph: Graph) -> bool:
-    values = [*graph.inputs, *(node.output for node in graph.nodes)]
+    values = [*graph.inputs, *(x for node in graph.nodes for x in node.outputs)]
     return any(isinstance(size, Size) for value in values for size in value.shape)

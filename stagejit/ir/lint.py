@@ -2,7 +2,6 @@
 
 from stagejit.errors import LintError
 from stagejit.ir.graph import Constant, Graph, Value
-from stagejit.ir.primitive import Family
 
 
 def lint(graph: Graph) -> None:
@@ -30,9 +29,15 @@ def lint(graph: Graph) -> None:
             inferred = node.primitive.infer(*node.operands, **node.attrs)
         except (TypeError, ValueError, IndexError) as error:
             raise LintError(f"{where} is ill-typed: {error}") from error
-        expected = tuple(inferred) if node.family is Family.OPAQUE else (inferred,)
+        expected = tuple(node.primitive.results(inferred))
         if tuple(output.type for output in node.outputs) != expected:
             raise LintError(f"{where} should give {', '.join(map(str, expected))}")
+        for name, attribute in node.attrs.items():
+            if isinstance(attribute, Graph):
+                try:
+                    lint(attribute)
+                except LintError as error:
+                    raise LintError(f"in the {name} of {where}, {error}") from None
         for output in node.outputs:
             define(output, where)
     for position, value in enumerate(graph.outputs):

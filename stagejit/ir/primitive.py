@@ -5,9 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+
+from stagejit.ir.expressions import Expression, as_rule
 
 Attrs = Mapping[str, Any]
 
@@ -23,23 +26,28 @@ class Family(enum.Enum):
     GATHER = enum.auto()
     SCATTER = enum.auto()
     LIBRARY = enum.auto()  # a routine on the trailing axes of its operands; the leading axes are a batch
-    OPAQUE = enum.auto()  # runs in Python, and has several outputs
+    CALL = enum.auto()  # holds a graph or a Python function as an attribute
 
 
 class Apply(Protocol):
-    """All that a rule sees. Its values are arrays, taped arrays or graph values, with `.shape` and `.dtype`.
+    """Applies a primitive, and gives its result, or a tuple if it has several.
 
-    A Python number may stand for an elementwise operand, and takes the dtype of the last that has one.
+    Rules are written against this interface, so one rule runs on arrays, on the tape and on a graph builder. All that
+    a rule may ask of a value is its `.shape` and `.dtype`. A Python number may stand for an operand of an elementwise
+    primitive, and takes the dtype of the last operand that has one.
     """
 
     def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any: ...
 
 
 class Derivative(Protocol):
-    """Maps the cotangents of the outputs to those of the operands; None is an absent cotangent."""
+    """Maps the cotangents of a node's results to those of its operands. None is an absent cotangent.
 
-    def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
-        """Whether the outputs, and which operands, must be kept. The others are passed as their `Type`."""
+    `needed` has one flag for each operand, which says whether its gradient is wanted.
+    """
+
+    def reads(self, needed: tuple[bool, ...], attrs: Attrs) -> tuple[bool, tuple[bool, ...]]:
+        """Whether `pull_back` reads the results, and which operands it reads. It gets the others as their `Type`."""
 
     def pull_back(
         self,
@@ -53,18 +61,28 @@ class Derivative(Protocol):
 
 
 class Rules:
-    """A derivative given as one `rule(ap, g, out, *operands, **attrs)` for each operand.
+    """A derivative that is given as one rule for each operand, or None for an operand that has no gradient.
 
-    A parameter whose name starts with an underscore is not kept for the backward pass: the rule may
-    use only its shape and dtype. `fit(ap, gradient, shape)` gives a gradient its operand's shape.
+    A rule takes the cotangent `g`, the result `out` and the operands, and gives one operand's gradient. For a
+    primitive with several results, `g` and `out` are tuples, and an absent cotangent is None. It has two forms:
+
+    - `rule(g, out, *operands)` is a formula, written with operators and calls of primitives: `g / (2 * out)`.
+    - `rule(ap, g, out, *operands, **attrs)` applies primitives through `ap`, and may depend on shapes and attributes.
+
+    A parameter whose name starts with an underscore is not saved for the backward pass, so the rule may use only its
+    shape and dtype. `fit(ap, gradient, shape)` sums a gradient down to the shape of an operand that was broadcast.
     """
 
     def __init__(self, *rules: Callable[..., Any] | None, fit: Callable[..., Any] | None = None) -> None:
-        self.rules, self.fit = rules, fit
-        self._numbered = [(position, rule) for position, rule in enumerate(rules) if rule]
+        self._declared, self.fit = rules, fit
         self._reads: dict[tuple[bool, ...], tuple[bool, tuple[bool, ...]]] = {}
 
-    def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
+    @cached_property
+    def rules(self) -> tuple[Callable[..., Any] | None, ...]:
+        """All in the second form. A formula is translated on first use, since it may name later primitives."""
+        return tuple(rule and as_rule(rule, PRIMITIVES) for rule in self._declared)
+
+    def reads(self, needed: tuple[bool, ...], attrs: Attrs) -> tuple[bool, tuple[bool, ...]]:
         if needed not in self._reads:
             names = [rule.__code__.co_varnames[2:] for rule, wanted in zip(self.rules, needed) if rule and wanted]
             kept = [any(not each[i].startswith("_") for each in names) for i in range(1 + len(needed))]
@@ -80,11 +98,12 @@ class Rules:
         needed: Sequence[bool],
         attrs: Attrs,
     ) -> Sequence[Any]:
+        g, out = (cotangents[0], outputs[0]) if len(cotangents) == 1 else (tuple(cotangents), tuple(outputs))
         gradients = [None] * len(needed)
-        for position, rule in self._numbered:
-            if needed[position]:
-                gradient = rule(ap, cotangents[0], outputs[0], *operands, **attrs)
-                if self.fit and gradient.shape != operands[position].shape:
+        for position, rule in enumerate(self.rules):
+            if needed[position] and rule:
+                gradient = rule(ap, g, out, *operands, **attrs)
+                if self.fit and gradient is not None and gradient.shape != operands[position].shape:
                     gradient = self.fit(ap, gradient, operands[position].shape)
                 gradients[position] = gradient
         return gradients
@@ -105,16 +124,25 @@ class Example:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Primitive:
-    """Everything that is known about one operation.
+    """Everything that is known about one operation. Passes ask for these properties, and never for its name.
 
-    infer: the result's `Type` from the operands and attributes; raises where they don't fit.
-    evaluate: the result, by NumPy; with `takes_out`, into the array `out` if one is given.
+    infer: `(*operands, **attrs)` gives the result's `Type`, and raises where the operands don't fit.
+    evaluate: computes the result with NumPy; with `takes_out`, into the array `out` if one is given.
     derivative: None where no gradient flows.
-    body: by family, the scalar body `(builder, *scalars, **attrs)`, the instruction that combines
-        two elements, a view's `(layout, **attrs) -> layout`, an assembly's `(*operands, **attrs) -> windows`,
-        or a library call's routine by name.
+    body: what a back end needs, which depends on the family. Elementwise: the scalar code
+        `(builder, *scalars, **attrs)`. Reduction and scatter: the instruction that combines two elements. View:
+        `(layout, **attrs) -> layout`. Assembly: `(*operands, **attrs) -> windows`. Library: the routine's name.
     cost: instructions for each element.
     rewrite: `(rewriter, *operands, **attrs)` gives an equal and simpler value, or None.
+    examples: the calls from which its tests are generated.
+    has_several_results: `infer`, `evaluate` and `lowering` give a tuple, with one item for each result.
+    runs_in_python: no back end compiles it. A stage returns to Python, and calls `evaluate`.
+    is_addition: it adds its two operands, so a matrix product may accumulate straight into its result.
+    lowering: `(ap, *operands, **attrs)` gives the same values through other primitives, or picks an operand. It
+        replaces the node after derivatives have been taken, so such a primitive needs no `body`.
+    inlined: `(**attrs)` gives a graph with the same values and derivatives, which replaces the node before staging.
+    batching: `(batch, operands, flags, attrs)` applies it to a whole batch, in place of its family's rule.
+    pruned: `(used, attrs)` gives attributes under which it skips the work for results that aren't `used`.
     """
 
     name: str
@@ -128,12 +156,27 @@ class Primitive:
     commutative: bool = False
     takes_out: bool = False
     examples: tuple[Example, ...] = ()
+    has_several_results: bool = False
+    runs_in_python: bool = False
+    is_addition: bool = False
+    lowering: Callable[..., Any] | None = None
+    inlined: Callable[..., Any] | None = None
+    batching: Callable[..., Any] | None = None
+    pruned: Callable[[Sequence[bool], Attrs], Attrs] | None = None
 
     def __post_init__(self) -> None:
         PRIMITIVES.setdefault(self.name, self)
 
     def __repr__(self) -> str:
         return self.name
+
+    def __call__(self, *operands: Any, **attrs: Any) -> Any:
+        """Applies the primitive within a rule that is written as a formula."""
+        return Expression(self, operands, attrs)
+
+    def results(self, returned: Any) -> Sequence[Any]:
+        """What an `Apply` returned for this primitive, as a sequence with one item for each result."""
+        return returned if self.has_several_results else (returned,)
 
 
 PRIMITIVES: dict[str, Primitive] = {}

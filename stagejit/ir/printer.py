@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from textwrap import indent
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+
+from stagejit.ir.sizes import HoldsSizes
 
 if TYPE_CHECKING:
     from stagejit.ir.graph import Graph, Node, Value
@@ -27,9 +30,19 @@ class Printer:
         return ", ".join(map(self.name, values)) or "none"
 
     def node(self, node: Node) -> str:
-        arguments = [*map(self.name, node.operands), *(f"{k}={_attribute(v)}" for k, v in node.attrs.items())]
+        """One line, and below it each graph that the node holds."""
+        graphs = {name: value for name, value in node.attrs.items() if isinstance(value, HoldsSizes)}
+        plain = [f"{name}={_attribute(value)}" for name, value in node.attrs.items() if name not in graphs]
+        arguments = ", ".join([*map(self.name, node.operands), *plain])
         scope = f"  # {node.origin.scope}" if node.origin.scope else ""
-        return f"{self.typed(node.outputs)} = {node.primitive.name}({', '.join(arguments)}){scope}"
+        lines = [f"{self.typed(node.outputs)} = {node.primitive.name}({arguments}){scope}"]
+        for name, graph in graphs.items():
+            lines += [f"    {name}:", indent(self.graph(cast("Graph", graph)), " " * 6)]
+        return "\n".join(lines)
+
+    def graph(self, graph: Graph) -> str:
+        lines = [f"inputs: {self.typed(graph.inputs)}", *map(self.node, graph.nodes)]
+        return "\n".join([*lines, f"outputs: {self.names(graph.outputs)}"])
 
 
 def _attribute(value: Any) -> str:
@@ -37,6 +50,4 @@ def _attribute(value: Any) -> str:
 
 
 def listing(graph: Graph) -> str:
-    printer = Printer()
-    lines = [f"inputs: {printer.typed(graph.inputs)}", *map(printer.node, graph.nodes)]
-    return "\n".join([*lines, f"outputs: {printer.names(graph.outputs)}"])
+    return Printer().graph(graph)

@@ -223,6 +223,17 @@ def exact_quotient(dividend: Any, divisor: Any) -> Any:
     return quotient
 
 
+class HoldsSizes:
+    """An object that `substitute` and `symbols_in` look into, such as a graph that is a node's attribute."""
+
+    @property
+    def symbols(self) -> frozenset[int]:
+        raise NotImplementedError
+
+    def with_sizes(self, sizes: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+
 def substitute(value: Any, sizes: Sequence[Any]) -> Any:
     """`value`, which may nest in tuples and dicts, with each symbol replaced by its item of `sizes`."""
     if isinstance(value, Size):
@@ -233,12 +244,16 @@ def substitute(value: Any, sizes: Sequence[Any]) -> Any:
         return substitute(value.dividend, sizes) // value.divisor
     if isinstance(value, tuple):
         return tuple.__new__(type(value), [substitute(item, sizes) for item in value])
+    if isinstance(value, HoldsSizes):
+        return value.with_sizes(sizes) if value.symbols else value
     return {key: substitute(item, sizes) for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def symbols_in(value: Any) -> set[int]:
     if isinstance(value, Symbol):
         return {value.number}
+    if isinstance(value, HoldsSizes):
+        return set(value.symbols)
     items = value.terms if isinstance(value, Size) else value.values() if isinstance(value, dict) else value
     return set().union(*map(symbols_in, items)) if isinstance(value, Size | tuple | dict) else set()
 

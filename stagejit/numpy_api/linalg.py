@@ -69,8 +69,8 @@ def _det(a: Tensor) -> Tensor:
 
 @implements(np.linalg.slogdet)
 def _slogdet(a: Tensor) -> Any:
-    both = record(ops.slogdet, _matrices(a))
-    return _SlogdetResult(wrap(record(stop_gradient, both))[..., 0].copy(), wrap(both)[..., 1].copy())
+    sign, logarithm = record(ops.slogdet, _matrices(a))
+    return _SlogdetResult(wrap(record(stop_gradient, sign)), wrap(logarithm))
 
 
 @implements(np.linalg.cholesky)
@@ -93,10 +93,7 @@ def _eigvalsh(a: Tensor, UPLO: str = "L") -> Tensor:
 
 @implements(np.linalg.eigh)
 def _eigh(a: Tensor, UPLO: str = "L") -> Any:
-    primitive, x = eigen.eigh_upper if _is_upper(UPLO) else eigen.eigh, _matrices(a)
-    packed = record(primitive, x)
-    values = _eigvalsh(a, UPLO) if x.edge else wrap(packed)[..., 0, :].copy()
-    return _EighResult(values, wrap(eigen.eigenvectors(record, packed)))
+    return _EighResult(*map(wrap, record(eigen.eigh_upper if _is_upper(UPLO) else eigen.eigh, _matrices(a))))
 
 
 @implements(np.linalg.matrix_power)

@@ -29,7 +29,7 @@ _NO_ATTRS: dict[str, Any] = {}
 def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
     ufunc, derivative = primitive.evaluate, primitive.derivative
     assert derivative is not None
-    reads = [[derivative.reads((first, second)) for second in (True, False)] for first in (True, False)]
+    reads = [[derivative.reads((first, second), {}) for second in (True, False)] for first in (True, False)]
 
     def binary(x: Any, y: Any) -> Tensor:
         if type(x) is Tensor:

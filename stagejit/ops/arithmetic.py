@@ -36,30 +36,31 @@ def _rewrite_neg(rw: Rewriter, x: Value) -> Value | None:
 add: Primitive = elementwise(
     "add",
     np.add,
-    lambda ap, g, _out, _x, _y: g,
-    lambda ap, g, _out, _x, _y: g,
+    lambda g, _out, _x, _y: g,
+    lambda g, _out, _x, _y: g,
     rewrite=join_adjacent_pads,
+    is_addition=True,
     commutative=True,
 )
-sub: Primitive = elementwise("sub", np.subtract, lambda ap, g, _out, _x, _y: g, lambda ap, g, _out, _x, _y: ap(neg, g))
+sub: Primitive = elementwise("sub", np.subtract, lambda g, _out, _x, _y: g, lambda g, _out, _x, _y: -g)
 mul: Primitive = elementwise(
     "mul",
     np.multiply,
-    lambda ap, g, _out, _x, y: ap(mul, g, y),
-    lambda ap, g, _out, x, _y: ap(mul, g, x),
+    lambda g, _out, _x, y: g * y,
+    lambda g, _out, x, _y: g * x,
     rewrite=_rewrite_mul,
     commutative=True,
 )
 div: Primitive = elementwise(
     "div",
     np.divide,
-    lambda ap, g, _out, _x, y: ap(div, g, y),
-    lambda ap, g, out, _x, y: ap(neg, ap(mul, g, ap(div, out, y))),
+    lambda g, _out, _x, y: g / y,
+    lambda g, out, _x, y: -(g * (out / y)),
     domain=(0.5, 2.0),
     cost=4,
     rewrite=_rewrite_div,
 )
-neg: Primitive = elementwise("neg", np.negative, lambda ap, g, _out, _x: ap(neg, g), rewrite=_rewrite_neg)
+neg: Primitive = elementwise("neg", np.negative, lambda g, _out, _x: -g, rewrite=_rewrite_neg)
 
 less = elementwise("lt", np.less, infer=boolean_type)
 less_equal = elementwise("le", np.less_equal, infer=boolean_type)
@@ -81,8 +82,8 @@ where: Primitive = elementwise(
     "where",
     np.where,
     None,
-    lambda ap, g, _out, condition, _x, _y: ap(where, condition, g, 0),
-    lambda ap, g, _out, condition, _x, _y: ap(where, condition, 0, g),
+    lambda g, _out, condition, _x, _y: where(condition, g, 0),
+    lambda g, _out, condition, _x, _y: where(condition, 0, g),
     body=lambda b, *operands: b("select", *operands),
     infer=_where_type,
     examples=(Example((np.arange(5) % 2 == 0, (3, 5), (3, 1)), {}),),
@@ -98,19 +99,22 @@ cast: Primitive = elementwise(
     examples=(Example(((3, 5),), {"dtype": FLOAT64}),),
 )
 
-# The identity, with no derivative. Only lowering removes it.
-stop_gradient = elementwise("stop_gradient", lambda x: x, body=lambda b, x: x, cost=0)
+# The identity, with no derivative.
+stop_gradient = elementwise("stop_gradient", lambda x: x, lowering=lambda ap, x: x, cost=0)
 
 # A new value that equals its operand, and whose gradient can be asked for separately.
-copy = elementwise("copy", lambda x: x, lambda ap, g, _out, _x: g, body=lambda b, x: x, cost=0, rewrite=lambda rw, x: x)
+copy = elementwise(
+    "copy", lambda x: x, lambda g, _out, _x: g, lowering=lambda ap, x: x, cost=0, rewrite=lambda rw, x: x
+)
 
-# The second operand's value with the first one's history: what a write under `no_grad` leaves.
-overwrite = elementwise(
+# The second operand's value with the first one's history, which is what a write under `no_grad` leaves.
+overwrite: Primitive = elementwise(
     "overwrite",
     lambda old, new: new,
-    lambda ap, g, _out, _old, _new: g,
+    lambda g, _out, _old, _new: g,
     None,
-    body=lambda b, old, new: new,
+    lowering=lambda ap, old, new: new,
+    batching=lambda batch, operands, flags, _attrs: batch.ap(overwrite, *map(batch.spread, operands, flags)),
     cost=0,
     examples=(Example((np.arange(3), np.ones(3, int)), {}),),
 )
@@ -122,26 +126,26 @@ def _sign_body(b: BodyBuilder, x: Scalar) -> Scalar:
 
 
 sign = elementwise("sign", np.sign, flat, body=_sign_body, cost=4)
-abs_ = elementwise("abs", np.absolute, lambda ap, g, _out, x: ap(mul, g, ap(sign, x)))
+abs_ = elementwise("abs", np.absolute, lambda g, _out, x: g * sign(x))
 
 
-def _share(ap: Apply, g: Any, loses: Any, x: Any, y: Any) -> Any:
+def _share(g: Any, loses: Any, x: Any, y: Any) -> Any:
     """All of `g` for the winner, and half of it for each side of a tie."""
-    return ap(where, loses, 0, ap(where, ap(equal, x, y), ap(mul, g, 0.5), g))
+    return where(loses, 0, where(x == y, g * 0.5, g))
 
 
 maximum = elementwise(
     "maximum",
     np.maximum,
-    lambda ap, g, _out, x, y: _share(ap, g, ap(less, x, y), x, y),
-    lambda ap, g, _out, x, y: _share(ap, g, ap(less, y, x), x, y),
+    lambda g, _out, x, y: _share(g, x < y, x, y),
+    lambda g, _out, x, y: _share(g, x > y, x, y),
     cost=3,
 )
 minimum = elementwise(
     "minimum",
     np.minimum,
-    lambda ap, g, _out, x, y: _share(ap, g, ap(less, y, x), x, y),
-    lambda ap, g, _out, x, y: _share(ap, g, ap(less, x, y), x, y),
+    lambda g, _out, x, y: _share(g, x > y, x, y),
+    lambda g, _out, x, y: _share(g, x < y, x, y),
     cost=3,
 )
 

@@ -1,4 +1,4 @@
-"""How a primitive is applied to a whole batch at once: one rule for each family.
+"""How a primitive, or a graph, is applied to a whole batch at once. Each family of primitives has one rule.
 
 A batched operand has the batch as its first axis. At least one operand is batched, and the result always is.
 """
@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagejit.ir.graph import Graph, GraphBuilder, Node, Value
 from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
-from stagejit.ir.types import INT64, Type, with_rank
-from stagejit.ops.arithmetic import add, mul, overwrite, sub
+from stagejit.ir.types import INT64, TAPE, Type, with_rank
+from stagejit.ir.walk import Interpreter
+from stagejit.ops.arithmetic import add, mul, sub
 from stagejit.ops.indexing import gather
 from stagejit.ops.movement import transpose
 from stagejit.ops.sequences import cumsum
@@ -34,7 +36,7 @@ class Batch(NamedTuple):
 
 
 def axis_moved(ap: Apply, x: Any, source: int, destination: int) -> Any:
-    """Only a reshape, where the elements keep their order."""
+    """`x` with one axis moved. Where the elements keep their order this is a reshape, which never copies."""
     axes = [axis for axis in range(len(x.shape)) if axis != source]
     axes.insert(destination, source)
     long = [axis for axis in axes if x.shape[axis] != 1]
@@ -43,12 +45,10 @@ def axis_moved(ap: Apply, x: Any, source: int, destination: int) -> Any:
     return ap(transpose, x, axes=tuple(axes))
 
 
-Flags = Sequence[bool]
+Flags = Sequence[bool]  # for each operand, whether it is batched
 
 
 def _elementwise(batch: Batch, primitive: Primitive, operands: Sequence[Any], flags: Flags, attrs: Attrs) -> Any:
-    if primitive is overwrite:  # which gives its second operand as it is
-        return batch.ap(primitive, *map(batch.spread, operands, flags))
     rank = max([len(getattr(x, "shape", ())) - flag for x, flag in zip(operands, flags)])
     return batch.ap(primitive, *[batch.with_rank(x, rank) if flag else x for x, flag in zip(operands, flags)], **attrs)
 
@@ -130,7 +130,7 @@ def _library(batch: Batch, primitive: Primitive, operands: Sequence[Any], flags:
     return batch.ap(primitive, *map(batch.spread, operands, flags), **attrs)
 
 
-RULES: dict[Family, Callable[[Batch, Primitive, Sequence[Any], Flags, Attrs], Any]] = {
+_RULES: dict[Family, Callable[[Batch, Primitive, Sequence[Any], Flags, Attrs], Any]] = {
     Family.ELEMENTWISE: _elementwise,
     Family.REDUCTION: _reduction,
     Family.VIEW: _movement,
@@ -140,3 +140,39 @@ RULES: dict[Family, Callable[[Batch, Primitive, Sequence[Any], Flags, Attrs], An
     Family.SCATTER: _scatter,
     Family.LIBRARY: _library,
 }
+
+
+def apply_batched(batch: Batch, primitive: Primitive, operands: Sequence[Any], flags: Flags, attrs: Attrs) -> Any:
+    """Applies `primitive` to each example of the flagged operands. The results are batched if any operand is."""
+    if True not in flags:
+        return batch.ap(primitive, *operands, **attrs)
+    if primitive.batching:
+        return primitive.batching(batch, operands, flags, attrs)
+    return _RULES[primitive.family](batch, primitive, operands, flags, attrs)
+
+
+def batched_type(type: Type, size: int) -> Type:
+    """The handles of a batch's private tapes are kept together in one handle, so that type gains no axis."""
+    return type if type == TAPE else Type(type.dtype, (size, *type.shape))
+
+
+def inline_batched(
+    builder: GraphBuilder, size: int, graph: Graph, inputs: Sequence[Value], flags: Flags
+) -> list[tuple[Value, bool]]:
+    """Applies `graph` to a batch of the flagged inputs. Gives each output, and whether it is batched."""
+
+    def step(node: Node, pairs: list[tuple[Value, bool]]) -> list[tuple[Value, bool]]:
+        operands, own_flags = zip(*pairs)
+        builder.origin = node.origin
+        made = apply_batched(Batch(builder, size), node.primitive, operands, own_flags, node.attrs)
+        return [(value, True in own_flags) for value in node.primitive.results(made)]
+
+    return Interpreter(step, constant=lambda value: (value, False)).run(graph, zip(inputs, flags))
+
+
+def batched_graph(graph: Graph, flags: Flags, size: int) -> tuple[Graph, list[bool]]:
+    """`graph` for a batch of the flagged inputs, and which of its outputs are batched."""
+    builder = GraphBuilder(graph.stage)
+    inputs = [builder.input(batched_type(x.type, size) if flag else x.type) for x, flag in zip(graph.inputs, flags)]
+    outputs = inline_batched(builder, size, graph, inputs, flags)
+    return builder.finish([x for x, _ in outputs]), [flag for _, flag in outputs]

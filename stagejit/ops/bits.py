@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.ir.primitive import Apply, Example, Primitive
+from stagejit.ir.primitive import Example, Primitive
 from stagejit.ir.scalar import BodyBuilder, Scalar
 from stagejit.ir.types import Type
-from stagejit.ops.arithmetic import mul, sign
+from stagejit.ops.arithmetic import sign
 from stagejit.ops.elementwise import elementwise, flat
 
 _INTEGERS = (Example((np.arange(-7, 8) * 6, np.arange(15) * 5), {}),)
@@ -64,8 +64,8 @@ def _gcd_body(b: BodyBuilder, x: Scalar, y: Scalar) -> Scalar:
 gcd = elementwise("gcd", np.gcd, body=_gcd_body, cost=500, examples=_INTEGERS)
 
 
-def _copysign_rule(ap: Apply, g: Any, out: Any, x: Any, _y: Any) -> Any:
-    return ap(mul, g, ap(mul, ap(sign, x), ap(sign, out)))
+def _copysign_rule(g: Any, out: Any, x: Any, _y: Any) -> Any:
+    return g * (sign(x) * sign(out))
 
 
 copysign = elementwise("copysign", np.copysign, _copysign_rule, flat)
@@ -80,4 +80,4 @@ def _nextafter_body(b: BodyBuilder, x: Scalar, y: Scalar) -> Scalar:
     return b("select", differ, moved, b("select", b("ne", x, x), x, y))
 
 
-nextafter = elementwise("nextafter", np.nextafter, lambda ap, g, _out, _x, _y: g, flat, body=_nextafter_body, cost=12)
+nextafter = elementwise("nextafter", np.nextafter, lambda g, _out, _x, _y: g, flat, body=_nextafter_body, cost=12)

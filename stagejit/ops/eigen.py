@@ -7,8 +7,8 @@ the identity, every cotangent of an element off the diagonal is zero, and yet it
 """
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -16,15 +16,11 @@ import numpy as np
 from stagejit.ir.primitive import Apply, Attrs, Example, Family, Primitive
 from stagejit.ir.types import Type
 from stagejit.ops.arithmetic import abs_, add, div, less_equal, mul, stop_gradient, sub, where
-from stagejit.ops.linalg import POSITIVE_EXAMPLE, folded, on_matrices, product, rows_of
-from stagejit.ops.masking import Mask, RulesWithMask
+from stagejit.ops.linalg import POSITIVE_EXAMPLE, folded, on_matrices, product
+from stagejit.ops.masking import Mask, RulesWithMasks
 from stagejit.ops.movement import flipped
 from stagejit.ops.reductions import max_
-from stagejit.ops.shaping import broadcast, reshaped, sum_
-
-
-def eigenvectors(ap: Apply, packed: Any) -> Any:
-    return rows_of(ap, packed, 1, packed.shape[-1])
+from stagejit.ops.shaping import filled, reshaped, sum_
 
 
 def _as_row(ap: Apply, x: Any) -> Any:
@@ -65,7 +61,7 @@ def _resolved(ap: Apply, g: Any, a: Any, vectors: Any, basis: Any, inverse_gaps:
 class _ResolventDerivative:
     """From `dS = S da S - (v da v) S S - S S da v v - v v da S S`, which names no eigenvector but the column's own."""
 
-    def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
+    def reads(self, needed: tuple[bool, ...], attrs: Attrs) -> tuple[bool, tuple[bool, ...]]:
         return needed[2], (False, needed[2], True, True, True, True)
 
     def pull_back(
@@ -105,47 +101,54 @@ resolvent: Primitive = Primitive(
     _resolvent_type,
     lambda value, *_: value,
     _ResolventDerivative(),
-    body=lambda _builder, value, *_: value,
+    lowering=lambda ap, value, *_: value,
     cost=0,
     examples=(Example((POSITIVE_EXAMPLE, *[-POSITIVE_EXAMPLE] * 5), {}),),
 )
 
 
-def _evaluate_eigh(triangle: Literal["L", "U"], a: np.ndarray) -> np.ndarray:
-    values, vectors = np.linalg.eigh(a, triangle)
-    return np.concatenate([values[..., None, :], vectors], axis=-2)
+def _through_values(ap: Apply, g: Any, vectors: Any, mask: Mask | None) -> Any:
+    """The gradient by the whole matrix that comes from the eigenvalues' cotangent. It divides by no gap."""
+    vectors = _only(ap, mask and _as_row(ap, mask.spread(ap, g.shape)), vectors)
+    return product(ap, ap(mul, vectors, _as_row(ap, g)), flipped(ap, vectors))
 
 
-def _eigh_rule(ap: Apply, g: Any, out: Any, a: Any, mask: Mask | None = None) -> Any:
-    """NaN if a repeated eigenvalue's pair is used: the limit there depends on more than `g` tells."""
-    if out.shape[-1] == 0:
-        return eigenvectors(ap, g)
-    used = mask and _column_sums(ap, ap(broadcast, mask.array(ap), shape=out.shape))
-    vectors, fixed = _only(ap, used, eigenvectors(ap, out)), ap(stop_gradient, out)
-    inverse_gaps = _only(ap, used, _inverse_gaps(ap, rows_of(ap, fixed, 0, 1)))
-    turned = _resolved(ap, eigenvectors(ap, g), a, vectors, eigenvectors(ap, fixed), inverse_gaps)
-    stretched = ap(mul, vectors, rows_of(ap, g, 0, 1))
-    return folded(ap, product(ap, ap(add, turned, stretched), flipped(ap, vectors)))
+def _through_vectors(ap: Apply, g: Any, a: Any, values: Any, vectors: Any, mask: Mask | None) -> Any:
+    """NaN if the vector of a repeated eigenvalue is used, since the limit there depends on more than `g` tells."""
+    used = mask and _column_sums(ap, mask.spread(ap, g.shape))
+    kept = _only(ap, used, vectors)
+    inverse_gaps = _only(ap, used, _inverse_gaps(ap, _as_row(ap, ap(stop_gradient, values))))
+    return product(ap, _resolved(ap, g, a, kept, ap(stop_gradient, vectors), inverse_gaps), flipped(ap, kept))
 
 
-def _eigh_upper_rule(ap: Apply, g: Any, out: Any, a: Any, mask: Mask | None = None) -> Any:
-    return flipped(ap, _eigh_rule(ap, g, out, flipped(ap, a), mask))
+def _eigh_rule(ap: Apply, g: Any, out: Any, a: Any, masks: Sequence[Mask | None] = (None, None)) -> Any:
+    (by_values, by_vectors), (values, vectors) = g, out
+    if a.shape[-1] == 0:
+        return filled(ap, 0, a)
+    terms = [] if by_values is None else [_through_values(ap, by_values, vectors, masks[0])]
+    terms += [] if by_vectors is None else [_through_vectors(ap, by_vectors, a, values, vectors, masks[1])]
+    return folded(ap, reduce(partial(ap, add), terms))
 
 
-# A row of ascending eigenvalues, above the matrix whose columns are their eigenvectors. From the lower triangle.
-eigh = on_matrices("eigh", lambda n: (n + 1, n), partial(_evaluate_eigh, "L"), RulesWithMask(_eigh_rule))
-
-# From the upper one. `eigh` of the transpose would give other signs than NumPy does.
-eigh_upper = on_matrices(
-    "eigh_upper", lambda n: (n + 1, n), partial(_evaluate_eigh, "U"), RulesWithMask(_eigh_upper_rule)
-)
+def _eigh_upper_rule(ap: Apply, g: Any, out: Any, a: Any, masks: Sequence[Mask | None] = (None, None)) -> Any:
+    return flipped(ap, _eigh_rule(ap, g, out, flipped(ap, a), masks))
 
 
-def _eigvalsh_rule(ap: Apply, g: Any, _out: Any, a: Any, mask: Mask | None = None) -> Any:
-    used = mask and _as_row(ap, ap(broadcast, mask.array(ap), shape=g.shape))
-    vectors = _only(ap, used, eigenvectors(ap, ap(eigh, a)))
-    return folded(ap, product(ap, ap(mul, vectors, _as_row(ap, g)), flipped(ap, vectors)))
+def _eigenpairs(name: str, triangle: Literal["L", "U"], rule: Callable[..., Any]) -> Primitive:
+    """Its results are the ascending eigenvalues, and the matrix whose columns are their eigenvectors."""
+    evaluate = partial(np.linalg.eigh, UPLO=triangle)
+    return on_matrices(name, lambda n: ((n,), (n, n)), evaluate, RulesWithMasks(rule), has_several_results=True)
 
 
-# From the lower triangle. It is apart from `eigh`, so that its first derivative divides by no gap.
-eigvalsh = on_matrices("eigvalsh", lambda n: (n,), np.linalg.eigvalsh, RulesWithMask(_eigvalsh_rule))
+eigh = _eigenpairs("eigh", "L", _eigh_rule)
+
+# A primitive of its own, since `eigh` of the transpose would give the vectors other signs than NumPy does.
+eigh_upper = _eigenpairs("eigh_upper", "U", _eigh_upper_rule)
+
+
+def _eigvalsh_rule(ap: Apply, g: Any, _out: Any, a: Any, masks: Sequence[Mask | None] = (None,)) -> Any:
+    return folded(ap, _through_values(ap, g, ap(eigh, a)[1], masks[0]))
+
+
+# The eigenvalues alone, from the lower triangle. It is quicker than `eigh`.
+eigvalsh = on_matrices("eigvalsh", lambda n: (n,), np.linalg.eigvalsh, RulesWithMasks(_eigvalsh_rule))

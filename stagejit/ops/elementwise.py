@@ -1,14 +1,14 @@
 """The elementwise family. Operands broadcast as in NumPy, and their dtypes are already promoted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from stagejit.ir.graph import Constant, Value
-from stagejit.ir.primitive import Example, Family, Primitive, Rules
+from stagejit.ir.graph import Constant, Rewriter, Value
+from stagejit.ir.primitive import Attrs, Example, Family, Primitive, Rules
 from stagejit.ir.types import BOOL, Type, broadcast_shapes
-from stagejit.ops.shaping import filled, sum_to
+from stagejit.ops.shaping import broadcast, filled, sum_to
 
 _EXAMPLE_SHAPES = ((3, 5), (5,), (3, 1))
 _HIGHEST_ORDER = 100  # beyond it, factorials in the formulas overflow
@@ -66,3 +66,11 @@ def flat(ap: Any, g: Any, _out: Any, _x: Any, _y: Any = None) -> Any:
 
 def is_number(x: Value, number: float) -> bool:
     return isinstance(x, Constant) and not x.shape and bool(x.array == number)
+
+
+def before_broadcasting(rw: Rewriter, primitive: Primitive, operands: Sequence[Value], attrs: Attrs) -> Value | None:
+    """The family's own rewrite: compute on the arrays that were broadcast, which are smaller, and repeat the result."""
+    sources = [node.operands[0] if (node := rw.producer(x, broadcast)) else x for x in operands]
+    if sources == list(operands):
+        return None
+    return rw(broadcast, rw(primitive, *sources, **attrs), shape=primitive.infer(*operands, **attrs).shape)

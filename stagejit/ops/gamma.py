@@ -92,7 +92,7 @@ polygamma: Primitive = elementwise(
 gammaln = elementwise(
     "gammaln",
     scipy.special.gammaln,
-    lambda ap, g, _out, x: ap(mul, g, ap(polygamma, x, order=0)),
+    lambda g, _out, x: g * polygamma(x, order=0),
     body=body_of(_gammaln_formula),
     domain=(0.5, 3.0),
     cost=120,

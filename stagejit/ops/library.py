@@ -6,7 +6,6 @@ from typing import Any
 
 from stagejit.ir.graph import Rewriter, Value
 from stagejit.ir.primitive import Derivative, Example, Family, Primitive
-from stagejit.ir.types import Type
 from stagejit.ops.shaping import reshaped, unbroadcast
 
 CORE_AXES: dict[str, int] = {}  # by routine, how many trailing axes of each operand it works on
@@ -15,15 +14,15 @@ CORE_AXES: dict[str, int] = {}  # by routine, how many trailing axes of each ope
 def routine(
     name: str,
     core_axes: int,
-    infer: Callable[..., Type],
+    infer: Callable[..., Any],
     evaluate: Callable[..., Any],
     derivative: Derivative | None,
     *examples: Example,
-    rewrite: Callable[..., Any] | None = None,
+    **fields: Any,
 ) -> Primitive:
-    """Declares a primitive whose operands share a dtype and a batch."""
+    """Declares a primitive whose operands share a dtype and a batch. `fields` are further ones of its record."""
 
-    def checked(first: Any, *others: Any, **attrs: Any) -> Type:
+    def checked(first: Any, *others: Any, **attrs: Any) -> Any:
         for x in (first, *others):
             if len(x.shape) < core_axes or x.shape[:-core_axes] != first.shape[:-core_axes]:
                 raise ValueError(f"{name}: the operands need {core_axes} axes after a common batch, not {x.shape}")
@@ -32,7 +31,7 @@ def routine(
         return infer(first, *others, **attrs)
 
     CORE_AXES[name] = core_axes
-    return Primitive(name, Family.LIBRARY, checked, evaluate, derivative, name, rewrite=rewrite, examples=examples)
+    return Primitive(name, Family.LIBRARY, checked, evaluate, derivative, name, examples=examples, **fields)
 
 
 def shared_item(rw: Rewriter, x: Value, core_axes: int) -> Value | None:

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from stagejit.ir.graph import Rewriter, Value
-from stagejit.ir.layout import Span, along
 from stagejit.ir.primitive import Apply, Attrs, Derivative, Example, Primitive, Rules
-from stagejit.ir.types import Shape, Type
+from stagejit.ir.types import Type
 from stagejit.modes import errstate
 from stagejit.ops.arithmetic import add, mul, neg, where
 from stagejit.ops.contraction import matmul
 from stagejit.ops.library import routine, shared_item
-from stagejit.ops.movement import flipped, inverse, slice_, transpose
-from stagejit.ops.shaping import broadcast, reshaped, sum_
+from stagejit.ops.movement import flipped, inverse, transpose
+from stagejit.ops.shaping import broadcast, filled, reshaped, sum_
 
 POSITIVE_EXAMPLE = np.array(
     [[[2, 0.3, -0.4], [0.5, 3, 0.1], [-0.2, 0.7, 5]], [[4, 1, 0], [-0.6, 1, 0.2], [0.9, 0.4, 2.5]]]
@@ -28,22 +27,30 @@ _EXAMPLES = Example((POSITIVE_EXAMPLE,), {}), Example(((3, 1, 1),), {}, 1.0, 2.0
 
 def on_matrices(
     name: str,
-    core_shape: Callable[..., Shape],
+    core_shape: Callable[..., Any],
     evaluate: Callable[..., Any],
     derivative: Derivative,
     examples: tuple[Example, ...] = _EXAMPLES,
-    rewrite: Callable[..., Any] | None = None,
+    has_several_results: bool = False,
+    **fields: Any,
 ) -> Primitive:
-    """`core_shape` gives that of one result from each operand's number of columns."""
+    """Declares a routine on a stack of square matrices.
 
-    def infer(a: Any, *others: Any) -> Type:
+    `core_shape` takes each operand's number of columns, and gives the result's shape for one matrix. For a routine
+    with several results, it gives a tuple of shapes.
+    """
+
+    def infer(a: Any, *others: Any) -> Any:
         if a.dtype.kind != "f":
             raise TypeError(f"{name} needs floating-point matrices")
         if any(x.shape[-2] != a.shape[-1] for x in (a, *others)):
             raise ValueError(f"{name}: the matrix must be square, and any other must have as many rows")
-        return Type(a.dtype, a.shape[:-2] + core_shape(*[x.shape[-1] for x in (a, *others)]))
+        core = core_shape(*[x.shape[-1] for x in (a, *others)])
+        if has_several_results:
+            return tuple(Type(a.dtype, a.shape[:-2] + each) for each in core)
+        return Type(a.dtype, a.shape[:-2] + core)
 
-    return routine(name, 2, infer, evaluate, derivative, *examples, rewrite=rewrite)
+    return routine(name, 2, infer, evaluate, derivative, *examples, has_several_results=has_several_results, **fields)
 
 
 def product(ap: Apply, x: Any, y: Any) -> Any:
@@ -51,10 +58,6 @@ def product(ap: Apply, x: Any, y: Any) -> Any:
         return ap(matmul, x, y)
     stacks = [reshaped(ap, each, (math.prod(x.shape[:-2]), *each.shape[-2:])) for each in (x, y)]
     return reshaped(ap, ap(matmul, *stacks), (*x.shape[:-1], y.shape[-1]))
-
-
-def rows_of(ap: Apply, x: Any, start: int, count: int) -> Any:
-    return ap(slice_, x, window=along(x.shape, len(x.shape) - 2, Span(start if count else 0, count)))
 
 
 def inverted(ap: Apply, a: Any) -> Any:
@@ -75,7 +78,7 @@ def folded(ap: Apply, g: Any) -> Any:
 class _SolveDerivative:
     """Both gradients come from one solution of the transposed system."""
 
-    def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
+    def reads(self, needed: tuple[bool, ...], attrs: Attrs) -> tuple[bool, tuple[bool, ...]]:
         return needed[0], (True, False)
 
     def pull_back(
@@ -113,7 +116,7 @@ solve: Primitive = on_matrices(
     np.linalg.solve,
     _SolveDerivative(),
     (Example((POSITIVE_EXAMPLE, POSITIVE_EXAMPLE[::-1, :, :2]), {}), Example(((3, 1, 1), (3, 1, 2)), {}, 1.0, 2.0)),
-    _rewrite_solve,
+    rewrite=_rewrite_solve,
 )
 
 
@@ -170,11 +173,14 @@ det = on_matrices(
 
 
 def _slogdet_rule(ap: Apply, g: Any, _out: Any, a: Any) -> Any:
-    return ap(mul, rows_of(ap, reshaped(ap, g, (*g.shape, 1)), 1, 1), flipped(ap, inverted(ap, a)))
+    _, by_logarithm = g  # the sign is a step function
+    if by_logarithm is None:
+        return filled(ap, 0, a)
+    return ap(mul, reshaped(ap, by_logarithm, (*by_logarithm.shape, 1, 1)), flipped(ap, inverted(ap, a)))
 
 
-# The sign and then the logarithm, along a last axis.
-slogdet = on_matrices("slogdet", lambda n: (2,), lambda a: np.stack(np.linalg.slogdet(a), -1), Rules(_slogdet_rule))
+# The sign of the determinant, and the logarithm of its absolute value.
+slogdet = on_matrices("slogdet", lambda n: ((), ()), np.linalg.slogdet, Rules(_slogdet_rule), has_several_results=True)
 
 
 def _cholesky_rule(ap: Apply, g: Any, out: Any, _a: Any) -> Any:

@@ -1,14 +1,18 @@
 """Keeps a NaN in the branch that `where` didn't select out of the gradient.
 
-The cotangent of that branch is zero, but a rule further back may multiply it by an infinity. So it travels with a
-mask, made from `where`'s own condition, and each rule's result is cleared outside the mask. Clearing is itself a
-`where`, which masks the next order. A NaN that was selected stays a NaN.
+The cotangent of that branch is zero, but a rule further back may multiply it by an infinity or a NaN. So the cotangent
+travels with a *mask*, made from `where`'s condition, and each rule's result is set to zero outside the mask. That is
+itself done by a `where`, which masks the next order. A NaN that was selected stays a NaN. A mask passes through
+elementwise operations, reductions and movements, and ends at anything else, such as a matrix product.
 
-The rules of the eigenvalue routines read their mask, to learn which eigenpairs are used. So among the values that are
-computed from their results, taking some of the elements starts a mask too. Elsewhere that would only cost time.
+The rules of the eigenvalue routines *read* their masks, to learn which eigenpairs are used. So among the values that
+are computed from their results, an operation that takes some of the elements, a *selection*, starts a mask too.
+Elsewhere that would only cost time.
 """
 
+import enum
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, Rules
@@ -35,38 +39,58 @@ class Mask(NamedTuple):
     def array(self, ap: Apply) -> Any:
         return self.condition if self.selects else ap(not_, self.condition)
 
+    def spread(self, ap: Apply, shape: Shape) -> Any:
+        """An array of `shape` that is true inside the mask."""
+        array = self.array(ap)
+        return array if array.shape == shape else ap(broadcast, array, shape=shape)
+
     def cleared(self, ap: Apply, x: Any) -> Any:
+        """`x` inside the mask, and zero outside it."""
         return ap(where, self.condition, x, 0) if self.selects else ap(where, self.condition, 0, x)
 
 
-class RulesWithMask(Rules):
-    """Rules that are also given the cotangent's `mask`, if it has one."""
+class RulesWithMasks(Rules):
+    """Rules that are also given `masks`, which has the mask of each result's cotangent, or None."""
 
 
-def reads_its_mask(primitive: Primitive) -> bool:
-    return isinstance(primitive.derivative, RulesWithMask)
+class Role(enum.Enum):
+    """What an operation does with the mask of its result's cotangent."""
+
+    DROPS = enum.auto()
+    PASSES = enum.auto()  # on to its operands
+    SELECTS = enum.auto()  # passes it on, and narrows it if a rule further back will read it
+    READS = enum.auto()
+
+
+@cache
+def role_of(primitive: Primitive) -> Role:
+    if isinstance(primitive.derivative, RulesWithMasks):
+        return Role.READS
+    if primitive.family not in _MASKED_FAMILIES or primitive.has_several_results:
+        return Role.DROPS
+    return Role.SELECTS if primitive in _SELECTIONS else Role.PASSES
 
 
 def passes_masks(primitive: Primitive) -> bool:
-    return primitive.family in _MASKED_FAMILIES
+    return role_of(primitive) in (Role.PASSES, Role.SELECTS)
 
 
-def takes_masks(primitive: Primitive) -> bool:
-    return passes_masks(primitive) or reads_its_mask(primitive)
+def starts_masks(primitive: Primitive) -> bool:
+    """Whether its operands' cotangents get masks even if its own has none."""
+    return primitive is where
 
 
-def selections(steps: Iterable[tuple[Primitive | None, _Value, Iterable[_Value]]]) -> set[_Value]:
-    """The results that take some of a value's elements, where a mask can get back to a rule that reads it.
+def leading_to_readers(
+    steps: Iterable[tuple[Role, _Value, Iterable[_Value]]], known: Iterable[_Value] = ()
+) -> set[_Value]:
+    """The values from which a mask can get back to a rule that reads it, given that it can from those `known`.
 
-    Each step is a primitive, its result and its operands, in the order in which they ran.
+    Each step is an operation's role, its result and its operands, in the order in which they ran.
     """
-    reached: set[_Value] = set()
-    found = set()
-    for primitive, result, operands in steps:
-        if primitive and (reads_its_mask(primitive) or (passes_masks(primitive) and not reached.isdisjoint(operands))):
-            reached.add(result)
-            if primitive in _SELECTIONS:
-                found.add(result)
+    found = set(known)
+    for role, result, operands in steps:
+        if role is Role.READS or (role is not Role.DROPS and not found.isdisjoint(operands)):
+            found.add(result)
     return found
 
 
@@ -85,14 +109,10 @@ def _intersection(ap: Apply, outer: Mask | None, own: Mask) -> Mask:
     return Mask(ap(and_, outer.array(ap), own.array(ap)))
 
 
-def _spread(ap: Apply, mask: Mask, shape: Shape) -> Any:
-    return ap(broadcast, mask.array(ap), shape=shape)
-
-
 def _fitted(ap: Apply, mask: Mask, result: Shape, operand: Shape) -> Mask:
     if broadcast_shapes(mask.condition.shape, operand) == operand:
         return mask
-    return Mask(sum_to(ap, _spread(ap, mask, result), operand))
+    return Mask(sum_to(ap, mask.spread(ap, result), operand))
 
 
 def operand_masks(
@@ -105,22 +125,24 @@ def operand_masks(
     attrs: Attrs,
     is_selection: bool,
 ) -> Sequence[Mask | None]:
-    """The masks of the `wanted` operands, from that of a result of `shape`. Other arguments are a rule's.
+    """The masks of the `wanted` operands' cotangents, from the `mask` of a result of `shape`.
 
-    `is_selection` is whether the result is one of the `selections`, which start a mask.
+    `is_selection` says that the operation is a selection from which a mask can reach a rule that reads it.
     """
+    if not passes_masks(primitive):
+        return [None] * len(operands)
     if primitive.family is Family.ELEMENTWISE:
         masks = [mask] * len(operands)
         for position in (1, 2) if primitive is where else ():
             masks[position] = _intersection(ap, mask, Mask(operands[0], position == 1)) if wanted[position] else None
         return [_fitted(ap, x, shape, y.shape) if x and flag else None for x, y, flag in zip(masks, operands, wanted)]
-    if not (mask or is_selection) or not passes_masks(primitive) or not any(wanted):
+    if not (mask or is_selection) or not any(wanted):
         return [None] * len(operands)
     # A mask goes back through a movement just as a cotangent does.
     derivative = (sum_ if primitive.family is Family.REDUCTION else primitive).derivative
     assert derivative is not None
     types = [Type(BOOL, x.shape) if x.dtype.kind == "f" else x for x in operands]
-    selected = _spread(ap, mask, shape) if mask else filled(ap, True, Type(BOOL, shape))
+    selected = mask.spread(ap, shape) if mask else filled(ap, True, Type(BOOL, shape))
     moved = derivative.pull_back(ap, [selected], [None], types, wanted, attrs)
     if is_selection and primitive.family is Family.REDUCTION:
         x = ap(stop_gradient, operands[0])
@@ -129,29 +151,30 @@ def operand_masks(
 
 
 def _may_spoil_zeros(primitive: Primitive, needed: tuple[bool, ...]) -> bool:
-    """Whether its rules compute with saved values, element by element."""
+    """Whether its rules compute with saved values element by element, and so may turn a zero into a NaN."""
     if primitive is where or primitive.family not in (Family.ELEMENTWISE, Family.REDUCTION):
         return False
     assert primitive.derivative is not None
-    reads_output, reads = primitive.derivative.reads(needed)
+    reads_output, reads = primitive.derivative.reads(needed, {})
     return reads_output or any(reads)
 
 
 def masked_pull_back(
     ap: Apply,
     primitive: Primitive,
-    mask: Mask | None,
+    masks: Sequence[Mask | None],
     cotangents: Sequence[Any],
     outputs: Sequence[Any],
     operands: Sequence[Any],
     needed: Sequence[bool],
     attrs: Attrs,
 ) -> Sequence[Any]:
-    """As `Derivative.pull_back`, for a cotangent that is zero outside `mask`."""
+    """As `Derivative.pull_back`, for cotangents that are zero outside their `masks`."""
     derivative = primitive.derivative
     assert derivative is not None
-    if reads_its_mask(primitive):
-        return derivative.pull_back(ap, cotangents, outputs, operands, needed, {**attrs, "mask": mask})
+    if role_of(primitive) is Role.READS:
+        return derivative.pull_back(ap, cotangents, outputs, operands, needed, {**attrs, "masks": masks})
+    mask = masks[0] if passes_masks(primitive) else None
     if mask is None or not _may_spoil_zeros(primitive, tuple(needed)):
         return derivative.pull_back(ap, cotangents, outputs, operands, needed, attrs)
     assert isinstance(derivative, Rules)

@@ -24,6 +24,10 @@ def permuted(ap: Apply, x: Any, axes: Sequence[int]) -> Any:
     return x if list(axes) == sorted(axes) else ap(transpose, x, axes=tuple(axes))
 
 
+def sliced(ap: Apply, x: Any, window: Window) -> Any:
+    return ap(slice_, x, window=window)
+
+
 def flipped(ap: Apply, x: Any) -> Any:
     """Each matrix of a stack, transposed."""
     rank = len(x.shape)
@@ -178,7 +182,7 @@ def _concatenate_windows(*parts: Any, axis: int) -> list[Window]:
 
 
 class _ConcatenateDerivative:
-    def reads(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
+    def reads(self, needed: tuple[bool, ...], attrs: Attrs) -> tuple[bool, tuple[bool, ...]]:
         return False, (False,) * len(needed)
 
     def pull_back(

@@ -3,7 +3,6 @@
 import numpy as np
 
 from stagejit.ir.scalar import BodyBuilder, Scalar
-from stagejit.ops.arithmetic import div, mul, neg, sub
 from stagejit.ops.elementwise import elementwise, flat
 
 floor = elementwise("floor", np.floor, flat)
@@ -57,8 +56,8 @@ floor_divide = elementwise(
 remainder = elementwise(
     "remainder",
     np.remainder,
-    lambda ap, g, _out, _x, _y: g,
-    lambda ap, g, _out, x, y: ap(neg, ap(mul, g, ap(floor_divide, x, y))),
+    lambda g, _out, _x, _y: g,
+    lambda g, _out, x, y: -(g * floor_divide(x, y)),
     body=lambda b, x, y: _divmod(b, x, y)[1],
     cost=40,
 )
@@ -71,8 +70,8 @@ def _fmod_body(b: BodyBuilder, x: Scalar, y: Scalar) -> Scalar:
 fmod = elementwise(
     "fmod",
     np.fmod,
-    lambda ap, g, _out, _x, _y: g,
-    lambda ap, g, out, x, y: ap(mul, g, ap(rint, ap(div, ap(sub, out, x), y))),
+    lambda g, _out, _x, _y: g,
+    lambda g, out, x, y: g * rint((out - x) / y),
     body=_fmod_body,
     cost=40,
 )

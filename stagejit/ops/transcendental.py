@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import scipy.special
 
-from stagejit.ir.primitive import Apply, Example, Primitive
+from stagejit.ir.primitive import Example, Primitive
 from stagejit.ir.scalar import BodyBuilder, Scalar
 from stagejit.modes import errstate
-from stagejit.ops.arithmetic import abs_, add, div, equal, less, mul, neg, sub, where
+from stagejit.ops.arithmetic import mul, where
 from stagejit.ops.elementwise import elementwise, type_with_order
 from stagejit.ops.formulas import body_of, evaluation_of, polynomial
 
@@ -30,14 +30,14 @@ def _by_formula(name: str, formula: Callable[..., Any], *rules: Callable[..., An
     return elementwise(name, evaluation_of(formula), *rules, body=body_of(formula), **fields)
 
 
-def _one_minus_square(ap: Apply, x: Any) -> Any:
-    return ap(sub, 1, ap(mul, x, x))
+def _one_minus_square(x: Any) -> Any:
+    return 1 - x * x
 
 
-def _one_minus_square_near_one(ap: Apply, x: Any) -> Any:
+def _one_minus_square_near_one(x: Any) -> Any:
     """The product is accurate near 1, but its derivative cancels near 0."""
-    product = ap(mul, ap(sub, 1, x), ap(add, x, 1))
-    return ap(where, ap(less, ap(abs_, x), 0.5), _one_minus_square(ap, x), product)
+    product = (1 - x) * (x + 1)
+    return where(abs(x) < 0.5, _one_minus_square(x), product)
 
 
 def _evaluate_sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -49,10 +49,8 @@ def _evaluate_sigmoid(x: np.ndarray, out: np.ndarray | None = None) -> np.ndarra
         return np.divide(1, np.add(np.exp(out, out=out), 1, out=out), out=out)
 
 
-sqrt: Primitive = elementwise(
-    "sqrt", np.sqrt, lambda ap, g, out, _x: ap(div, g, ap(mul, out, 2)), domain=_POSITIVE, cost=6
-)
-cbrt = _costly("cbrt", np.cbrt, lambda ap, g, out, _x: ap(div, ap(div, g, out), ap(mul, out, 3)), domain=_POSITIVE)
+sqrt: Primitive = elementwise("sqrt", np.sqrt, lambda g, out, _x: g / (out * 2), domain=_POSITIVE, cost=6)
+cbrt = _costly("cbrt", np.cbrt, lambda g, out, _x: g / out / (out * 3), domain=_POSITIVE)
 
 
 def _direction_formula(x: Any, y: Any) -> Any:
@@ -61,88 +59,84 @@ def _direction_formula(x: Any, y: Any) -> Any:
     return x / np.sqrt(np.maximum(x * x + y * y, 1))
 
 
-def _over_radius(ap: Apply, numerator: Any, x: Any, y: Any) -> Any:
+def _over_radius(numerator: Any, x: Any, y: Any) -> Any:
     """For a numerator that is 0 at the origin, where the result is 0 too."""
-    radius = ap(hypot, x, y)
-    return ap(div, numerator, ap(where, ap(equal, radius, 0), 1, radius))
+    radius = hypot(x, y)
+    return numerator / where(radius == 0, 1, radius)
 
 
-def _turn(ap: Apply, g: Any, x: Any, y: Any) -> Any:
+def _turn(g: Any, x: Any, y: Any) -> Any:
     """`g * x / (x**2 + y**2)`, without the squares, which would overflow or underflow first."""
-    return ap(mul, g, _over_radius(ap, ap(_direction, x, y), x, y))
+    return g * _over_radius(_direction(x, y), x, y)
 
 
 # `x / hypot(x, y)`. The quotient rule would cancel where one side is much the longer.
 _direction: Primitive = _by_formula(
     "direction",
     _direction_formula,
-    lambda ap, g, _out, x, y: _turn(ap, ap(mul, g, ap(_direction, y, x)), y, x),
-    lambda ap, g, out, x, y: ap(neg, _turn(ap, ap(mul, g, out), y, x)),
+    lambda g, _out, x, y: _turn(g * _direction(y, x), y, x),
+    lambda g, out, x, y: -_turn(g * out, y, x),
     cost=30,
 )
 hypot: Primitive = _costly(
     "hypot",
     np.hypot,
-    lambda ap, g, _out, x, y: ap(mul, g, ap(_direction, x, y)),
-    lambda ap, g, _out, x, y: ap(mul, g, ap(_direction, y, x)),
+    lambda g, _out, x, y: g * _direction(x, y),
+    lambda g, _out, x, y: g * _direction(y, x),
 )
 
-exp = _costly("exp", np.exp, lambda ap, g, out, _x: ap(mul, g, out))
-exp2 = _costly("exp2", np.exp2, lambda ap, g, out, _x: ap(mul, g, ap(mul, out, math.log(2))))
-expm1 = _costly("expm1", np.expm1, lambda ap, g, _out, x: ap(mul, g, ap(exp, x)))
-log = _costly("log", np.log, lambda ap, g, _out, x: ap(div, g, x), domain=_POSITIVE)
-log2 = _costly("log2", np.log2, lambda ap, g, _out, x: ap(div, ap(mul, g, 1 / math.log(2)), x), domain=_POSITIVE)
-log10 = _costly("log10", np.log10, lambda ap, g, _out, x: ap(div, ap(mul, g, 1 / math.log(10)), x), domain=_POSITIVE)
-log1p = _costly("log1p", np.log1p, lambda ap, g, _out, x: ap(div, g, ap(add, x, 1)), domain=_POSITIVE)
+exp = _costly("exp", np.exp, lambda g, out, _x: g * out)
+exp2 = _costly("exp2", np.exp2, lambda g, out, _x: g * (out * math.log(2)))
+expm1 = _costly("expm1", np.expm1, lambda g, _out, x: g * exp(x))
+log = _costly("log", np.log, lambda g, _out, x: g / x, domain=_POSITIVE)
+log2 = _costly("log2", np.log2, lambda g, _out, x: g * (1 / math.log(2)) / x, domain=_POSITIVE)
+log10 = _costly("log10", np.log10, lambda g, _out, x: g * (1 / math.log(10)) / x, domain=_POSITIVE)
+log1p = _costly("log1p", np.log1p, lambda g, _out, x: g / (x + 1), domain=_POSITIVE)
 
-tanh = _costly("tanh", np.tanh, lambda ap, g, out, _x: ap(mul, g, _one_minus_square(ap, out)))
-sigmoid = _costly(
-    "sigmoid", _evaluate_sigmoid, lambda ap, g, out, _x: ap(mul, g, ap(mul, out, ap(sub, 1, out))), takes_out=True
-)
+tanh = _costly("tanh", np.tanh, lambda g, out, _x: g * _one_minus_square(out))
+sigmoid = _costly("sigmoid", _evaluate_sigmoid, lambda g, out, _x: g * (out * (1 - out)), takes_out=True)
 
 
-def _bell(ap: Apply, g: Any, x: Any, height: float) -> Any:
-    x = ap(where, ap(less, 30, ap(abs_, x)), 30, x)  # the bell is 0 here, and later orders multiply it by powers of x
-    return ap(mul, g, ap(mul, ap(exp, ap(neg, ap(mul, x, x))), height))
+def _bell(g: Any, x: Any, height: float) -> Any:
+    x = where(abs(x) > 30, 30, x)  # the bell is 0 here, and later orders multiply it by powers of x
+    return g * (exp(-(x * x)) * height)
 
 
-erf = _costly("erf", scipy.special.erf, lambda ap, g, _out, x: _bell(ap, g, x, 2 / math.sqrt(math.pi)))
-erfc = _costly("erfc", scipy.special.erfc, lambda ap, g, _out, x: _bell(ap, g, x, -2 / math.sqrt(math.pi)))
-sinh: Primitive = _costly("sinh", np.sinh, lambda ap, g, _out, x: ap(mul, g, ap(cosh, x)))
-cosh: Primitive = _costly("cosh", np.cosh, lambda ap, g, _out, x: ap(mul, g, ap(sinh, x)))
-asinh = _costly("asinh", np.arcsinh, lambda ap, g, _out, x: ap(div, g, ap(hypot, x, 1)))
+erf = _costly("erf", scipy.special.erf, lambda g, _out, x: _bell(g, x, 2 / math.sqrt(math.pi)))
+erfc = _costly("erfc", scipy.special.erfc, lambda g, _out, x: _bell(g, x, -2 / math.sqrt(math.pi)))
+sinh: Primitive = _costly("sinh", np.sinh, lambda g, _out, x: g * cosh(x))
+cosh: Primitive = _costly("cosh", np.cosh, lambda g, _out, x: g * sinh(x))
+asinh = _costly("asinh", np.arcsinh, lambda g, _out, x: g / hypot(x, 1))
 acosh = _costly(
     "acosh",
     np.arccosh,
-    lambda ap, g, _out, x: ap(div, ap(div, g, ap(sqrt, ap(sub, x, 1))), ap(sqrt, ap(add, x, 1))),
+    lambda g, _out, x: g / sqrt(x - 1) / sqrt(x + 1),
     domain=(1.3, 3.0),
 )
-atanh = _costly(
-    "atanh", np.arctanh, lambda ap, g, _out, x: ap(div, g, _one_minus_square_near_one(ap, x)), domain=_INSIDE_UNIT
-)
+atanh = _costly("atanh", np.arctanh, lambda g, _out, x: g / _one_minus_square_near_one(x), domain=_INSIDE_UNIT)
 
-sin: Primitive = _costly("sin", np.sin, lambda ap, g, _out, x: ap(mul, g, ap(cos, x)))
-cos: Primitive = _costly("cos", np.cos, lambda ap, g, _out, x: ap(neg, ap(mul, g, ap(sin, x))))
-tan = _costly("tan", np.tan, lambda ap, g, out, _x: ap(mul, g, ap(add, ap(mul, out, out), 1)), domain=_INSIDE_UNIT)
+sin: Primitive = _costly("sin", np.sin, lambda g, _out, x: g * cos(x))
+cos: Primitive = _costly("cos", np.cos, lambda g, _out, x: -(g * sin(x)))
+tan = _costly("tan", np.tan, lambda g, out, _x: g * (out * out + 1), domain=_INSIDE_UNIT)
 
 
-def _asin_rule(ap: Apply, g: Any, _out: Any, x: Any) -> Any:
-    return ap(div, g, ap(sqrt, _one_minus_square_near_one(ap, x)))
+def _asin_rule(g: Any, _out: Any, x: Any) -> Any:
+    return g / sqrt(_one_minus_square_near_one(x))
 
 
-def _atan_rule(ap: Apply, g: Any, _out: Any, x: Any) -> Any:
-    radius = ap(hypot, x, 1)  # with `1 + x * x`, later orders would underflow long before their results do
-    return ap(div, ap(div, g, radius), radius)
+def _atan_rule(g: Any, _out: Any, x: Any) -> Any:
+    radius = hypot(x, 1)  # with `1 + x * x`, later orders would underflow long before their results do
+    return g / radius / radius
 
 
 asin = _costly("asin", np.arcsin, _asin_rule, domain=_INSIDE_UNIT)
-acos = _costly("acos", np.arccos, lambda ap, g, _out, x: ap(neg, _asin_rule(ap, g, _out, x)), domain=_INSIDE_UNIT)
+acos = _costly("acos", np.arccos, lambda g, _out, x: -_asin_rule(g, _out, x), domain=_INSIDE_UNIT)
 atan = _costly("atan", np.arctan, _atan_rule)
 atan2 = _costly(
     "atan2",
     np.arctan2,
-    lambda ap, g, _out, y, x: _turn(ap, g, x, y),
-    lambda ap, g, _out, y, x: ap(neg, _turn(ap, g, y, x)),
+    lambda g, _out, y, x: _turn(g, x, y),
+    lambda g, _out, y, x: -_turn(g, y, x),
 )
 
 
@@ -176,7 +170,7 @@ sinc: Primitive = _by_formula(
 _softplus_slope: Primitive = _costly(
     "softplus_slope",
     lambda x: scipy.special.expit(x),
-    lambda ap, g, out, x: ap(mul, g, ap(mul, out, ap(_softplus_slope, ap(neg, x)))),
+    lambda g, out, x: g * (out * _softplus_slope(-x)),
     body=lambda b, x: b("sigmoid", x),
 )
 
@@ -184,8 +178,8 @@ _softplus_slope: Primitive = _costly(
 gap = _by_formula(
     "gap",
     lambda x, y: np.where(x == y, 0, x - y),
-    lambda ap, g, _out, _x, _y: g,
-    lambda ap, g, _out, _x, _y: ap(neg, g),
+    lambda g, _out, _x, _y: g,
+    lambda g, _out, _x, _y: -g,
     cost=3,
 )
 
@@ -193,8 +187,8 @@ gap = _by_formula(
 logaddexp = elementwise(
     "logaddexp",
     np.logaddexp,
-    lambda ap, g, _out, x, y: ap(mul, g, ap(_softplus_slope, ap(gap, x, y))),
-    lambda ap, g, _out, x, y: ap(mul, g, ap(_softplus_slope, ap(gap, y, x))),
+    lambda g, _out, x, y: g * _softplus_slope(gap(x, y)),
+    lambda g, _out, x, y: g * _softplus_slope(gap(y, x)),
     body=lambda b, x, y: b(
         "add",
         b("maximum", x, y),
@@ -204,8 +198,8 @@ logaddexp = elementwise(
 )
 
 
-def _power_exponent_rule(ap: Apply, g: Any, out: Any, x: Any, _y: Any) -> Any:
-    return ap(mul, g, ap(mul, out, ap(log, ap(where, ap(equal, x, 0), 1, x))))
+def _power_exponent_rule(g: Any, out: Any, x: Any, _y: Any) -> Any:
+    return g * (out * log(where(x == 0, 1, x)))
 
 
 def _power_body(b: BodyBuilder, x: Scalar, y: Scalar) -> Scalar:
@@ -222,7 +216,7 @@ def _power_body(b: BodyBuilder, x: Scalar, y: Scalar) -> Scalar:
 power: Primitive = elementwise(
     "pow",
     np.power,
-    lambda ap, g, _out, x, y: ap(mul, g, ap(_monomial, y, x, ap(sub, y, 1))),
+    lambda g, _out, x, y: g * _monomial(y, x, y - 1),
     _power_exponent_rule,
     body=_power_body,
     domain=_POSITIVE,
@@ -233,9 +227,9 @@ power: Primitive = elementwise(
 _monomial: Primitive = _by_formula(
     "monomial",
     lambda factor, x, y: factor * np.power(np.where(factor == 0, 1, x), y),
-    lambda ap, g, _out, _factor, x, y: ap(mul, g, ap(power, x, y)),
-    lambda ap, g, _out, factor, x, y: ap(mul, g, ap(_monomial, ap(mul, factor, y), x, ap(sub, y, 1))),
-    lambda ap, g, out, _factor, x, _y: _power_exponent_rule(ap, g, out, x, _y),
+    lambda g, _out, _factor, x, y: g * power(x, y),
+    lambda g, _out, factor, x, y: g * _monomial(factor * y, x, y - 1),
+    lambda g, out, _factor, x, _y: _power_exponent_rule(g, out, x, _y),
     domain=(0.5, 1.5),
     cost=60,
 )

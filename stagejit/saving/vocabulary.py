@@ -49,6 +49,7 @@ USAGES = {
     **_each("cusp", 2, "f", "order"),
     **_each("monomial", 3, "f"),
     **_each("det slogdet cofactor cholesky eigh eigh_upper eigvalsh", 1, "f"),
+    **_each("slogdet_pair eigh_pair eigh_upper_pair", 1, "f"),
     **_each("resolvent", 6, "f"),
     **_each("solve", 2, "f"),
     **_each("cumsum cumprod argsort", 1, "biuf"),
@@ -63,6 +64,10 @@ USAGES = {
     **_each("concatenate", None, "biuf", "axis"),
     **_each("scatter_add scatter_max", 2, "biuf", "rows"),
 }
+
+# A file knows a primitive by its own name, apart from these. In a file, their own names mean both results packed into
+# one array, which `saving/graphs.py` rebuilds.
+FILE_NAMES = {"slogdet": "slogdet_pair", "eigh": "eigh_pair", "eigh_upper": "eigh_upper_pair"}
 
 _UFUNCS = (
     "absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt ceil copysign cos cosh deg2rad degrees "

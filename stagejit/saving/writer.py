@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from stagejit.closure.signature import ArrayKind
-from stagejit.eager.custom_gradient import custom_gradient
 from stagejit.eager.dynamic import Argument, Formula
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import UnsupportedError
-from stagejit.ir.graph import Constant, Graph, Value
-from stagejit.ir.primitive import Attrs, Family, Primitive
 from stagejit.ir.sizes import Size
 from stagejit.saving.contents import FileContents, SavedTrace, SizeCheck, own_tensors
-from stagejit.saving.literals import write_attribute, write_literal, write_size
+from stagejit.saving.graphs import write_graph, write_operation
+from stagejit.saving.literals import write_literal, write_size
 from stagejit.saving.nesting import write_tree
-from stagejit.saving.vocabulary import FUNCTIONS, USAGES, NumberFunction
+from stagejit.saving.vocabulary import FUNCTIONS, NumberFunction
 from stagejit.tracing import effects
 from stagejit.tracing.records import Computed, Input, Result, Traced
 from stagejit.trees import argument_paths, paths
@@ -84,39 +82,6 @@ def _function_name(function: Any) -> str:
         name = getattr(function, "__name__", function)
         raise UnsupportedError(f"can't save a call of {name} on a size or a number that changes from call to call")
     return _FUNCTION_NAMES[function]
-
-
-def _operation(primitive: Primitive, attrs: Attrs) -> list[Any]:
-    if primitive is custom_gradient:
-        call = attrs["call"]
-        nodes = [[*_operation(x.primitive, x.attrs), list(x.operands)] for x in call.instructions]
-        return [
-            primitive.name,
-            {"name": call.name, "results": call.results, "nodes": nodes, "gradients": call.gradients},
-        ]
-    if primitive.family is Family.OPAQUE:
-        raise UnsupportedError(
-            f"can't save the opaque Function {attrs['call'].name}, which calls back into Python. "
-            "A Function can be saved if it is marked @sj.traceable and its backward doesn't apply it again."
-        )
-    if primitive.name not in USAGES:
-        raise UnsupportedError(f"can't save the primitive {primitive.name}, which the format has no name for")
-    return [primitive.name, {name: write_attribute(value) for name, value in attrs.items()}]
-
-
-def _graph(graph: Graph, tables: _Tables) -> dict[str, Any]:
-    numbers = {
-        x: number for number, x in enumerate([*graph.inputs, *(x for node in graph.nodes for x in node.outputs)])
-    }
-
-    def value(x: Value) -> Any:
-        return ["constant", tables.array(x.array)] if isinstance(x, Constant) else numbers[x]
-
-    return {
-        "inputs": [[x.dtype.name, write_attribute(x.shape)] for x in graph.inputs],
-        "nodes": [[*_operation(x.primitive, x.attrs), [*map(value, x.operands)], x.origin.scope] for x in graph.nodes],
-        "outputs": [value(x) for x in graph.outputs],
-    }
 
 
 def _arguments(saved: SavedTrace) -> Any:
@@ -192,7 +157,7 @@ def _effects(traced: Traced, formulas: _Formulas, tables: _Tables) -> dict[str, 
 
 
 def _view(view: effects.SharedView) -> list[Any]:
-    steps = [_operation(step.primitive, step.attrs) for step in view.steps]
+    steps = [write_operation(step.primitive, step.attrs) for step in view.steps]
     return [_result(view.view), _result(view.source), steps, view.detached]
 
 
@@ -215,7 +180,7 @@ def _trace(saved: SavedTrace, tables: _Tables) -> dict[str, Any]:
         "arguments": _arguments(saved),
         "grad_enabled": saved.signature.grad_enabled,
         "captured": _captured(traced, tables),
-        "graph": _graph(traced.graph, tables),
+        "graph": write_graph(traced.graph, tables.array),
         "sources": [_source(each, formulas) for each in traced.inputs],
         "results": _results(traced, formulas),
         **_effects(traced, formulas, tables),

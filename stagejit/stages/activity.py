@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable
 
-from stagejit.eager.custom_gradient import custom_gradient
 from stagejit.ir.graph import Graph, Node, Value
-from stagejit.ops.masking import selections
 
 
 def downstream(graph: Graph, sources: Iterable[Value]) -> set[Value]:
@@ -14,11 +12,6 @@ def downstream(graph: Graph, sources: Iterable[Value]) -> set[Value]:
         if node.primitive.derivative is not None and not active.isdisjoint(node.operands):
             active.update(output for output in node.outputs if output.dtype.kind == "f")
     return active
-
-
-def selections_in(graph: Graph) -> set[Value]:
-    """The values that start a mask, besides those of `where`."""
-    return selections((node.primitive, node.output, node.operands) for node in graph.nodes)
 
 
 def backward_path(graph: Graph, ends: Iterable[Value], active: set[Value]) -> tuple[list[Node], set[Value]]:
@@ -35,11 +28,9 @@ def backward_path(graph: Graph, ends: Iterable[Value], active: set[Value]) -> tu
 
 
 def reads_of(node: Node, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
-    """Whether the derivative of `node` reads its outputs, and which operands."""
-    if node.primitive is custom_gradient:
-        return node.attrs["call"].reads(len(needed))
+    """Whether the derivative of `node` reads its results, and which operands it reads."""
     assert node.primitive.derivative is not None
-    return node.primitive.derivative.reads(needed)
+    return node.primitive.derivative.reads(needed, node.attrs)
 
 
 def independent_parts(path: list[Node]) -> dict[Value, Value]:

@@ -1,97 +1,116 @@
 """The one function that derives stage k+1 from the graph of stage k."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
-from stagejit.ops.arithmetic import add, where
-from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, passes_masks, union
-from stagejit.stages.activity import backward_path, downstream, reads_of, selections_in
+from stagejit.ir.types import BOOL, Type
+from stagejit.ops.arithmetic import add
+from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, passes_masks, starts_masks, union
+from stagejit.stages.activity import backward_path, downstream, reads_of
+from stagejit.stages.masks import selections_in
 
 
 class _Backward:
     """A backward pass that is being built. It takes the `saved` values, and recomputes the others that it reads."""
 
-    def __init__(self, graph: Graph, saved: Sequence[Value], active: set[Value]) -> None:
-        self.graph, self.active = graph, active
+    def __init__(self, graph: Graph, saved: Sequence[Value], active: set[Value], selections: set[Value]) -> None:
+        self.graph, self.active, self.selections = graph, active, selections
         self.builder = GraphBuilder(graph.stage + 1)
         self._recalled = {value: self.builder.input(value.type) for value in saved}
         self._producers = {output: node for node in graph.nodes for output in node.outputs}
-        self.selections = selections_in(graph) & active
 
     def recall(self, value: Value) -> Value:
+        """A value of the forward graph, as the backward graph has it."""
         if value not in self._recalled and not isinstance(value, Constant):
-            for operand in self._producers[value].operands:
-                self.recall(operand)
-            self.builder.copy(self._producers[value], self._recalled)
+            node = self._producers[value]
+            self._recalled.update(zip(node.outputs, self.builder.copy(node, list(map(self.recall, node.operands)))))
         return self._recalled.get(value, value)
 
     def needed(self, node: Node) -> tuple[bool, ...]:
         return tuple(x in self.active for x in node.operands)
 
     def arguments(self, node: Node) -> tuple[list[Any], list[Any]]:
-        """The outputs and the operands of `node`, as its rules take them."""
+        """The results and the operands of `node`, as its rules take them."""
         reads_outputs, reads = reads_of(node, self.needed(node))
         operands = [self.recall(x) if kept else x.type for x, kept in zip(node.operands, reads)]
         outputs = [self.recall(x) if reads_outputs else None for x in node.outputs]
         self.builder.origin = node.origin
         return outputs, operands
 
-    def add_mask(self, masks: dict[Value, Mask | None], value: Value, mask: Mask | None) -> None:
-        masks[value] = union(self.builder, masks[value], mask) if value in masks else mask
-
     def pass_masks(self, node: Node, masks: dict[Value, Mask | None]) -> None:
+        """Adds the masks that `node` gives to its operands' cotangents."""
         needed, mask = self.needed(node), masks.get(node.output)
         found: Sequence[Mask | None] = [None] * len(needed)
         is_selection = node.output in self.selections
-        if node.primitive is where or is_selection or (mask and passes_masks(node.primitive)):
+        if starts_masks(node.primitive) or is_selection or (mask and passes_masks(node.primitive)):
             operands = self.arguments(node)[1]
             found = operand_masks(
                 self.builder, node.primitive, mask, node.output.shape, operands, needed, node.attrs, is_selection
             )
         for operand, own, flag in zip(node.operands, found, needed):
             if flag:
-                self.add_mask(masks, operand, own)
+                masks[operand] = union(self.builder, masks[operand], own) if operand in masks else own
 
     def masks_from(self, results: Sequence[Value]) -> dict[Value, Mask | None]:
-        """The elements of each value that the results depend on."""
+        """For each value, the elements that the `results` depend on."""
         masks: dict[Value, Mask | None] = dict.fromkeys(results)
         for node in backward_path(self.graph, results, self.active)[0]:
             self.pass_masks(node, masks)
         return masks
 
 
-def derive(
-    graph: Graph, saved: Sequence[Value], seeded: Sequence[Value], targets: Collection[Value], results: Sequence[Value]
-) -> tuple[GraphBuilder, dict[Value, Value]]:
-    """The backward pass of `graph`, and in it the gradient by each of the `targets` that has one.
+class Derived(NamedTuple):
+    """A backward pass, whose graph the caller finishes with the outputs that it wants."""
 
-    Its inputs are the `saved` values, and then one term of a cotangent for each item of `seeded`.
+    builder: GraphBuilder
+    gradients: dict[Value, Value]  # of the targets that have one
+    masks: dict[Value, Mask]  # of those gradients that have one
+
+
+def derive(
+    graph: Graph,
+    saved: Sequence[Value],
+    seeded: Sequence[Value],
+    targets: Collection[Value],
+    results: Sequence[Value],
+    masked: Sequence[Value] = (),
+    read: Collection[Value] = (),
+) -> Derived:
+    """The backward pass of `graph`, from the cotangents of the `seeded` values to the gradients of the `targets`.
+
+    Its inputs are the `saved` values, one term of a cotangent for each item of `seeded`, and a boolean mask for each
+    item of `masked`. `results` are the outputs that the user sees, as opposed to those that are only saved. `read` are
+    the inputs whose masks go on, outside this graph, to a rule that reads them.
     """
-    backward = _Backward(graph, saved, downstream(graph, targets))
+    active = downstream(graph, targets)
+    backward = _Backward(graph, saved, active, selections_in(graph, read) & active)
     builder = backward.builder
     cotangents: dict[Value, Value] = {}
 
     def accumulate(value: Value, term: Value) -> None:
         cotangents[value] = builder(add, cotangents[value], term) if value in cotangents else term
 
-    for value, term in [(value, builder.input(value.type)) for value in seeded]:
+    terms = [builder.input(value.type) for value in seeded]
+    given_masks = {value: Mask(builder.input(Type(BOOL, value.shape))) for value in masked}
+    for value, term in zip(seeded, terms):
         accumulate(value, term)
-    # A later stage's cotangent for a saved value arrives without its mask, which this stage's graph implies.
-    selects = bool(backward.selections) or any(node.primitive is where for node in graph.nodes)
-    implied = backward.masks_from(results) if selects and not set(seeded) <= set(results) else {}
-    masks = {value: implied.get(value) for value in seeded}
-    for node in backward_path(graph, seeded, backward.active)[0]:
+    has_masks = bool(masked or backward.selections) or any(starts_masks(node.primitive) for node in graph.nodes)
+    # PyTorch's tape and JAX's carry no masks, so a later stage's cotangent for a saved value may arrive without its
+    # own. It is zero wherever the results don't depend on that value, which this graph can tell.
+    implied = backward.masks_from(results) if has_masks and not set(seeded) <= {*results, *masked} else {}
+    masks = {value: given_masks.get(value) or implied.get(value) for value in seeded}
+    for node in backward_path(graph, seeded, active)[0]:
         given = [cotangents.get(output) for output in node.outputs]
         if not any(given):
             continue
         outputs, operands = backward.arguments(node)
-        mask, needed = masks.get(node.output), backward.needed(node)
-        for operand, gradient in zip(
-            node.operands, masked_pull_back(builder, node.primitive, mask, given, outputs, operands, needed, node.attrs)
-        ):
+        own_masks, needed = [masks.get(output) for output in node.outputs], backward.needed(node)
+        gradients = masked_pull_back(builder, node.primitive, own_masks, given, outputs, operands, needed, node.attrs)
+        for operand, gradient in zip(node.operands, gradients):
             if gradient is not None:
                 accumulate(operand, gradient)
-        if selects:
+        if has_masks:
             backward.pass_masks(node, masks)
-    return builder, {target: cotangents[target] for target in targets if target in cotangents}
+    found = {target: cotangents[target] for target in targets if target in cotangents}
+    return Derived(builder, found, {target: mask for target in found if (mask := masks.get(target))})

@@ -1,11 +1,12 @@
 """Passes from a graph to a simpler one with the same values and the same derivatives.
 
-That includes derivatives *by* an output, which depend on which nodes use it. So a node that makes a
-`pinned` output is never merged, replaced or looked through. Nor is an edge cut because its gradient is
-zero: that would give None, or an error, where the eager tape gives zeros.
+A user may ask for the gradient of one result with respect to another, and that depends on exactly which nodes use
+the other. So a node that makes a result which requires grad is *pinned*: it is never merged, replaced or looked
+through. Nor is an edge removed because its gradient is zero, since that would give None, or an error, where the
+eager tape gives zeros.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -16,7 +17,7 @@ from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
 from stagejit.ir.interpreter import evaluate_quietly
 from stagejit.ir.primitive import Attrs, Family, Primitive
 from stagejit.ir.sizes import UndecidedError, symbols_in
-from stagejit.ops.shaping import broadcast
+from stagejit.ops.elementwise import before_broadcasting
 
 
 def remove_dead_code(graph: Graph) -> Graph:
@@ -28,13 +29,37 @@ def remove_dead_code(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(reversed(nodes)))
 
 
+def prune_unused_results(graph: Graph) -> Graph:
+    """Tells each node that can save work by it which of its results are used."""
+    if not any(node.primitive.pruned for node in graph.nodes):
+        return graph
+    used = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
+    nodes = [
+        node._replace(attrs=pruned([x in used for x in node.outputs], node.attrs))
+        if (pruned := node.primitive.pruned)
+        else node
+        for node in graph.nodes
+    ]
+    return replace(graph, nodes=tuple(nodes))
+
+
+def inline_calls(graph: Graph) -> Graph:
+    """Replaces each node that stands for a graph by the nodes of that graph."""
+    if not any(node.primitive.inlined for node in graph.nodes):
+        return graph
+    builder = GraphBuilder(graph.stage, graph.inputs)
+
+    def step(node: Node, operands: list[Value]) -> Sequence[Value]:
+        inlined = node.primitive.inlined
+        return builder.inline(inlined(**node.attrs), operands, step) if inlined else builder.copy(node, operands)
+
+    return builder.finish(builder.inline(graph, graph.inputs, step))
+
+
 def renumber(graph: Graph) -> Graph:
     """A copy that shares no value with `graph`, so that a listing numbers it in order of definition."""
     builder = GraphBuilder(graph.stage)
-    renamed = {value: builder.input(value.type) for value in graph.inputs}
-    for node in graph.nodes:
-        builder.copy(node, renamed)
-    return builder.finish([renamed.get(value, value) for value in graph.outputs])
+    return builder.finish(builder.inline(graph, [builder.input(value.type) for value in graph.inputs]))
 
 
 def _by_content(value: Any) -> Any:
@@ -49,11 +74,12 @@ class Simplifier(GraphBuilder):
     ) -> None:
         super().__init__(graph.stage, graph.inputs)
         self._merges, self._folds, self._rewrites = merge, fold, rewrite
-        self._made: dict[Any, Value] = {}
+        self._made: dict[Any, Any] = {}
         self._producers: dict[Value, Node] = {}
         self._constants: dict[Any, Value] = {}
         self._canonical: dict[Value, Value] = {}
-        # For each value, one bit for each source or pinned output that its gradient flows back to.
+        # Each value has one bit for each source or pinned output that its gradient flows back to. A rewrite that
+        # would change a value's bits would add or remove an edge of the tape, and is skipped.
         self._bits = (1 << position for position in count())
         self._reaches: dict[Value, int] = dict(zip(sources, self._bits))
 
@@ -62,7 +88,7 @@ class Simplifier(GraphBuilder):
         return node if node is not None and node.primitive is primitive else None
 
     def emit(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
-        if primitive.family is Family.OPAQUE:
+        if primitive.family is Family.CALL:  # it may have side effects, or a backward of its own
             return self._append(primitive, operands, attrs)
         operands = tuple([self._constant(x) if isinstance(x, Constant) else x for x in operands])
         key = (
@@ -72,6 +98,9 @@ class Simplifier(GraphBuilder):
         )
         if self._merges and key in self._made:
             return self._made[key]
+        if primitive.has_several_results:
+            self._made[key] = self._append(primitive, operands, attrs)
+            return self._made[key]
         result = self._folded(primitive, operands, attrs) or self._rewritten(primitive, operands, attrs)
         if result is None or self._reaches.get(result, 0) != self._reach(primitive, operands, result):
             result = self._append(primitive, operands, attrs)
@@ -79,13 +108,14 @@ class Simplifier(GraphBuilder):
         self._made[key] = result
         return result
 
-    def copy_pinned(self, node: Node, renamed: dict[Value, Value]) -> None:
+    def copy_pinned(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        """Like `copy`, but the node is kept as it is, and no later node is merged with it or looks through it."""
         self.origin = node.origin
-        self._append(node.primitive, tuple(renamed.get(x, x) for x in node.operands), node.attrs)
-        renamed.update(zip(node.outputs, self.nodes[-1].outputs))
-        for output in self.nodes[-1].outputs:
+        outputs = node.primitive.results(self._append(node.primitive, tuple(operands), node.attrs))
+        for output in outputs:
             if output in self._reaches:
                 self._reaches[output] |= next(self._bits)
+        return outputs
 
     def _append(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
         result = super().emit(primitive, operands, attrs)
@@ -117,12 +147,9 @@ class Simplifier(GraphBuilder):
     def _rewritten(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Value | None:
         if not self._rewrites:
             return None
-        if primitive.family is Family.ELEMENTWISE:
-            # Work on what is repeated, and repeat the result.
-            sources = tuple([node.operands[0] if (node := self.producer(x, broadcast)) else x for x in operands])
-            if sources != operands:
-                shape = primitive.infer(*operands, **attrs).shape
-                return self(broadcast, self.emit(primitive, sources, attrs), shape=shape)
+        is_elementwise = primitive.family is Family.ELEMENTWISE
+        if is_elementwise and (smaller := before_broadcasting(self, primitive, operands, attrs)):
+            return smaller
         try:
             return primitive.rewrite(self, *operands, **attrs) if primitive.rewrite else None
         except UndecidedError:  # it might not hold for every size
@@ -131,10 +158,11 @@ class Simplifier(GraphBuilder):
 
 def _sweep(graph: Graph, builder: Simplifier, pinned: Collection[Value] | None) -> Graph:
     kept = set(graph.outputs if pinned is None else pinned)
-    renamed: dict[Value, Value] = {}
-    for node in graph.nodes:
-        (builder.copy if kept.isdisjoint(node.outputs) else builder.copy_pinned)(node, renamed)
-    return builder.finish([renamed.get(value, value) for value in graph.outputs])
+
+    def step(node: Node, operands: list[Value]) -> Sequence[Value]:
+        return builder.copy(node, operands) if kept.isdisjoint(node.outputs) else builder.copy_pinned(node, operands)
+
+    return builder.finish(builder.inline(graph, graph.inputs, step))
 
 
 def merge_common_subexpressions(graph: Graph) -> Graph:

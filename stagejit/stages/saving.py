@@ -9,7 +9,8 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import estimate
-from stagejit.stages.activity import reads_of, selections_in
+from stagejit.stages.activity import reads_of
+from stagejit.stages.masks import selections_in
 
 _CHEAP_FAMILIES = (Family.ELEMENTWISE, Family.VIEW, Family.ASSEMBLY, Family.GATHER)
 _CHEAP_COST = 4
@@ -29,15 +30,17 @@ def values_read(path: list[Node], active: set[Value]) -> list[Value]:
 
 
 def _recomputable(graph: Graph) -> dict[Value, Node]:
-    """Never an output: a gradient by it must see every later use of it.
+    """The values that are cheap enough to compute again in the next stage, each with its node.
 
-    Nor a selection of eigenpairs: its mask would start in the next stage, and be lost on the way back to this one.
+    An output is never among them, since a gradient with respect to it must see every later use of it. Nor is a
+    selection of eigenpairs: its mask would then start in the next stage, and only our own tape carries masks back.
     """
     kept = selections_in(graph).union(graph.outputs)
     depths: dict[Value, int] = {}
     producers = {}
     for node in graph.nodes:
-        if node.family in _CHEAP_FAMILIES and node.primitive.cost <= _CHEAP_COST and node.output not in kept:
+        is_cheap = node.family in _CHEAP_FAMILIES and node.primitive.cost <= _CHEAP_COST
+        if is_cheap and not node.primitive.runs_in_python and len(node.outputs) == 1 and node.output not in kept:
             depth = 1 + max(depths.get(x, 0) for x in node.operands)
             if depth <= _LONGEST_RECOMPUTED_CHAIN:
                 depths[node.output], producers[node.output] = depth, node

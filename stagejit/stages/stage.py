@@ -1,7 +1,7 @@
 """A stage: a graph, what it saves, and the variants of the stage that follows it.
 
-A stage's *slots* are its inputs followed by its outputs. Results and saved values are given as slots, so
-an input that is returned or saved is never copied.
+A stage's *slots* are its inputs followed by its outputs. Results and saved values are named by slot, so an input
+that is returned or saved is never copied.
 """
 
 from __future__ import annotations
@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from stagejit.eager.opaque import check_supported, opaque
 from stagejit.errors import DerivativeOrderError
-from stagejit.ir.graph import Graph, Value
+from stagejit.ir.graph import Graph
 from stagejit.stages.activity import backward_path, downstream, independent_parts
 from stagejit.stages.derive import derive
-from stagejit.stages.passes import remove_dead_code, simplify
+from stagejit.stages.masks import MaskPaths, mask_paths
+from stagejit.stages.passes import inline_calls, prune_unused_results, remove_dead_code, simplify
 from stagejit.stages.saving import choose_saved, values_read
 
 
@@ -32,34 +32,49 @@ class Options:
         return 1 if self.nderivs is None else self.nderivs
 
 
+class MaskRequest(NamedTuple):
+    """The masks that a backward pass brings to a stage, and those that it wants back (see `ops/masking.py`)."""
+
+    given: tuple[int, ...] = ()  # the outputs whose cotangents have a mask
+    wanted: tuple[int, ...] = ()  # the inputs whose gradients' masks are of use further back
+    read: tuple[int, ...] = ()  # the inputs whose masks will reach a rule that reads them
+
+
 class Request(NamedTuple):
     """What one backward pass has and needs, which selects a variant of the next stage."""
 
-    seeded: tuple[int, ...]  # for each term of a cotangent that is present, its output
-    needed: tuple[bool, ...]  # for each input, whether its gradient is
-    taps: tuple[int, ...] = ()  # the outputs whose own whole gradient is
+    seeded: tuple[int, ...]  # for each term of a cotangent that is present, the output that it belongs to
+    needed: tuple[bool, ...]  # for each input, whether the pass needs its gradient
+    taps: tuple[int, ...] = ()  # the outputs that feed other outputs, and whose total gradient the pass needs
     recorded: tuple[bool, ...] | None = None  # if the pass is recorded, which of the terms require grad
+    masks: MaskRequest = MaskRequest()
 
 
 class Variant(NamedTuple):
+    """The next stage for one `Request`, and how it connects to the stage before."""
+
     stage: Stage
-    takes: tuple[int, ...]  # its inputs, as positions among the saved values followed by the terms
-    gives: tuple[int | None, ...]  # for each input and then each tap of the stage before, its gradient's slot
+    takes: tuple[int, ...]  # its inputs, as positions among the saved values, then the terms, then the given masks
+    # The slots of its results: a gradient for each input of the stage before, then for each tap, then the wanted
+    # masks. None stands for an absent gradient, and for a mask that covers every element.
+    gives: tuple[int | None, ...]
 
 
 class Stage:
-    """`ends` are the outputs that users see. A batched stage's others are what the unbatched one saves."""
+    """Simplifies a graph for the inputs that require grad, and adds the values to save as further outputs.
+
+    `ends` are the positions of the results that the user sees, by default all. A stage that was batched for `vmap`
+    also returns what the original saves, and those results aren't among its ends.
+    """
 
     def __init__(
         self, graph: Graph, requires_grad: Sequence[bool], options: Options, ends: Sequence[int] | None = None
     ) -> None:
         self.number, self.options = graph.stage, options
-        for node in graph.nodes:  # before dead code goes, since a write is an effect
-            if node.primitive is opaque:
-                check_supported(node.attrs["call"], node.attrs["inplace"])
+        graph = inline_calls(graph)
         sources = [value for value, flag in zip(graph.inputs, requires_grad) if flag]
         pinned = downstream(graph, sources).intersection(graph.outputs) if sources else set()
-        # Taken before merging can join results that share nothing on the eager tape.
+        # The independent parts are found before simplifying, which could join results that share nothing eagerly.
         parts = (
             independent_parts(backward_path(graph, pinned, downstream(graph, sources))[0]) if len(pinned) > 1 else {}
         )
@@ -74,7 +89,7 @@ class Stage:
         self.is_last = self.number == options.nderivs
         saved = [] if self.is_last else choose_saved(graph, values_read(path, active))
         outputs = tuple(value for value in dict.fromkeys([*results, *saved]) if value not in inputs)
-        self.graph = _without_unused_tapes(replace(graph, outputs=outputs))
+        self.graph = prune_unused_results(replace(graph, outputs=outputs))
         self.slots = (*graph.inputs, *outputs)
         slot_of = {value: slot for slot, value in enumerate(self.slots)}
 
@@ -85,7 +100,9 @@ class Stage:
         self.saved = tuple(slot_of[value] for value in saved)
         self.requires_grad = tuple(value in active for value in self.slots)
         self.is_recorded = bool(path)
+        self.mask_paths = mask_paths(self.graph, active) if path else MaskPaths()
         used = {operand for node in path for operand in node.operands if operand in active}
+        # The results that other results are computed from.
         self.feeding = frozenset(index for index, value in enumerate(results) if value in used)
         # A backward pass frees only the part that it runs through, as it would eagerly.
         self.part_count = len(set(parts.values()))
@@ -125,30 +142,28 @@ class Stage:
                 f"{self.number + 1} time(s). Pass nderivs={self.number + 1}, or nderivs=None for any order."
             )
         saved, results = [self.slots[slot] for slot in self.saved], [graph.outputs[index] for index in self.ends]
-        builder, gradients = derive(graph, saved, seeded, targets, results)
-        derived = remove_dead_code(builder.finish(list(gradients.values())))
+        masked, read = (
+            [graph.outputs[at] for at in request.masks.given],
+            [graph.inputs[at] for at in request.masks.read],
+        )
+        builder, gradients, masks = derive(graph, saved, seeded, targets, results, masked, read)
+        answers = [value and gradients.get(value) for value in asked]
+        answers += [(mask := masks.get(graph.inputs[at])) and mask.array(builder) for at in request.masks.wanted]
+        derived = remove_dead_code(builder.finish(list(filter(None, answers))))
         used = {*derived.outputs, *(operand for node in derived.nodes for operand in node.operands)}
         takes = tuple(position for position, value in enumerate(derived.inputs) if value in used)
         if request.recorded is None:
             requires_grad = [False] * len(derived.inputs)
         else:
-            requires_grad = [*(self.requires_grad[slot] for slot in self.saved), *request.recorded]
+            requires_grad = [
+                *(self.requires_grad[slot] for slot in self.saved),
+                *request.recorded,
+                *[False] * len(masked),
+            ]
         stage = Stage(
             replace(derived, inputs=tuple(derived.inputs[position] for position in takes)),
             [requires_grad[position] for position in takes],
             self.options,
         )
-        slot_of: dict[Value | None, int] = dict(zip(gradients, stage.results))
-        return Variant(stage, takes, tuple(slot_of.get(value) for value in asked))
-
-
-def _without_unused_tapes(graph: Graph) -> Graph:
-    """An opaque node records its private tape only if something will differentiate it."""
-    if not any(node.primitive is opaque for node in graph.nodes):
-        return graph
-    used = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
-    nodes = [
-        node._replace(attrs={**node.attrs, "recorded": node.outputs[-1] in used}) if node.primitive is opaque else node
-        for node in graph.nodes
-    ]
-    return replace(graph, nodes=tuple(nodes))
+        slots = iter(stage.results)
+        return Variant(stage, takes, tuple(next(slots) if answer else None for answer in answers))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,10 +22,11 @@ from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var, record
 from stagejit.eager.tensor import UNREAD, Tensor, as_supported_array, wrap
 from stagejit.errors import TracingError, user_line
 from stagejit.ir.graph import Constant, GraphBuilder, Node, Origin, Value
-from stagejit.ir.interpreter import array_of, evaluate, evaluate_node
+from stagejit.ir.interpreter import evaluate, evaluate_node
 from stagejit.ir.primitive import Family, Primitive, with_typed_numbers
 from stagejit.ir.sizes import Size, substitute, symbol, symbols_in
 from stagejit.ir.types import Shape, Type
+from stagejit.ir.walk import Interpreter
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.ops.shaping import broadcast
 from stagejit.tracing.effects import Assumption, InnerGradient
@@ -81,14 +83,14 @@ class Tracer(Interceptor):
         self._boundaries: dict[Any, Edge] = {}
         self._stops: dict[Value, Value] = {}
         self._inert: set[Value] = set()  # no gradient can reach an input from these
-        self._known: dict[Value, np.ndarray] = {}
+        self._evaluator = Interpreter(partial(evaluate_node, sizes=self.sizes))  # gives the values of this call
         self._evaluated = 0
 
     # The graph
 
     def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
         is_concrete = not any(isinstance(x, Value) for x in operands)
-        if is_concrete and primitive.family is not Family.OPAQUE and not symbols_in(attrs):
+        if is_concrete and primitive.family is not Family.CALL and not symbols_in(attrs):
             return evaluate(primitive, *operands, **attrs)
         self.builder.origin = Origin(SCOPE.get(), user_line())
         if primitive is stop_gradient:
@@ -154,9 +156,9 @@ class Tracer(Interceptor):
 
     def concrete(self, data: Value | np.ndarray) -> np.ndarray:
         for node in self.builder.nodes[self._evaluated :]:
-            evaluate_node(node, self._known, self.sizes)
+            self._evaluator.advance(node)
             self._evaluated += 1
-        return to_host(array_of(data, self._known)) if isinstance(data, Value) else data
+        return to_host(*self._evaluator.read([data])) if isinstance(data, Value) else data
 
     def observe(self, data: Value) -> np.ndarray:
         _require_fixed(data.shape)
@@ -203,7 +205,7 @@ class Tracer(Interceptor):
             array = function(*plain)
         value = self.builder.input(Type(array.dtype, shape))
         self.inputs.append(Input(None, formula=Formula(function, tuple(map(formula_of, arguments)))))
-        self._known[value] = array
+        self._evaluator.known[value] = array
         self._inert.add(value)
         return value
 
@@ -217,7 +219,7 @@ class Tracer(Interceptor):
         """Operands with one `key` are one tensor to an inner backward pass."""
         value = self.builder.input(Type(array.dtype, shape))
         self.inputs.append(Input(position, key is not None))
-        self._known[value] = array
+        self._evaluator.known[value] = array
         if key is not None and key not in self._boundaries:
             self._boundaries[key] = (_Boundary(proxy), 0)
         return new_var((value, self._boundaries.get(key)))
@@ -265,7 +267,7 @@ class Tracer(Interceptor):
         if isinstance(operand.outer, Tensor):
             # An input of its own, since what was computed from the first one has no gradient.
             first = operand.initial.data
-            proxy._var = self._input(position, self._known[first], first.shape, position, proxy)
+            proxy._var = self._input(position, self._evaluator.known[first], first.shape, position, proxy)
             self.started.append(position)
         else:
             proxy._var = new_var((proxy._var.data, (Leaf(proxy), 0)))

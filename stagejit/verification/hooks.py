@@ -68,7 +68,7 @@ class Jitter:
         self._error, self._rng = error, rng
 
     def __call__(self, primitive: Primitive, operands: Sequence[Any], result: Any) -> Any:
-        if primitive.family is Family.OPAQUE:
+        if primitive.family is Family.CALL:
             return tuple(map(self._with_error, result))
         rounds = primitive.family in (Family.ELEMENTWISE, Family.CONTRACTION) and primitive.cost
         return self._with_error(result) if rounds else result

@@ -41,7 +41,7 @@ class Sandbox(Interceptor):
         self.stand_ins: dict[Tensor, Tensor] = {}
 
     def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
-        if self.wide and primitive.family is not Family.OPAQUE:
+        if self.wide and primitive.family is not Family.CALL:
             operands = tuple(map(widened, operands))
             attrs = {key: FLOAT64 if isinstance(x, np.dtype) and x == FLOAT32 else x for key, x in attrs.items()}
         result = evaluate(primitive, *operands, **attrs)

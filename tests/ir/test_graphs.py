@@ -19,10 +19,7 @@ def test_a_graph_is_built_copied_linted_and_run(backend):
     cubes = builder(integer_power, builder.input(Type(FLOAT64, (2, 3))), exponent=3)
     graph = builder.finish([builder(sum_, builder(add, builder(mul, cubes, np.arange(3.0)), 0.5), axes=(1,))])
     other = GraphBuilder()
-    renamed = {value: other.input(value.type) for value in graph.inputs}
-    for node in graph.nodes:
-        other.copy(node, renamed)
-    duplicate = other.finish([renamed[value] for value in graph.outputs])
+    duplicate = other.finish(other.inline(graph, [other.input(value.type) for value in graph.inputs]))
     lint(duplicate)
     assert str(duplicate) == str(graph)
     (result,) = build(backend, duplicate, 1, True).run(np.arange(6.0).reshape(2, 3))

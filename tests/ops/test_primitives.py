@@ -19,15 +19,15 @@ from primitive_cases import (
     cases,
     differentiable,
     evaluated,
+    evaluated_results,
     has_floats,
+    inferred_types,
     integer_lists,
     operands_of,
 )
 
 import stagejit as sj
-from stagejit.ir.graph import Value
 from stagejit.ir.primitive import Family
-from stagejit.ir.types import Type
 
 
 def check_values(primitive, example, backend, operand_lists):
@@ -48,9 +48,8 @@ def test_every_primitive_has_an_example():
 def test_inferred_type_is_that_of_the_value(primitive, example):
     for dtype in (np.float32, np.float64):
         arrays = operands_of(example, dtype)
-        result = evaluated(primitive, example, arrays)
-        inferred = primitive.infer(*[Value(Type(x.dtype, x.shape)) for x in arrays], **example.attrs)
-        assert inferred == (result.dtype, result.shape)
+        results = evaluated_results(primitive, example, arrays)
+        assert inferred_types(primitive, example, arrays) == [(x.dtype, x.shape) for x in results]
 
 
 @backends

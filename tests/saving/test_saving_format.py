@@ -13,12 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import assert_same, leaf
+from primitive_cases import applying, evaluated
 
 import stagejit as sj
-from stagejit.eager.tape import record
-from stagejit.eager.tensor import operand, wrap
 from stagejit.ir.primitive import PRIMITIVES
-from stagejit.saving.vocabulary import FUNCTIONS, USAGES
+from stagejit.saving.vocabulary import FILE_NAMES, FUNCTIONS, USAGES
 from stagejit.tracing.records import Traced
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -64,7 +63,8 @@ def test_the_names_of_version_1():
     primitives = {
         (1,): "abs acos acosh asin asinh atan atanh cbrt ceil copy cos cosh erf exp exp2 expm1 floor log log10 log1p "
         "log2 neg not rint sigmoid sign sin sinh softplus_slope sqrt stop_gradient tan tanh trunc bitcast erfc gammaln "
-        "argsort cholesky cofactor cumprod cumsum det eigh eigh_upper eigvalsh slogdet",
+        "argsort cholesky cofactor cumprod cumsum det eigh eigh_upper eigvalsh slogdet "
+        "eigh_pair eigh_upper_pair slogdet_pair",
         (2,): "add and atan2 div eq floor_divide gather hypot le logaddexp lt matmul maximum minimum mul ne or "
         "overwrite pow remainder sub xor copysign direction fmod gap gcd nextafter shift_left shift_right solve",
         (2, "right"): "searchsorted",
@@ -83,7 +83,7 @@ def test_the_names_of_version_1():
     }
     expected = {name: usage for usage, names in primitives.items() for name in names.split()}
     assert {name: (x.operands, *x.attributes) for name, x in USAGES.items()} == expected
-    assert set(PRIMITIVES) - {"opaque", "custom_gradient"} == set(USAGES), (
+    assert {*PRIMITIVES, *FILE_NAMES.values()} - {"call", "opaque", "custom_gradient"} == set(USAGES), (
         "a new primitive needs a name in saving/vocabulary.py"
     )
     plain = "abs add bool ceil eq floor floordiv ge gt le lt mod mul ne neg pos pow round same_type sub truediv"
@@ -103,15 +103,15 @@ def test_the_format_covers_all_that_a_trace_records():
     assert {x.name for x in dataclasses.fields(Traced)} - set(json.loads(TEXT)["traces"][0]) == elsewhere
 
 
-@pytest.mark.parametrize("name", USAGES)
+@pytest.mark.parametrize("name", [name for name in USAGES if name in PRIMITIVES])
 def test_every_primitive_survives(name):
     primitive, rng = PRIMITIVES[name], np.random.default_rng(0)
     for example in primitive.examples:
         arrays = [rng.uniform(example.low, example.high, x) if type(x) is tuple else x for x in example.operands]
-        f = sj.compile(lambda *xs, e=example: wrap(record(primitive, *map(operand, xs), **e.attrs)), backend="numpy")
+        f = sj.compile(applying(primitive, example), backend="numpy")
         f(*arrays)
         sj.save(f, buffer := io.BytesIO())
-        assert_same(load(buffer.getvalue())(*arrays), primitive.evaluate(*arrays, **example.attrs))
+        assert_same(load(buffer.getvalue())(*arrays), evaluated(primitive, example, arrays))
 
 
 def backward(name, attrs, gradient=4):

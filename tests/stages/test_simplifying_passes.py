@@ -8,7 +8,7 @@ from harness import assert_close, leaf, normal, operations, stages
 import stagejit as sj
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import GraphBuilder
-from stagejit.ir.interpreter import interpret
+from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.lint import lint
 from stagejit.ir.primitive import Family, Primitive
 from stagejit.ops.arithmetic import add
@@ -32,7 +32,7 @@ def test_each_pass_runs_alone(run_pass, left):
     result = run_pass(graph)
     lint(result)
     assert operations(result) == left.split()
-    assert_close(interpret(result, [normal(3)])[0], 12 * np.tanh(normal(3)))
+    assert_close(evaluate_graph(result, [normal(3)])[0], 12 * np.tanh(normal(3)))
     assert str(graph) == str(wasteful_graph())
 
 
@@ -52,7 +52,7 @@ def test_array_attributes_merge_by_content(monkeypatch):
     merged = passes.merge_common_subexpressions(builder.finish([builder(add, builder(add, a, b), c)]))
     lint(merged)
     assert operations(merged).count("shift") == 2
-    assert_close(interpret(merged, [np.zeros(3)])[0], [3, 6, 10])
+    assert_close(evaluate_graph(merged, [np.zeros(3)])[0], [3, 6, 10])
 
 
 def test_repeated_work_shrinks_to_six_nodes():
@@ -65,5 +65,5 @@ def test_repeated_work_shrinks_to_six_nodes():
     merged = passes.merge_common_subexpressions(trace.graph)
     lint(merged)
     assert (len(trace.graph.nodes), len(merged.nodes)) == (14, 6)
-    assert_close(interpret(merged, arrays)[0], fn(*arrays))
+    assert_close(evaluate_graph(merged, arrays)[0], fn(*arrays))
     assert len(operations(stages(sj.compile(fn).graph_for(*map(leaf, arrays)))[0])) == 6

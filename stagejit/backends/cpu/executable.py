@@ -20,7 +20,7 @@ from stagejit.fuse.launches import launches
 from stagejit.fuse.loop_ir import Routine
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph, GraphBuilder
-from stagejit.ir.interpreter import interpret
+from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.sizes import evaluator, least, most
 from stagejit.ir.types import Type
 from stagejit.memory import HUGE_BYTES, SMALL_BYTES, ThreadArena, empty, take
@@ -98,7 +98,7 @@ class CpuExecutable:
                 dense = [x if x.flags.c_contiguous else _contiguous(x) for x in arrays]
                 status = program.interpreter(table, arena, program.constants, *dense, *outputs)
             if status:
-                interpret(self.graph, arrays, sizes)  # which raises NumPy's own error, naming the value at fault
+                evaluate_graph(self.graph, arrays, sizes)  # which raises NumPy's own error, naming the value at fault
                 if any(isinstance(launch, Routine) and is_serial(launch) for launch in self.launches):
                     raise np.linalg.LinAlgError("Matrix is singular or not positive definite, to within rounding")
                 raise IndexError("an index is out of bounds")
@@ -114,13 +114,11 @@ class CpuExecutable:
     def _variant(self, repeated: tuple[tuple[bool, ...], ...]) -> CpuExecutable:
         """For inputs that are broadcast along these axes, as the cotangent of a sum is."""
         if repeated not in self._for_repeats:
-            builder, renamed = GraphBuilder(self.graph.stage), {}
+            builder, inputs = GraphBuilder(self.graph.stage), []
             for value, axes in zip(self.graph.inputs, repeated):
                 shape = tuple(1 if flag else size for size, flag in zip_longest(value.shape, axes))
-                renamed[value] = builder(broadcast, builder.input(Type(value.dtype, shape)), shape=value.shape)
-            for node in self.graph.nodes:
-                builder.copy(node, renamed)
-            graph = lower(builder.finish([renamed.get(x, x) for x in self.graph.outputs]), self._fuse)
+                inputs.append(builder(broadcast, builder.input(Type(value.dtype, shape)), shape=value.shape))
+            graph = lower(builder.finish(builder.inline(self.graph, inputs)), self._fuse)
             self._for_repeats[repeated] = CpuExecutable(graph, self._results, self._fuse)
         return self._for_repeats[repeated]
 

@@ -134,8 +134,8 @@ def _sign_and_logarithm(fn: Function, a: Dense, work: Dense) -> tuple[Reg, Reg]:
     return singular.select(0, sign.get()), singular.select(-math.inf, total.get())
 
 
-def slogdet(fn: Function, out: Dense, a: Dense, work: Dense) -> None:
-    out[0], out[1] = _sign_and_logarithm(fn, a, work)
+def slogdet(fn: Function, sign: Dense, logarithm: Dense, a: Dense, work: Dense) -> None:
+    sign[0], logarithm[0] = _sign_and_logarithm(fn, a, work)
 
 
 def det(fn: Function, out: Dense, a: Dense, work: Dense) -> None:
@@ -187,7 +187,8 @@ def eigen_words(n: int) -> int:
     return n * n + n + (5 * n + 3) + (2 * n * n + _EIGEN_BLOCK * n + 1)
 
 
-def eigen(vectors: bool, triangle: str, fn: Function, out: Dense, a: Dense, work: Dense) -> Reg:
+def _eigenvalues(fn: Function, out: Dense, a: Dense, work: Dense, triangle: str, vectors: bool) -> Reg:
+    """With `vectors`, it leaves the eigenvectors in `work`."""
     n = a.shape[0]
     _load(work, a)
     values = work.after(n * n)
@@ -196,6 +197,14 @@ def eigen(vectors: bool, triangle: str, fn: Function, out: Dense, a: Dense, work
     failed = _fails(fn, "dsyevd", "V" if vectors else "N", triangle, n, work, n.max(1), values, *spaces)
     with counting(0, n) as k:
         out[k] = values[k]
-    if vectors:
-        _transpose(out.after(n), work, n, n)
+    return failed
+
+
+def eigvalsh(fn: Function, values: Dense, a: Dense, work: Dense) -> Reg:
+    return _eigenvalues(fn, values, a, work, "L", vectors=False)
+
+
+def eigh(triangle: str, fn: Function, values: Dense, vectors: Dense, a: Dense, work: Dense) -> Reg:
+    failed = _eigenvalues(fn, values, a, work, triangle, vectors=True)
+    _transpose(vectors, work, *a.shape)
     return failed

@@ -17,7 +17,7 @@ from stagejit.ir.types import FLOAT64
 
 
 class _Kernel(NamedTuple):
-    """`operations` and `words` take the last size of each argument."""
+    """`render(fn, *results, *arguments)` writes the code. `operations` and `words` take each argument's last size."""
 
     render: Callable[..., Reg | None]
     operations: Callable[..., float]
@@ -35,9 +35,9 @@ _KERNELS = {
     "slogdet": _Kernel(lapack.slogdet, lambda n: 2 * n**3 / 3, lambda n: n * (n + 1)),
     "cofactor": _Kernel(lapack.cofactor, lambda n: 5 * n**3, lambda n: n * (2 * n + 1)),
     "cholesky": _Kernel(lapack.cholesky, lambda n: n**3 / 3, lambda n: n * n),
-    "eigh": _Kernel(partial(lapack.eigen, True, "L"), lambda n: 4 * n**3, lapack.eigen_words),
-    "eigh_upper": _Kernel(partial(lapack.eigen, True, "U"), lambda n: 4 * n**3, lapack.eigen_words),
-    "eigvalsh": _Kernel(partial(lapack.eigen, False, "L"), lambda n: 4 * n**3 / 3, lapack.eigen_words),
+    "eigh": _Kernel(partial(lapack.eigh, "L"), lambda n: 4 * n**3, lapack.eigen_words),
+    "eigh_upper": _Kernel(partial(lapack.eigh, "U"), lambda n: 4 * n**3, lapack.eigen_words),
+    "eigvalsh": _Kernel(lapack.eigvalsh, lambda n: 4 * n**3 / 3, lapack.eigen_words),
 }
 
 
@@ -48,13 +48,13 @@ def is_serial(routine: Routine) -> bool:
 
 def operations(routine: Routine) -> int:
     """Roughly, for one item of the batch."""
-    return math.ceil(_KERNELS[routine.name].operations(*[estimate(core[-1]) for core in routine.cores[1:]]))
+    return math.ceil(_KERNELS[routine.name].operations(*[estimate(core[-1]) for core in routine.argument_cores]))
 
 
 def with_workspace(routine: Routine) -> Routine:
     if (count := _KERNELS[routine.name].words) is None:
         return routine
-    words = count(*[core[-1] for core in routine.cores[1:]])
+    words = count(*[core[-1] for core in routine.argument_cores])
     size, stride = (words, 0) if is_serial(routine) else (routine.points * words, words)
     return replace(routine, operands=(*routine.operands, Access(Buffer(FLOAT64, size), (stride,))))
 
@@ -84,7 +84,7 @@ class RoutineSpec(NamedTuple):
 
 
 def schedule_routine(routine: Routine, batch: Extent) -> Call:
-    shapes = [(), *routine.cores[1:], ()][: len(routine.operands)]
+    shapes = [*[()] * len(routine.stores), *routine.argument_cores, ()][: len(routine.operands)]
     types = tuple(Ty.of(access.buffer.dtype) for access in routine.operands)
     addresses, integer = library() if is_serial(routine) else ((), None)
     spec = RoutineSpec(routine.name, types, tuple(map(len, shapes)), tuple(routine.attrs.items()), integer)

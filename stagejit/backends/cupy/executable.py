@@ -22,7 +22,7 @@ from stagejit.errors import DeviceError
 from stagejit.fuse.launches import launches
 from stagejit.fuse.loop_ir import Access, Launch, Loop, Product
 from stagejit.ir.graph import Graph, Node, Value, with_sizes
-from stagejit.ir.interpreter import interpret
+from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.layout import Layout
 from stagejit.ir.primitive import Family, Primitive
 from stagejit.ir.sizes import UndecidedError, substitute
@@ -129,7 +129,7 @@ class CupyExecutable:
 
     def _explain(self, arrays: Sequence[Any], sizes: tuple[int, ...], otherwise: Exception) -> NoReturn:
         """NumPy's own error names the value at fault."""
-        interpret(self._graph, [x.get() if isinstance(x, cupy.ndarray) else x for x in arrays], sizes)
+        evaluate_graph(self._graph, [x.get() if isinstance(x, cupy.ndarray) else x for x in arrays], sizes)
         raise otherwise
 
     def _make_plan(self, device: int, sizes: tuple[int, ...], layouts: tuple[Any, ...]) -> tuple[Plan, Any]:

@@ -19,8 +19,8 @@ from stagejit.ir.types import Type
 @lru_cache(maxsize=4096)
 def _one_node(primitive: Primitive, types: tuple[Any, ...], attrs: tuple[Any, ...]) -> CupyExecutable:
     builder = GraphBuilder()
-    output = builder(primitive, *[builder.input(Type(*each)) for each in types], **dict(attrs))
-    return CupyExecutable(builder.finish([output]), fuse=True, tiles=False)
+    made = builder(primitive, *[builder.input(Type(*each)) for each in types], **dict(attrs))
+    return CupyExecutable(builder.finish(primitive.results(made)), fuse=True, tiles=False)
 
 
 def _view(primitive: Primitive, x: Any, attrs: Mapping[str, Any]) -> Any:
@@ -49,7 +49,8 @@ class _CupyLibrary:
         if primitive.family is Family.VIEW:
             return _view(primitive, operands[0], attrs)
         arrays = with_typed_numbers(operands)
-        return _one_node(primitive, tuple([(x.dtype, x.shape) for x in arrays]), (*attrs.items(),)).launch(arrays)[0]
+        results = _one_node(primitive, tuple([(x.dtype, x.shape) for x in arrays]), (*attrs.items(),)).launch(arrays)
+        return tuple(results) if primitive.has_several_results else results[0]
 
     def from_host(self, array: np.ndarray, device: str) -> Any:
         index, count = device.partition(":")[2], cupy.cuda.runtime.getDeviceCount()

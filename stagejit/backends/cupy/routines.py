@@ -32,11 +32,6 @@ def _raising(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _eigh(a: Any, triangle: str = "L") -> Any:
-    values, vectors = cupy.linalg.eigh(a, triangle)
-    return cupy.concatenate([values[..., None, :], vectors], axis=-2)
-
-
 # Storing a result converts it, which wraps the 64-bit scans of narrow integers as NumPy's narrow ones wrap.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cumsum": lambda x: cupy.cumsum(x, axis=-1),
@@ -45,10 +40,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "solve": _in_float64(_raising(cupy.linalg.solve)),
     "cholesky": _in_float64(_raising(cupy.linalg.cholesky)),
     "det": _in_float64(cupy.linalg.det),
-    "slogdet": _in_float64(lambda a: cupy.stack(list(cupy.linalg.slogdet(a)), axis=-1)),
+    "slogdet": _in_float64(cupy.linalg.slogdet),
     "cofactor": _in_float64(lambda a: cofactors_by_elimination(cupy, a)),
-    "eigh": _in_float64(_eigh),
-    "eigh_upper": _in_float64(lambda a: _eigh(a, "U")),
+    "eigh": _in_float64(cupy.linalg.eigh),
+    "eigh_upper": _in_float64(lambda a: cupy.linalg.eigh(a, "U")),
     "eigvalsh": _in_float64(cupy.linalg.eigvalsh),
 }
 
@@ -66,8 +61,10 @@ class RoutineStep(NamedTuple):
         types = [((*batch, *core), access.buffer.dtype) for core, access in zip(routine.cores, routine.operands)]
 
         def call(*pointers: Any) -> None:
-            out, *arguments = [cupy.ndarray(*each, pointer) for each, pointer in zip(types, pointers)]
-            out[...] = function(*arguments)
+            arrays = [cupy.ndarray(*each, pointer) for each, pointer in zip(types, pointers)]
+            returned = function(*arrays[len(routine.stores) :])
+            for out, result in zip(arrays, returned if len(routine.stores) > 1 else [returned]):
+                out[...] = result
 
         return call
 

@@ -16,7 +16,7 @@ from stagejit.backends.jax.precision import check_x64, needs_x64
 from stagejit.backends.jax.render import render
 from stagejit.backends.reference import ReferenceExecutable
 from stagejit.ir.graph import Graph, with_sizes
-from stagejit.ir.interpreter import interpret
+from stagejit.ir.interpreter import evaluate_graph
 
 _SIZES_KEPT = 32  # XLA compiles for each shape
 _PROFILED_RUNS = 7
@@ -26,7 +26,7 @@ def rerun_in_numpy(graph: Graph, arrays: Sequence[Any]) -> list[Any]:
     """NumPy's own error names the value at fault. It has none for some matrices that hold a NaN."""
     with jax.enable_x64(True):  # every process has seen the same flag, and so joins in
         arrays = [x if getattr(x, "is_fully_addressable", True) else process_allgather(x, tiled=True) for x in arrays]
-    return interpret(graph, list(map(np.asarray, arrays)))
+    return evaluate_graph(graph, list(map(np.asarray, arrays)))
 
 
 class Jitted:

@@ -18,7 +18,7 @@ from stagejit.ir.types import FLOAT64, Type
 @lru_cache(maxsize=4096)
 def _operation(primitive: Primitive, types: tuple[Type, ...], attrs: tuple[tuple[str, Any], ...]) -> Jitted:
     builder = GraphBuilder()
-    return Jitted(builder.finish([builder(primitive, *map(builder.input, types), **dict(attrs))]))
+    return Jitted(builder.finish(primitive.results(builder(primitive, *map(builder.input, types), **dict(attrs)))))
 
 
 class _JaxLibrary:
@@ -37,9 +37,9 @@ class _JaxLibrary:
     def evaluate(self, primitive: Primitive, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
         arrays = with_typed_numbers(operands)
         types = tuple([Type(x.dtype, x.shape) for x in arrays])
-        (result,) = _operation(primitive, types, tuple(attrs.items()))(arrays)
-        check_x64(result.dtype == FLOAT64 and result.ndim > 0)
-        return result
+        results = _operation(primitive, types, tuple(attrs.items()))(arrays)
+        check_x64(any(x.dtype == FLOAT64 and x.ndim > 0 for x in results))
+        return tuple(results) if primitive.has_several_results else results[0]
 
     def from_host(self, array: np.ndarray, device: str) -> Any:
         check_x64(array.dtype == FLOAT64)

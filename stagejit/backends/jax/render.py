@@ -11,11 +11,11 @@ from jax import lax
 
 from stagejit.backends.jax.instructions import broadcast, elementwise
 from stagejit.backends.jax.routines import ROUTINES
-from stagejit.ir.graph import Graph, Node, Value
-from stagejit.ir.interpreter import array_of
+from stagejit.ir.graph import Graph, Node
 from stagejit.ir.layout import Layout, Span, Window
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Shape
+from stagejit.ir.walk import Interpreter
 
 Require = Callable[[Any], None]  # fails the call unless every element is true
 
@@ -127,21 +127,19 @@ _FAMILIES: dict[Family, Callable[[Node, Sequence[Any], Require], Any]] = {
 
 def render(graph: Graph, arrays: Sequence[Any]) -> tuple[list[Any], Any]:
     """The outputs, and a flag that is false if NumPy might have raised. A graph that can't fail has None."""
-    known: dict[Value, Any] = dict(zip(graph.inputs, arrays))
     conditions = []
 
     def require(holds: Any) -> None:
         if not (isinstance(holds, np.ndarray | np.bool_) and holds.all()):
             conditions.append(jnp.all(holds))
 
-    for node in graph.nodes:
-        operands = [array_of(x, known) for x in node.operands]
-        if node.output.type.size:
+    def step(node: Node, operands: list[Any]) -> Sequence[Any]:
+        if any(x.type.size for x in node.outputs):
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # whatever the user's are
-                known[node.output] = _FAMILIES[node.family](node, operands, require)
-            continue
-        known[node.output] = jnp.zeros(node.output.shape, node.output.dtype)
+                return node.primitive.results(_FAMILIES[node.family](node, operands, require))
         if node.family in (Family.GATHER, Family.SCATTER):
             _checked(operands[1], (node.operands[0] if node.family is Family.GATHER else node.output).shape[0], require)
-    outputs = [jnp.asarray(array_of(x, known)) for x in graph.outputs]
+        return [jnp.zeros(x.shape, x.dtype) for x in node.outputs]
+
+    outputs = list(map(jnp.asarray, Interpreter(step).run(graph, arrays)))
     return outputs, reduce(lax.bitwise_and, conditions) if conditions else None

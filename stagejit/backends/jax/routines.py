@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,9 +15,12 @@ Routine = Callable[..., Any]
 
 def _in_float64(routine: Routine) -> Routine:
     """As NumPy's linear algebra is."""
-    return lambda require, *matrices: routine(require, *[x.astype(np.float64) for x in matrices]).astype(
-        matrices[0].dtype
-    )
+
+    def widened(require: Any, *matrices: Any) -> Any:
+        results = routine(require, *[x.astype(np.float64) for x in matrices])
+        return jax.tree.map(lambda x: x.astype(matrices[0].dtype), results)
+
+    return widened
 
 
 def _pivots(factors: Any) -> Any:
@@ -33,14 +37,14 @@ def _solve(require: Any, a: Any, b: Any) -> Any:
 
 
 def _det(_require: Any, a: Any) -> Any:
-    sign, logarithm = jnp.unstack(_slogdet(_require, a), axis=-1)
+    sign, logarithm = _slogdet(_require, a)
     product = _pivots(lu_factor(a)).prod(-1)
     return jnp.where(jnp.isfinite(product) & (product != 0), product, sign * jnp.exp(logarithm))
 
 
 def _slogdet(_require: Any, a: Any) -> Any:
     pivots = _pivots(lu_factor(a))
-    return jnp.stack([jnp.sign(pivots).prod(-1), jnp.log(abs(pivots)).sum(-1)], -1)
+    return jnp.sign(pivots).prod(-1), jnp.log(abs(pivots)).sum(-1)
 
 
 def _cofactor_at_any_rank(a: Any) -> Any:
@@ -70,7 +74,7 @@ def _cholesky(require: Any, a: Any) -> Any:
 def _eigh(require: Any, a: Any, lower: bool = True) -> Any:
     vectors, values = lax.linalg.eigh(a, lower=lower, symmetrize_input=False)
     require(~jnp.isnan(values))
-    return jnp.concatenate([values[..., None, :], vectors], axis=-2)
+    return values, vectors
 
 
 def _scan(scan: Any) -> Routine:
@@ -99,7 +103,7 @@ ROUTINES: dict[str, Routine] = {
     "cholesky": _in_float64(_cholesky),
     "eigh": _in_float64(_eigh),
     "eigh_upper": _in_float64(partial(_eigh, lower=False)),
-    "eigvalsh": _in_float64(lambda require, a: _eigh(require, a)[..., 0, :]),
+    "eigvalsh": _in_float64(lambda require, a: _eigh(require, a)[0]),
     "cumsum": _scan(lax.cumsum),
     "cumprod": _scan(lax.cumprod),
     "argsort": lambda _require, x: jnp.argsort(_ranks(x), stable=True).astype(np.int64),

@@ -84,8 +84,6 @@ def _with_copies(graph: Graph, places: Collection[int]) -> Graph:
     builder = GraphBuilder(graph.stage, graph.inputs)
     renamed = {value: builder(copy, value) for place, value in enumerate(graph.inputs) if place in places}
     private = list(renamed.values())
-    for node in graph.nodes:
-        builder.copy(node, renamed)
-    results = [renamed.get(value, value) for value in graph.outputs]
+    results = builder.inline(graph, [renamed.get(value, value) for value in graph.inputs])
     results = [builder(copy, x) if place in places else x for place, x in enumerate(results, len(graph.inputs))]
     return builder.finish([*results, *private])
