@@ -83,10 +83,16 @@ class LoadedFunction(StoredFunction):
         leaves, tree = flatten((args, kwargs))
         return unflatten(with_classes(tree, self._classes), iter(leaves))
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_after_lookup(self, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
         if self._classes:
-            args, kwargs = self._with_own_classes(args, kwargs)
-        return StoredFunction.__call__(self, *args, **kwargs)
+            leaves, tree = flatten((args, kwargs))
+            if (own := with_classes(tree, self._classes)) != tree:
+                args, kwargs = unflatten(own, iter(leaves))
+                return self(*args, **kwargs), False  # that inner call counts the hit
+        return super()._call_after_lookup(args, kwargs)
+
+    def _call_nested(self, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
+        return super()._call_nested(*self._with_own_classes(args, kwargs))
 
     def _fall_back(self, reason: str, args: Args, kwargs: Kwargs) -> NoReturn:
         raise ValueError(f"the loaded function can't serve this call: {reason}")
