@@ -32,6 +32,7 @@ from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import substitute
 from stagejit.ir.types import Shape, Type
+from stagejit.stages.calls import call
 from stagejit.tracing import effects
 from stagejit.tracing.records import Input, Traced
 
@@ -52,10 +53,15 @@ _ACCEPTED_WHEN_ADAPTING = (
 )
 
 
+def _applies_function(graph: Graph) -> bool:
+    """Whether it holds the node of an `sj.Function`, whose backward is recorded only for what required grad."""
+    calls = (node for node in graph.nodes if node.family is Family.CALL)
+    return any(node.primitive is not call or _applies_function(node.attrs["body"]) for node in calls)
+
+
 def holds_for_any_gradients(traced: Traced) -> bool:
     """Whether the graph stays right if other operands require grad than when it was traced."""
-    calls_python = any(node.family is Family.CALL for node in traced.graph.nodes)
-    return not calls_python and traced.unaccepted_effect(_ACCEPTED_WHEN_ADAPTING) is None
+    return not _applies_function(traced.graph) and traced.unaccepted_effect(_ACCEPTED_WHEN_ADAPTING) is None
 
 
 class Nesting(NamedTuple):

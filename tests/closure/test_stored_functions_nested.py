@@ -483,3 +483,21 @@ def test_a_custom_function_may_call_one(is_traceable):
 
     function, x = sj.traceable(Square) if is_traceable else Square, leaf(3.0)
     assert derivatives(outer(lambda x: x * function.apply(x))(x), x, 3) == [27, 18, 6]
+
+
+def test_an_outer_trace_that_inlined_a_plain_graph_adapts_to_other_gradients():
+    cube, x = loaded_from(lambda x: x**3, [sj.tensor(1.0)]), leaf(2.0)
+    outer_trace = traced_from(lambda x: x * cube(x), [sj.tensor(1.0)])
+    for fn in outer_trace, reloaded(outer_trace), outer(outer_trace):
+        assert derivatives(fn(x), x, 3) == [32, 48, 48]
+
+
+def test_a_stopped_gradient_stays_stopped_where_the_inner_trace_returns_its_input():
+    stop, x = loaded_from(lambda x: (x.detach() * 1, x * 1), [sj.tensor(1.0)]), leaf(2.0)
+
+    def fn(x):
+        stopped, same = stop(x)
+        return stopped * same
+
+    for each in outer(fn), traced_from(fn, [sj.tensor(1.0)]):
+        assert sj.grad(each(x), [x])[0].item() == 2
