@@ -1,30 +1,23 @@
-"""Convolution and pooling, as slices of the padded image followed by a product or a maximum."""
+"""Convolution and pooling, as the patches of the image followed by a matrix product or a maximum."""
 
 from typing import Any
 
 import numpy as np
 
+from stagejit.eager.dynamic import as_size
 from stagejit.eager.tensor import Tensor
 from stagejit.nn.arguments import as_tensor, check_input, pair, parameter_dtype, refuse, uniform_parameter
 from stagejit.nn.module import Module
+from stagejit.nn.patches import WindowAxis, patches
 
 
-def _padded(x: Any, axis: int, before: int, after: int, fill: Any) -> Any:
-    def border(width: int) -> list[Any]:
-        shape = list(x.shape)
-        shape[axis] = width
-        return [np.broadcast_to(Tensor(fill, x.dtype, device=x.device), tuple(shape))] if width else []
-
-    return np.concatenate([*border(before), x, *border(after)], axis) if before or after else x
-
-
-def _shifts(x: Any, axis: int, kernel: int, stride: int, dilation: int) -> list[Any]:
-    """For each element of the kernel, what it meets as the window moves along `axis`, which is -2 or -1."""
-    reach = dilation * (kernel - 1)
-    if x.shape[axis] <= reach:
-        raise ValueError(f"the window spans {reach + 1} elements, but the padded input has only {x.shape[axis]!r}")
-    later = [slice(None)] * (-1 - axis)
-    return [x[..., slice(at, at - reach or None, stride), *later] for at in range(0, reach + 1, dilation)]
+def _window_axis(layer: Any, x: Tensor, axis: int, before: int, after: int) -> WindowAxis:
+    """How the layer's window moves along `axis`, which is -2 or -1, of `x` with this padding."""
+    kernel, stride, dilation = layer.kernel_size[axis], layer.stride[axis], layer.dilation[axis]
+    span, padded = dilation * (kernel - 1) + 1, x.shape[axis] + before + after
+    if padded < span:
+        raise ValueError(f"the window spans {span} elements, but the padded input has only {padded!r}")
+    return WindowAxis(as_size((padded - span) // stride + 1), kernel, stride, dilation, before, after)
 
 
 class Conv2d(Module):
@@ -65,10 +58,7 @@ class Conv2d(Module):
     def forward(self, x: Any) -> Tensor:
         x = as_tensor(x)
         check_input(self, x, (3, 4), -3, self.in_channels)
-        for axis in (-2, -1):
-            x = _padded(x, axis, *self._borders(axis), 0)
-        for axis in (-2, -1):  # one axis at a time takes a slice for each row and column of the kernel, not each cell
-            x = np.stack(_shifts(x, axis, self.kernel_size[axis], self.stride[axis], self.dilation[axis]), -3)
+        x = patches(x, [_window_axis(self, x, axis, *self._borders(axis)) for axis in (-2, -1)])
         *batch, channels, rows, columns, height, width = x.shape
         patch = channels * rows * columns
         y = self.weight.reshape(self.out_channels, patch) @ x.reshape((*batch, patch, height * width))
@@ -99,8 +89,5 @@ class MaxPool2d(Module):
         x = as_tensor(x)
         check_input(self, x, (3, 4))
         lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-        for axis in (-2, -1):
-            x = _padded(x, axis, self.padding[axis], self.padding[axis], lowest)
-        for axis in (-2, -1):
-            x = np.stack(_shifts(x, axis, self.kernel_size[axis], self.stride[axis], self.dilation[axis]), -3)
-        return x.max((-4, -3))
+        axes = [_window_axis(self, x, axis, self.padding[axis], self.padding[axis]) for axis in (-2, -1)]
+        return patches(x, axes, lowest).max((-4, -3))

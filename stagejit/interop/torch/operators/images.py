@@ -1,52 +1,40 @@
-"""Convolution and pooling in any number of dimensions, as slices of the padded input and a product or a reduction."""
+"""Convolution and pooling in any number of dimensions, as the input's patches and then a product or a reduction."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from stagejit.eager.dynamic import for_user
 from stagejit.eager.tensor import shape_of
-from stagejit.interop.torch.operators.movement import placed, sliced
 from stagejit.interop.torch.operators.reductions import first_extremum, product
 from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require, with_flat_slope
-from stagejit.ir.layout import Span, whole
 from stagejit.ir.types import Type
+from stagejit.nn.patches import WindowAxis, patches
 
 
-class _Axis(NamedTuple):
-    """How a window moves along one axis. `spread` is the distance between the input's elements."""
-
-    size: Any  # of the result
-    kernel: int
-    stride: int
-    padding: int
-    dilation: int
-    spread: int = 1
-
-
-def _geometry(sizes: Sequence[Any], *settings: Any) -> list[_Axis]:
-    """Each setting is one number, or one for each axis."""
+def _geometry(sizes: Sequence[Any], kernel: Any, stride: Any, padding: Any, dilation: Any) -> list[WindowAxis]:
+    """`sizes` are the result's. PyTorch gives each other setting as one number, or as one for each axis."""
+    settings = kernel, stride, dilation, padding, padding
     lists = [[int(n) for n in np.broadcast_to(np.array(x, object), len(sizes))] for x in settings]
-    return [_Axis(*each) for each in zip(sizes, *lists)]
+    return [WindowAxis(*each) for each in zip(sizes, *lists)]
 
 
-def _patches(x: Any, axes: list[_Axis], fill: Any = 0) -> Any:
-    """Of shape (..., the elements of a window, *the result's sizes)."""
-    rank = len(axes)
-    batch, sizes = shape_of(x)[:-rank], shape_of(x)[-rank:]
-    spans = [Span(axis.padding, size, axis.spread) for axis, size in zip(axes, sizes)]
-    # The slack covers the windows that overhang, as in ceil mode.
-    padded = [(size - 1) * a.spread + 1 + 2 * a.padding for a, size in zip(axes, sizes)]
-    reached = [(a.size - 1) * a.stride + (a.kernel - 1) * a.dilation + 1 for a in axes]
-    both = zip(axes, padded, reached)
-    room = [max(n, m) if type(n - m) is int else n + max(a.stride, a.spread) - 1 for a, n, m in both]
-    x = placed(x, (*whole(batch), *spans), (*batch, *room), fill)
-    for at, axis in enumerate(axes, -rank):  # a slice for each row and column of the kernel, not for each cell
-        shifts = [sliced(x, at, offset * axis.dilation, axis.size, axis.stride) for offset in range(axis.kernel)]
-        x = np.stack(shifts, -rank - 1)
-    return x.reshape((*batch, math.prod(axis.kernel for axis in axes), *(axis.size for axis in axes)))
+def _with_overhang(axis: WindowAxis, size: Any) -> WindowAxis:
+    """Adds padding for a last window that reaches past the end, as it may in ceil mode or a transposed convolution."""
+    reached = (axis.size - 1) * axis.stride + (axis.kernel - 1) * axis.dilation
+    overhang = reached - (axis.before + (size - 1) * axis.spread + axis.after)
+    if type(overhang) is not int:  # the sizes are symbolic, so allow for the largest that it can be
+        overhang = max(axis.stride, axis.spread) - 1
+    return axis._replace(after=axis.after + max(overhang, 0))
+
+
+def _patches(x: Any, axes: list[WindowAxis], fill: Any = 0) -> Any:
+    """`patches`, with the elements of each window along a single axis."""
+    batch, sizes = shape_of(x)[: -len(axes)], shape_of(x)[-len(axes) :]
+    windows = patches(x, list(map(_with_overhang, axes, sizes)), fill)
+    return windows.reshape((*batch, math.prod(axis.kernel for axis in axes), *(axis.size for axis in axes)))
 
 
 @lowers("convolution")
@@ -56,8 +44,9 @@ def _convolution(
     (batch, channels, *sizes), groups, kernel = out.shape, int(rest[-1]), shape_of(weight)[2:]
     axes = _geometry(sizes, kernel, stride, padding, dilation)
     if transposed:  # a convolution of the spread-out input with the mirrored kernel
-        axes = [a._replace(stride=1, padding=(a.kernel - 1) * a.dilation - a.padding, spread=a.stride) for a in axes]
-        require(all(axis.padding >= 0 for axis in axes), "padding wider than the kernel")
+        borders = [(a.kernel - 1) * a.dilation - a.before for a in axes]
+        require(all(border >= 0 for border in borders), "padding wider than the kernel")
+        axes = [a._replace(stride=1, before=n, after=n, spread=a.stride) for a, n in zip(axes, borders)]
         weight = np.flip(weight, tuple(range(2, weight.ndim))).reshape((groups, -1, channels // groups, *kernel))
         weight = np.swapaxes(weight, 1, 2)
     columns = _patches(x, axes).reshape((batch, groups, -1, math.prod(sizes)))
@@ -95,8 +84,9 @@ def _register_pooling(rank: int) -> None:
         require(x.dtype.kind == "f", "an integer tensor")
         axes, sizes = _geometry(out.shape[-rank:], kernel, stride or kernel, padding, 1), shape_of(x)[-rank:]
         totals = _patches(with_flat_slope(x), axes).sum(-rank - 1)
-        if counts_padding:
-            sizes, axes = tuple(n + 2 * a.padding for a, n in zip(axes, sizes)), [a._replace(padding=0) for a in axes]
+        if counts_padding:  # the divisor counts the ones in each window, so make the padding ones too
+            sizes = tuple(a.before + n + a.after for a, n in zip(axes, sizes))
+            axes = [a._replace(before=0, after=0) for a in axes]
         return totals / (divisor or _patches(full(1, Type(x.dtype, sizes)), axes).sum(0))
 
     @lowers(f"_adaptive_avg_pool{rank}d")

@@ -12,10 +12,10 @@ from stagejit.eager.dynamic import for_user
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.interop.torch.operators.activations import MEAN, NONE
-from stagejit.interop.torch.operators.movement import sliced
 from stagejit.interop.torch.operators.pointwise import scaled
 from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require, with_flat_slope
 from stagejit.ir.types import INT64, Type
+from stagejit.nn.patches import sliced
 from stagejit.ops.indexing import gather, scatter_add
 from stagejit.ops.movement import inverse
 

@@ -7,28 +7,14 @@ import numpy as np
 
 from stagejit.eager.dynamic import as_size
 from stagejit.eager.handle import Step
-from stagejit.eager.tape import record
-from stagejit.eager.tensor import operand, shape_of, wrap
+from stagejit.eager.tensor import shape_of
 from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require
-from stagejit.ir.layout import Span, Window, along
+from stagejit.ir.layout import Span
 from stagejit.ir.types import FLOAT64, Type
+from stagejit.nn.patches import placed, sliced
 from stagejit.numpy_api.matrices import diagonal_steps
 from stagejit.numpy_api.shapes import view
-from stagejit.ops.movement import pad, slice_
 from stagejit.ops.shaping import reshape
-
-
-def sliced(x: Any, axis: int, start: Any, length: Any, step: int = 1) -> Any:
-    span = Span(0, 0) if length == 0 else Span(start, length, 1 if length == 1 else step)
-    return view(x, [Step(slice_, {"window": along(shape_of(x), axis % x.ndim, span)}, shape_of(x))])
-
-
-def placed(x: Any, window: Window, shape: tuple[Any, ...], fill: Any = 0) -> Any:
-    """An array of `fill`, with `x` in `window`."""
-    if shape == shape_of(x):
-        return x
-    padded = wrap(record(pad, operand(x), window=window, shape=shape))
-    return padded if fill == 0 else np.where(placed(np.ones_like(x, bool), window, shape), padded, fill)
 
 
 @lowers("_unsafe_view")
