@@ -1,6 +1,7 @@
 """Finds the values that a `Function`'s backward takes as constants, though they may depend on its inputs.
 
-Such a backward is right, but its own derivative lacks their terms.
+A forward runs without gradients, so whatever it computes and leaves on `ctx` is off the tape. A backward that uses such
+a value gives the right gradient, but differentiating that backward again would miss the terms that come through it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +12,10 @@ from typing import Any, cast
 import numpy as np
 
 from stagejit.eager.constants import CONSTANTS, Constants
-from stagejit.eager.context import GRAD_ENABLED, TRACER
+from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.conversions import CONVERTED
 from stagejit.eager.handle import read
+from stagejit.eager.interception import is_intercepted
 from stagejit.eager.tape import Var
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import TracingError
@@ -22,14 +24,14 @@ from stagejit.modes import Mode
 from stagejit.trees import flatten
 
 _NEVER_VARIES = int | str | bytes | slice | range | type | np.dtype | np.ufunc | ModuleType | type(...) | None
-_COMMONLY_NAMED = {type(None), int, str, ModuleType, type}  # of those, the ones worth a quick test by exact type
-_DEEPEST_SEARCH = 6  # of containers and objects within each other, which may form a cycle
+_COMMONLY_NAMED = {type(None), int, str, ModuleType, type}  # those of them that are worth a quick test by exact type
+_DEEPEST_SEARCH = 6  # how far to look into nested holders, which may form a cycle
 _WITHOUT_MEMBERS = Tensor | np.ndarray | float | np.generic | _NEVER_VARIES
 _SAMPLES = 32  # the most elements or items of a constant that are compared, so that a call doesn't pay for its size
 
 
 def _named_by(function: Any) -> list[Any]:
-    """Its literals, and the present values of the outer variables that it names, but for some that never vary."""
+    """The function's literals and the values of the outer variables that it names, without some that never vary."""
     if not isinstance(function, FunctionType):
         return []
     named = [*function.__code__.co_consts, *outer_variables(function).values()]
@@ -37,7 +39,7 @@ def _named_by(function: Any) -> list[Any]:
 
 
 def _is_small_holder(value: Any) -> bool:
-    """Whether a forward may leave a result in it, and noting its members costs a call little."""
+    """Whether a forward could store a result in this value, and its members are few enough to note on every call."""
     return len(value) <= _SAMPLES if isinstance(value, CONTAINERS) else not isinstance(value, _WITHOUT_MEMBERS)
 
 
@@ -46,7 +48,7 @@ def _sample(array: np.ndarray) -> bytes:
 
 
 def _var_or_none(tensor: Tensor) -> Var | None:
-    """None for one that escaped from an earlier trace or `vmap`, as into a log. No backward can use it."""
+    """Gives None for a tensor that escaped from an earlier trace or `vmap`, say into a log. No backward can use it."""
     try:
         return read(tensor)
     except TracingError:
@@ -67,6 +69,7 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
             self._note_earlier(forward, args, self._constants)
 
     def _note_earlier(self, forward: Callable[..., Any], args: tuple[Any, ...], constants: Constants) -> None:
+        """Records the values that exist before the forward runs, and enough of their contents to detect a write."""
         given = [leaf for x in args for leaf in ((x,) if type(x) is Tensor else flatten(x)[0])]
         named, contents = _named_by(forward), self._earlier_contents
         given_ids, members = set(map(id, given)), []
@@ -77,7 +80,7 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
             else:  # what a global holds may be the cached result of an earlier call, so it is no constant
                 members += held
         # In a trace, reading a tensor that the forward may not use would capture it.
-        readable, varying, found = given if TRACER.get() else given + named + members, set(), []
+        readable, varying, found = given if is_intercepted() else given + named + members, set(), []
         for value in readable:
             if isinstance(value, Tensor) and (var := _var_or_none(value)):
                 data, edge = var
@@ -99,11 +102,14 @@ class WatchedForward(Mode, variables=(CONVERTED, CONSTANTS, GRAD_ENABLED)):
         GRAD_ENABLED.set(False)
 
     def unconnected(self, attributes: Mapping[str, Any]) -> set[str]:
-        """The names of those that may hold what the forward computed from its inputs, without a gradient."""
+        """The names of the `ctx` attributes that may hold a value which depends on the inputs but is off the tape."""
         return {name for name, value in attributes.items() if self._may_vary(value, _DEEPEST_SEARCH)}
 
     def _may_vary(self, value: Any, depth: int) -> bool:
-        """A number or an ndarray can depend on the inputs only if the forward converted a tensor, as by `.item()`."""
+        """Whether the value, or anything in it, may depend on the inputs without being on the tape.
+
+        A number or an ndarray can do so only if the forward converted a tensor, as by `.item()`.
+        """
         if isinstance(value, _NEVER_VARIES) or (id(value) in self._earlier_values and not self._was_written(value)):
             return False
         if isinstance(value, Tensor):

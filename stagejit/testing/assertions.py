@@ -50,7 +50,7 @@ def _stages(listing: Any, stage: int | None) -> dict[int, str]:
 
 
 def _check_names(names: Collection[str]) -> None:
-    """A misspelt name would make a count of 0 pass."""
+    """Rejects an unknown operation, since a misspelt name would make a count of 0 pass."""
     if unknown := sorted(set(names).difference(PRIMITIVES)):
         raise ValueError(f"no operation is named {unknown[0]!r}; the names are {', '.join(sorted(PRIMITIVES))}")
 

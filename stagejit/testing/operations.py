@@ -18,7 +18,7 @@ class Library(NamedTuple):
 
 NUMPY = Library(np, scipy.special, lambda x: x.detach() if isinstance(x, Tensor) else x)
 
-# Each is finite everywhere and keeps values near 1, so that one tolerance serves every program.
+# Each of these is finite everywhere and keeps values near 1, so that one tolerance serves every program.
 UNARY: dict[str, Callable[..., Any]] = {
     "tanh": lambda lib, x: lib.xp.tanh(x),
     "sin": lambda lib, x: lib.xp.sin(x),
@@ -42,7 +42,7 @@ BINARY: dict[str, Callable[..., Any]] = {
     "divide": lambda lib, x, y: x / (y * y + 1),
     "arctan2": lambda lib, x, y: lib.xp.arctan2(x, y * y + 1),
 }
-# Kinks lie away from 0, which programs reach exactly and where conventions differ.
+# The kinks are placed away from 0. Programs often hit 0 exactly, and libraries disagree on the derivative at a kink.
 KINKED_UNARY: dict[str, Callable[..., Any]] = {
     "relu": lambda lib, x: lib.xp.maximum(x, 0.1),
     "abs": lambda lib, x: abs(x - 0.3),
@@ -97,7 +97,8 @@ SINGULAR: dict[str, Callable[..., Any]] = {
     "root": lambda lib, x: lib.xp.sqrt(x - 0.25),
     "quotient": lambda lib, x: lib.xp.sin(x) / x,
 }
-# What stands between such a function and the `where` that leaves its NaNs out. Each maps it and its condition.
+# Operations to put between such a function and the `where` that discards its NaNs. Each transforms both the
+# function's result and the condition.
 BEFORE_WHERE: dict[str, Callable[..., Any]] = {
     "nothing": lambda lib, value, is_sound, y: (value, is_sound),
     "arithmetic": lambda lib, value, is_sound, y: (lib.xp.sin(value * y), is_sound),

@@ -26,16 +26,18 @@ class Step(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """One more order. `terms` index the outputs and gradients so far, modulo their number."""
+    """One backward pass. Its loss is made of `terms`, which index the outputs and gradients so far, cyclically."""
 
     terms: tuple[int, ...]
-    form: str  # only a "curved" loss has cotangents that require grad; those of a "sum" are broadcasts
-    by: tuple[int, ...]  # leaves
+    form: str  # the kind of loss: a "curved" one gives cotangents that require grad, and a "sum" gives broadcast ones
+    by: tuple[int, ...]  # the positions of the leaves to differentiate by
 
 
 @dataclass(frozen=True)
 class GeneratedProgram:
-    """Values are numbered in order: the leaves, then each step of `prelude`, then each step of `body`.
+    """A random program for property tests.
+
+    Values are numbered in order: the leaves, then each step of `prelude`, then each step of `body`.
 
     The prelude runs outside the compiled function, and so gives it aliased, strided and non-leaf arguments.
     """
@@ -81,7 +83,7 @@ def _run(steps: Sequence[Step], given: Sequence[Any], lib: Library) -> list[Any]
 
 
 def loss(backward: Backward, found: Sequence[Any], lib: Library = NUMPY) -> Any:
-    """Weighs every element differently, so that a misplaced one shows."""
+    """The scalar that one pass differentiates. Every element has its own weight, so that a misplaced one shows."""
     total: Any = 0
     for position, index in enumerate(backward.terms):
         term = found[index % len(found)]
@@ -113,7 +115,10 @@ def derivatives(
 
 
 def assert_agree(program: GeneratedProgram, actual: Sequence[Any], expected: Sequence[Any]) -> None:
-    """Rounding errors scale with the terms that were summed, for which the largest value so far stands."""
+    """Compares two runs of the program.
+
+    Rounding errors grow with the terms that were summed, so the tolerance is relative to the largest value so far.
+    """
     assert len(actual) == len(expected)
     tolerance, scale = 2e-4 if program.is_single else 1e-10, 1.0
     for position, pair in enumerate(zip(actual, expected)):

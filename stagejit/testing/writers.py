@@ -22,12 +22,15 @@ from stagejit.testing.operations import (
 )
 from stagejit.testing.program import Backward, GeneratedProgram, Leaf, Step, apply
 
-_STAND_IN_ROWS = 61  # so far above the other sizes that each size shows how many times it holds the rows
-_LARGEST_MATRIX = 9  # the least that the cpu back end leaves to LAPACK
+_STAND_IN_ROWS = 61  # so much larger than the other sizes that a size shows which multiple of the rows it is
+_LARGEST_MATRIX = 9  # the smallest matrix size for which the cpu back end calls LAPACK
 
 
 class _Writer:
-    """Writes a program one move at a time. A move may add leaves, so values get their numbers at the end."""
+    """Writes a program as a series of moves, each a method that appends a few random steps.
+
+    A move may add leaves, which come first in a program, so the values are numbered only at the end.
+    """
 
     sizes: tuple[int, ...] = (1, 2, 2, 3, 3, 4, 5, 6, 9, 17)
     most_elements = 700
@@ -159,7 +162,7 @@ class _Writer:
         self._product(x, self.size())
 
     def products(self, x: int) -> None:
-        """A sum of products accumulates in place."""
+        """Adds products together, which the compiler accumulates in one buffer."""
         total = self._product(x, self.size())
         if total is None or len(self.shape(total)) != 2:
             return
@@ -340,7 +343,7 @@ class _RowWriter(_Writer):
             self.step("tanh", self.step("add", product, self.shaped(self.shape(product)[-1:])))
 
     def lookup(self, x: int) -> None:
-        """Its derivative is a scatter-add, to which every thread contributes."""
+        """An operation whose derivative is a scatter-add, to which every thread contributes."""
         if shape := self.shape(x):
             rows = shape[0] if self.chance(3) else self.size()
             if 0 not in shape and self.fits((rows, *shape[1:])):
@@ -356,7 +359,7 @@ class _RowWriter(_Writer):
 
 
 class _ResizableWriter(_Writer):
-    """Makes only the moves that name no size."""
+    """Makes only the moves whose steps mention no size, so that the program runs for any number of rows."""
 
     sizes = (1, 2, 3, 4)
     most_elements = 12_000

@@ -1,7 +1,8 @@
 """Decides which attributes of an object are guarded.
 
-On a user's object, those count whose names the code mentions, or all of them where it computes names. Objects and
-names turn up in any order, so each new object is matched with the names so far, and each new name with the objects.
+An attribute of a user's object is guarded if any code that ran mentions its name. If the code computes names, as with
+`getattr` or `vars` (reflection), all of the object's attributes are guarded. Objects and names are found in any order,
+so each new object is matched against the names found so far, and each new name against the objects.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ import numpy as np
 from stagejit.closure.captured import contents, hazards
 from stagejit.closure.captured.bytecode import Use
 from stagejit.closure.captured.facts import Fact, Link
-from stagejit.closure.captured.findings import Findings, Met, may_guard_global
+from stagejit.closure.captured.findings import Findings, Visited, may_guard_global
 from stagejit.closure.captured.libraries import (
     Author,
     author_of_class,
@@ -33,9 +34,9 @@ from stagejit.closure.captured.stateful import Stateful
 from stagejit.eager.tensor import Tensor
 from stagejit.holders import ABSENT, WRAPPERS, is_a, own_dict
 
-_NAMESPACES = (SimpleNamespace, Namespace, threading.local)  # a library's classes, for a user's attributes
+_NAMESPACES = (SimpleNamespace, Namespace, threading.local)  # a library's classes whose attributes the user sets
 _SIGNATURE = ("__code__", "__defaults__", "__kwdefaults__")
-SIGNATURE_NAMES = (*_SIGNATURE, "signature", "getfullargspec")  # by which code asks about a function
+SIGNATURE_NAMES = (*_SIGNATURE, "signature", "getfullargspec")  # code that mentions one inspects a function
 _NEVER_GUARDED = {"__dict__", "__weakref__", "__class__", "__module__", "__doc__", "__name__", "__builtins__"}
 
 
@@ -54,8 +55,8 @@ def _is_service(value: Any) -> bool:
     )
 
 
-def takes_names(value: Any) -> bool:
-    """Whether its attributes count only as the code mentions them, and not all at once."""
+def is_guarded_by_name(value: Any) -> bool:
+    """Whether an attribute of this value is guarded only if the code mentions its name, and not in any case."""
     if is_a(value, ModuleType):
         return author_of_module(own_dict(value).get("__name__")) is Author.USER or value is sys
     if value is ABSENT or is_a(value, Tensor | np.ndarray) or contents.array_summary(value):
@@ -67,7 +68,7 @@ def takes_names(value: Any) -> bool:
 
 
 def _classes(value: Any) -> list[type]:
-    """Where its attributes are looked up, in order."""
+    """The classes in which the value's attributes are looked up, in order."""
     return [*value.__mro__, *type(value).__mro__] if is_a(value, type) else list(type(value).__mro__)
 
 
@@ -76,27 +77,29 @@ def _users_classes(value: Any) -> list[type]:
 
 
 class Attributes:
+    """Matches the attribute names that the code mentions with the objects that the search visits."""
+
     def __init__(self, findings: Findings, on_function: Callable[[FunctionType], None]) -> None:
         self._findings, self._originals = findings, findings.originals
         self._on_function = on_function
         self._mentions: defaultdict[str, set[Use]] = defaultdict(set)
-        self._holders: defaultdict[str, list[Met]] = defaultdict(list)  # by the names of their attributes
-        self._alike: defaultdict[int, list[Met]] = defaultdict(list)  # by the identity of their class or module
-        self._methods: defaultdict[int, set[str]] = defaultdict(set)  # their names, by the identity of their code
+        self._holders: defaultdict[str, list[Visited]] = defaultdict(list)  # the objects that have each attribute
+        self._by_class: defaultdict[int, list[Visited]] = defaultdict(list)  # objects, by the `id` of their class
+        self._methods: defaultdict[int, set[str]] = defaultdict(set)  # a method's names, by the `id` of its code
         self._guarded_classes: set[int] = set()
         self._optional: set[str] = set()
-        self._reflected: set[int] = set()  # the identities of classes and modules, and of `object` for all
+        self._reflected: set[int] = set()  # the `id`s of classes and modules; that of `object` means every class
 
     def mention(self, name: str, use: Use = Use.READ) -> None:
-        """The code takes an attribute of this name from some object, which may be any that has one."""
+        """Notes that the code uses an attribute of this name. Every object that has one is guarded."""
         if use not in self._mentions[name]:
             self._mentions[name].add(use)
             self._findings.work.extend(
-                partial(self._use_attribute, met, name, use) for met in self._holders.get(name, ())
+                partial(self._use_attribute, visited, name, use) for visited in self._holders.get(name, ())
             )
 
     def mention_methods(self, code: Any) -> None:
-        """Syntax and libraries call methods without naming them."""
+        """Counts a running method as mentioned, since an operator or a library may call it without naming it."""
         for name in self._methods.get(id(code), ()):
             self.mention(name)
 
@@ -104,34 +107,42 @@ class Attributes:
         """Like `mention`, where the code would also notice that an object has no such attribute."""
         if name not in self._optional:
             self._optional.add(name)
-            self._findings.work.extend(partial(self._guard_absence, met, name) for met in self._findings.met.values())
+            self._findings.work.extend(
+                partial(self._guard_absence, visited, name) for visited in self._findings.visited.values()
+            )
             self.mention(name)
 
     def look_up(self, subject: Any, name: str) -> None:
-        """The code takes this attribute of `subject`, and would notice if it were absent."""
+        """Notes that the code asks `subject` for this attribute, as by `hasattr`, so its absence is guarded too."""
         self.mention(name)
-        # An object that the trace made has the attributes of the one that it copies, or of its class.
-        itself = self._findings.met.get(id(subject))
-        for met in [itself] if itself else self._alike.get(id(type(subject)), ()):
-            self._findings.work.append(partial(self._guard_absence, met, name))
+        # If the trace made `subject`, it may be a copy of a captured object, so guard all those of its class.
+        itself = self._findings.visited.get(id(subject))
+        for visited in [itself] if itself else self._by_class.get(id(type(subject)), ()):
+            self._findings.work.append(partial(self._guard_absence, visited, name))
 
-    def has_met_like(self, value: Any) -> bool:
-        """Whether the attributes of this value, or of one of its class, count only where they are mentioned."""
-        return id(value if is_a(value, type | ModuleType) else type(value)) in self._alike
+    def has_visited_like(self, value: Any) -> bool:
+        """Whether this value, or another object of its class, has been visited and is guarded by name."""
+        return id(value if is_a(value, type | ModuleType) else type(value)) in self._by_class
 
     def reflect(self, subject: Any) -> None:
-        """Any attribute may be read, of this class or module, or of any object like `subject`, which may be a copy."""
+        """Guards every attribute of a class or a module, or of each object that has the class of `subject`.
+
+        The whole class is covered because `subject` may be a copy that the trace made of a captured object.
+        """
         key = id(subject if is_a(subject, type | ModuleType) else type(subject))
         if key not in self._reflected:
             self._reflected.add(key)
-            self._findings.work.extend(partial(self._guard_if_reflected, met) for met in self._findings.met.values())
+            self._findings.work.extend(
+                partial(self._guard_if_reflected, visited) for visited in self._findings.visited.values()
+            )
 
-    def meet_by_name(self, met: Met) -> None:
-        value, path = met.value, met.path
-        self._alike[id(value if is_a(value, type | ModuleType) else type(value))].append(met)
-        self.await_mentions(met, [*self._attribute_names(value), *["__subclasses__"] * is_a(value, type)])
-        self._findings.work.extend(partial(self._guard_absence, met, name) for name in self._optional)
-        self._findings.work.append(partial(self._guard_if_reflected, met))
+    def visit_by_name(self, visited: Visited) -> None:
+        """Starts to follow an object whose attributes are guarded as their names are mentioned."""
+        value, path = visited.value, visited.path
+        self._by_class[id(value if is_a(value, type | ModuleType) else type(value))].append(visited)
+        self.await_mentions(visited, [*self._attribute_names(value), *["__subclasses__"] * is_a(value, type)])
+        self._findings.work.extend(partial(self._guard_absence, visited, name) for name in self._optional)
+        self._findings.work.append(partial(self._guard_if_reflected, visited))
         for kind in _users_classes(value):
             self._guard_special_names(kind)
             for name, member in self._originals.attributes(kind).items():
@@ -139,32 +150,34 @@ class Attributes:
                     self._methods[id(function.__code__)].add(name)
                     self._on_function(function)
                 elif _is_special(name) and (callable(member) or type(member) is partialmethod):
-                    self._findings.work.append(
-                        partial(self._use_attribute, met, name, Use.READ)
-                    )  # it may run no Python
+                    # This special method may run no Python, in which case its call would not be reported.
+                    self._findings.work.append(partial(self._use_attribute, visited, name, Use.READ))
         if hasattr(type(value), "__getattr__") or (is_a(value, ModuleType) and "__getattr__" in own_dict(value)):
-            self._findings.guard_attribute_names(value, path)  # a new attribute would hide what that supplies
+            self._findings.guard_attribute_names(value, path)  # a new attribute would bypass `__getattr__`
             self._findings.explore(self.fact_for(value, "__getattr__", path))
         if is_a(value, EnumType):
             for name, member in value.__members__.items():
-                self._findings.hold(member, f"{path}.{name}")
+                self._findings.guard_inside(member, f"{path}.{name}")
         elif is_a(value, Enum):
-            self._findings.hold(self._originals.attributes(value).get("_value_"), f"{path}.value")
+            self._findings.guard_inside(self._originals.attributes(value).get("_value_"), f"{path}.value")
         elif is_a(value, Stateful):
             self._findings.guard_attribute_names(value, path)
             for name in value._guarded_attributes():
                 self._findings.explore(self.fact_for(value, name, path))
 
-    def await_mentions(self, met: Met, names: Iterable[str]) -> None:
+    def await_mentions(self, visited: Visited, names: Iterable[str]) -> None:
         """Guards each of these attributes if the code has mentioned its name, or as soon as it does."""
         for name in names:
-            self._holders[name].append(met)
+            self._holders[name].append(visited)
             self._findings.work.extend(
-                partial(self._use_attribute, met, name, use) for use in self._mentions.get(name, ())
+                partial(self._use_attribute, visited, name, use) for use in self._mentions.get(name, ())
             )
 
     def fact_for(self, value: Any, name: str, path: str) -> Fact | None:
-        """Gives the fact if it is plain data. Runs none of the user's code: a property or a method isn't called."""
+        """The fact for an attribute that is stored data, which the caller decides whether to guard.
+
+        For a method or a property, this guards how the name is resolved, and gives None. It runs no user code.
+        """
         if name in _NEVER_GUARDED or (value is sys and not may_guard_global(sys, name)):
             return None
         path, is_class = f"{path}.{name}", is_a(value, type)
@@ -179,7 +192,8 @@ class Attributes:
             fact = self._findings.fact(value, Link.ATTRIBUTE, name, path, value=found)
             fact.is_inherited = value is not owners[0]
             return fact
-        # `super()` and `type(self)` look past the first that is found, and a new one would hide it.
+        # Guard the name in each class up to the last that defines it. `super()` reaches the later definitions, and a
+        # new definition in an earlier class would hide them.
         for kind in users[: users.index(owners[-1]) + 1] if owners else ():
             self._findings.explore(self._findings.own_attribute(kind, name, path))
         if name in own and not hasattr(type(found), "__set__"):
@@ -192,24 +206,27 @@ class Attributes:
         return None
 
     def guard_whole(self, value: Any, path: str) -> None:
+        """Guards the set of attributes and the value of each, whether the code mentions it or not."""
         self._findings.guard_attribute_names(value, path)
         hidden = self._originals.slots(value) if is_a(value, Stateful) else ()
         for name in self._attribute_names(value):
             if not _is_special(name) and name not in hidden and name != "_abc_impl":
                 self._findings.explore(self.fact_for(value, name, path))
 
-    def _use_attribute(self, met: Met, name: str, use: Use) -> None:
+    def _use_attribute(self, visited: Visited, name: str, use: Use) -> None:
         if name == "__subclasses__":
-            self._findings.guard_content(met.value, type.__subclasses__, f"the subclasses of {met.path}")
-            self._findings.hold(type.__subclasses__(met.value), f"the subclasses of {met.path}")
-        elif name == "grad" and contents.is_torch_leaf(met.value):
-            self._findings.take(met.value, Link.ATTRIBUTE, name, f"{met.path}.grad")
-        elif name in SIGNATURE_NAMES and is_a(met.value, FunctionType):
+            self._findings.guard_content(visited.value, type.__subclasses__, f"the subclasses of {visited.path}")
+            self._findings.guard_inside(type.__subclasses__(visited.value), f"the subclasses of {visited.path}")
+        elif name == "grad" and contents.is_torch_leaf(visited.value):
+            self._findings.guard_value(visited.value, Link.ATTRIBUTE, name, f"{visited.path}.grad")
+        elif name in SIGNATURE_NAMES and is_a(visited.value, FunctionType):
             for part in _SIGNATURE:
-                self._findings.take(met.value, Link.ATTRIBUTE, part, f"{met.path}.{part}")
-        elif is_a(met.value, ModuleType) and not met.takes_names:
-            self._findings.note_if_peeks(self._findings.guard_library_global(met.value, name, met.path).value)
-        elif (fact := self.fact_for(met.value, name, met.path)) and self._findings.matters(fact, use):
+                self._findings.guard_value(visited.value, Link.ATTRIBUTE, part, f"{visited.path}.{part}")
+        elif is_a(visited.value, ModuleType) and not visited.is_guarded_by_name:
+            self._findings.note_if_inspects_generator(
+                self._findings.guard_library_global(visited.value, name, visited.path).value
+            )
+        elif (fact := self.fact_for(visited.value, name, visited.path)) and self._findings.can_affect_result(fact, use):
             self._findings.explore(fact)
             for field in fact.value if name == "__match_args__" else ():
                 self.mention(field)
@@ -219,24 +236,28 @@ class Attributes:
         names += [name for kind in _users_classes(value) for name in self._originals.attributes(kind)]
         return [name for name in dict.fromkeys(names) if type(name) is str and name not in _NEVER_GUARDED]
 
-    def _guard_absence(self, met: Met, name: str) -> None:
-        if met.takes_names and name not in _NEVER_GUARDED and not (is_a(met.value, FunctionType) and _is_special(name)):
-            for holder in [met.value, *_users_classes(met.value)]:
+    def _guard_absence(self, visited: Visited, name: str) -> None:
+        if (
+            visited.is_guarded_by_name
+            and name not in _NEVER_GUARDED
+            and not (is_a(visited.value, FunctionType) and _is_special(name))
+        ):
+            for holder in [visited.value, *_users_classes(visited.value)]:
                 if own_dict(holder) is not None and name not in self._originals.attributes(holder):
-                    self._findings.guarded.add(self._findings.own_attribute(holder, name, f"{met.path}.{name}"))
+                    self._findings.guarded.add(self._findings.own_attribute(holder, name, f"{visited.path}.{name}"))
 
-    def _guard_if_reflected(self, met: Met) -> None:
-        value = met.value
+    def _guard_if_reflected(self, visited: Visited) -> None:
+        value = visited.value
         author = author_of_class(type(value))
         is_private = author is Author.REPORTER or (author is Author.STAGEJIT and not is_a(value, Stateful))
         is_subject = id(value) in self._reflected or not self._reflected.isdisjoint(map(id, _classes(value)))
-        if is_subject and met.takes_names and value is not sys and not is_private:
+        if is_subject and visited.is_guarded_by_name and value is not sys and not is_private:
             if users := _users_classes(value):
-                self._findings.guard_attribute_names(users[0], met.path)
-            self.guard_whole(value, met.path)
+                self._findings.guard_attribute_names(users[0], visited.path)
+            self.guard_whole(value, visited.path)
 
     def _guard_special_names(self, kind: type) -> None:
-        """Syntax would call a special method that the class gains."""
+        """Guards which special methods the class has, since an operator would call a new one without naming it."""
         if id(kind) not in self._guarded_classes:
             self._guarded_classes.add(id(kind))
             members = own_dict(kind)  # a live view

@@ -1,4 +1,4 @@
-"""Reads off a function's bytecode which names it loads, and what it takes from them."""
+"""Finds in a function's bytecode which variables it loads, and which attributes and items it reads from them."""
 
 import dis
 import re
@@ -23,7 +23,8 @@ APPENDS = ("append", "extend", "appendleft", "add")
 REFLECTING_CALLS = ("getattr", "hasattr", "vars", "dir")
 _REFLECTING_NAMES = ("__getattribute__", "__getstate__", "attrgetter", "methodcaller", "dumps")
 _FORMATS = ("FORMAT_VALUE", "FORMAT_SIMPLE", "FORMAT_WITH_SPEC", "CONVERT_VALUE")
-Operand = tuple[str, ...]  # a variable and a path of attributes, or nothing where only running the code would tell
+# An expression such as `a.b.c`, as its names. It is empty for any other expression, whose value can't be predicted.
+Operand = tuple[str, ...]
 
 
 class Use(IntEnum):
@@ -31,8 +32,8 @@ class Use(IntEnum):
 
     READ = 0
     APPEND = 1  # calls a method that, on a built-in container, only adds to it
-    STORE_INTO = 2
-    COUNT = 3  # steps it by a constant, and stores it back
+    STORE_INTO = 2  # assigns to one of its attributes or items
+    COUNT = 3  # changes it by a constant and stores it back, as in `calls += 1`
 
 
 class Step(NamedTuple):
@@ -43,39 +44,41 @@ class Step(NamedTuple):
     line: int
     offset: int
     start: tuple[int, int | None]  # the line and the column of its expression
-    depth: int  # of the stack afterwards, comparable only where no jump lies between
+    depth: int  # of the stack after this step; two depths can be compared only if no jump lies between
 
 
 class Chain(NamedTuple):
-    """A global or a closure cell, and the attributes and constant items that are taken from it at once."""
+    """An expression such as `a.b["c"]`: a global or a closure variable, followed by attributes and constant items."""
 
     name: str
     is_global: bool
-    links: tuple[tuple[bool, Any], ...]  # whether each is an attribute, and its key
-    use: Use  # of what it leads to
-    is_handed_on: bool = False  # and not called on the spot
+    links: tuple[tuple[bool, Any], ...]  # for each step, whether it is an attribute, and its name or key
+    use: Use  # what the code does with the expression's value
+    is_handed_on: bool = False  # whether the value is stored or passed on, and not called right there
 
 
 class Lookup(NamedTuple):
-    """The arguments of a call of `getattr` or its like."""
+    """The arguments of a call of `getattr`, `hasattr`, `vars` or `dir`."""
 
     subject: Operand
     name: Operand | str
 
 
 class Reads(NamedTuple):
+    """All that one function's bytecode shows about the state that it may read."""
+
     chains: tuple[Chain, ...]
     attributes: frozenset[tuple[str, Use]]  # loaded from any object, or spelled as text for `getattr`
-    optional_attributes: frozenset[str]  # whose absence the code would notice
+    optional_attributes: frozenset[str]  # the attributes whose absence the code would notice
     stored_attributes: frozenset[str]
     lookups: dict[int, Lookup]  # by the position of the call among the steps
-    reflected: frozenset[Operand]  # whose attributes it takes in some other way, without naming them
-    compared: frozenset[Operand]  # by `==`, or turned into text by a call
+    reflected: frozenset[Operand]  # the objects whose attributes it reads without naming them, as by `__dict__`
+    compared: frozenset[Operand]  # the objects that it compares by `==`, or passes to `str` or `repr`
     formatted: dict[int, Operand]  # the fields of f-strings, by the offset of the step that makes the text
-    identified: frozenset[Operand]  # compared by `is`
+    identified: frozenset[Operand]  # the objects that it compares by `is`
     reads_any_global: bool
     imports: frozenset[str]  # each module that a statement may name, with a dot for each relative level
-    lines: dict[str, int]  # on which each name first appears
+    lines: dict[str, int]  # the line on which each name first appears
 
 
 def _normalised(instruction: dis.Instruction) -> Iterator[tuple[str, Any]]:
@@ -91,7 +94,7 @@ def _normalised(instruction: dis.Instruction) -> Iterator[tuple[str, Any]]:
 
 @lru_cache(maxsize=4096)
 def steps_of(code: CodeType) -> tuple[Step, ...]:
-    """Ends in a few empty steps, so that looking ahead never runs off the end."""
+    """The code's instructions, followed by a few empty steps so that looking ahead never runs off the end."""
     steps, depth = [], 0
     for instruction in dis.get_instructions(code):
         depth += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
@@ -160,7 +163,7 @@ def _chain(code: Sequence[Step], at: int, call_starts: set[Any]) -> Chain:
 
 
 def _arguments(code: Sequence[Step], at: int) -> list[Sequence[Step]]:
-    """The steps of each argument, where what is loaded `at` is called at once and no argument has a branch."""
+    """The steps of each argument, if the value loaded at `at` is called directly and no argument has a branch."""
     base = code[at].depth
     ends: dict[int, int] = {}  # of each argument, which is the last step that leaves the stack at its depth
     for end in range(at + 1, len(code)):
@@ -184,7 +187,7 @@ def _path_before(code: Sequence[Step], at: int) -> Sequence[Step]:
 
 
 def _operand_before(code: Sequence[Step], at: int) -> Sequence[Step]:
-    """Nothing where a branch may have chosen it."""
+    """The steps of the `a.b.c` just before `at`. There are none if a branch may have chosen the value."""
     path = _path_before(code, at)
     is_joined = any("JUMP" in x.name and path[0].offset < x.value <= code[at].offset for x in code)
     return () if is_joined else path
@@ -201,7 +204,7 @@ def _operand(steps: Sequence[Step]) -> Operand:
 
 
 def _fixed_operand(code: Sequence[Step], steps: Sequence[Step]) -> Operand:
-    """One that can be found as the function starts, since it rebinds none of the names."""
+    """The operand, provided that the function rebinds none of its names, so that it can be evaluated on entry."""
     if not (names := _operand(steps)):
         return ()
     variables = {x.value for x in code if x.name in ("STORE_FAST", "STORE_DEREF", "STORE_GLOBAL")}
@@ -231,7 +234,7 @@ def attributes_in_format(text: str) -> Iterator[str]:
 
 
 def _names_in_text(constant: Any) -> Iterator[str]:
-    """Text may name an attribute, as for `getattr`, and so may a field of a format."""
+    """The attribute names that a string constant could stand for, when passed to `getattr` or used as a format."""
     if isinstance(constant, tuple | frozenset):
         for item in constant:
             yield from _names_in_text(item)
@@ -242,7 +245,7 @@ def _names_in_text(constant: Any) -> Iterator[str]:
 
 @lru_cache(maxsize=4096)
 def reads_of(function_code: CodeType) -> Reads:
-    """Includes what the functions that are defined inside it take from its own closure cells, and from any object."""
+    """What the code may read. That includes the attributes and outer variables that its nested functions use."""
     code = steps_of(function_code)
     chains: list[Chain] = []
     attributes = {(name, Use.READ) for name in _names_in_text(function_code.co_consts)}

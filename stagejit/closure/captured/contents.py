@@ -26,7 +26,7 @@ def array_content(array: np.ndarray) -> Any:
 
 
 def text_content(array: np.ndarray) -> Any:
-    """For strings of any length, which an array keeps outside its own bytes."""
+    """The summary of an array of variable-length strings, whose text isn't in the array's own bytes."""
     return array.dtype, array.shape, array.tolist()
 
 
@@ -42,7 +42,10 @@ class Members:
 
 
 class SpecialMethods:
-    """Tests whether a class still has these special methods. A hit looks only if the `count` of members changed."""
+    """Tests whether a class still has the same special methods.
+
+    To keep a cache hit fast, the guard calls this only if the number of the class's members differs from `count`.
+    """
 
     def __init__(self, members: Mapping[str, Any]) -> None:
         self.count, self._names = len(members), self._names_in(members)
@@ -53,12 +56,12 @@ class SpecialMethods:
 
     def __call__(self, members: Mapping[str, Any]) -> bool:
         if is_same := self._names_in(members) == self._names:
-            self.count = len(members)  # copying or pickling an object leaves a note on its class
+            self.count = len(members)  # copying or pickling an object adds `__slotnames__` to its class
         return is_same
 
 
 def _is_from(value: Any, package: str, *names: str) -> bool:
-    """An extra is never imported for this test. If it isn't loaded, nothing can be an object of its."""
+    """Whether the value has one of these classes of an optional package. It never imports the package."""
     return any(is_a(value, getattr(sys.modules.get(package), name, ())) for name in names)
 
 
@@ -77,7 +80,10 @@ def global_generators() -> dict[str, Any]:
 
 
 def global_generator_read_by(function: Any) -> Any:
-    """Code that saves a global generator's state can put it back, and so draw without leaving a mark."""
+    """The global generator whose state this function returns, if any.
+
+    Code that saves the state can restore it after a draw, so an unchanged state doesn't prove that nothing was drawn.
+    """
     if is_a(function, FunctionType):
         is_reader = function.__module__ == "torch.random" and function.__name__ in ("fork_rng", "get_rng_state")
         return global_generators()["torch"] if is_reader else None
@@ -90,7 +96,7 @@ def global_generator_read_by(function: Any) -> Any:
 
 
 def generator_state(generator: Any) -> Any:
-    """Includes the count of the children that it has spawned."""
+    """The generator's whole state, including how many child generators it has spawned."""
     if isinstance(generator, np.random.Generator):
         return generator_state(generator.bit_generator)
     if isinstance(generator, np.random.BitGenerator):
@@ -139,7 +145,7 @@ class _Cells:
     """An array of objects, such as a column of text. They are compared by content only if any was replaced."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self._array = array.copy()  # which keeps their addresses from being used again
+        self._array = array.copy()  # keeps the objects alive, so that no others can take their addresses
 
     def __eq__(self, other: Any) -> bool:
         if array_content(self._array) == array_content(other._array):
@@ -148,7 +154,7 @@ class _Cells:
 
 
 class _Labels:
-    """An index of pandas never changes, but for its names, so it is compared by content only if it was replaced."""
+    """A pandas index. Only its names can change in place, so its labels are compared only if it was replaced."""
 
     def __init__(self, index: Any) -> None:
         self._index, self._names = index, tuple(index.names)
@@ -167,7 +173,7 @@ def _frame_content(frame: Any) -> Any:
 
 
 def _mixed_frame_content(frame: Any) -> Any:
-    """One array for the whole of it would box every number."""
+    """Goes column by column, since one array for columns of mixed dtypes would box every number."""
     columns = [_values_content(column.values) for _, column in frame.items()]
     return columns, _Labels(frame.index), _Labels(frame.columns), dict(frame.attrs)
 
@@ -192,7 +198,10 @@ def _buffer_content(value: Any) -> Any:
 
 
 def is_immutable(value: Any) -> bool:
-    """For a library's object. One that is hashed by its value must not change, unless it only wraps that value."""
+    """Whether a library's object can be trusted not to change.
+
+    An object that is hashed by value is taken to be immutable, except for a `UserString`, whose text can be replaced.
+    """
     kind = type(value)
     if is_a(value, UserString):
         return False
@@ -202,7 +211,7 @@ def is_immutable(value: Any) -> bool:
 
 
 def array_summary(value: Any) -> Summary | None:
-    """For an array or a table that isn't NumPy's, and can be written to."""
+    """The function that summarises a writable array, table or buffer of another library. None for any other value."""
     if _is_from(value, "pandas", "Series"):
         return _series_content
     if _is_from(value, "pandas", "DataFrame"):
@@ -230,7 +239,7 @@ def objects_in(value: Any) -> Iterator[Any]:
 
 
 def holds_an_address(value: Any) -> bool:
-    """What a pointer leads to, or what a function behind one reads, is out of sight."""
+    """Whether the value is a raw pointer to data or to a function. No guard can see what that leads to."""
     interface = (own_dict(value) or {}).get("__array_interface__")
     if type(interface) is dict and type(interface.get("data")) is tuple:
         return True
@@ -246,7 +255,7 @@ def byte_count(value: Any, summary: Summary) -> int:
 
 
 def native_summary(value: Any) -> Summary | None:
-    """What an object keeps in C is visible only to pickle, if to anything."""
+    """Summarises the state that an object keeps in C by pickling it, provided that this gives repeatable bytes."""
     with suppress(Exception):
         if pickle.dumps(value) == pickle.dumps(value):
             return pickle.dumps
@@ -260,7 +269,7 @@ class CacheEntries:
     """Tests whether a cache still has the entries that it has now. Others may be added."""
 
     def __init__(self, cached: Any) -> None:
-        referents = gc.get_referents(cached)  # a cache shows its entries to nobody but the garbage collector
+        referents = gc.get_referents(cached)  # the garbage collector is the only way to reach the entries
         at = max(at for at, x in enumerate(referents) if type(x) is dict and x is not vars(cached))
         self._table = referents[at]
         self._entries = list(self._table.values())

@@ -21,33 +21,33 @@ class Link(Enum):
     ITSELF = auto()  # the holder is the value
     ATTRIBUTE = auto()
     ITEM = auto()
-    OWN_ATTRIBUTE = auto()  # from the holder's own dict, where it may be absent
+    OWN_ATTRIBUTE = auto()  # an entry of the holder's `__dict__`, which may be absent
     RESULT = auto()  # the key is a function that fetches it
-    NAMES = auto()  # of the holder's own attributes
+    NAMES = auto()  # the value is the tuple of the names in the holder's `__dict__`
     CONTENT = auto()  # the key is a function that gives a comparable summary of the holder
 
 
 class Snapshot:
-    """The insides of an array, a random generator, or a mutable container whose `items` are given."""
+    """The contents of an array, a random generator or a mutable container, saved so that a trace can be undone."""
 
     def __init__(self, value: Any, items: Any = None) -> None:
         self._value = value
         if is_generator(value):
-            self._insides = generator_state(value)
+            self._contents = generator_state(value)
         else:
-            self._insides = np.array(value) if is_a(value, np.ndarray) else items
+            self._contents = np.array(value) if is_a(value, np.ndarray) else items
 
     def restore(self) -> None:
-        value, insides = self._value, self._insides
+        value, contents = self._value, self._contents
         if is_generator(value):
-            set_generator_state(value, insides)
+            set_generator_state(value, contents)
         elif is_a(value, np.ndarray):
-            if value.flags.writeable and value.shape == insides.shape:
-                np.asarray(value)[...] = insides
+            if value.flags.writeable and value.shape == contents.shape:
+                np.asarray(value)[...] = contents
         elif not is_a(value, tuple | frozenset):
             base = builtin_base(value)
             base.clear(value)
-            (base.update if is_a(value, dict | set) else base.extend)(value, insides)
+            (base.update if is_a(value, dict | set) else base.extend)(value, contents)
 
 
 def has_python_lookup(holder: Any) -> bool:
@@ -63,16 +63,19 @@ def attribute_of(holder: Any, name: str) -> Any:
 
 @dataclass(eq=False)
 class Fact:
-    """That `value` is found under `key` in the holder: the value of `parent` if there is one."""
+    """Says that `value` was found under `key` in `holder`, in the way that `link` names.
+
+    If there is a `parent`, the holder is that fact's value, and the guard takes it from there on each call.
+    """
 
     parent: Fact | None
     holder: Any
     link: Link
     key: Any
     value: Any
-    path: str
-    length: int | None = None  # of a sequence whose items are all guarded
-    by_identity: bool = False  # though it is a container or a tensor, which another like it could replace
+    path: str  # how messages spell it, such as `model.layers[0]`
+    length: int | None = None  # the length of a sequence whose items are all guarded
+    by_identity: bool = False  # whether even an equal container or array may not replace the value
     is_inherited: bool = False  # an attribute that the holder has from its class
     is_in_library: bool = False  # part of a library's object
     snapshot: Snapshot | None = None

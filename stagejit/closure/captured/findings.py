@@ -26,33 +26,36 @@ _MOST_FACTS = 20_000
 _FETCH = object()
 
 
-class Met(NamedTuple):
-    """An object that is guarded by its identity, and so can be the fixed holder of further facts."""
+class Visited(NamedTuple):
+    """An object that the search has reached. It is guarded by identity, so further facts can use it as their holder."""
 
     value: Any
     path: str
-    takes_names: bool  # whether its attributes are guarded as they are mentioned
+    is_guarded_by_name: bool  # whether its attributes are guarded as they are mentioned
 
 
 def may_guard_global(module: ModuleType, name: str) -> bool:
-    """A redirected output or a new module is no reason to trace again."""
+    """Leaves out `sys.stdout`, `sys.stderr` and `sys.modules`: a redirect or an import is no reason to trace again."""
     return name in own_dict(module) and not (module is sys and name in ("stdout", "stderr", "modules"))
 
 
 class Findings:
-    """`explore` only queues a fact. `settle` works through the queue, and hands each fact to `open_fact`."""
+    """The facts of one search, and its queue of work.
+
+    `explore` only queues a fact. `settle` empties the queue, and calls `open_fact` to look inside each fact's value.
+    """
 
     def __init__(self, open_fact: Callable[[Fact], None]) -> None:
         self.guarded: set[Fact] = set()
         self.work: deque[Callable[[], Any]] = deque()
-        self.met: dict[int, Met] = {}  # by identity
+        self.visited: dict[int, Visited] = {}  # by `id`
         self.originals = Originals()
         self.keys: set[Tensor] = set()  # tensors that are in a set or key a dict, so that their identity matters
         self.generators: list[Fact] = []  # the state of each random generator, guarded or not
-        self.peeked_at: list[Any] = []  # the global generators whose state the code can ask for
+        self.inspected_generators: list[Any] = []  # the global generators whose state the code can ask for
         self.caches: list[tuple[Any, str, int]] = []  # each cache of `functools`, its path and its misses so far
         self.written: list[Fact] = []  # logs and counters, which aren't guarded
-        self.handed_on: list[Fact] = []  # built-in functions that compiled code may call, which Python won't report
+        self.handed_on: list[Fact] = []  # built-ins passed as values; a call of one from C isn't reported
         self.hidden: set[int] = set()  # the identities of the objects whose state can't be summarised
         self.in_library: set[int] = set()  # the identities of libraries' objects, whose size is limited
         self._open = open_fact
@@ -70,25 +73,25 @@ class Findings:
             self.work.popleft()()
 
     def has_seen(self, value: Any) -> bool:
-        return id(value) in self.met or (id(value), Link.ITSELF, None) in self._facts
+        return id(value) in self.visited or (id(value), Link.ITSELF, None) in self._facts
 
     def stores(self, names: Iterable[str]) -> Iterator[Fact]:
         """The attributes of these names as they were at first, on each object that the code may have stored into."""
-        for value, path in [*self._stored_into.values(), *((x.value, x.path) for x in self.met.values())]:
+        for value, path in [*self._stored_into.values(), *((x.value, x.path) for x in self.visited.values())]:
             if is_a(own_dict(value), dict) and not is_a(value, FunctionType):
                 before = self.originals.attributes(value)
                 for name in names:
                     if before.get(name, ABSENT) is not own_dict(value).get(name, ABSENT):
                         yield Fact(None, value, Link.OWN_ATTRIBUTE, name, before.get(name, ABSENT), f"{path}.{name}")
 
-    def hold(self, value: Any, path: str, is_in_library: bool = False) -> None:
-        """Guards what is inside `value`. Another guard must ensure that the function finds this very object."""
+    def guard_inside(self, value: Any, path: str, is_in_library: bool = False) -> None:
+        """Guards what is inside `value`. Another guard must ensure that the function reaches this very object."""
         if not (is_a(value, Tensor) or (is_plain(value) and not users_classes(type(value)))):
             fact = self.fact(value, Link.ITSELF, None, path)
             fact.is_in_library |= is_in_library
             self.explore(fact)
 
-    def take(self, holder: Any, link: Link, key: Any, path: str) -> None:
+    def guard_value(self, holder: Any, link: Link, key: Any, path: str) -> None:
         """Guards what `holder` now has under `key`, and what is inside that."""
         self.explore(self.fact(holder, link, key, path))
 
@@ -101,18 +104,18 @@ class Findings:
         if getter is not None:
             path = f"{getter.__name__.lstrip('_')}()"
             if not is_a(setting := self.guard_content(getter, settings.ask, path).value, dict):
-                self.hold(setting, path)
+                self.guard_inside(setting, path)
 
     def guard_identities(self) -> None:
-        """The code can tell a container or an array from an equal one."""
+        """Guards each container and array by identity, because the code compares some with `is`."""
         for fact in self.guarded:
             fact.by_identity = True
 
     def guard_classes(self) -> None:
-        """The code asks for the classes of objects."""
-        for met in self.met.values():
-            if users_classes(type(met.value)) and not is_a(met.value, type | Enum):
-                self.guard_content(met.value, type, f"the class of {met.path}")
+        """Guards the class of each of the user's objects, because the code asks for classes, as with `isinstance`."""
+        for visited in self.visited.values():
+            if users_classes(type(visited.value)) and not is_a(visited.value, type | Enum):
+                self.guard_content(visited.value, type, f"the class of {visited.path}")
 
     def guard_names(self, namespace: dict[str, Any], path: str) -> None:
         members = contents.Members(list(self.originals.items(namespace)))
@@ -133,11 +136,11 @@ class Findings:
             self.guarded.add(fact)
         return fact
 
-    def note_if_peeks(self, function: Any) -> None:
+    def note_if_inspects_generator(self, function: Any) -> None:
         if (generator := contents.global_generator_read_by(function)) is not None:
-            self.peeked_at.append(generator)
+            self.inspected_generators.append(generator)
 
-    def matters(self, fact: Fact, use: Use) -> bool:
+    def can_affect_result(self, fact: Fact, use: Use) -> bool:
         """Whether this use lets the value reach the result.
 
         It doesn't where a log is only appended to, a number only counted up, or an object only stored into.
@@ -166,7 +169,8 @@ class Findings:
     ) -> Fact:
         """Finds or makes a fact, without guarding it.
 
-        A container may be replaced by another like it, so the guard takes its items from its `parent`'s value.
+        An equal container may replace the one that was seen. So an item has the container's fact as its `parent`, and
+        the guard reads the item from whichever container is there at the time.
         """
         identity = (parent or id(holder), link, key)
         if identity not in self._facts:

@@ -1,4 +1,4 @@
-"""What a frame of a running trace shows, without running any of its code."""
+"""Inspects the stack frames of a running trace, without running any of their code."""
 
 import io
 import sys
@@ -9,9 +9,9 @@ from stagejit.closure.captured.bytecode import Operand
 from stagejit.closure.captured.libraries import Author, author_of_module, package_of
 from stagejit.holders import ABSENT, closure_variables, is_a, own_dict
 
-# Nothing that runs beneath these reaches the result: a module is imported once, and a message only goes out.
-_ASIDE = {"logging", "warnings", "_py_warnings", "loguru", "structlog", "pdb"}
-# These look at the disk, but give nothing back.
+# These packages only send messages out, so nothing that they call can affect the result.
+_MESSAGE_PACKAGES = {"logging", "warnings", "_py_warnings", "loguru", "structlog", "pdb"}
+# These functions look at the disk, but return nothing.
 _FOLDER_MAKERS = {("os", "makedirs"), ("pathlib", "mkdir"), ("pathlib._local", "mkdir")}
 IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")
 
@@ -24,19 +24,20 @@ def line_of(frame: FrameType) -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def is_aside(frame: FrameType) -> bool:
+def is_side_task(frame: FrameType) -> bool:
+    """Whether the frame does work that gives the function nothing back: printing, logging, importing, finalising."""
     code, module = frame.f_code, frame.f_globals.get("__name__")
     if code.co_name in ("write", "flush") and code.co_argcount:  # a notebook's output stream is written in Python
         stream = frame.f_locals.get(code.co_varnames[0])
         return stream is sys.stdout or stream is sys.stderr or is_a(stream, io.IOBase)
     if (module, code.co_name) in _FOLDER_MAKERS:
         return True
-    is_message = package_of(module) in _ASIDE and author_of_module(module) is Author.REPORTER
+    is_message = package_of(module) in _MESSAGE_PACKAGES and author_of_module(module) is Author.REPORTER
     return is_message or module in IMPORTERS or code.co_name == "__del__"
 
 
 def value_of(names: Operand, frame: FrameType) -> Any:
-    """What `variable.a.b` is in `frame`, or `object`, which stands for anything, where only running it would tell."""
+    """The value of `variable.a.b` in `frame`. If only running code could tell, gives `object`, meaning "any value"."""
     subject = frame.f_locals.get(names[0], frame.f_globals.get(names[0], ABSENT)) if names else ABSENT
     for name in names[1:]:
         subject = (own_dict(subject) or {}).get(name, ABSENT)
@@ -44,7 +45,7 @@ def value_of(names: Operand, frame: FrameType) -> Any:
 
 
 def is_accessor(frame: FrameType) -> bool:
-    """Whether a reporter's method is one that gives something back, such as a setting or the value of a slider."""
+    """Whether a method of a plotting or logging library returns something, such as the value of a slider."""
     code = frame.f_code
     if not code.co_argcount:
         return False

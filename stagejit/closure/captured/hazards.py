@@ -1,4 +1,7 @@
-"""The calls whose results no guard can vouch for: entropy, clocks, files, streams and other threads."""
+"""Recognises hazards: calls whose results no guard can check, such as entropy, clocks, files, streams and threads.
+
+A function that makes such a call runs eagerly, with a warning that names the problem and the fix.
+"""
 
 import io
 import re
@@ -24,8 +27,8 @@ class UnguardableError(NeedsEagerError):
 class Hazard(NamedTuple):
     problem: str
     fix: str
-    consumes: bool = False  # it can't be undone, so the trace must stop before it
-    counts_in_libraries: bool = False  # and isn't just their own bookkeeping, as a clock in JAX is
+    consumes: bool = False  # whether the call can't be undone, so that the trace must stop before it
+    counts_in_libraries: bool = False  # False where a library does it for bookkeeping, as JAX reads the clock
 
     def __str__(self) -> str:
         return f"{self.problem}; {self.fix}"
@@ -71,7 +74,7 @@ _BY_FUNCTION = {
     ("concurrent.futures._base", "Future.result"): STREAM,
     **{("queue", f"Queue.{name}"): STREAM for name in ("get", "qsize", "empty", "full")},
 }
-# The objects of these modules hold much that is no concern of a trace, so only the attributes that are read count.
+# These modules' objects hold much state that no result depends on, so their attributes are guarded only by name.
 SERVICES = ("queue", "concurrent", "subprocess", "socket", "sqlite3", "multiprocessing.pool", "multiprocessing.queues")
 
 
@@ -90,7 +93,7 @@ def _opens_for_writing(frame: FrameType) -> bool:
 
 
 def overwrites_entropy(frame: FrameType) -> bool:
-    """NumPy takes entropy for `RandomState(seed)` and for a copy of a generator too, and then overwrites it."""
+    """Whether the entropy is discarded: NumPy takes some for `RandomState(seed)`, and to copy a generator."""
     if frame.f_globals.get("__name__") == "numpy.random._pickle":
         return True
     steps = call_in_progress(frame.f_code, frame.f_lasti)
@@ -113,7 +116,7 @@ def _by_name(module: str, name: str) -> Hazard | None:
 
 
 def of_builtin(builtin: BuiltinFunctionType, frame: FrameType | None = None) -> Hazard | None:
-    """`frame` is about to call it."""
+    """The hazard of calling this built-in, if any. `frame`, if given, is about to make the call."""
     owner, name = builtin.__self__, builtin.__name__
     if owner is None or is_a(owner, ModuleType):
         module = builtin.__module__ or ""
@@ -124,14 +127,14 @@ def of_builtin(builtin: BuiltinFunctionType, frame: FrameType | None = None) -> 
     return None if hazard is FILE and frame is not None and _opens_for_writing(frame) else hazard
 
 
-def tells_state(method: BuiltinFunctionType) -> bool:
-    """Taking a lock or writing a row tells the function nothing, and some objects never change."""
+def may_reveal_state(method: BuiltinFunctionType) -> bool:
+    """Whether a method of an object with hidden state may reveal it. Locking and writing don't, nor do constants."""
     is_silent = method.__name__.startswith(("acquire", "release", "__enter__", "__exit__", "write"))
     return not is_silent and type(method.__self__).__name__ not in ("Struct", "SuperLU")
 
 
 def of_library_function(frame: FrameType) -> Hazard | None:
-    """`frame` is starting."""
+    """The hazard, if any, of the library function that is starting in `frame`."""
     function = frame.f_globals["__name__"], frame.f_code.co_qualname
     if function == ("random", "Random.seed") and frame.f_locals["a"] is None:
         return ENTROPY
@@ -139,13 +142,13 @@ def of_library_function(frame: FrameType) -> Hazard | None:
 
 
 def of_names(names: set[str]) -> Hazard | None:
-    """NumPy and pandas read the clock in C, where no call is reported."""
+    """Guesses from the names in the code that it reads the clock through NumPy or pandas, which do so unreported."""
     is_dated = not names.isdisjoint(("datetime64", "Timestamp", "to_datetime"))
     return CLOCK if is_dated and not names.isdisjoint(("now", "today", "utcnow")) else None
 
 
 def has_more_to_read(file: io.IOBase) -> bool:
-    """One that is only written to is a log."""
+    """Whether the function could read from the file. A file that it can only add to is a log, and is harmless."""
     with suppress(OSError, ValueError):
         if isinstance(file, io.StringIO | io.BytesIO):
             return file.tell() < len(file.getvalue())

@@ -1,4 +1,7 @@
-"""The short list of libraries whose code isn't searched. All other code is, wherever it is installed."""
+"""Tells the user's code, which is searched, from the few libraries whose code isn't.
+
+Any code that isn't listed here counts as the user's, wherever it is installed.
+"""
 
 import os
 import sys
@@ -12,17 +15,17 @@ def package_of(module: Any) -> str:
 
 
 def _by_package(*modules: str) -> dict[str, str]:
-    """A user's module may have a library's name, so each library is known by a part that only it loads."""
+    """Maps each package to one of its submodules, by which it is told from a user's module of the same name."""
     return {package_of(module): module for module in modules}
 
 
-# Their results depend only on their arguments and their objects' contents, but for the calls in `hazards.py`.
+# Pure libraries: apart from the calls in `hazards.py`, a result depends only on the arguments and what they hold.
 _PURE = _by_package(
     *("numpy._core", "scipy._lib", "pandas._libs", "sympy.multipledispatch", "opt_einsum.path_random"),
     *("ml_dtypes._finfo", "jax._src", "jaxlib.xla_client", "torch._C", "cupy._core", "cupyx._runtime"),
     *("cupy_backends.cuda", "cuda.pathfinder"),  # the last finds NVIDIA's libraries for CuPy and for us
 )
-# They show things to a person, so their clocks, files and threads are no concern of a trace.
+# Reporters: libraries that show things to a person. Their clocks, files and threads don't affect a trace's result.
 _REPORTERS = _by_package(
     *("tqdm._monitor", "rich._extension", "matplotlib.cbook", "IPython.terminal", "ipykernel.connect"),
     *("loguru._logger", "structlog._config", "absl.logging", "tensorboard.lazy", "wandb.sdk"),
@@ -76,7 +79,7 @@ def author_of_module(module: Any) -> Author:
 
 
 def forget_authors() -> None:
-    """An import may have changed what a name stands for."""
+    """Clears the cache of authors, because an import may have changed which module a name refers to."""
     _AUTHORS.clear()
 
 

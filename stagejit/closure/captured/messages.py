@@ -15,7 +15,10 @@ _HARMLESS_CALLS = {
 
 
 def _name_called(code: Sequence[Step], call: int) -> str | None:
-    """A function takes two places on the stack, below its arguments, and its result takes the first of them."""
+    """The name of the function that a call instruction calls.
+
+    The callee takes two places on the stack, below its arguments, and the result ends up in the first of them.
+    """
     callee = next((step for step in reversed(code[:call]) if step.depth <= code[call].depth + 1), code[call])
     return callee.value if callee.name in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD") else None
 
@@ -55,7 +58,10 @@ def is_only_raised(function_code: CodeType, offset: int) -> bool:
 
 
 def is_only_shown(function_code: CodeType, offset: int) -> bool:
-    """Follows the result of the call at `offset` through arithmetic, formats and local variables."""
+    """Whether the result of the call at `offset` is only printed or logged.
+
+    It is followed through arithmetic, formatting and local variables.
+    """
     if not reads_of(function_code).lines.keys().isdisjoint(("locals", "vars", "eval", "exec")):
         return False
     code = steps_of(function_code)

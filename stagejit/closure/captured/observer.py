@@ -25,7 +25,7 @@ from stagejit.closure.captured.frames import (
     author_of_frame,
     has_cells_of,
     is_accessor,
-    is_aside,
+    is_side_task,
     line_of,
     value_of,
 )
@@ -42,12 +42,12 @@ _NOT_INSTANCES = (type, ModuleType, FunctionType, Stateful)
 
 
 class StopTracing(BaseException):
-    """Leaves the user's code before it does what can't be undone. Their `except Exception` lets it through."""
+    """Aborts the user's code before it does something irreversible. An `except Exception` there doesn't catch it."""
 
 
 @cache
 def _environment_variable(name: str) -> Callable[[Any], Any]:
-    """One function for each name, so that the search can tell a fact that it already has."""
+    """The getter of one variable. It is cached because it is the key by which a known fact is recognised."""
     return methodcaller("get", name)
 
 
@@ -71,8 +71,8 @@ class Observer:
         search = Search(self._note_function)
         self.findings, self._attributes, self._chains = search.findings, search.attributes, search.chains
         self.base: FrameType | None = None  # the frame that calls the traced function
-        self.hazard: str | None = None  # the first, with its line
-        self.library_read_file = False  # whether that is the hazard, for which the library may only be starting up
+        self.hazard: str | None = None  # the first hazard that was found, with its line
+        self.library_read_file = False  # whether that hazard is a library reading a file, maybe only to start up
         self.refusal: str | None = None  # why the search could not go on
         self.stored_attributes: set[str] = set()
         self.lines: dict[str, str] = {}  # where each name first appears
@@ -81,11 +81,11 @@ class Observer:
         self._searched: dict[int, CodeType] = {}  # by identity, since equal code may belong to another module
         self._started: set[int] = set()  # unlike `_searched`, without the code that was only searched in advance
         self._made_in_trace: set[int] = set()  # the code of the functions that are defined inside those that ran
-        self._functions: defaultdict[int, list[FunctionType]] = defaultdict(list)  # that the search met, by code
+        self._functions: defaultdict[int, list[FunctionType]] = defaultdict(list)  # visited, by their code's `id`
         self._read_in_libraries: dict[int, CodeType] = {}
         self._hazards_called: set[BuiltinFunctionType] = set()
-        self._harmless: dict[int, BuiltinFunctionType] = {}  # which a loop may call very often
-        self._closures: set[tuple[int, ...]] = set()  # the identities of each searched function's code and contents
+        self._harmless: dict[int, BuiltinFunctionType] = {}  # remembered, since a loop may call them very often
+        self._closures: set[tuple[int, ...]] = set()  # for each searched closure, the `id`s of its code and variables
         self._identifies_containers = False
         self._imports: set[str] = set()  # the names of modules that aren't loaded yet
 
@@ -94,7 +94,7 @@ class Observer:
         forget_authors()
         try:
             for value, path in roots:
-                self.findings.hold(value, path)
+                self.findings.guard_inside(value, path)
             self.findings.settle()
             function = fn.__func__ if type(fn) is MethodType else fn
             if type(function) is FunctionType and author_of_function(function) is Author.USER:
@@ -105,12 +105,13 @@ class Observer:
 
     def finish(self) -> None:
         """Adds the guards that depend on all the code that ran, and on all that it reached."""
+        self.findings.settle()
         for fact in self.findings.handed_on:
             hazard = hazards.of_builtin(fact.value)
             if hazard and fact.value not in self._hazards_called:  # as in `defaultdict(time.time)`
                 self.hazard = self.hazard or self.located(f"{hazard.problem} through {fact.path}; {hazard.fix}")
-        if not self.sets_seed():  # after which the state that it saved is only put back
-            for generator in self.findings.peeked_at:
+        if not self.sets_seed():  # code that sets a seed reads the old state only in order to restore it
+            for generator in self.findings.inspected_generators:
                 self.findings.guard_content(generator, contents.generator_content, "a global random generator")
         if self._identifies_containers:
             self.findings.guard_identities()
@@ -134,6 +135,10 @@ class Observer:
     def calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
         if id(builtin) not in self._harmless:
             self._handle(self._calls, frame, builtin)
+
+    def reads_all_attributes(self, value: Any) -> None:
+        # This only queues the work. Doing it here would report the search's own calls as if they were the user's.
+        self._attributes.reflect(value)
 
     def _handle(self, handler: Callable[..., None], frame: FrameType, *details: Any) -> None:
         if self.refusal:
@@ -162,17 +167,19 @@ class Observer:
         elif name.startswith(("read", "getvalue")) and self._is_captured_file(owner):
             self._note_hazard(hazards.STREAM, frame)
         elif (
-            id(owner) in self.findings.hidden and author_of_frame(frame) is Author.USER and hazards.tells_state(builtin)
+            id(owner) in self.findings.hidden
+            and author_of_frame(frame) is Author.USER
+            and hazards.may_reveal_state(builtin)
         ):
             self._note_hazard(hazards.HIDDEN, frame)
         elif is_a(owner, ModuleType) and not hazards.of_builtin(builtin):  # `open` is harmless only at some calls
             self._harmless[id(builtin)] = builtin
 
     def _look_up(self, frame: FrameType) -> None:
-        """`frame` is calling `getattr` or its like, so that its variables now show what is taken from what."""
+        """Handles a call of `getattr` or a similar built-in. The frame's variables now show the object and the name."""
         lookup = reads_of(frame.f_code).lookups.get(step_at(frame.f_code, frame.f_lasti), Lookup((), ()))
         subject = value_of(lookup.subject, frame)
-        concerns_user = author_of_frame(frame) is Author.USER or self._attributes.has_met_like(subject)
+        concerns_user = author_of_frame(frame) is Author.USER or self._attributes.has_visited_like(subject)
         if not (concerns_user and self._reaches_result(frame)):
             return
         name = lookup.name if isinstance(lookup.name, str) else value_of(lookup.name, frame)
@@ -196,7 +203,7 @@ class Observer:
 
     def _stop(self, reason: str, frame: FrameType) -> None:
         self.refusal = reason
-        if frame.f_code.co_name != "__exit__":  # which must be left to clean up
+        if frame.f_code.co_name != "__exit__":  # a context manager must be allowed to finish its clean-up
             raise StopTracing
 
     def _callers(self, frame: FrameType | None) -> Iterator[FrameType]:
@@ -208,17 +215,17 @@ class Observer:
         """The user's frame on whose behalf `frame` runs, if what it finds can reach the result."""
         passed = (Author.STANDARD_LIBRARY, *[Author.PURE_LIBRARY] * through_libraries)
         user = next((each for each in self._callers(frame) if author_of_frame(each) not in passed), None)
-        if user is None or author_of_frame(user) is not Author.USER or any(map(is_aside, self._callers(frame))):
+        if user is None or author_of_frame(user) is not Author.USER or any(map(is_side_task, self._callers(frame))):
             return None
         return user
 
     def _reaches_result(self, frame: FrameType) -> bool:
-        """Not where it runs for a message or an import, or for a reporter that gives nothing back."""
+        """Whether the frame can affect the result. It can't if it runs for a message, an import or a plot."""
         frames = list(self._callers(frame))
         inside_library = list(takewhile(lambda each: author_of_frame(each) is not Author.USER, frames))
         if inside_library and author_of_frame(inside_library[-1]) is Author.REPORTER:
             return is_accessor(inside_library[-1])
-        return not any(map(is_aside, frames))
+        return not any(map(is_side_task, frames))
 
     def _note_hazard(self, hazard: Hazard, frame: FrameType) -> None:
         user = self._user_behind(frame, hazard.counts_in_libraries)
@@ -260,8 +267,8 @@ class Observer:
     def _read_library_code(self, frame: FrameType) -> None:
         """A library's own state isn't searched, but what it takes from a user's object is."""
         variables = frame.f_locals.values()
-        given = [x for x in variables if self._attributes.has_met_like(x) and not is_a(x, _NOT_INSTANCES)]
-        # What `copy` takes goes into an object like the first, whose attributes count as they are mentioned.
+        given = [x for x in variables if self._attributes.has_visited_like(x) and not is_a(x, _NOT_INSTANCES)]
+        # `copy` only moves attributes into an object of the same class, where they are guarded once they are mentioned.
         if not given or frame.f_globals["__name__"] == "copy" or not self._reaches_result(frame):
             return
         reads = reads_of(frame.f_code)
@@ -279,7 +286,7 @@ class Observer:
             self.findings.guard_content(os.environ, list, "the set of environment variables")
         elif method == "_Environ.__getitem__" and type(frame.f_locals["key"]) in (str, bytes):
             key = os.fsdecode(frame.f_locals["key"])
-            self.findings.take(os.environ, Link.RESULT, _environment_variable(key), f"os.environ[{key!r}]")
+            self.findings.guard_value(os.environ, Link.RESULT, _environment_variable(key), f"os.environ[{key!r}]")
 
     def _import(self, name: str, package: str | None) -> None:
         with suppress(ImportError, AttributeError):  # the import itself will complain
@@ -293,7 +300,7 @@ class Observer:
         for name in [name for name in self._imports if name in sys.modules]:
             if not getattr(getattr(sys.modules[name], "__spec__", None), "_initializing", False):
                 self._imports.remove(name)
-                self.findings.take(sys.modules, Link.ITEM, name, name)
+                self.findings.guard_value(sys.modules, Link.ITEM, name, name)
 
     # The user's functions
 
@@ -310,7 +317,7 @@ class Observer:
         needs_cells = self._is_unsearched_closure(frame)
         is_first_start = id(code) not in self._started
         depends_on_frame = needs_cells or reads.reflected or not {"sys", "__import__"}.isdisjoint(reads.lines)
-        if not (is_first_start or depends_on_frame) or any(map(is_aside, self._callers(frame))):
+        if not (is_first_start or depends_on_frame) or any(map(is_side_task, self._callers(frame))):
             return
         self._started.add(id(code))
         if is_new:
@@ -327,14 +334,14 @@ class Observer:
             self._import_any_named(frame)
 
     def _is_unsearched_closure(self, frame: FrameType) -> bool:
-        """The cells of one that the trace made are searched with the function that made it."""
+        """Whether the frame's closure cells still need searching. Those that the trace made were, with their maker."""
         code = frame.f_code
         if not code.co_freevars or id(code) in self._made_in_trace:
             return False
         return (id(code), *map(id, map(frame.f_locals.get, code.co_freevars))) not in self._closures
 
     def _import_any_named(self, frame: FrameType) -> None:
-        """The code takes a module by a name, which may be any text that it has."""
+        """The code looks a module up by a computed name, so treat every string that it can reach as a possible name."""
         self.findings.settle()
         texts = [frame.f_globals.get("__name__"), *frame.f_code.co_consts, *frame.f_locals.values()]
         for text in [*texts, *(fact.value for fact in self.findings.facts)]:
@@ -342,10 +349,10 @@ class Observer:
                 self._import(text, None)
         for text in frame.f_code.co_consts:
             if type(text) is str and text.isidentifier() and text not in sys.modules:
-                self.findings.take(sys.modules, Link.ITEM, text, f"sys.modules[{text!r}]")
+                self.findings.guard_value(sys.modules, Link.ITEM, text, f"sys.modules[{text!r}]")
 
     def _find_cells(self, frame: FrameType) -> None:
-        """A frame shows what its closure's cells hold, but only the function has the cells themselves."""
+        """Finds the function that is running in `frame`. Guards need its cells, and a frame has only their values."""
         code = frame.f_code
         self.findings.settle()
         if code.co_freevars == ("__class__",) or any(has_cells_of(x, frame) for x in self._functions[id(code)]):
@@ -397,7 +404,7 @@ class Observer:
         self._attributes.mention_methods(code)
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             if getattr(function, name):
-                self.findings.take(function, Link.ATTRIBUTE, name, f"{function.__name__}.{name}")
+                self.findings.guard_value(function, Link.ATTRIBUTE, name, f"{function.__name__}.{name}")
         cells = closure_cells(function)
         held = [self.findings.originals.slots(cell)["cell_contents"] for cell in cells.values()]
         self._closures.add((id(code), *map(id, held)))

@@ -1,7 +1,7 @@
-"""Looks into each value that the code can reach, by its kind, for the further values that it leads to.
+"""Looks inside each value that the code can reach, and decides from its type how its contents are guarded.
 
-A user's object is left to `attributes.py`, and a library's object counts whole. Finding more than a call reads
-costs only a retrace.
+`attributes.py` guards a user's object by the names that the code mentions. A library's object is guarded whole, since
+the library's code isn't searched. When in doubt the search guards more, which at worst costs a needless retrace.
 """
 
 from __future__ import annotations
@@ -23,11 +23,11 @@ from typing import Any
 import numpy as np
 
 from stagejit.closure.captured import contents, hazards, settings
-from stagejit.closure.captured.attributes import SIGNATURE_NAMES, Attributes, takes_names
+from stagejit.closure.captured.attributes import SIGNATURE_NAMES, Attributes, is_guarded_by_name
 from stagejit.closure.captured.bytecode import APPENDS, attributes_in_format
 from stagejit.closure.captured.chains import Chains
 from stagejit.closure.captured.facts import Fact, Link, Snapshot
-from stagejit.closure.captured.findings import Findings, Met
+from stagejit.closure.captured.findings import Findings, Visited
 from stagejit.closure.captured.hazards import UnguardableError
 from stagejit.closure.captured.libraries import (
     Author,
@@ -54,13 +54,13 @@ def _context_value(variable: ContextVar[Any]) -> Any:
 
 
 def _is_libraries_own(function: FunctionType) -> bool:
-    """Whether a library exports it, and didn't make it for a user."""
+    """Whether a library defines the function at its top level, as opposed to making it from a user's objects."""
     module = sys.modules.get(function.__module__) if author_of_module(function.__module__) is not Author.USER else None
     return module is not None and own_dict(module).get(function.__name__) is function
 
 
 class Search:
-    """Its parts take what the code names. Nothing is followed until `findings.settle` is called."""
+    """One search. The observer gives names to `chains` and `attributes`, and `findings.settle()` then follows them."""
 
     def __init__(self, on_function: Callable[[FunctionType], None]) -> None:
         self.findings = Findings(self._open)
@@ -70,7 +70,7 @@ class Search:
         self._library_bytes = 0
 
     def _open(self, fact: Fact) -> None:
-        """Anything in this value may be read."""
+        """Looks inside the fact's value, any part of which the code may read."""
         value, path = fact.value, fact.path
         if is_a(value, Tensor) or value is ABSENT or value is sys.modules:
             return
@@ -82,12 +82,12 @@ class Search:
         elif is_a(value, CONTAINERS) and not is_plain(value):
             self._open_container(fact)
         elif not is_plain(value) or users_classes(type(value)):
-            return self._meet(value, path, fact.is_in_library)
+            return self._visit(value, path, fact.is_in_library)
         if own_dict(value):
             fact.by_identity = True
-            self._meet(value, path, fact.is_in_library)
+            self._visit(value, path, fact.is_in_library)
         elif users_classes(type(value)):
-            self._meet(type(value), path, False)
+            self._visit(type(value), path, False)
             if own_dict(value) is not None:
                 self.findings.guarded.add(
                     self.findings.fact(value, Link.NAMES, None, f"the attributes of {path}", fact, ())
@@ -99,7 +99,7 @@ class Search:
             self._count_library_bytes(array.nbytes, fact.path)
         summary = contents.text_content if array.dtype.kind == "T" else contents.array_content
         self.findings.guard_content(array, summary, fact.path, fact).snapshot = Snapshot(array)
-        self._hold_members(contents.objects_in(array), fact)
+        self._guard_members(contents.objects_in(array), fact)
 
     def _open_container(self, fact: Fact) -> None:
         container, path = fact.value, fact.path
@@ -118,18 +118,18 @@ class Search:
         if is_long or any(x.value is container for x in fact.ancestors()):
             return
         if not is_sequence:
-            self._hold_members(items, fact)
+            self._guard_members(items, fact)
         if is_sequence or type(items) is dict:
             for key in range(len(items)) if is_sequence else items:
                 spelled = repr(key) if is_plain(key) else f"<{type(key).__name__}>"
                 self.findings.explore(self.findings.item(container, key, f"{path}[{spelled}]", fact))
 
-    def _hold_members(self, members: Iterable[Any], fact: Fact) -> None:
+    def _guard_members(self, members: Iterable[Any], fact: Fact) -> None:
         for member in members:
             if is_a(member, Tensor):
                 self.findings.keys.add(member)
             else:
-                self.findings.hold(member, f"a member of {fact.path}", fact.is_in_library)
+                self.findings.guard_inside(member, f"a member of {fact.path}", fact.is_in_library)
 
     def _count_library_bytes(self, count: int, path: str) -> None:
         self._library_bytes += count
@@ -137,120 +137,125 @@ class Search:
             problem = f"it can reach more than {_MOST_LIBRARY_BYTES >> 20} MiB in libraries' objects, such as {path}"
             raise UnguardableError(f"{problem}; pass the part that it needs as an argument")
 
-    def _meet(self, value: Any, path: str, is_in_library: bool) -> None:
-        if id(value) in self.findings.met:
+    def _visit(self, value: Any, path: str, is_in_library: bool) -> None:
+        """Looks inside an object that is guarded by identity. Each object is visited once."""
+        if id(value) in self.findings.visited:
             return
-        met = self.findings.met[id(value)] = Met(value, path, takes_names(value))
+        visited = self.findings.visited[id(value)] = Visited(value, path, is_guarded_by_name(value))
         self.findings.guard_setting(settings.implied_by((value if is_a(value, type) else type(value)).__module__))
-        if met.takes_names:
-            self.attributes.meet_by_name(met)
+        if visited.is_guarded_by_name:
+            self.attributes.visit_by_name(visited)
         elif not is_a(value, type):  # a user may have put attributes on a library's object or module
             public = [name for name in self._originals.attributes(value) if not str(name).startswith("_")]
-            self.attributes.await_mentions(met, [*public, *["grad"] * contents.is_torch_leaf(value)])
+            self.attributes.await_mentions(visited, [*public, *["grad"] * contents.is_torch_leaf(value)])
             if users_classes(type(value)):  # such as a subclass of `DataFrame`
-                self._meet(type(value), path, False)
-        self.findings.note_if_peeks(value)
+                self._visit(type(value), path, False)
+        self.findings.note_if_inspects_generator(value)
         if is_a(value, FunctionType):
-            self._meet_function(met)
-        elif not (is_a(value, type | ModuleType) or self._meet_wrapper(value, path)):
-            self._meet_object(met, is_in_library)
+            self._visit_function(visited)
+        elif not (is_a(value, type | ModuleType) or self._visit_wrapper(value, path)):
+            self._visit_object(visited, is_in_library)
 
-    def _meet_function(self, met: Met) -> None:
-        function, path, author = met.value, met.path, author_of_function(met.value)
+    def _visit_function(self, visited: Visited) -> None:
+        function, path, author = visited.value, visited.path, author_of_function(visited.value)
         if author is Author.USER:
-            self.attributes.await_mentions(met, SIGNATURE_NAMES)
+            self.attributes.await_mentions(visited, SIGNATURE_NAMES)
             return self._on_function(function)
         if author is Author.REPORTER or _is_libraries_own(function):
             return
         if "registry" in vars(function):  # `functools.singledispatch`, whose cells are caches
-            return self.findings.hold(function.registry, f"{path}.registry")
+            return self.findings.guard_inside(function.registry, f"{path}.registry")
         if "__wrapped__" in vars(function):
             self.findings.explore(self.attributes.fact_for(function, "__wrapped__", path))
-        for cell in function.__closure__ or ():  # which a library made from the user's objects
+        for cell in function.__closure__ or ():  # a library's closure may hold the user's objects
             content = self._originals.slots(cell)["cell_contents"]
             if content is not ABSENT and (author is not Author.STAGEJIT or callable(content)):
-                self.findings.hold(content, path, True)
+                self.findings.guard_inside(content, path, True)
 
-    def _meet_wrapper(self, value: Any, path: str) -> bool:
+    def _visit_wrapper(self, value: Any, path: str) -> bool:
         """Looks through an object that stands for others, and says whether it is one."""
         kind = type(value)
         if kind in WRAPPERS:
             for name in WRAPPERS[kind]:
-                self.findings.take(value, Link.ATTRIBUTE, name, path)
+                self.findings.guard_value(value, Link.ATTRIBUTE, name, path)
             if kind is partial and is_a(value.func, BuiltinMethodType) and (hazard := hazards.of_builtin(value.func)):
-                raise UnguardableError(f"{hazard.problem} through {path}; {hazard.fix}")  # which calls it unreported
+                raise UnguardableError(f"{hazard.problem} through {path}; {hazard.fix}")  # `partial` calls it from C
         elif is_a(value, BuiltinMethodType | MethodWrapperType):
-            if value in (getattr, hasattr, vars, dir):  # under another name
+            if value in (getattr, hasattr, vars, dir):  # reflection through an alias, which the bytecode doesn't show
                 self.attributes.reflect(object)
             elif value.__name__ not in APPENDS or not is_a(value.__self__, CONTAINERS):
-                self.findings.hold(value.__self__, path)
+                self.findings.guard_inside(value.__self__, path)
         elif kind in weakref.ProxyTypes:
-            self.findings.hold(value.__init__.__self__, path)
+            self.findings.guard_inside(value.__init__.__self__, path)
         elif is_a(value, weakref.WeakMethod):
-            self.findings.hold(value(), f"{path}()")
+            self.findings.guard_inside(value(), f"{path}()")
         elif is_a(value, weakref.ref):
-            self.findings.take(value, Link.RESULT, weakref.ref.__call__, f"{path}()")
+            self.findings.guard_value(value, Link.RESULT, weakref.ref.__call__, f"{path}()")
         elif kind is ContextVar:
-            self.findings.take(value, Link.RESULT, _context_value, f"{path}.get()")
+            self.findings.guard_value(value, Link.RESULT, _context_value, f"{path}.get()")
         elif is_a(value, _VIEWS):
             for viewed in gc.get_referents(value):
-                self.findings.hold(viewed, path)
+                self.findings.guard_inside(viewed, path)
         elif kind in (operator.attrgetter, operator.itemgetter, operator.methodcaller):
             for name in re.findall(r"\w+", repr(value)):
                 self.attributes.mention(name)
-            self.findings.hold(value.__reduce__(), path)
+            self.findings.guard_inside(value.__reduce__(), path)
         elif kind is _LRU_CACHE:
             if author_of_module(getattr(value, "__module__", None)) is Author.USER:
                 self.findings.caches.append((value, path, value.cache_info().misses))
-                self.findings.hold(value.__wrapped__, path)
+                self.findings.guard_inside(value.__wrapped__, path)
                 for result in contents.CacheEntries(value).results:
-                    self.findings.hold(result, f"a result of {path}")
+                    self.findings.guard_inside(result, f"a result of {path}")
         else:
             return False
         return True
 
-    def _meet_object(self, met: Met, is_in_library: bool) -> None:
-        value, path, kind = met.value, met.path, type(met.value)
+    def _visit_object(self, visited: Visited, is_in_library: bool) -> None:
+        value, path, kind = visited.value, visited.path, type(visited.value)
         author = author_of_class(kind)
         if contents.is_generator(value):
-            self._meet_generator(value, path, is_in_library)
+            self._visit_generator(value, path, is_in_library)
         elif is_a(value, io.IOBase):
             if hazards.has_more_to_read(value):
                 raise UnguardableError(f"it can read from the file {path}; {hazards.FILE.fix}")
         elif author is Author.REPORTER:
-            self.findings.explore(self.attributes.fact_for(value, "iterable", path))  # which a progress bar passes on
+            self.findings.explore(self.attributes.fact_for(value, "iterable", path))  # a progress bar yields its items
         elif contents.holds_an_address(value):
             raise UnguardableError(f"it can reach {path}, which points into compiled code; {hazards.HIDDEN.fix}")
         elif is_a(value, Iterator) and (author is not Author.USER or has_native_state(kind)):
             raise UnguardableError(f"it can take items from the iterator {path}; pass them as arguments instead")
         elif not is_a(value, np.ndarray) and (summary := contents.array_summary(value)):
             self._guard_library_content(value, summary, path)
-        elif met.takes_names:
+        elif visited.is_guarded_by_name:
             for name in ("__wrapped__", "__func__", "__self__"):
                 if name in self._originals.attributes(value):
                     self.findings.explore(self.attributes.fact_for(value, name, path))
-            self._meet_native_state(value, path)
+            self._visit_native_state(value, path)
         elif not (contents.is_immutable(value) or value is os.environ):
             self.findings.in_library.add(id(value))
             self.attributes.guard_whole(value, path)
-            self._meet_native_state(value, path)
+            self._visit_native_state(value, path)
 
-    def _meet_generator(self, generator: Any, path: str, is_in_library: bool) -> None:
-        """A library's object may hold a generator that it seldom uses, and that others draw from."""
+    def _visit_generator(self, generator: Any, path: str, is_in_library: bool) -> None:
+        """Remembers a generator's state, so that a draw is detected, and guards it if it is the user's own.
+
+        A global generator, or one in a library's object, isn't guarded: other code draws from it between calls.
+        """
         fact = self.findings.fact(generator, Link.CONTENT, contents.generator_content, f"the random generator {path}")
         fact.snapshot = fact.snapshot or Snapshot(generator)
         self.findings.generators.append(fact)
         if not is_in_library and not any(generator is x for x in contents.global_generators().values()):
             self.findings.guarded.add(fact)
 
-    def _meet_native_state(self, value: Any, path: str) -> None:
+    def _visit_native_state(self, value: Any, path: str) -> None:
+        """Guards what the object keeps in C, where possible. It refuses a user's object that hides such state."""
         base = next((kind for kind in reversed(type(value).__mro__) if has_native_state(kind)), None)
         if base is None or (callable(value) and hasattr(value, "__name__")) or is_a(value, np.ndarray | np.generic):
             return
         author = author_of_class(base)
         if is_a(value, BaseException):
-            return self.findings.take(value, Link.ATTRIBUTE, "args", f"{path}.args")
-        if author is Author.STANDARD_LIBRARY and takes_names(value):
+            return self.findings.guard_value(value, Link.ATTRIBUTE, "args", f"{path}.args")
+        if author is Author.STANDARD_LIBRARY and is_guarded_by_name(value):
             return  # such as a subclass of `float` or of `dict`, whose content is guarded as its base's is
         if author not in (Author.USER, Author.PURE_LIBRARY, Author.STANDARD_LIBRARY):
             return
@@ -261,7 +266,7 @@ class Search:
         elif author is Author.PURE_LIBRARY:
             for part in gc.get_referents(value):
                 if part is not own_dict(value):
-                    self.findings.hold(part, path, True)
+                    self.findings.guard_inside(part, path, True)
         else:
             problem = f"it can reach {path}, a {type(value).__name__} whose state is hidden in compiled code"
             raise UnguardableError(f"{problem}; {hazards.HIDDEN.fix}")
@@ -270,4 +275,4 @@ class Search:
         self._count_library_bytes(contents.byte_count(value, summary), path)
         self.findings.guard_content(value, summary, path).is_in_library = True
         for cell in contents.objects_in(value):
-            self.findings.hold(cell, f"a cell of {path}", True)
+            self.findings.guard_inside(cell, f"a cell of {path}", True)

@@ -1,4 +1,7 @@
-"""Settings that a library keeps for the whole process, out of the search's reach. A guard asks for them again."""
+"""Process-wide settings of libraries, such as `np.geterr()`.
+
+The search can't reach where they are stored, so the guard calls the library's getter again and compares the answer.
+"""
 
 import abc
 import decimal
@@ -32,7 +35,7 @@ def _jax_enable_x64() -> bool:
 
 
 def implied_by(module: Any) -> Getter | None:
-    """For the setting that this module's compiled code reads without any call that could be reported."""
+    """The getter of a setting that this module reads from C, where the watcher sees no call."""
     package = "" if author_of_module(module) is Author.USER else package_of(module)
     if package == "torch":
         return sys.modules["torch"].get_default_dtype
@@ -46,7 +49,7 @@ def is_getter(builtin: BuiltinFunctionType) -> bool:
 
 
 def getter_behind(frame: FrameType) -> Getter | None:
-    """For a library's function that is starting in `frame`."""
+    """The getter to guard, if the library function that is starting in `frame` reads a setting."""
     name = frame.f_code.co_qualname
     if name in ("ABCMeta.__instancecheck__", "ABCMeta.__subclasscheck__"):
         # Each `register` changes the token. Only a user's own classes are worth a retrace for that.

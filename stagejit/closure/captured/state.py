@@ -29,19 +29,19 @@ from stagejit.eager.tensor import Tensor
 from stagejit.holders import ABSENT, SEQUENCES, builtin_base, is_a, is_plain, item_of, own_dict
 from stagejit.trees import Tree, argument_paths, flatten
 
-_MOST_FACTS_OF_A_PATH = 500  # the first found, which the first branches read
+_MOST_FACTS_OF_A_PATH = 500  # the facts that are found first are those that decide the first branches
 _DRAWING_NAMES = ("rvs", "sample", "random", "torch")  # one of them is on the line that draws from a global generator
 
 
 def _as_plain(value: Any) -> Any:
-    """A container as one that `flatten` opens."""
+    """The contents of any built-in container, in a form that `flatten` opens."""
     if isinstance(value, dict):
         return [*value, *value.values()]
     return list(value) if isinstance(value, deque | set) else value
 
 
 def _has_traced_tensor(value: Any) -> bool:
-    return any(isinstance(leaf, Tensor) and leaf._tracer is not None for leaf in flatten(_as_plain(value))[0])
+    return any(isinstance(leaf, Tensor) and leaf._interceptor is not None for leaf in flatten(_as_plain(value))[0])
 
 
 def _is_name(text: str) -> bool:
@@ -67,11 +67,11 @@ def _is_data(value: Any) -> bool:
 
 
 class CapturedState:
-    """Complete once the function that `watched` gives has been traced."""
+    """The state that one trace reads. The facts are complete once the function from `watched` has been traced."""
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.facts: list[Fact] = []
-        self.flags: list[tuple[Fact, Any]] = []  # that each replay sets, as the trace did
+        self.flags: list[tuple[Fact, Any]] = []  # the booleans that the trace set, which each replay sets again
         self._observer = Observer()
         self._draws = [
             Fact(None, x, Link.CONTENT, generator_content, generator_content(x), name, snapshot=Snapshot(x))
@@ -90,7 +90,7 @@ class CapturedState:
         return self._observer.asks_for_types
 
     def watched(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn`, to be called once, in a trace. That raises `UnguardableError` if the search can't go on."""
+        """Wraps `fn` for its one call in the trace. The call raises `UnguardableError` if the search has to give up."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             observer = self._observer
@@ -116,12 +116,12 @@ class CapturedState:
     def _guard_caches(self) -> None:
         """A function that `functools` caches may not run at all, so its entries are guarded in its place."""
         findings = self._observer.findings
-        for cached, path, misses in findings.caches:  # which may grow
+        for cached, path, misses in findings.caches:  # the list may grow during the loop
             entries = CacheEntries(cached)
             findings.guard_content(cached, entries, f"the cache of {path}")
             new = [x for x in entries.results if not (findings.has_seen(x) or _has_traced_tensor(x))]
             for result in new:
-                findings.hold(result, f"a result of {path}")
+                findings.guard_inside(result, f"a result of {path}")
             findings.settle()
             # The trace may have changed an object since it made it, so only the next one can guard that.
             if self._observer.hazard or not all(map(_is_data, new)):
@@ -135,7 +135,7 @@ class CapturedState:
         return [fact for fact in facts if fact.has_changed()]
 
     def hazard(self) -> str | None:
-        """What the trace took from outside that the next call would find otherwise, with its line and the fix."""
+        """Describes an input that no guard can check, such as the clock or a random draw, with its line and the fix."""
         observer = self._observer
         if observer.refusal or observer.hazard:
             return observer.refusal or observer.hazard
@@ -148,9 +148,9 @@ class CapturedState:
         return f"{line}: it draws from the global generator of {drawn.path}; {USE_OUR_GENERATOR}"
 
     def may_be_initialising(self) -> bool:
-        """Whether the next call may do without the hazard, since this one stored, loaded or seeded something."""
+        """Whether the hazard may belong to one-time set-up, because this call stored, imported or seeded something."""
         stores = [x for x in self.changed() if x.key is not generator_content and not x.is_in_library]
-        has_imported = len(sys.modules) > self._module_count  # and a module may draw as it loads
+        has_imported = len(sys.modules) > self._module_count  # a module may draw random numbers as it loads
         if stores or self._observer.library_read_file:
             return True
         return not self._observer.hazard and (self._observer.sets_seed() or has_imported)
@@ -161,7 +161,7 @@ class CapturedState:
         return [fact for fact in stores if isinstance(fact.fetch(), Tensor)]
 
     def bound_to_tensor(self) -> Fact | None:
-        """Something that the trace pointed at a tensor, which can't be replayed."""
+        """A variable, an attribute or an item to which the trace assigned a tensor. A replay couldn't repeat that."""
         for fact in self.changed():
             whole = own_dict(fact.holder) if fact.link is Link.NAMES else fact.holder
             if _has_traced_tensor(whole if fact.link in (Link.CONTENT, Link.NAMES) else fact.fetch()):
@@ -169,7 +169,10 @@ class CapturedState:
         return next(iter(self._stored_tensors()), None)
 
     def adopt_flags(self) -> bool:
-        """Where the trace only flipped flags, as `model.eval()` does, leaves that to each replay instead."""
+        """Whether the trace changed nothing but booleans, as `model.eval()` does.
+
+        If so, the changes are undone and recorded in `flags`, so that each replay makes them.
+        """
         made = [(fact, fact.fetch()) for fact in self.changed()]
         if not all(fact.link is Link.ATTRIBUTE and type(fact.value) is type(now) is bool for fact, now in made):
             return False
@@ -178,7 +181,7 @@ class CapturedState:
         return True
 
     def restore(self, logs_too: bool = False) -> None:
-        """Undoes a trace that is given up."""
+        """Undoes the changes of an abandoned trace. `logs_too` also undoes its appends to lists and its counting."""
         logs = self._observer.findings.written if logs_too else []
         # Classes come first, since an object may have a value from its class.
         for fact in sorted([*self.changed(), *self._stored_tensors(), *logs], key=lambda x: not is_a(x.holder, type)):
@@ -201,7 +204,7 @@ class CapturedState:
         return _guard(source, self.facts, self.keys)
 
     def unchanged_part(self) -> Callable[[], Miss | None]:
-        """Checks the state that the trace left as it was. While that holds, the function takes the same path."""
+        """Guards the state that the trace left unchanged. While that passes, the function takes the same path."""
         changed = set(self.changed())
         facts = [x for x in self.facts[:_MOST_FACTS_OF_A_PATH] if changed.isdisjoint([x, *x.ancestors()])]
         source = Source("unchanged", "")
@@ -266,7 +269,7 @@ def _content_differs(source: Source, fact: Fact, holder: str) -> str:
         return f"len({holder}) != {source.constant(fact.key)}.count and not {source.call(fact.key, holder)}"
     if fact.key is type:
         return f"type({holder}) is not {source.constant(fact.value)}"
-    if fact.key is array_content and type(fact.holder) is np.ndarray:  # which is common enough to spare its call
+    if fact.key is array_content and type(fact.holder) is np.ndarray:  # common enough to be worth inlining
         parts = zip([f"{holder}.dtype", f"{holder}.shape", f"{holder}.tobytes()"], fact.value)
         return " or ".join(f"{now} != {source.constant(before)}" for now, before in parts)
     return f"{source.call(fact.key, holder)} != {source.constant(fact.value)}"
@@ -278,7 +281,7 @@ def _length(source: Source, sequence: Any, name: str) -> str:
 
 
 def _fetch(source: Source, fact: Fact, holder: str) -> str:
-    """An expression that runs none of the user's code."""
+    """Source code that fetches the fact's value from `holder` without running any of the user's code."""
     key, kind = source.constant(fact.key), type(fact.holder)
     match fact.link:
         case Link.ITSELF:

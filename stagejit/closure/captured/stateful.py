@@ -4,7 +4,10 @@ from collections.abc import Iterable
 
 
 class Stateful:
-    """The names and the order of its attributes are guarded, and the values of those that it declares."""
+    """A base class for stagejit's own stateful objects, such as modules.
+
+    The names and the order of all attributes are guarded, and so are the values of those in `_guarded_attributes`.
+    """
 
     __slots__ = ()
 

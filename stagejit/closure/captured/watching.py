@@ -1,4 +1,7 @@
-"""Reports the Python functions and the built-in ones that a trace calls, beside any profiler, debugger or coverage."""
+"""Reports each Python function and each built-in that is called during a trace.
+
+It uses `sys.monitoring`, or `sys.setprofile` on Python 3.11, and leaves a profiler, a debugger or coverage working.
+"""
 
 import gc
 import sys
@@ -6,7 +9,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType, MethodDescriptorType
 from typing import Any, Protocol
 
-from stagejit.eager.context import running_trace
+from stagejit.eager.interception import running_tracer
 from stagejit.locks import Lock
 from stagejit.tracing.records import NeedsEagerError
 
@@ -20,13 +23,16 @@ class Listener(Protocol):
     def calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
         """`frame`, which isn't stagejit's, is about to call a function that is written in C."""
 
+    def reads_all_attributes(self, value: Any) -> None:
+        """stagejit itself is about to read every attribute of the user's `value`."""
+
 
 class CannotWatchError(NeedsEagerError):
     """Python reports no calls just now, as at a debugger's prompt."""
 
 
-# By trace. Other threads have traces of their own or none, and so has code that runs anew on each call, such as
-# an opaque `Function`. Neither is reported.
+# The listener of each running trace. Calls are reported only to the trace that they run under. That leaves out other
+# threads, and code that runs outside the trace on every call, such as an opaque `Function`.
 _LISTENERS: dict[Any, Listener] = {}
 _LOCK = Lock()
 _is_ours: dict[Any, bool] = {}  # by module name
@@ -35,6 +41,16 @@ _is_ours: dict[Any, bool] = {}  # by module name
 def _classify(module: Any) -> bool:
     _is_ours[module] = isinstance(module, str) and module.startswith(_PACKAGE)
     return _is_ours[module]
+
+
+def note_all_attributes_read(value: Any) -> None:
+    """Has the running trace guard every attribute of `value`.
+
+    Normally only the attributes that the user's code names are guarded. stagejit's own code isn't watched, so it has
+    to report what it reads, as when `tree_map` visits the fields of a captured dataclass.
+    """
+    if _LISTENERS and (listener := _LISTENERS.get(running_tracer())):
+        listener.reads_all_attributes(value)
 
 
 class _Probe:
@@ -48,12 +64,15 @@ class _Probe:
     def calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
         pass
 
+    def reads_all_attributes(self, value: Any) -> None:
+        pass
+
 
 _foreign_function = eval("lambda: None", {})
 
 
 def _check_reporting(listener: Listener) -> None:
-    trace = running_trace()
+    trace = running_tracer()
     _LISTENERS[trace] = probe = _Probe()
     _foreign_function()
     _LISTENERS[trace] = listener
@@ -76,14 +95,14 @@ if sys.version_info >= (3, 12):
         frame = sys._getframe(1)
         if _is_ours.get(module := frame.f_globals.get("__name__")) or _classify(module):
             return sys.monitoring.DISABLE
-        if listener := _LISTENERS.get(running_trace()):
+        if listener := _LISTENERS.get(running_tracer()):
             listener.entered(frame)
 
     def _on_call(_code: Any, _offset: int, called: Any, first_argument: Any) -> Any:
         frame = sys._getframe(1)
         if _is_ours.get(module := frame.f_globals.get("__name__")) or _classify(module):
             return sys.monitoring.DISABLE
-        if listener := _LISTENERS.get(running_trace()):
+        if listener := _LISTENERS.get(running_tracer()):
             if type(called) is MethodDescriptorType and issubclass(type(first_argument), called.__objclass__):
                 called = called.__get__(first_argument, type(first_argument))  # Python 3.12 crashes without the type
             if issubclass(type(called), BuiltinFunctionType):
@@ -117,7 +136,7 @@ else:
     def _on_event(frame: FrameType, event: str, argument: Any) -> None:
         if event[0] != "c" or _is_ours.get(module := frame.f_globals.get("__name__")) or _classify(module):
             return
-        if listener := _LISTENERS.get(running_trace()):
+        if listener := _LISTENERS.get(running_tracer()):
             if event == "call":
                 listener.entered(frame)
             elif event == "c_call":
@@ -150,7 +169,7 @@ _was_collecting = False
 def run_watched(listener: Listener, call: Callable[[], Any]) -> Any:
     """Runs `call` in the running trace. The garbage collector waits, since it would run other people's code there."""
     global _was_collecting
-    trace = running_trace()
+    trace = running_tracer()
     try:
         with _LOCK:
             _LISTENERS[trace] = listener
@@ -162,7 +181,7 @@ def run_watched(listener: Listener, call: Callable[[], Any]) -> Any:
     finally:
         try:
             _stop_watching(trace)
-        except KeyboardInterrupt:  # which must not leave the garbage collector off
+        except KeyboardInterrupt:  # Ctrl-C must not leave the garbage collector off
             _stop_watching(trace)
             raise
 
