@@ -15,7 +15,7 @@ from stagejit.tracing.effects import GRADIENT_LEAVES_TRACE
 from stagejit.tracing.outputs import Outputs
 from stagejit.tracing.records import Computed, NeedsEagerError, Place, Result, Traced
 from stagejit.tracing.tracer import Progress, Tracer
-from stagejit.trees import Tree, flatten, is_changed, unflatten
+from stagejit.trees import Tree, flatten, flatten_opening, is_changed, unflatten
 
 _ARRAYS = (Tensor, np.ndarray)
 
@@ -93,7 +93,8 @@ def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tre
         raise NeedsEagerError("it changes a list or a dict that it was passed")
     if tracer.observed and any(node.primitive.runs_in_python for node in tracer.builder.nodes):
         raise NeedsEagerError("it branches on data and calls an opaque Function, which a failed guard would run twice")
-    results, result_tree = flatten(returned)
+    # A dataclass that holds no traced tensor is returned as the object that it is.
+    results, result_tree = flatten_opening(returned, lambda x: isinstance(x, Tensor) and x._interceptor is tracer, call)
     outputs = Outputs(tracer)
     results = [
         Tensor(x) if isinstance(x, np.ndarray) else Computed(x.formula) if type(x) is Dynamic else x for x in results

@@ -1,21 +1,36 @@
-"""Arguments and results that nest in tuples, lists and dicts."""
+"""Takes nested arguments and results apart into their leaves, and puts them together again.
+
+Tuples, named tuples, lists and dicts always nest. A dataclass is a leaf unless the caller asks to open it, because
+it may be an object whose identity or mutation matters, such as a model or a configuration.
+"""
 
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
+
+from stagejit.holders import attributes_of, has_native_state, own_dict, put_attribute
 
 
 class Tree(NamedTuple):
-    """A container without its leaves. A leaf's place is None."""
+    """The structure of a container, without its leaves. A child that is None marks the place of a leaf."""
 
     kind: type
-    keys: tuple[Any, ...] | None
+    keys: tuple[Any, ...] | None  # a dict's keys or a dataclass's field names, and None for a sequence
     children: tuple[Tree | None, ...]
 
 
+class Carried:
+    """The `kind` of a tree that has no leaves, and stands for a value that is handed on unchanged.
+
+    The tree's only key is that value.
+    """
+
+
 def flatten(value: Any) -> tuple[list[Any], Tree | None]:
+    """The leaves in order, and the structure. Every dataclass is a leaf."""
     leaves: list[Any] = []
     return leaves, _flatten(value, leaves)
 
@@ -43,9 +58,13 @@ def unflatten(tree: Tree | None, leaves: Iterator[Any]) -> Any:
 
 
 def container(tree: Tree, items: list[Any]) -> Any:
-    if tree.keys is not None:
-        return tree.kind(zip(tree.keys, items))
-    return items if tree.kind is list else tuple.__new__(tree.kind, items)
+    """The outermost container of `tree`, with `items` as its children."""
+    kind, keys, _ = tree
+    if keys is None:
+        return items if kind is list else tuple.__new__(kind, items)
+    if kind is dict or kind is OrderedDict:
+        return kind(zip(keys, items))
+    return keys[0] if kind is Carried else dataclass_with(kind, dict(zip(keys, items)))
 
 
 def paths(tree: Tree | None, prefix: str = "") -> Iterator[str]:
@@ -53,11 +72,109 @@ def paths(tree: Tree | None, prefix: str = "") -> Iterator[str]:
     if tree is None:
         yield prefix
         return
-    for key, child in zip(tree.keys or range(len(tree.children)), tree.children):
-        yield from paths(child, f"{prefix}[{key!r}]")
+    for child, path in zip(tree.children, child_paths(tree, prefix)):
+        yield from paths(child, path)
+
+
+def child_paths(tree: Tree, prefix: str) -> list[str]:
+    keys = tree.keys or range(len(tree.children))
+    return [f"{prefix}.{key}" if is_dataclass_tree(tree) else f"{prefix}[{key!r}]" for key in keys]
 
 
 def argument_paths(call: Tree | None) -> list[str]:
     """The paths of the leaves of `(args, kwargs)`."""
     assert call is not None
     return [*paths(call.children[0], "args"), *paths(call.children[1], "kwargs")]
+
+
+# Dataclasses
+
+
+def is_dataclass(value: Any) -> bool:
+    """Whether it is an instance of a dataclass that can be rebuilt from its attributes, unlike a subclass of dict."""
+    return hasattr(type(value), "__dataclass_fields__") and not _has_native_state(type(value))
+
+
+# A cache hit of a compiled function may ask this about each of its arguments.
+_has_native_state: Callable[[type], bool] = lru_cache(maxsize=256)(has_native_state)
+
+
+def is_dataclass_tree(tree: Tree) -> bool:
+    return tree.keys is not None and hasattr(tree.kind, "__dataclass_fields__")
+
+
+def fields_of(instance: Any) -> dict[str, Any]:
+    """The declared fields that are set, in order, and then any other attributes, as `__post_init__` may add.
+
+    The stored result of a `cached_property` is left out. It was computed from the old fields, so a rebuilt instance
+    has to compute its own.
+    """
+    kind, attributes = type(instance), attributes_of(instance)
+    fields = {name: attributes.pop(name) for name in kind.__dataclass_fields__ if name in attributes}
+    for name, value in attributes.items():
+        if not isinstance(getattr(kind, name, None), cached_property):
+            fields[name] = value
+    return fields
+
+
+def dataclass_with(kind: type, fields: dict[str, Any]) -> Any:
+    """An instance with these fields, made without calling `__init__` or `__post_init__`.
+
+    Those may check or convert their arguments, which would be wrong for a gradient or a batch.
+    """
+    instance: Any = object.__new__(kind)
+    if hasattr(kind, "__slots__"):
+        for name, value in fields.items():
+            put_attribute(instance, name, value)
+    else:
+        own_dict(instance).update(fields)
+    return instance
+
+
+def contains(value: Any, test: Callable[[Any], bool]) -> bool:
+    """Whether a leaf of `value`, or of any dataclass in it, passes the test. The dataclasses may form a cycle."""
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if test(item):
+            return True
+        if parts := children_of(item):
+            pending += parts[1]
+    return False
+
+
+def children_of(value: Any) -> tuple[tuple[Any, ...] | None, list[Any]] | None:
+    """The keys and the children of a container or a dataclass. Gives None for any other value."""
+    kind = type(value)
+    if kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return None, list(value)
+    if kind is not dict and kind is not OrderedDict:
+        if not is_dataclass(value):
+            return None
+        value = fields_of(value)
+    return tuple(value), list(value.values())
+
+
+def flatten_opening(value: Any, test: Callable[[Any], bool], passed: Any = ()) -> tuple[list[Any], Tree | None]:
+    """Like `flatten`, but opens each dataclass that contains a leaf which passes the test.
+
+    passed: the caller's own arguments. A dataclass among them stays a leaf, so that it keeps its identity.
+    """
+    leaves, tree = flatten(value)
+    if not any(map(is_dataclass, leaves)):  # the common case, which `flatten` handles faster
+        return leaves, tree
+    leaves = []
+
+    def stays_closed(instance: Any) -> bool:
+        return any(instance is x for x in flatten(passed)[0]) or not contains(instance, test)
+
+    def walk(item: Any) -> Tree | None:
+        if (parts := children_of(item)) is None or (is_dataclass(item) and stays_closed(item)):
+            leaves.append(item)
+            return None
+        return Tree(type(item), parts[0], tuple(map(walk, parts[1])))
+
+    return leaves, walk(value)

@@ -142,6 +142,9 @@ class CachedFunction:
     def _call_after_lookup(self, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
         if has_device_arrays(args, kwargs):
             return call_with_tensors(self, args, kwargs), False  # that inner call counts the hit
+        return self._run_lookup(args, kwargs)
+
+    def _run_lookup(self, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
         replay, is_hit = self._replay_for(args, kwargs)
         result = replay if isinstance(replay, Fallback) else replay.run(args, kwargs, False)
         return own_call_missed(result) if isinstance(result, Miss) else result, is_hit

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar, overload
 
 from stagejit.backends import check_backend
 from stagejit.closure.cache import Args, CachedFunction, Kwargs, Lookup, own_call_missed
-from stagejit.closure.device_arguments import as_tensors
+from stagejit.closure.dataclass_arguments import DataclassArguments
+from stagejit.closure.device_arguments import as_tensors, has_device_arrays
 from stagejit.closure.eager_call import call_eagerly
 from stagejit.closure.guards import Miss
 from stagejit.closure.listing import Listing, ran_stages, stage_listing
@@ -100,6 +101,7 @@ class CompiledFunction(CachedFunction):
         self._options, self._enabled = options, enabled
         self._cache = RetracingCache(fn, options)
         self._fallbacks: Counter[str] = Counter()
+        self._dataclasses = DataclassArguments()
 
     @property
     def misses(self) -> int:
@@ -109,7 +111,28 @@ class CompiledFunction(CachedFunction):
     def _replay_for(self, args: Args, kwargs: Kwargs) -> Lookup:
         if not self._enabled or os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):
             return Fallback("disabled by " + ("STAGEJIT_DISABLE" if self._enabled else "enabled=False")), False
-        return super()._replay_for(args, kwargs)
+        replay, is_hit = super()._replay_for(args, kwargs)
+        if not (is_hit or isinstance(replay, Fallback)):
+            self._dataclasses.add_classes(replay.traced.tree)
+        return replay, is_hit
+
+    def _call_after_lookup(self, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
+        """Comes here when no recent replay takes the arguments as they are. One may take a dataclass's fields."""
+        converted = self._dataclasses.converted(args, kwargs)
+        if converted is None or has_device_arrays(args, kwargs):
+            return super()._call_after_lookup(args, kwargs)
+        for recent in self._cache.recent:
+            if type(result := recent.run(*converted, False)) is not Miss:
+                return result, True
+        return self._run_lookup(*converted)
+
+    def _as_looked_up(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The arguments in the form in which a call would look them up in the cache."""
+        args, kwargs = as_tensors(args, kwargs)
+        converted = self._dataclasses.converted(args, kwargs)
+        if converted is None or any(type(x.run(args, kwargs, True)) is not Miss for x in self._cache.recent):
+            return args, kwargs
+        return converted
 
     def _fall_back(self, reason: str, args: Args, kwargs: Kwargs) -> Any:
         self._fallbacks[reason] += 1
@@ -119,7 +142,7 @@ class CompiledFunction(CachedFunction):
         """In a trace, running the Python inlines it. Under `vmap`, it is traced for one example and then batched."""
         if in_compiled_function():
             return call_eagerly(self.__wrapped__, args, kwargs), False
-        args, kwargs = as_tensors(args, kwargs)
+        args, kwargs = as_tensors(*self._dataclasses.converted(args, kwargs) or (args, kwargs))
         for recent in self._cache.recent:
             if type(result := recent.run_nested(args, kwargs)) is not Miss:
                 return result, True
@@ -140,15 +163,15 @@ class CompiledFunction(CachedFunction):
 
     def has_trace_for(self, /, *args: Any, **kwargs: Any) -> bool:
         """Whether a call with these arguments would find a trace in the cache."""
-        return self._has_trace_for(args, kwargs)
+        return self._has_trace_for(*self._as_looked_up(args, kwargs))
 
     def graph_for(self, /, *args: Any, **kwargs: Any) -> str:
         """The listing of the full stages up to `nderivs`, or to stage 1 where that is None."""
-        return stage_listing(self._traced_for(args, kwargs), lowered=True)
+        return stage_listing(self._traced_for(*self._as_looked_up(args, kwargs)), lowered=True)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Time, FLOPs and bytes for each kernel of the stages that `graph_for` lists. It updates nothing."""
-        args, kwargs = as_tensors(args, kwargs)
+        args, kwargs = self._as_looked_up(args, kwargs)
         replay = self._traced_for(args, kwargs)
         match = replay.run(args, kwargs, True)
         return profile_stages(replay.compiled.stage, match.inputs, match.sizes)

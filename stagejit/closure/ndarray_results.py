@@ -8,11 +8,15 @@ from stagejit.eager.handle import read
 from stagejit.eager.interception import is_intercepted, is_tracing, under_vmap
 from stagejit.eager.tensor import Tensor
 from stagejit.tracing.records import NeedsEagerError
-from stagejit.trees import flatten, unflatten
+from stagejit.trees import flatten, flatten_opening, unflatten
 
 
-def _edges(value: Any) -> list[Any]:
-    return [edge for leaf in flatten(value)[0] if isinstance(leaf, Tensor) and (edge := read(leaf).edge)]
+def _is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor)
+
+
+def _edges(leaves: list[Any]) -> list[Any]:
+    return [edge for leaf in leaves if isinstance(leaf, Tensor) and (edge := read(leaf).edge)]
 
 
 def as_ndarrays(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -20,13 +24,13 @@ def as_ndarrays(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
     Tensors stay tensors in a trace, under `vmap`, and wherever the caller is taking a gradient.
     """
-    if GRAD_ENABLED.get() and (edges := _edges(result)):
-        if _edges((args, kwargs)) or is_transformed(edges):
+    leaves, tree = flatten_opening(result, _is_tensor, (args, kwargs))
+    if GRAD_ENABLED.get() and (edges := _edges(leaves)):
+        if _edges(flatten((args, kwargs))[0]) or is_transformed(edges):
             return result
         # In a trace the result must stay a tensor, which would carry a gradient that the eager call's ndarray lacks.
         if is_tracing() and not under_vmap():
             raise NeedsEagerError("it calls a function with ndarrays=True, which captures a tensor that requires grad")
     if is_intercepted():
         return result
-    leaves, tree = flatten(result)
     return unflatten(tree, (x.numpy().copy() if isinstance(x, Tensor) else x for x in leaves))

@@ -15,6 +15,7 @@ from stagejit.closure.cache import MOST_KEPT, Args, Family, Kwargs, Lookup, Trac
 from stagejit.closure.captured.hazards import UnguardableError
 from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.captured.watching import CannotWatchError
+from stagejit.closure.dataclass_arguments import taking_fields
 from stagejit.closure.guards import Miss
 from stagejit.closure.replay import Fallback, Replay, operands_of
 from stagejit.closure.signature import Signature
@@ -191,7 +192,8 @@ class RetracingCache(TraceCache):
             learns_from(state)
             try:
                 with self._clock.timing(TRACING) as report:
-                    traced = trace_function(state.watched(self._fn), args, kwargs, varying, keys, report)
+                    fn = taking_fields(state.watched(self._fn))
+                    traced = trace_function(fn, args, kwargs, varying, keys, report)
             except UnguardableError:
                 return None, state
             except NeedsEagerError:

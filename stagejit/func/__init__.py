@@ -2,5 +2,6 @@
 
 from stagejit.func.batched import vmap
 from stagejit.func.derivatives import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+from stagejit.func.nesting import tree_leaves, tree_map
 
-__all__ = ["grad", "hessian", "hvp", "jacobian", "jvp", "value_and_grad", "vjp", "vmap"]
+__all__ = ["grad", "hessian", "hvp", "jacobian", "jvp", "tree_leaves", "tree_map", "value_and_grad", "vjp", "vmap"]

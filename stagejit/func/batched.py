@@ -1,4 +1,4 @@
-"""`vmap`."""
+"""`vmap`: finds the batch axes, runs the function once under a `Batcher`, and stacks its results."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -9,18 +9,19 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from stagejit.devices import HOST, library_of
 from stagejit.eager.batcher import Batcher
-from stagejit.eager.context import intercepting
 from stagejit.eager.conversions import with_plain_refusals
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
+from stagejit.eager.interception import intercepting
 from stagejit.eager.placement import device_name, placed_like
 from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import Tensor, wrap
-from stagejit.func.conventions import as_var, is_numeric, leaves_like, transform_of
+from stagejit.func.conventions import as_var, is_numeric, transform_of
+from stagejit.func.nesting import flatten_data, is_array, leaves_like
 from stagejit.ir.layout import Span, along
 from stagejit.ops.batching import axis_moved
 from stagejit.ops.movement import concatenate, slice_
-from stagejit.trees import flatten, paths, unflatten
+from stagejit.trees import Tree, contains, flatten, is_dataclass, paths, unflatten
 
 
 def check_chunk_size(chunk_size: int | None) -> None:
@@ -34,12 +35,12 @@ def _axis(dim: Any, rank: int, name: str) -> int:
     return normalize_axis_index(int(dim), rank, name)
 
 
-def _as_tensor(value: Any, remote: Var | None) -> Tensor:
-    return wrap(as_var(value) if remote is None else placed_like(as_var(value), remote))
+def _as_tensor(value: Any, on_device: Var | None) -> Tensor:
+    return wrap(as_var(value) if on_device is None else placed_like(as_var(value), on_device))
 
 
 def _batches(leaves: Sequence[Any], dims: Sequence[Any], names: Sequence[str]) -> tuple[dict[int, Var], int]:
-    """The mapped leaves, with their batch's axis first, and its size."""
+    """Each mapped leaf by its position, with the batch axis moved to the front, and the size of the batch."""
     batches = {}
     for at, (leaf, dim, name) in enumerate(zip(leaves, dims, names)):
         if dim is not None and leaf is not None:
@@ -55,14 +56,53 @@ def _batches(leaves: Sequence[Any], dims: Sequence[Any], names: Sequence[str]) -
     return batches, next(iter(sizes))
 
 
-def _mapped(fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, randomness: str, chunk: int | None) -> Any:
+def _arguments(call: Any, in_dims: Any) -> tuple[list[Any], Tree, list[Any], list[Any]]:
+    """The leaves and the tree of `(args, kwargs)`, each positional leaf's axis, and the dataclasses that were opened.
+
+    Only a dataclass that is mapped over is opened. The function gets any other as the very object that was passed.
+    """
     leaves, tree = flatten(call)
     assert tree is not None
     dims = leaves_like(tree.children[0], in_dims, "in_dims", repeats=True)
-    # As in a compiled function, arrays become tensors on the others' device. So a mapped index can be looked up in one.
+    if mapped := [leaf for leaf, dim in zip(leaves, dims) if dim is not None and is_dataclass(leaf)]:
+        leaves, tree = flatten_data(call, is_array, lambda x: any(x is each for each in mapped))
+        assert tree is not None
+        dims = leaves_like(tree.children[0], in_dims, "in_dims", repeats=True)
+    return leaves, tree, dims, mapped
+
+
+def _results(returned: Any, out_dims: Any, batcher: Batcher) -> tuple[list[Any], Tree | None, list[Any]]:
+    """The leaves and the tree of the result, and each leaf's axis.
+
+    A dataclass whose axis is None is opened only if it holds tensors that could not otherwise leave the `vmap`.
+    """
+    leaves, tree = flatten(returned)
+    if tree is None and type(out_dims) is tuple and len(out_dims) == 1:
+        (out_dims,) = out_dims  # as in torch.func, a single result may have its axis in a tuple
+    dims = leaves_like(tree, out_dims, "out_dims", repeats=True)
+
+    def was_made_inside(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf._interceptor is batcher
+
+    opened = [
+        x for x, dim in zip(leaves, dims) if is_dataclass(x) and (dim is not None or contains(x, was_made_inside))
+    ]
+    if opened:
+        leaves, tree = flatten_data(returned, is_array, lambda x: any(x is each for each in opened))
+        dims = leaves_like(tree, out_dims, "out_dims", repeats=True)
+    return leaves, tree, dims
+
+
+def _mapped(
+    fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, randomness: str, chunk: int | None
+) -> tuple[Any, Any]:
+    """Gives the stacked results, and the dataclasses that were mapped over."""
+    leaves, tree, dims, opened = _arguments(call, in_dims)
+    # Every array becomes a tensor, even a shared one, so that a mapped index can look it up. As in a compiled
+    # function, host arrays move to the device of the other arguments.
     leaves = [Tensor(x) if library_of(x) else x for x in leaves]
-    remote = next((var for x in leaves if isinstance(x, Tensor) and device_name(var := read(x)) != HOST), None)
-    leaves = [_as_tensor(x, remote) if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" else x for x in leaves]
+    on_device = next((var for x in leaves if isinstance(x, Tensor) and device_name(var := read(x)) != HOST), None)
+    leaves = [_as_tensor(x, on_device) if isinstance(x, np.ndarray) and x.dtype.kind in "biuf" else x for x in leaves]
     batches, size = _batches(leaves, dims, list(paths(tree.children[0], "args")))
     spans = [Span(0, size)]
     if chunk is not None and size > chunk:
@@ -76,21 +116,21 @@ def _mapped(fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, rand
         with intercepting(batcher), batcher:
             given = [batcher.argument(parts[at]) if at in parts else leaf for at, leaf in enumerate(leaves)]
             args, kwargs = unflatten(tree, iter(given))
-            results, result_tree = flatten(with_plain_refusals(fn, args, kwargs))
-            # As in torch.func, a single result may have its axis in a tuple.
-            own = out_dims[0] if result_tree is None and type(out_dims) is tuple and len(out_dims) == 1 else out_dims
-            places = list(zip(leaves_like(result_tree, own, "out_dims", repeats=True), paths(result_tree, "result")))
-            pieces.append([_collected(batcher, result, *place, remote) for result, place in zip(results, places)])
+            results, result_tree, axes = _results(with_plain_refusals(fn, args, kwargs), out_dims, batcher)
+            places = list(zip(axes, paths(result_tree, "result")))
+            pieces.append([_collected(batcher, result, *place, on_device) for result, place in zip(results, places)])
         draws = batcher.draws
-    return unflatten(result_tree, (_joined(parts, dim, name) for (dim, name), *parts in zip(places, *pieces)))
+    joined = (_joined(parts, dim, name) for (dim, name), *parts in zip(places, *pieces))
+    return unflatten(result_tree, joined), opened
 
 
-def _collected(batcher: Batcher, result: Any, dim: Any, name: str, remote: Var | None) -> Any:
+def _collected(batcher: Batcher, result: Any, dim: Any, name: str, on_device: Var | None) -> Any:
+    """One result of one chunk as the code outside sees it, with the batch axis first unless `dim` is None."""
     if result is None or (dim is None and not is_numeric(result)):
         return result
     if not is_numeric(result):
         raise TypeError(f"vmap can't stack {name}, a {type(result).__name__}; give it None in out_dims")
-    var = as_var(result if isinstance(result, Tensor) else _as_tensor(result, remote))
+    var = as_var(result if isinstance(result, Tensor) else _as_tensor(result, on_device))
     if dim is not None:
         return batcher.whole(var)
     var, is_batched = batcher.opened(var)
@@ -100,6 +140,7 @@ def _collected(batcher: Batcher, result: Any, dim: Any, name: str, remote: Var |
 
 
 def _joined(parts: Sequence[Any], dim: Any, name: str) -> Any:
+    """One result, from the `parts` that the chunks gave, with the batch axis at `dim`."""
     if type(parts[0]) is not Var:
         return parts[0]
     if dim is None:

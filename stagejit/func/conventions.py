@@ -1,4 +1,4 @@
-"""What the transforms accept, and what they give back."""
+"""The conventions that all transforms share: which leaves are numeric, and when results are ndarrays."""
 
 from collections.abc import Callable
 from functools import update_wrapper
@@ -10,7 +10,8 @@ from stagejit.devices import library_of
 from stagejit.eager.handle import read, read_in_mode
 from stagejit.eager.tape import Var
 from stagejit.eager.tensor import Tensor
-from stagejit.trees import Tree, flatten, unflatten
+from stagejit.func.nesting import flatten_data
+from stagejit.trees import contains, flatten, is_dataclass, unflatten
 
 
 def is_numeric(leaf: Any) -> bool:
@@ -21,29 +22,25 @@ def as_var(leaf: Any) -> Var:
     return read_in_mode(leaf) if isinstance(leaf, Tensor) else read(Tensor(leaf))
 
 
-def leaves_like(tree: Tree | None, value: Any, name: str, repeats: bool = False) -> list[Any]:
-    """The part of `value` for each leaf of `tree`. With `repeats`, one part may stand for a whole container."""
-    if tree is None:
-        return [value]
-    if repeats and not isinstance(value, tuple | list | dict):
-        parts = [value] * len(tree.children)
-    elif tree.keys is not None:
-        if not isinstance(value, dict) or set(value) != set(tree.keys):
-            raise ValueError(f"{name} must be a dict with the keys {list(tree.keys)}")
-        parts = [value[key] for key in tree.keys]
-    else:
-        if not isinstance(value, tuple | list) or len(value) != len(tree.children):
-            raise ValueError(f"{name} must be a tuple or a list of {len(tree.children)} items")
-        parts = list(value)
-    places = zip(tree.keys or range(len(parts)), tree.children, parts)
-    return [leaf for key, child, part in places for leaf in leaves_like(child, part, f"{name}[{key!r}]", repeats)]
+def is_tensor(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor)
 
 
-def delivered(result: Any, given: Any) -> Any:
-    """`result` as plain arrays, if `given` held no tensor and nothing is lost by that."""
-    if any(isinstance(leaf, Tensor) for leaf in flatten(given)[0]):
+def is_none_of(given: Any) -> Callable[[Any], bool]:
+    """Tests that a value isn't one of the caller's own leaves. A dataclass that is passed through stays itself."""
+    return lambda value: not any(value is leaf for leaf in flatten(given)[0])
+
+
+def delivered(result: Any, given: Any, opened: Any) -> Any:
+    """`result` with ndarrays in place of tensors, if the caller passed no tensor and no gradient is lost by that.
+
+    given: all of the caller's arguments.
+    opened: those that were differentiated or mapped over. A tensor in any other dataclass doesn't count as passed.
+    """
+    passed = flatten(given)[0]
+    if any(map(is_tensor, passed)) or (any(map(is_dataclass, passed)) and contains(opened, is_tensor)):
         return result
-    leaves, tree = flatten(result)
+    leaves, tree = flatten_data(result, is_tensor, is_none_of(given))
     found = {at: read(leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     if any(edge or not (isinstance(data, np.ndarray) or library_of(data)) for data, edge in found.values()):
         return result
@@ -52,12 +49,16 @@ def delivered(result: Any, given: Any) -> Any:
     return unflatten(tree, iter(leaves))
 
 
-def transform_of(fn: Callable[..., Any], name: str, compute: Callable[..., Any]) -> Callable[..., Any]:
-    """`compute`, with these conventions. `sj.compile` finds the state that `fn` captures through `__wrapped__`."""
+def transform_of(fn: Callable[..., Any], name: str, compute: Callable[..., tuple[Any, Any]]) -> Callable[..., Any]:
+    """The function that a transform of `fn` returns. `compute` gives `delivered` its `result` and `opened`.
+
+    It wraps `fn`, so that `sj.compile` finds the state that `fn` captures through `__wrapped__`.
+    """
     if not callable(fn):
         raise TypeError(f"{name} takes a function, not {type(fn).__name__}")
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        return delivered(compute(*args, **kwargs), (args, kwargs))
+        result, opened = compute(*args, **kwargs)
+        return delivered(result, (args, kwargs), opened)
 
     return update_wrapper(transformed, fn, updated=())

@@ -1,4 +1,7 @@
-"""`grad` and its kin. All are backward passes; a forward product is the transpose of one."""
+"""The derivative transforms: `grad`, `vjp`, `jvp`, `jacobian` and those built on them.
+
+All of them use reverse mode. A Jacobian-vector product is computed by transposing a backward pass.
+"""
 
 import math
 import operator
@@ -16,7 +19,7 @@ from stagejit.eager.tape import Var, owned, record
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import GradientError
 from stagejit.func.batched import check_chunk_size, vmap
-from stagejit.func.conventions import delivered, transform_of
+from stagejit.func.conventions import delivered, is_none_of, transform_of
 from stagejit.func.linearised import Linearised, constant_like
 from stagejit.ops.shaping import reshaped
 
@@ -25,7 +28,7 @@ Argnums = int | tuple[int, ...]
 
 
 def _by_argnums(func: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> Linearised:
-    """Its inputs are one argument, or a tuple of them, as `argnums` is."""
+    """Runs `func`, to be differentiated by one argument if `argnums` is an integer, or else by a tuple of them."""
     is_one = not isinstance(argnums, tuple | list)
     numbers: Any = [argnums] if is_one else argnums
     if not numbers or not all(isinstance(x, int | np.integer) and not isinstance(x, bool) for x in numbers):
@@ -39,9 +42,12 @@ def _by_argnums(func: Function, argnums: Argnums, has_aux: bool, args: Any, kwar
     def call(chosen: Any) -> Any:
         return func(*(dict(enumerate(args)) | dict(zip(places, [chosen] if is_one else chosen))).values(), **kwargs)
 
-    if is_one:
-        return Linearised(call, args[places[0]], has_aux, f"args[{argnums}]")
-    return Linearised(call, tuple(args[at] for at in places), has_aux, "the chosen arguments")
+    name = f"args[{argnums}]" if is_one else "the chosen arguments"
+    return Linearised(call, _chosen(args, argnums), has_aux, name, may_open_aux=is_none_of((args, kwargs)))
+
+
+def _chosen(args: Any, argnums: Argnums) -> Any:
+    return tuple(args[at] for at in argnums) if isinstance(argnums, tuple | list) else args[argnums]
 
 
 def _value_and_grad(func: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -63,7 +69,7 @@ def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
         _, aux, found = _value_and_grad(func, argnums, has_aux, args, kwargs)
-        return (found, aux) if has_aux else found
+        return (found, aux) if has_aux else found, _chosen(args, argnums)
 
     return transform_of(func, "grad", gradient)
 
@@ -73,7 +79,7 @@ def value_and_grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) 
 
     def both(*args: Any, **kwargs: Any) -> Any:
         value, aux, found = _value_and_grad(func, argnums, has_aux, args, kwargs)
-        return ((value, aux) if has_aux else value), found
+        return ((value, aux) if has_aux else value, found), _chosen(args, argnums)
 
     return transform_of(func, "value_and_grad", both)
 
@@ -85,9 +91,10 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
     def vjp_fn(cotangents: Any, retain_graph: bool = True, create_graph: bool | None = None) -> Any:
         records = GRAD_ENABLED.get() if create_graph is None else create_graph
         found = run.pull_back(run.outputs.matched(cotangents, "cotangents"), retain_graph, records)
-        return delivered(run.inputs.tensors(run.completed(found)), (primals, cotangents))
+        given = primals, cotangents
+        return delivered(run.inputs.tensors(run.completed(found)), given, given)
 
-    value, aux = delivered((run.value(), run.aux), primals)
+    value, aux = delivered((run.value(), run.aux), primals, primals)
     return (value, vjp_fn, aux) if has_aux else (value, vjp_fn)
 
 
@@ -104,14 +111,14 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
     def pull_back(cotangents: list[Tensor]) -> list[Tensor]:
         return list(map(wrap, run.gradients(list(map(read, cotangents)))))
 
-    # That is linear in the cotangents, so their values never reach the result.
+    # The backward pass is linear in its cotangents, so its derivative by them is the same at any values, such as zeros.
     with transposable_backwards():
         transposed = Linearised(pull_back, [wrap(constant_like(0, var)) for var in run.outputs.vars])
     found = transposed.pull_back(directions, create_graph=GRAD_ENABLED.get())
     if strict and None in found:
         raise GradientError("a result doesn't depend on the primals; with strict=False, its tangent is zero")
     result = run.value(), run.outputs.tensors(transposed.completed(found)), run.aux
-    return delivered(result if has_aux else result[:2], (primals, tangents))
+    return delivered(result if has_aux else result[:2], (primals, tangents), (primals, tangents))
 
 
 def _blocks(run: Linearised, position: int, chunk_size: int | None) -> list[Var]:
@@ -124,7 +131,7 @@ def _blocks(run: Linearised, position: int, chunk_size: int | None) -> list[Var]
 
     if (count := math.prod(output.shape)) == 1:
         rows = row(constant_like(1, output))
-    else:  # the cotangents are made chunk by chunk, since all of them are the square of the output's size
+    else:  # the one-hot cotangents are made inside `vmap`, chunk by chunk, since together they have count**2 elements
         numbers = np.arange(operator.index(count)).reshape(tuple(map(operator.index, output.shape)))
         places = wrap(placed_like(owned(numbers), output))
         by_place = vmap(lambda at: row(converted(read(at == places), output.dtype)), chunk_size=chunk_size)
@@ -142,7 +149,8 @@ def jacobian(func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chu
     def blocks(*args: Any, **kwargs: Any) -> Any:
         run = _by_argnums(func, argnums, has_aux, args, kwargs)
         rows = [run.inputs.tensors(_blocks(run, at, chunk_size)) for at in range(len(run.outputs.vars))]
-        return (run.outputs.nested(rows), run.aux) if has_aux else run.outputs.nested(rows)
+        found = run.outputs.nested(rows)
+        return (found, run.aux) if has_aux else found, _chosen(args, argnums)
 
     return transform_of(func, "jacobian", blocks)
 
@@ -158,6 +166,6 @@ def hvp(func: Function) -> Function:
 
     def product(x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = Linearised(lambda at: gradient(at, *args, **kwargs), x, name="x")
-        return run.inputs.tensors(run.gradients(run.outputs.matched(v, "v"), False))
+        return run.inputs.tensors(run.gradients(run.outputs.matched(v, "v"), False)), (x, v)
 
     return transform_of(func, "hvp", product)

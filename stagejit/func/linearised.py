@@ -12,11 +12,12 @@ from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import Var, new_var, plain_apply, stopped
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import TracingError
-from stagejit.func.conventions import as_var, is_numeric, leaves_like
+from stagejit.func.conventions import as_var, is_numeric, is_tensor
+from stagejit.func.nesting import Test, flatten_data, leaves_like
 from stagejit.func.perturbations import marked_as_transformed, may_be_differentiated, perturbed
 from stagejit.ops.shaping import filled
 from stagejit.tracing.records import NeedsEagerError
-from stagejit.trees import flatten, paths, unflatten
+from stagejit.trees import paths, unflatten
 
 
 def constant_like(number: float, var: Var) -> Var:
@@ -27,7 +28,7 @@ class Floats:
     """The floating-point arrays in a nested value, as a flat list. A None is kept, and has no derivative."""
 
     def __init__(self, value: Any, name: str) -> None:
-        leaves, self._tree = flatten(value)
+        leaves, self._tree = flatten_data(value)
         self._present = [leaf is not None for leaf in leaves]
         self.vars: list[Var] = []
         for at, leaf in enumerate(leaves):
@@ -64,7 +65,15 @@ def _returned(var: Var, keeps_edge: bool) -> Tensor:
 class Linearised:
     """One run of `fn(primals)`. Its results require grad only if something outside could differentiate them."""
 
-    def __init__(self, fn: Callable[[Any], Any], primals: Any, has_aux: bool = False, name: str = "primals") -> None:
+    def __init__(
+        self,
+        fn: Callable[[Any], Any],
+        primals: Any,
+        has_aux: bool = False,
+        name: str = "primals",
+        may_open_aux: Test | None = None,
+    ) -> None:
+        """`may_open_aux` rejects the dataclasses that must come back in `aux` as themselves, and not as copies."""
         self.inputs, self._interceptor = Floats(primals, name), innermost()
         self._interceptor.note_requires_grad_read()  # which gradients are stopped below depends on it
         starts = list(map(perturbed, self.inputs.vars))
@@ -77,7 +86,7 @@ class Linearised:
                 returned, aux = returned
             self.outputs = Floats(returned, "result")
         self._keeps_edges = GRAD_ENABLED.get() and may_be_differentiated(var.edge for var in self.outputs.vars)
-        leaves, tree = flatten(aux)
+        leaves, tree = flatten_data(aux, is_tensor, may_open_aux)
         kept = GRAD_ENABLED.get() and may_be_differentiated(read(x).edge for x in leaves if isinstance(x, Tensor))
         self.aux = unflatten(tree, (_returned(read(x), kept) if isinstance(x, Tensor) else x for x in leaves))
 

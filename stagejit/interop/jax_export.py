@@ -32,6 +32,7 @@ from stagejit.stages.stage import Options
 from stagejit.trace import trace_function
 from stagejit.tracing import effects
 from stagejit.tracing.records import NeedsEagerError, Result, Traced
+from stagejit.trees import unflatten
 
 # JAX's arrays are never written to and have no tape, so it makes no difference that a result is a view or a leaf.
 _ACCEPTED = (
@@ -143,7 +144,7 @@ class _ExportedTrace(Replay):
         captured = [jnp.array(narrowed(x)) for x in match.inputs[self.traced.argument_count :]]
         outputs = iter(_bind_partitioned(self._graph, [*arrays, *captured]))
         leaves = [next(outputs) if type(x) is Result else x for x in self.traced.leaves]
-        return jax.tree.unflatten(self._result_tree, leaves)
+        return jax.tree.unflatten(self._result_tree, unflatten(self.traced.tree, iter(leaves)))
 
 
 def _stand_in_call(_is_x64: bool, tree: Any, *leaves: Type | Static) -> Args:

@@ -12,9 +12,9 @@ from stagejit.eager.grad import grad
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor
 from stagejit.func import hessian
-from stagejit.func.conventions import leaves_like
+from stagejit.func.nesting import flatten_data, leaves_like
 from stagejit.optim.flat import joined, pieces
-from stagejit.trees import flatten, paths, unflatten
+from stagejit.trees import paths, unflatten
 
 _WITHOUT_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}
 _WITH_HESSP = {"newton-cg", "trust-ncg", "trust-krylov", "trust-constr"}
@@ -56,7 +56,7 @@ class Objective:
         if not callable(fn):
             raise TypeError(f"fn must be callable, not {fn!r}")
         self._fn, self._args = fn, args if isinstance(args, tuple) else (args,)
-        self._given, self._tree = flatten(params)
+        self._given, self._tree = flatten_data(params)
         self._arrays = list(map(_as_array, self._given, paths(self._tree, "params")))
         if not any(x.size for x in self._arrays):
             raise ValueError("params has nothing to optimise")

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import Any
 
+from stagejit.errors import UnsupportedError
 from stagejit.saving.fields import require, row, rows, typed
 from stagejit.saving.literals import MOST_DEPTH, read_literal, write_literal
-from stagejit.trees import Tree
+from stagejit.trees import Tree, is_dataclass_tree
 
 _KINDS: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict, "ordered_dict": OrderedDict}
 _TAGS = {kind: tag for tag, kind in _KINDS.items()}
@@ -18,6 +19,8 @@ NamedTuples = dict[tuple[str, tuple[str, ...]], type]  # by name and fields
 def write_tree(tree: Tree | None, leaves: Iterator[Any]) -> Any:
     if tree is None:
         return next(leaves)
+    if is_dataclass_tree(tree):
+        raise UnsupportedError(f"can't save the dataclass {tree.kind.__name__}; return a named tuple instead")
     children = [write_tree(child, leaves) for child in tree.children]
     if tree.keys is not None:
         return [_TAGS[tree.kind], [[write_literal(k, "a dict's key"), child] for k, child in zip(tree.keys, children)]]

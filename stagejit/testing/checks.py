@@ -11,19 +11,20 @@ from stagejit.closure.compile import CompiledFunction, checked_options
 from stagejit.eager.context import GradMode, enable_grad, no_grad
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor, tensor
+from stagejit.func.nesting import is_array
 from stagejit.nn.compiled import Forward
 from stagejit.nn.module import Module
 from stagejit.saving.files import load, save
 from stagejit.testing.assertions import assert_compiled
 from stagejit.testing.gradients import repeated_gradients
 from stagejit.tracing.records import Traced
-from stagejit.trees import flatten, unflatten
+from stagejit.trees import flatten, flatten_opening, unflatten
 
 _Found = dict[str, Any]  # what one run gave, by name
 
 
 def _fresh(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Copies that may be written to, and that are the same array wherever the originals are."""
+    """Copies of the arguments, which the function may write to. An array that is passed twice is copied once."""
     leaves, tree = flatten(args)
     copies: dict[int, Any] = {id(x): x.copy() for x in leaves if isinstance(x, np.ndarray)}
     with enable_grad():
@@ -54,7 +55,7 @@ def _run(fn: Callable[..., Any], args: tuple[Any, ...], captured: Sequence[Tenso
     operands = {f"argument {at}": x for at, x in enumerate(flatten(args)[0]) if isinstance(x, Tensor | np.ndarray)}
     operands |= {f"captured tensor {at}": x for at, x in enumerate(captured)}
     with GradMode(order > 0):
-        outputs, tree = flatten(fn(*args))
+        outputs, tree = flatten_opening(fn(*args), is_array)
     found: _Found = {"the nesting of the results": tree}
     found |= {f"result {at}": x for at, x in enumerate(outputs)}
     found |= {f"{name} after the call": x for name, x in operands.items()}

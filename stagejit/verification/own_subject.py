@@ -17,7 +17,7 @@ from stagejit.eager.interception import intercepting
 from stagejit.eager.tensor import Tensor, as_supported_array, wrap
 from stagejit.random import Generator, default_generator
 from stagejit.tracing.effects import Update
-from stagejit.trees import flatten, paths, unflatten
+from stagejit.trees import flatten, flatten_opening, paths, unflatten
 from stagejit.verification.draws import Draws
 from stagejit.verification.hooks import Hook
 from stagejit.verification.operands import isolated, named_operands, reachable
@@ -128,5 +128,5 @@ def _snapshot(value: Any) -> Any:
 
 
 def _named(prefix: str, value: Any) -> dict[str, Any]:
-    leaves, tree = flatten(value)
+    leaves, tree = flatten_opening(value, lambda leaf: isinstance(leaf, Tensor))
     return dict(zip(paths(tree, prefix), map(_snapshot, leaves)))
