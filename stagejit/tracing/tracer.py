@@ -1,4 +1,4 @@
-"""The running trace, which the tape calls in place of NumPy."""
+"""The interceptor that records the tape's operations as a graph, along with what a replay must check and repeat."""
 
 from __future__ import annotations
 
@@ -32,12 +32,15 @@ from stagejit.ops.shaping import broadcast
 from stagejit.tracing.effects import Assumption, InnerGradient
 from stagejit.tracing.records import Input
 
-Progress = Callable[[Sequence[Node]], None]  # is shown the nodes so far, now and then
+Progress = Callable[[Sequence[Node]], None]  # called with the nodes so far, at intervals during a long trace
 _NODES_PER_REPORT = 1024
 
 
 class _Boundary(Leaf):
-    """Stands for all that happened to an operand before the call, so it may be written to."""
+    """The tape's node for an operand that requires grad. It stands for the operand's whole history before the call.
+
+    A backward pass in the trace stops here, as at a leaf. Unlike a real leaf, its tensor may be written to.
+    """
 
     __slots__ = ()
 
@@ -48,6 +51,15 @@ class _Boundary(Leaf):
 
 @dataclass
 class Operand:
+    """An array argument, or a tensor that the function captures.
+
+    outer: the caller's tensor or ndarray.
+    edge: its edge on the caller's tape.
+    proxy: the tensor that stands for it in the trace.
+    initial: the proxy's value before any write.
+    initial_grad: the proxy's `.grad` before any write, once the function has read it.
+    """
+
     outer: Any
     edge: Edge | None
     proxy: Tensor
@@ -61,27 +73,30 @@ def _require_fixed(shape: Shape) -> None:
 
 
 class Tracer(Interceptor):
+    """Builds the graph for one call. Nothing is computed unless Python asks for a value."""
+
     in_compiled_function = True
 
     def __init__(self, report: Progress | None = None) -> None:
         super().__init__()
         self.tracer = self
         self.builder, self._report = GraphBuilder(), report
-        self.device = HOST  # of the operands so far
+        self.device = HOST  # until an operand on another device is added
         self.operands: list[Operand] = []
         self.inputs: list[Input] = []
-        self.started: list[int] = []
-        self.gradients: list[InnerGradient] = []
-        self.runs_backward = self.leaves_trace = False
-        self.positions: dict[Tensor, int] = {}  # of the proxies
-        self.sizes: list[int] = []  # of the symbols, in this call
+        self.started: list[int] = []  # the positions of the operands that the function made require grad
+        self.gradients: list[InnerGradient] = []  # the backward passes that the function ran
+        self.runs_backward = False  # whether the graph may depend on which operands require grad
+        self.leaves_trace = False  # whether a backward pass would have to go on through an operand's history
+        self.positions: dict[Tensor, int] = {}  # of each proxy among the operands
+        self.sizes: list[int] = []  # the value of each symbol in this call
         self.assumptions: list[Assumption] = []
         self.formulas: list[Formula] = []
-        self.observed: dict[Value, tuple[np.ndarray, str]] = {}
-        self.generators: dict[Rewindable, Any] = {}  # with the state that each had at first
-        self._captured: dict[Tensor, Tensor] = {}
+        self.observed: dict[Value, tuple[np.ndarray, str]] = {}  # what Python read from each value, and at which line
+        self.generators: dict[Rewindable, Any] = {}  # those drawn from, with their states before the call
+        self._captured: dict[Tensor, Tensor] = {}  # the proxy of each captured tensor
         self._boundaries: dict[Any, Edge] = {}
-        self._stops: dict[Value, Value] = {}
+        self._stops: dict[Value, Value] = {}  # the result of `stop_gradient` on each value
         self._inert: set[Value] = set()  # no gradient can reach an input from these
         self._evaluator = Interpreter(partial(evaluate_node, sizes=self.sizes))  # gives the values of this call
         self._evaluated = 0
@@ -111,7 +126,7 @@ class Tracer(Interceptor):
         return self._stops.get(value, value)
 
     def value(self, data: Value | np.ndarray) -> Value:
-        """An array becomes a snapshot, of one element if they are all the same."""
+        """The data as a value of the graph. An array is copied into a constant, or broadcast if it is uniform."""
         if isinstance(data, Value):
             return data
         bits = data.view(f"u{data.itemsize}") if data.size > 1 and data.dtype.kind != "O" else None
@@ -169,7 +184,7 @@ class Tracer(Interceptor):
     # Sizes, numbers and draws
 
     def symbolic(self, size: int) -> Any:
-        """Equal sizes share a symbol, and each replay checks that they are still equal."""
+        """The symbol for a size that varies. Equal sizes share one, and each replay checks that they still are."""
         if size not in self.sizes:
             self.sizes.append(size)
         return symbol(self.sizes.index(size))
@@ -178,6 +193,7 @@ class Tracer(Interceptor):
         return substitute(value, self.sizes) if self.sizes else value
 
     def assume(self, formula: Formula, holds: bool) -> None:
+        # Shape checks repeat the same comparison many times in a row, so only the recent guards are searched.
         if not (isinstance(formula.operands[0], Size) and any(x.formula == formula for x in self.assumptions[-64:])):
             self.assumptions.append(Assumption(formula, holds, user_line()))
 
@@ -216,7 +232,10 @@ class Tracer(Interceptor):
     # Operands
 
     def _input(self, position: int, array: np.ndarray, shape: Shape, key: Any, proxy: Tensor) -> Var:
-        """Operands with one `key` are one tensor to an inner backward pass."""
+        """Adds an input of the graph, which requires grad unless `key` is None.
+
+        Inputs with the same key share an edge, so an inner backward pass sees a tensor that is passed twice as one.
+        """
         value = self.builder.input(Type(array.dtype, shape))
         self.inputs.append(Input(position, key is not None))
         self._evaluator.known[value] = array
@@ -239,7 +258,7 @@ class Tracer(Interceptor):
         return proxy
 
     def add_keyed_operand(self, tensor: Tensor) -> Tensor:
-        """An argument that the function sees as itself, because a dict or a set holds it."""
+        """Adds an argument that a dict or a set holds. The function gets the tensor itself, so that lookups work."""
         self._captured.setdefault(tensor, self.add_operand(tensor))
         return tensor
 
@@ -265,7 +284,7 @@ class Tracer(Interceptor):
         if proxy._var is not operand.initial:
             raise TracingError("a compiled function can't make an input require grad after writing to it")
         if isinstance(operand.outer, Tensor):
-            # An input of its own, since what was computed from the first one has no gradient.
+            # The operand gets a second input, since what was already computed from the first must have no gradient.
             first = operand.initial.data
             proxy._var = self._input(position, self._evaluator.known[first], first.shape, position, proxy)
             self.started.append(position)
