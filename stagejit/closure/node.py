@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from stagejit.closure.compiled_stage import CompiledStage, CompiledVariant
 from stagejit.closure.pull_back import pull_back
-from stagejit.eager.batcher import Batcher, Lane
-from stagejit.eager.context import TRACER
+from stagejit.eager.batcher import Lane
+from stagejit.eager.interception import INTERCEPTOR
 from stagejit.eager.tape import Edge, MasksAtNode, TapeNode, Terms, Var, freed_error, new_var, next_order, owned, record
 from stagejit.ir.primitive import Apply
 from stagejit.ops.masking import Mask, Role
@@ -87,7 +87,7 @@ class Closure(TapeNode):
         return gradients, list(map(found.get, range(len(needed))))
 
     def _run_next(self, variant: CompiledVariant, arrays: Sequence[Any]) -> Sequence[Any]:
-        if self.sizes or TRACER.get() is not None:
+        if self.sizes or INTERCEPTOR.get() is not None:
             return _outputs(variant.compiled, arrays, None, self.sizes)
         return variant.compiled.run(*arrays)
 
@@ -132,12 +132,10 @@ def _outputs(
 
     If `vmap` maps any input, a batched copy of the stage runs instead, as a closure on the tape outside that `vmap`.
     """
-    batcher = TRACER.get()
-    if not isinstance(batcher, Batcher):
+    interceptor = INTERCEPTOR.get()
+    if interceptor is None or (batcher := interceptor.batcher_of(datas)) is None:
         return compiled.run(*datas, sizes=sizes) if sizes else compiled.run(*datas)
     with batcher.outside():
-        if not any(map(batcher.owns, datas)):
-            return _outputs(compiled, datas, edges, sizes)
         outer, flags = zip(*[batcher.opened(new_var(x)) for x in zip(datas, edges or [None] * len(datas))])
         requires_grad = tuple(edges is not None and x.edge is not None for x in outer)
         batched = compiled.batched(flags, requires_grad, batcher.size, sizes)

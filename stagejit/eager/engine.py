@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.context import IN_BACKWARD, TRACER
+from stagejit.eager.context import IN_BACKWARD
+from stagejit.eager.interception import INTERCEPTOR
 from stagejit.eager.masked import PendingMasks, edges_leading_to_readers, masked_backward, unmask
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
 from stagejit.ir.interpreter import POOLED_ELEMENTS, evaluate
@@ -99,15 +100,15 @@ def _sweep(
         wanted[node] = sorted([*wanted[node], index]) if node in wanted else [index]
     roots, cotangents = zip(*seeds) if seeds else ((), ())
     reached = history(roots, min(map(_order, wanted), default=-1))
-    if tracer := TRACER.get():
-        tracer.note_gradient(reached, targets)
-        retain_graph = retain_graph or getattr(tracer, "retains_graphs", False)
+    if interceptor := INTERCEPTOR.get():
+        interceptor.note_backward(reached, targets)
+        retain_graph = retain_graph or interceptor.retains_graphs
     if targets is None:
         wanted = {node: [0] for node in reached if isinstance(node, Leaf)}
     nodes = sorted(reached, key=_order)
     leading = _needed_edges(nodes, wanted)
 
-    ap: Apply = record if create_graph else tracer or evaluate
+    ap: Apply = record if create_graph else interceptor or evaluate
     pending: dict[TapeNode, Terms] = {}
     found: dict[Edge, Any] = {}
     masks: PendingMasks = {}

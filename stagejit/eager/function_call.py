@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.context import GRAD_ENABLED
-from stagejit.eager.custom_gradient import may_trace_through
 from stagejit.eager.function_node import ARRAYS, Context, FunctionNode, var_of
 from stagejit.eager.handle import local, read, write
 from stagejit.eager.interception import Interceptor, innermost
@@ -44,7 +43,7 @@ class FunctionCall:
         self.function, self.args = function, args
 
     def run_inline_if_traceable(self, interceptor: Interceptor) -> Any:
-        if interceptor.inlines_functions and is_traceable(self.function) and may_trace_through():
+        if interceptor.inlines_functions and is_traceable(self.function):
             return self.run_inline()
         return self.run_opaque(interceptor)
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from stagejit.eager.context import GradMode
 from stagejit.eager.conversions import listing_conversions
-from stagejit.eager.custom_gradient import marked_incomplete
 from stagejit.eager.engine import history
 from stagejit.eager.handle import read
 from stagejit.eager.interception import innermost
@@ -18,8 +17,10 @@ from stagejit.eager.opaque import TRANSPOSING
 from stagejit.eager.tape import Edge, TapeNode, Terms, Var, freed_error, new_type, new_var, next_order, owned, record
 from stagejit.eager.tensor import Tensor, as_supported_array, converted, wrap
 from stagejit.errors import GradientError
+from stagejit.ir.graph import Value
 from stagejit.ir.primitive import Apply
 from stagejit.ir.types import Type, broadcast_shapes
+from stagejit.ops.calls import OFF_THE_TAPE, backward_attributes, custom_gradient
 from stagejit.ops.shaping import filled, sum_to
 from stagejit.trees import flatten
 
@@ -70,6 +71,13 @@ def _ignores_cotangents(cotangents: Sequence[Var | None], gradients: Sequence[Va
     sources = {x.edge[0] for x in cotangents if x and x.edge}
     oldest = min((node.order for node in sources), default=0)
     return any(not g.edge or sources.isdisjoint(history([g.edge], oldest)) for g in gradients if g is not None)
+
+
+def _marked_incomplete(gradient: Var, sources: Sequence[Var], cause: str) -> Var:
+    """`gradient`, which may depend on `sources` in a way that the tape lacks. To differentiate it by them warns."""
+    given = [Value(Type(x.dtype, x.shape)) for x in [*[gradient] * 4, *sources]]
+    attrs, _ = backward_attributes(cause + OFF_THE_TAPE, (), given, 1, given[:1])  # the cotangent passes unchanged
+    return record(custom_gradient, gradient, gradient, *sources, **attrs)[0]
 
 
 class FunctionNode(TapeNode):
@@ -190,7 +198,7 @@ class FunctionNode(TapeNode):
 
     def _marked(self, gradients: Sequence[Var | None], sources: Sequence[Var], what: str) -> list[Var | None]:
         cause = f"{self.function.__name__}.backward uses {what}"
-        return [g and marked_incomplete(g, sources, cause) for g in gradients]
+        return [g and _marked_incomplete(g, sources, cause) for g in gradients]
 
     def _fit(self, gradient: Any, index: int) -> Var:
         """The gradient with the dtype and shape of its input. As in PyTorch, it may have been broadcast."""

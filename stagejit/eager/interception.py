@@ -140,9 +140,6 @@ class Interceptor:
     def note_backward(self, reached: Collection[TapeNode], targets: Collection[Edge] | None) -> None:
         """A backward pass is about to visit the `reached` nodes, for the gradients by `targets` or by every leaf."""
 
-    def note_gradient(self, reached: Collection[TapeNode], targets: Collection[Edge] | None) -> None:
-        self.note_backward(reached, targets)  # the earlier name
-
     def note_requires_grad_read(self) -> None:
         """What the running code does from here on may depend on which tensors require grad."""
 

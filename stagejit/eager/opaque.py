@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.eager.context import GradMode, Tracing, tracing
+from stagejit.eager.context import GradMode
 from stagejit.eager.dynamic import Dynamic
 from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import read, read_in_mode
+from stagejit.eager.interception import Interceptor, intercepting
 from stagejit.eager.tape import TapeNode, Var, new_var, plain_apply, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import TracingError, UnsupportedError
@@ -86,7 +87,7 @@ class TapedCallback:
         return self.name
 
     def __call__(self, arrays: Sequence[Any], is_recorded: bool) -> tuple[Any, ...]:
-        with tracing(None):
+        with intercepting(None):
             tape = self.run(arrays, is_recorded)
         results = [np.zeros(t.shape, t.dtype) if x is None else x.data for x, t in zip(tape.results, self.types)]
         if len(tape.results) != len(self.types) or [(x.dtype, x.shape) for x in results] != list(self.types):
@@ -124,7 +125,7 @@ class TapedCallback:
         return TapedCallback(f"vmap({self.name})", tuple(batched_type(x, size) for x in types), run)
 
 
-def trace_opaque(tracer: Tracing, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+def trace_opaque(interceptor: Interceptor, name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
     """Adds `function(*args)` to the trace. It runs once now, since nothing else can tell its results' types."""
     if any(isinstance(leaf, Tensor) for arg in args if not isinstance(arg, Tensor) for leaf in flatten(arg)[0]):
         raise TracingError(f"pass each tensor to {name} as an argument of its own, not inside a container")
@@ -150,8 +151,8 @@ def trace_opaque(tracer: Tracing, name: str, function: Callable[..., Any], args:
         leaves, returned = call(arrays, recorded)
         return PrivateTape(list(map(read, leaves)), tensors(returned))
 
-    arrays = [tracer.concrete(x.data) for x in operands]
-    with tracing(None):
+    arrays = [interceptor.concrete(x.data) for x in operands]
+    with intercepting(None):
         leaves, sample = call(arrays, False)
         types = tuple(Type(x.dtype, x.shape) for x in tensors(sample))
     # `apply` returns an argument itself only if it was marked dirty.

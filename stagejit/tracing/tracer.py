@@ -12,13 +12,12 @@ import numpy as np
 
 from stagejit.devices import HOST, device_of, to_host
 from stagejit.eager.context import SCOPE
-from stagejit.eager.custom_gradient import with_backward
 from stagejit.eager.dynamic import Formula, NeedsFixedError, current, formula_of
 from stagejit.eager.function_call import FunctionCall
 from stagejit.eager.function_node import FunctionNode
 from stagejit.eager.handle import read
 from stagejit.eager.interception import Interceptor, Rewindable
-from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var, record
+from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var
 from stagejit.eager.tensor import UNREAD, Tensor, as_supported_array, wrap
 from stagejit.errors import TracingError, user_line
 from stagejit.ir.graph import Constant, GraphBuilder, Node, Origin, Value
@@ -29,6 +28,7 @@ from stagejit.ir.types import Shape, Type
 from stagejit.ir.walk import Interpreter
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.ops.shaping import broadcast
+from stagejit.tracing.custom_backward import link_traced_backward, may_inline_functions
 from stagejit.tracing.effects import Assumption, InnerGradient
 from stagejit.tracing.records import Input
 
@@ -79,7 +79,7 @@ class Tracer(Interceptor):
 
     def __init__(self, report: Progress | None = None) -> None:
         super().__init__()
-        self.tracer = self
+        self.tracer, self.inlines_functions = self, may_inline_functions()
         self.builder, self._report = GraphBuilder(), report
         self.device = HOST  # until an operand on another device is added
         self.operands: list[Operand] = []
@@ -150,22 +150,7 @@ class Tracer(Interceptor):
         return call.run_inline_if_traceable(self)
 
     def link_function(self, call: FunctionCall, node: FunctionNode | None, datas: dict[int, Any]) -> dict[int, Any]:
-        """Adds a graph node that holds the traced backward, for later stages. A pass inside the trace uses `node`."""
-        needed = tuple(edge is not None for edge in node.edges) if node else ()
-
-        def backward(cotangents: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-            if node is None:
-                return []
-            node.replace_outputs(dict(zip(datas, outputs)))
-            # The cotangents get edges, since a later stage may differentiate by them.
-            terms = {index: [new_var((x, (TapeNode(()), 0)))] for index, x in zip(datas, cotangents)}
-            return [g and g.data for g, flag in zip(node.backward(record, terms, needed, ()), needed) if flag]
-
-        inputs = [read(x).data for x, flag in zip(call.args, needed) if flag]
-        linked = dict(zip(datas, with_backward(self, call.function.__name__, list(datas.values()), inputs, backward)))
-        if node:
-            node.replace_outputs(linked)
-        return linked
+        return link_traced_backward(self, call, node, datas)
 
     # Values that Python asks for
 

@@ -4,48 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from stagejit.eager.function_call import FunctionCall
+from stagejit.eager.function_node import FunctionNode
 from stagejit.eager.handle import read
-from stagejit.eager.tape import Var, record
+from stagejit.eager.tape import TapeNode, new_var, record
 from stagejit.errors import TracingError
-from stagejit.ir.graph import Graph, GraphBuilder, Node, Value
-from stagejit.ir.primitive import Apply
-from stagejit.ir.types import Type
+from stagejit.ir.graph import Graph, Node, Value
 from stagejit.ops.arithmetic import copy, stop_gradient
-from stagejit.ops.calls import OFF_THE_TAPE, backward_attributes, custom_gradient
+from stagejit.ops.calls import backward_attributes, custom_gradient
 from stagejit.stages.passes import inline_calls
 
-# A backward may apply its own `Function`, whose backward would then be traced without end.
+if TYPE_CHECKING:
+    from stagejit.tracing.tracer import Tracer
+
+# A backward may apply its own `Function`, whose backward would then be traced without end. So a call that is nested
+# more deeply than this is opaque.
 _DEEPEST_NESTING = 4
+# It is not kept on the tracer, since the recursion may pass through an opaque call that starts another trace.
 _NESTING: ContextVar[int] = ContextVar("nested_backwards", default=0)
 
 
-def marked_incomplete(gradient: Var, sources: Sequence[Var], cause: str) -> Var:
-    """`gradient`, which may depend on `sources` in a way that the tape lacks. To differentiate it by them warns."""
-    given = [Value(Type(x.dtype, x.shape)) for x in [*[gradient] * 4, *sources]]
-    attrs, _ = backward_attributes(cause + OFF_THE_TAPE, (), given, 1, given[:1])  # the cotangent passes unchanged
-    return record(custom_gradient, gradient, gradient, *sources, **attrs)[0]
-
-
-class GraphTracer(Apply, Protocol):
-    """A tracer that builds a graph. `verify`'s builds none, and so runs every `Function` as Python."""
-
-    builder: GraphBuilder
-    operands: list[Any]
-    observed: dict[Value, Any]
-    generators: dict[Any, Any]
-
-    def value(self, data: Value | np.ndarray) -> Value: ...
-
-
-def may_trace_through() -> bool:
+def may_inline_functions() -> bool:
     return _NESTING.get() < _DEEPEST_NESTING
 
 
-def _effects(tracer: GraphTracer) -> tuple[Any, ...]:
+def link_traced_backward(
+    tracer: Tracer, call: FunctionCall, node: FunctionNode | None, datas: dict[int, Any]
+) -> dict[int, Any]:
+    """Adds a graph node that holds the traced backward, for later stages. A pass inside the trace uses `node`."""
+    needed = tuple(edge is not None for edge in node.edges) if node else ()
+
+    def backward(cotangents: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        if node is None:
+            return []
+        node.replace_outputs(dict(zip(datas, outputs)))
+        # The cotangents get edges, since a later stage may differentiate by them.
+        terms = {index: [new_var((x, (TapeNode(()), 0)))] for index, x in zip(datas, cotangents)}
+        return [g and g.data for g, flag in zip(node.backward(record, terms, needed, ()), needed) if flag]
+
+    inputs = [read(x).data for x, flag in zip(call.args, needed) if flag]
+    linked = dict(zip(datas, _with_backward(tracer, call.function.__name__, list(datas.values()), inputs, backward)))
+    if node:
+        node.replace_outputs(linked)
+    return linked
+
+
+def _effects(tracer: Tracer) -> tuple[Any, ...]:
+    """A summary that changes when an operand is written to, or when a generator is drawn from."""
     written = [var for x in tracer.operands if (var := read(x.proxy)) is not x.initial]
     return [id(var.data) for var in written], [repr(generator.get_state()) for generator in tracer.generators]
 
@@ -58,8 +65,8 @@ def _depends(nodes: Sequence[Node], sources: Sequence[Value]) -> set[Value]:
     return found
 
 
-def with_backward(
-    tracer: GraphTracer,
+def _with_backward(
+    tracer: Tracer,
     name: str,
     results: Sequence[Any],
     inputs: Sequence[Any],
@@ -72,12 +79,14 @@ def with_backward(
     operands = [*(tracer.value(tracer(stop_gradient, x)) for x in results), *map(tracer.value, inputs)]
     stand_ins = [tracer.builder(copy, x) for x in operands[: len(results)] * 2]
     start, effects = len(tracer.builder.nodes), _effects(tracer)
-    depth = _NESTING.get()
+    depth, inlined = _NESTING.get(), tracer.inlines_functions
     try:
         _NESTING.set(depth + 1)
+        tracer.inlines_functions = may_inline_functions()
         returned = backward(stand_ins[: len(results)], stand_ins[len(results) :])
     finally:
         _NESTING.set(depth)
+        tracer.inlines_functions = inlined
     gradients = [None if x is None else tracer.value(x) for x in returned]
     nodes = tracer.builder.nodes[start:]
     if not _depends(nodes, stand_ins[: len(results)]).isdisjoint(tracer.observed):
