@@ -136,7 +136,7 @@ def _outputs(
     if interceptor is None or (batcher := interceptor.batcher_of(datas)) is None:
         return compiled.run(*datas, sizes=sizes) if sizes else compiled.run(*datas)
     with batcher.outside():
-        outer, flags = zip(*[batcher.opened(new_var(x)) for x in zip(datas, edges or [None] * len(datas))])
+        outer, flags = zip(*[batcher.outer_value(new_var(x)) for x in zip(datas, edges or [None] * len(datas))])
         requires_grad = tuple(edges is not None and x.edge is not None for x in outer)
         batched = compiled.batched(flags, requires_grad, batcher.size, sizes)
         sizes = (*sizes, batcher.size) if batched.takes_size else ()

@@ -69,13 +69,15 @@ def call_on_whole_batches(batcher: Batcher, call: FunctionCall) -> FunctionCall:
 
     def counterpart(value: Any) -> tuple[Any, bool]:
         if isinstance(value, Tensor) and id(value) not in outer:
-            add_counterpart(value, *batcher.opened(read(value)))
+            add_counterpart(value, *batcher.outer_value(read(value)))
         return outer.get(id(value), (value, False))
 
     outer_args = [counterpart(x)[0] for x in args]
     inputs = {id(x): outer[id(x)] for x in args if id(x) in outer and not is_among(x, call.dirty)}
     outer_results = [
-        add_counterpart(x, batcher.whole(var_of(x)), True) if isinstance(x, Tensor | np.ndarray | np.generic) else x
+        add_counterpart(x, batcher.outer_batch(var_of(x)), True)
+        if isinstance(x, Tensor | np.ndarray | np.generic)
+        else x
         for x in call.results
     ]
     outer |= inputs  # an argument that is saved and also returned is saved as the argument
@@ -97,7 +99,7 @@ def call_on_whole_batches(batcher: Batcher, call: FunctionCall) -> FunctionCall:
             vars(context).update(unflatten(tree, iter((others | dict(zip(places, lanes))).values())))
             returned = function.backward(context, *lanes[len(places) :])
             wholes = [
-                None if g is None else again.whole(sum_to(record, (var := var_of(g)), shapes.get(at, var.shape)))
+                None if g is None else again.outer_batch(sum_to(record, (var := var_of(g)), shapes.get(at, var.shape)))
                 for at, g in enumerate(returned if isinstance(returned, tuple | list) else [returned])
             ]
         return [x and wrap(x) for x in wholes]

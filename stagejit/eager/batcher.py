@@ -121,15 +121,15 @@ class Batcher(Interceptor):
         data = _data(operand)
         return type(data) is Lane and data.batcher is self
 
-    def opened(self, operand: Any) -> tuple[Any, bool]:
+    def outer_value(self, operand: Any) -> tuple[Any, bool]:
         """The operand's value on the outer tape, and whether that has an axis for the batch."""
         data = operand[0] if type(operand) is Var else operand
         return (data.var, data.is_batched) if type(data) is Lane and data.batcher is self else (operand, False)
 
-    def whole(self, var: Var) -> Var:
+    def outer_batch(self, var: Var) -> Var:
         """The batch of `var` on the outer tape. A value that all examples share is broadcast."""
         with self.outside():
-            return Batch(record, self.size).spread(*self.opened(var))
+            return Batch(record, self.size).spread(*self.outer_value(var))
 
     def batcher_of(self, values: Sequence[Any]) -> Batcher | None:
         return self if any(map(self.owns, values)) else self.parent.batcher_of(values)
@@ -142,7 +142,7 @@ class Batcher(Interceptor):
             INTERCEPTOR.set(self._parent_in_slot)
             if not any(map(self.owns, datas)):
                 return self.parent.apply_recorded(primitive, operands, datas, attrs)
-            outer, flags = zip(*map(self.opened, operands))
+            outer, flags = zip(*map(self.outer_value, operands))
             made = self._by_rule(record, primitive, outer, flags, attrs)
             if type(made) is tuple:
                 return tuple(Lane(self, x, True in flags) for x in made)
@@ -151,7 +151,7 @@ class Batcher(Interceptor):
             INTERCEPTOR.set(inside)
 
     def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
-        outer, flags = zip(*map(self.opened, operands))
+        outer, flags = zip(*map(self.outer_value, operands))
         inside = INTERCEPTOR.get()
         try:
             INTERCEPTOR.set(self._parent_in_slot)
@@ -177,10 +177,10 @@ class Batcher(Interceptor):
             raise error
 
     def device_of(self, var: Var) -> str:
-        return self.parent.device_of(self.opened(var)[0])
+        return self.parent.device_of(self.outer_value(var)[0])
 
     def moved(self, var: Var, device: str) -> Any:
-        outer, is_batched = self.opened(var)
+        outer, is_batched = self.outer_value(var)
         with self.outside():
             outer = on_device(outer, device)
         return Lane(self, outer, is_batched) if self.owns(var) else outer.data
@@ -234,7 +234,7 @@ class Batcher(Interceptor):
         return first_example(data) if type(data) is Lane else self.parent.concrete(data)
 
     def observe(self, data: Any) -> np.ndarray:
-        outer, is_batched = self.opened(data)
+        outer, is_batched = self.outer_value(data)
         if is_batched:
             raise TracingError(
                 "under vmap, a tensor has another value for each example, so Python can't branch on it, "

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import Any
 
-from stagejit.eager.interception import INTERCEPTOR, Interceptor, in_compiled_function, innermost
-from stagejit.eager.interception import Rewindable as Rewindable
-from stagejit.eager.interception import intercepting as intercepting
+from stagejit.eager.interception import intercepting
 from stagejit.modes import Mode
 
 GRAD_ENABLED: ContextVar[bool] = ContextVar("grad_enabled", default=True)
@@ -54,14 +51,4 @@ def scope(name: str) -> Mode:
     return _Scope(name)
 
 
-# Earlier names for what is in `interception.py`.
-TRACER = INTERCEPTOR
-Tracing = Interceptor
-tracing = intercepting
-
-
-def running_trace() -> Any:
-    interceptor = innermost()
-    while interceptor.parent is not None:
-        interceptor = interceptor.parent
-    return interceptor if in_compiled_function() else None
+tracing = intercepting  # pickles of `to_jax` functions from earlier releases hold this name

@@ -83,10 +83,6 @@ class Handle:
     _is_parameter: bool  # set only on a parameter, so that making any other tensor needn't store it
     _sharing: Sharing | None
     _interceptor: Interceptor | None  # the one that was running when the handle was made
-    _tracer: Any
-
-
-Handle._tracer = Handle._interceptor  # type: ignore[misc]  # the earlier name
 
 
 _H = TypeVar("_H", bound=Handle)

@@ -132,8 +132,8 @@ def _collected(batcher: Batcher, result: Any, dim: Any, name: str, on_device: Va
         raise TypeError(f"vmap can't stack {name}, a {type(result).__name__}; give it None in out_dims")
     var = as_var(result if isinstance(result, Tensor) else _as_tensor(result, on_device))
     if dim is not None:
-        return batcher.whole(var)
-    var, is_batched = batcher.opened(var)
+        return batcher.outer_batch(var)
+    var, is_batched = batcher.outer_value(var)
     if is_batched:
         raise ValueError(f"{name} differs from example to example, so its out_dims can't be None")
     return var

@@ -54,7 +54,7 @@ def known(value: Any) -> Any:
 def anywhere(fault: Any) -> bool:
     """Whether any element is true. Under `vmap` it looks at all examples at once, so use it only to reject an input."""
     if isinstance(fault, Tensor) and (batcher := innermost().batcher_of([var := read(fault)])):
-        whole = batcher.whole(var)
+        whole = batcher.outer_batch(var)
         with batcher.outside():
             return anywhere(wrap(whole))
     return bool(np.any(fault))
