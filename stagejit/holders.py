@@ -75,7 +75,7 @@ def own_dict(holder: Any) -> Any:
 
 def slot_values(holder: Any) -> dict[str, Any]:
     """The value in each slot, or `ABSENT` for an empty one. A closure cell counts as having one slot."""
-    slots = {"cell_contents": CellType.cell_contents} if type(holder) is CellType else _slots_of(type(holder))
+    slots = {"cell_contents": CellType.cell_contents} if type(holder) is CellType else slots_of(type(holder))
     return {name: _value_in(slot, holder) for name, slot in slots.items()}
 
 
@@ -131,7 +131,8 @@ def held_by(holder: Any) -> list[Any]:
     return held + list(_filled_slots(holder).values()) if hasattr(kind, "__slots__") else held
 
 
-def _slots_of(kind: type) -> dict[str, Any]:
+def slots_of(kind: type) -> dict[str, Any]:
+    """The descriptor of each slot that the class declares or inherits."""
     return {name: slot for base in reversed(kind.__mro__[:-1]) for name, slot in _declared_slots(base).items()}
 
 
@@ -153,7 +154,7 @@ def has_native_state(kind: type) -> bool:
 def put_attribute(holder: Any, name: str, value: Any) -> None:
     """Sets an attribute without calling the class's `__setattr__`. The value `ABSENT` deletes it."""
     base: Any = type if is_a(holder, type) else object
-    namespace = None if base is type or name in _slots_of(type(holder)) else own_dict(holder)
+    namespace = None if base is type or name in slots_of(type(holder)) else own_dict(holder)
     if namespace is not None and (name in namespace or not name.startswith("__")):
         namespace.pop(name, None) if value is ABSENT else namespace.update({name: value})
     elif value is not ABSENT:

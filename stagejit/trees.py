@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from stagejit.holders import attributes_of, has_native_state, own_dict, put_attribute
+from stagejit.holders import attributes_of, has_native_state, own_dict, slots_of
 
 
 class Tree(NamedTuple):
@@ -76,9 +76,13 @@ def paths(tree: Tree | None, prefix: str = "") -> Iterator[str]:
         yield from paths(child, path)
 
 
+def leaf_count(tree: Tree | None) -> int:
+    return 1 if tree is None else sum(map(leaf_count, tree.children))
+
+
 def child_paths(tree: Tree, prefix: str) -> list[str]:
     keys = tree.keys or range(len(tree.children))
-    return [f"{prefix}.{key}" if is_dataclass_tree(tree) else f"{prefix}[{key!r}]" for key in keys]
+    return [f"{prefix}.{key}" for key in keys] if is_dataclass_tree(tree) else [f"{prefix}[{key!r}]" for key in keys]
 
 
 def argument_paths(call: Tree | None) -> list[str]:
@@ -92,15 +96,18 @@ def argument_paths(call: Tree | None) -> list[str]:
 
 def is_dataclass(value: Any) -> bool:
     """Whether it is an instance of a dataclass that can be rebuilt from its attributes, unlike a subclass of dict."""
-    return hasattr(type(value), "__dataclass_fields__") and not _has_native_state(type(value))
+    kind: Any = type(value)
+    return _dataclass_slots(kind) is not None
 
 
-# A cache hit of a compiled function may ask this about each of its arguments.
-_has_native_state: Callable[[type], bool] = lru_cache(maxsize=256)(has_native_state)
+@lru_cache(maxsize=512)  # every call of a transform asks this about each of its leaves
+def _dataclass_slots(kind: type) -> dict[str, Any] | None:
+    """The slots of a dataclass, by name. Gives None for any other class."""
+    return slots_of(kind) if hasattr(kind, "__dataclass_fields__") and not has_native_state(kind) else None
 
 
 def is_dataclass_tree(tree: Tree) -> bool:
-    return tree.keys is not None and hasattr(tree.kind, "__dataclass_fields__")
+    return tree.keys is not None and _dataclass_slots(tree.kind) is not None
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
@@ -123,11 +130,12 @@ def dataclass_with(kind: type, fields: dict[str, Any]) -> Any:
     Those may check or convert their arguments, which would be wrong for a gradient or a batch.
     """
     instance: Any = object.__new__(kind)
-    if hasattr(kind, "__slots__"):
-        for name, value in fields.items():
-            put_attribute(instance, name, value)
-    else:
-        own_dict(instance).update(fields)
+    slots, namespace = _dataclass_slots(kind) or {}, own_dict(instance)
+    for name, value in fields.items():
+        if name in slots:
+            slots[name].__set__(instance, value)
+        else:
+            namespace[name] = value
     return instance
 
 

@@ -40,7 +40,7 @@ class Fields(NamedTuple):
 def _as_fields(value: Any, classes: Collection[type]) -> Any:
     if type(value) in classes:
         return Fields(type(value), {name: _as_fields(x, classes) for name, x in fields_of(value).items()})
-    return _rebuilt(value, lambda item: _as_fields(item, classes))
+    return value if type(value) is Tensor else _rebuilt(value, lambda item: _as_fields(item, classes))
 
 
 def _as_dataclasses(value: Any, classes: set[type]) -> Any:
@@ -113,7 +113,8 @@ class DataclassArguments:
                 self._note_transformed(instance)
         if not any(type(instance) in self._classes for instance in instances):
             return None
-        return _as_fields((args, kwargs), self._classes)
+        classes = self._classes
+        return tuple([_as_fields(x, classes) for x in args]), {key: _as_fields(x, classes) for key, x in kwargs.items()}
 
     def _note_transformed(self, instance: Any) -> None:
         if contains(instance, _is_under_vmap):

@@ -80,6 +80,8 @@ def _results(returned: Any, out_dims: Any, batcher: Batcher) -> tuple[list[Any],
     if tree is None and type(out_dims) is tuple and len(out_dims) == 1:
         (out_dims,) = out_dims  # as in torch.func, a single result may have its axis in a tuple
     dims = leaves_like(tree, out_dims, "out_dims", repeats=True)
+    if not any(map(is_dataclass, leaves)):
+        return leaves, tree, dims
 
     def was_made_inside(leaf: Any) -> bool:
         return isinstance(leaf, Tensor) and leaf._interceptor is batcher
@@ -87,10 +89,8 @@ def _results(returned: Any, out_dims: Any, batcher: Batcher) -> tuple[list[Any],
     opened = [
         x for x, dim in zip(leaves, dims) if is_dataclass(x) and (dim is not None or contains(x, was_made_inside))
     ]
-    if opened:
-        leaves, tree = flatten_data(returned, is_array, lambda x: any(x is each for each in opened))
-        dims = leaves_like(tree, out_dims, "out_dims", repeats=True)
-    return leaves, tree, dims
+    leaves, tree = flatten_data(returned, is_array, lambda x: any(x is each for each in opened))
+    return leaves, tree, leaves_like(tree, out_dims, "out_dims", repeats=True)
 
 
 def _mapped(

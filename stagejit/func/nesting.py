@@ -22,6 +22,7 @@ from stagejit.trees import (
     flatten,
     is_dataclass,
     is_dataclass_tree,
+    leaf_count,
     paths,
     unflatten,
 )
@@ -58,7 +59,13 @@ def flatten_data(
         leaves, tree = flatten(value)
         if not any(map(is_dataclass, leaves)):  # the common case, which `flatten` handles faster
             return leaves, tree
-    leaves = []
+    return _flatten_data(value, is_data, may_open, is_leaf)
+
+
+def _flatten_data(
+    value: Any, is_data: Test, may_open: Test | None, is_leaf: Test | None
+) -> tuple[list[Any], Tree | None]:
+    leaves: list[Any] = []
 
     def is_wanted(item: Any) -> bool:
         return is_data(item) or (is_leaf is not None and is_leaf(item))
@@ -138,10 +145,8 @@ def leaves_like(tree: Tree | None, value: Any, name: str, repeats: bool = False,
     if tree.kind is Carried:
         return []
     if repeats and not (isinstance(value, tuple | list | dict) or is_dataclass(value)):
-        parts = [value] * len(tree.children)
-    else:
-        parts = _matching_children(tree, value, name)
-    places = list(zip(tree.children, parts, child_paths(tree, name)))
+        return [value] * leaf_count(tree)
+    places = list(zip(tree.children, _matching_children(tree, value, name), child_paths(tree, name)))
     if strict:
         _check_same_structure(tree, value, name, places)
     return [leaf for child, part, path in places for leaf in leaves_like(child, part, path, repeats, strict)]

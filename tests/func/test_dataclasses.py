@@ -359,3 +359,10 @@ def test_a_trace_may_return_a_dataclass():
     trace, _ = sj.trace(lambda x: Metrics(x * 2), (X,))
     assert_close(trace(W).total, 2 * W)
     assert_close(vmap(trace)(np.stack([W, X])).total, [2 * W, 2 * X])
+
+
+@all_modes
+def test_gradients_for_each_example_of_a_shared_dataclass(jit):
+    xs = np.stack([X, W, X + W])
+    found = jit(lambda p, xs: vmap(grad(loss), (None, 0))(p, xs))(Checked(W, B), xs)
+    assert_fields(found, Checked, 2 * B * W * xs, xs @ W**2)
