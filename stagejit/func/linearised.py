@@ -62,6 +62,12 @@ def _returned(var: Var, keeps_edge: bool) -> Tensor:
     return wrap(var if keeps_edge else stopped(var.data))
 
 
+def _returned_aux(aux: Any, may_open: Test | None) -> Any:
+    leaves, tree = flatten_data(aux, is_tensor, may_open)
+    kept = GRAD_ENABLED.get() and may_be_differentiated(read(x).edge for x in leaves if isinstance(x, Tensor))
+    return unflatten(tree, (_returned(read(x), kept) if isinstance(x, Tensor) else x for x in leaves))
+
+
 class Linearised:
     """One run of `fn(primals)`. Its results require grad only if something outside could differentiate them."""
 
@@ -86,9 +92,7 @@ class Linearised:
                 returned, aux = returned
             self.outputs = Floats(returned, "result")
         self._keeps_edges = GRAD_ENABLED.get() and may_be_differentiated(var.edge for var in self.outputs.vars)
-        leaves, tree = flatten_data(aux, is_tensor, may_open_aux)
-        kept = GRAD_ENABLED.get() and may_be_differentiated(read(x).edge for x in leaves if isinstance(x, Tensor))
-        self.aux = unflatten(tree, (_returned(read(x), kept) if isinstance(x, Tensor) else x for x in leaves))
+        self.aux = _returned_aux(aux, may_open_aux) if has_aux else None
 
     def value(self) -> Any:
         return self.outputs.nested([_returned(var, self._keeps_edges) for var in self.outputs.vars])
