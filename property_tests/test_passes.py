@@ -13,8 +13,8 @@ from stagejit.eager.handle import read
 from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import wrap
 from stagejit.fuse import lowering
+from stagejit.ir.evaluation import evaluate_graph
 from stagejit.ir.graph import Constant
-from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.lint import lint
 from stagejit.stages import passes
 from stagejit.testing import programs

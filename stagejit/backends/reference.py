@@ -8,10 +8,10 @@ import numpy as np
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.interface import KernelCost
+from stagejit.ir.evaluation import evaluate_graph, evaluate_node
 from stagejit.ir.graph import Graph, Node
-from stagejit.ir.interpreter import evaluate_graph, evaluate_node
+from stagejit.ir.interpreter import Interpreter
 from stagejit.ir.primitive import Family
-from stagejit.ir.walk import Interpreter
 
 
 class ReferenceExecutable:

@@ -27,8 +27,8 @@ from stagejit.eager.handle import local, read
 from stagejit.eager.interception import in_compiled_function, innermost, intercepting, running_tracer, under_vmap
 from stagejit.eager.tape import Var, new_var, owned
 from stagejit.eager.tensor import Tensor, number_as, wrap
+from stagejit.ir.evaluation import evaluate_graph
 from stagejit.ir.graph import Graph, with_sizes
-from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import substitute
 from stagejit.ir.types import Shape, Type

@@ -12,7 +12,7 @@ from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.eager.masked import PendingMasks, edges_leading_to_readers, masked_backward, unmask
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
-from stagejit.ir.interpreter import POOLED_ELEMENTS, evaluate
+from stagejit.ir.evaluation import POOLED_ELEMENTS, evaluate
 from stagejit.ir.primitive import Apply
 from stagejit.ops.arithmetic import add, where
 
@@ -103,9 +103,9 @@ def _sweep(
     if interceptor := INTERCEPTOR.get():
         interceptor.note_backward(reached, targets)
         retain_graph = retain_graph or interceptor.retains_graphs
-    if targets is None:
-        wanted = {node: [0] for node in reached if isinstance(node, Leaf)}
     nodes = sorted(reached, key=_order)
+    if targets is None:
+        wanted = {node: [0] for node in nodes if isinstance(node, Leaf)}
     leading = _needed_edges(nodes, wanted)
 
     ap: Apply = record if create_graph else interceptor or evaluate

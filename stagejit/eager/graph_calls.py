@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from stagejit.eager.tape import Var, owned, record
 from stagejit.ir.graph import Graph, Value
+from stagejit.ir.interpreter import apply_graph
 from stagejit.ir.primitive import Family
-from stagejit.ir.walk import apply_graph
 from stagejit.stages.calls import call
 
 

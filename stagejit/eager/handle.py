@@ -18,7 +18,7 @@ from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.interception import INTERCEPTOR, Interceptor, innermost, running_tracer
 from stagejit.eager.tape import Leaf, Var, plain_apply, record, stopped, with_data
 from stagejit.errors import AliasError, GradientError
-from stagejit.ir.interpreter import evaluate
+from stagejit.ir.evaluation import evaluate
 from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Apply, Attrs, Primitive
 from stagejit.ir.types import BOOL, Shape, Type

@@ -18,7 +18,7 @@ import numpy as np
 
 from stagejit.devices import device_of, moved
 from stagejit.errors import TracingError
-from stagejit.ir.interpreter import evaluate
+from stagejit.ir.evaluation import evaluate
 from stagejit.ir.primitive import Attrs, Primitive
 from stagejit.ir.sizes import JUDGE, Judge
 from stagejit.ir.types import Shape

@@ -15,7 +15,7 @@ from stagejit.eager.constants import CONSTANTS, noted_copy
 from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.errors import GradientError
-from stagejit.ir.interpreter import evaluate
+from stagejit.ir.evaluation import evaluate
 from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
 from stagejit.ir.types import Shape, Type
 from stagejit.ops.arithmetic import overwrite, stop_gradient

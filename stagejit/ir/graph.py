@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from stagejit.ir.interpreter import Interpreter, Step
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, with_typed_numbers
 from stagejit.ir.printer import listing
 from stagejit.ir.sizes import HoldsSizes, Size, substitute, symbols_in
 from stagejit.ir.types import Type
-from stagejit.ir.walk import Interpreter, Step
 
 
 class Value:

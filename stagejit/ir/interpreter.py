@@ -1,55 +1,56 @@
-"""Evaluates primitives and graphs on arrays."""
+"""The one interpreter. Evaluating, copying, simplifying, batching and rendering a graph are each a `Step` for it."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from stagejit.devices import library_of
-from stagejit.ir.graph import Graph, Node
-from stagejit.ir.primitive import Attrs, Family, Primitive, with_typed_numbers
-from stagejit.ir.sizes import substitute
-from stagejit.ir.walk import Interpreter
-from stagejit.memory import empty
-from stagejit.modes import errstate
+if TYPE_CHECKING:
+    from stagejit.ir.graph import Graph, Node, Value
+    from stagejit.ir.primitive import Apply
 
-POOLED_ELEMENTS = 16_384  # from here on, fresh pages from malloc would cost more than the arithmetic
-_NUMBERS = frozenset({bool, int, float})
+# Takes a node and what its operands stand for, and gives what each of its results stands for.
+Step = Callable[["Node", list[Any]], Iterable[Any]]
 
 
-def evaluate(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
-    """The `Apply` over plain arrays, of NumPy or of a device."""
-    is_large = False
-    for operand in operands:
-        if type(operand) is np.ndarray:
-            is_large = is_large or operand.size >= POOLED_ELEMENTS
-        elif type(operand) not in _NUMBERS and (library := library_of(operand)):
-            if primitive.lowering:
-                return primitive.lowering(evaluate, *operands, **attrs)
-            if primitive.family is Family.CALL:  # it hands the arrays on, wherever they are
-                return primitive.evaluate(*operands, **attrs)
-            return library.evaluate(primitive, operands, attrs)
-    if is_large and primitive.takes_out:
-        dtype, shape = primitive.infer(*with_typed_numbers(operands), **attrs)
-        return primitive.evaluate(*operands, **attrs, out=empty(shape, dtype))
-    result = primitive.evaluate(*operands, **attrs)
-    if type(result) is np.ndarray or primitive.family is Family.CALL:
-        return result
-    return tuple(map(np.asarray, result)) if primitive.has_several_results else np.asarray(result)
+def _constants_array(constant: Any) -> Any:
+    return constant.array
 
 
-def evaluate_quietly(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
-    """Like native code, gives no floating-point warnings."""
-    with errstate(all="ignore"):
-        return evaluate(primitive, *operands, **attrs)
+class Interpreter:
+    """Maps the values of a graph to things of any kind: arrays, the values of another graph, values on a tape.
+
+    A graph doesn't define its constants, so `constant` says what one stands for. By default that is its array.
+    """
+
+    def __init__(self, step: Step, constant: Callable[[Any], Any] = _constants_array) -> None:
+        self._step, self._constant = step, constant
+        self.known: dict[Value, Any] = {}
+
+    def read(self, values: Iterable[Value]) -> list[Any]:
+        known = self.known
+        return [known[x] if x in known else self._constant(x) for x in values]
+
+    def advance(self, node: Node) -> None:
+        self.known.update(zip(node.outputs, self._step(node, self.read(node.operands))))
+
+    def run(self, graph: Graph, inputs: Iterable[Any], frees: bool = False) -> list[Any]:
+        """What the graph's outputs stand for. With `frees`, each value is dropped after its last use."""
+        self.known.update(zip(graph.inputs, inputs))
+        last_use = {x: node for node in graph.nodes for x in node.operands} if frees else {}
+        last_use.update(dict.fromkeys(graph.outputs))  # type: ignore[arg-type]
+        for node in graph.nodes:
+            self.advance(node)
+            for x in node.operands if frees else ():
+                if last_use[x] is node:
+                    self.known.pop(x, None)
+        return self.read(graph.outputs)
 
 
-def evaluate_node(node: Node, operands: Sequence[Any], sizes: Sequence[int] = ()) -> Sequence[Any]:
-    """The interpreter's step over arrays. `sizes` are the values of the symbols."""
-    attrs = substitute(node.attrs, sizes) if sizes else node.attrs
-    return node.primitive.results(evaluate_quietly(node.primitive, operands, attrs))
+def apply_graph(ap: Apply, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+    """Applies each primitive of `graph` through `ap`, as a rule that spelled the graph out would."""
 
+    def step(node: Node, operands: list[Any]) -> Sequence[Any]:
+        return node.primitive.results(ap(node.primitive, *operands, **node.attrs))
 
-def evaluate_graph(graph: Graph, arrays: Sequence[Any], sizes: Sequence[int] = ()) -> list[Any]:
-    return Interpreter(partial(evaluate_node, sizes=sizes)).run(graph, arrays, frees=True)
+    return Interpreter(step).run(graph, inputs)

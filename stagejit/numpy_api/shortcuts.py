@@ -16,7 +16,7 @@ from stagejit.eager.handle import read_in_mode
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.eager.tape import PrimitiveNode, new_type, new_var, next_order, record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, wrap
-from stagejit.ir.interpreter import POOLED_ELEMENTS
+from stagejit.ir.evaluation import POOLED_ELEMENTS
 from stagejit.ir.primitive import Primitive
 from stagejit.numpy_api import reductions, ufuncs  # noqa: F401 - they register the general paths
 from stagejit.ops import arithmetic

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.ir.graph import Graph, GraphBuilder, Node, Value
+from stagejit.ir.interpreter import Interpreter
 from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
 from stagejit.ir.types import INT64, TAPE, Type, with_rank
-from stagejit.ir.walk import Interpreter
 from stagejit.ops.arithmetic import add, mul, sub
 from stagejit.ops.indexing import gather
 from stagejit.ops.movement import transpose

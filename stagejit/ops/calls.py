@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 from stagejit.errors import user_line
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
+from stagejit.ir.interpreter import apply_graph
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
 from stagejit.ir.types import TAPE, Type
-from stagejit.ir.walk import apply_graph
 from stagejit.ops.batching import Batch, Flags, inline_batched
 from stagejit.ops.shaping import filled, sum_
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from stagejit.errors import UnsupportedError
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Origin, Value, with_sizes
+from stagejit.ir.interpreter import Interpreter
 from stagejit.ir.lint import lint
 from stagejit.ir.primitive import PRIMITIVES, Attrs, Primitive
 from stagejit.ir.types import Type
-from stagejit.ir.walk import Interpreter
 from stagejit.ops.calls import custom_gradient, opaque
 from stagejit.ops.movement import concatenate
 from stagejit.ops.shaping import reshape

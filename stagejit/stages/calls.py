@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from stagejit.ir.evaluation import evaluate_graph
 from stagejit.ir.graph import Graph, Value
-from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
 from stagejit.ir.types import Type
 from stagejit.ops.batching import Batch, Flags, batched_graph

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.ir.evaluation import evaluate_quietly
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
-from stagejit.ir.interpreter import evaluate_quietly
 from stagejit.ir.primitive import Attrs, Family, Primitive
 from stagejit.ir.sizes import UndecidedError, symbols_in
 from stagejit.ops.elementwise import before_broadcasting

@@ -9,8 +9,8 @@ from stagejit.eager.engine import history
 from stagejit.eager.handle import Step, Storage, follow, local, read, steps_of
 from stagejit.eager.tape import Leaf, Var
 from stagejit.eager.tensor import UNREAD, Tensor, wrap
+from stagejit.ir.evaluation import evaluate
 from stagejit.ir.graph import Value
-from stagejit.ir.interpreter import evaluate
 from stagejit.ir.sizes import symbols_in
 from stagejit.ir.types import Shape
 from stagejit.ops.arithmetic import stop_gradient

@@ -20,12 +20,12 @@ from stagejit.eager.interception import Interceptor, Rewindable
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var
 from stagejit.eager.tensor import UNREAD, Tensor, as_supported_array, wrap
 from stagejit.errors import TracingError, user_line
+from stagejit.ir.evaluation import evaluate, evaluate_node
 from stagejit.ir.graph import Constant, GraphBuilder, Node, Origin, Value
-from stagejit.ir.interpreter import evaluate, evaluate_node
+from stagejit.ir.interpreter import Interpreter
 from stagejit.ir.primitive import Family, Primitive, with_typed_numbers
 from stagejit.ir.sizes import Size, substitute, symbol, symbols_in
 from stagejit.ir.types import Shape, Type
-from stagejit.ir.walk import Interpreter
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.ops.shaping import broadcast
 from stagejit.tracing.custom_backward import link_traced_backward, may_inline_functions

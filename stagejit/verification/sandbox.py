@@ -11,7 +11,7 @@ from stagejit.eager.function_call import FunctionCall
 from stagejit.eager.handle import read
 from stagejit.eager.interception import Interceptor, Rewindable
 from stagejit.eager.tensor import Tensor
-from stagejit.ir.interpreter import evaluate
+from stagejit.ir.evaluation import evaluate
 from stagejit.ir.primitive import Family, Primitive
 from stagejit.ir.types import FLOAT64, Shape
 from stagejit.verification.draws import Draws

@@ -39,3 +39,6 @@ def test_page_runs(page, tmp_path):
             pytest.skip(f"{package} is not installed")
     run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+    if page.name == "architecture.md":  # whose listings must be the real ones
+        listings = re.findall(r"^```text\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
+        assert listings and all(listing in run.stdout for listing in listings)

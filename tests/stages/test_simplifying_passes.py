@@ -7,8 +7,8 @@ from harness import assert_close, leaf, normal, operations, stages
 
 import stagejit as sj
 from stagejit.fuse.lowering import lower
+from stagejit.ir.evaluation import evaluate_graph
 from stagejit.ir.graph import GraphBuilder
-from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.lint import lint
 from stagejit.ir.primitive import Family, Primitive
 from stagejit.ops.arithmetic import add

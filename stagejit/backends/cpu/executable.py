@@ -19,8 +19,8 @@ from stagejit.fuse.buffers import padded
 from stagejit.fuse.launches import launches
 from stagejit.fuse.loop_ir import Routine
 from stagejit.fuse.lowering import lower
+from stagejit.ir.evaluation import evaluate_graph
 from stagejit.ir.graph import Graph, GraphBuilder
-from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.sizes import evaluator, least, most
 from stagejit.ir.types import Type
 from stagejit.memory import HUGE_BYTES, SMALL_BYTES, ThreadArena, empty, take

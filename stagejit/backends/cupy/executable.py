@@ -21,8 +21,8 @@ from stagejit.backends.interface import Executable, KernelCost
 from stagejit.errors import DeviceError
 from stagejit.fuse.launches import launches
 from stagejit.fuse.loop_ir import Access, Launch, Loop, Product
+from stagejit.ir.evaluation import evaluate_graph
 from stagejit.ir.graph import Graph, Node, Value, with_sizes
-from stagejit.ir.interpreter import evaluate_graph
 from stagejit.ir.layout import Layout
 from stagejit.ir.primitive import Family, Primitive
 from stagejit.ir.sizes import UndecidedError, substitute

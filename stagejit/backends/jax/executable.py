@@ -15,8 +15,8 @@ from stagejit.backends.jax.meshes import call_partitioned
 from stagejit.backends.jax.precision import check_x64, needs_x64
 from stagejit.backends.jax.render import render
 from stagejit.backends.reference import ReferenceExecutable
+from stagejit.ir.evaluation import evaluate_graph
 from stagejit.ir.graph import Graph, with_sizes
-from stagejit.ir.interpreter import evaluate_graph
 
 _SIZES_KEPT = 32  # XLA compiles for each shape
 _PROFILED_RUNS = 7

@@ -12,10 +12,10 @@ from jax import lax
 from stagejit.backends.jax.instructions import broadcast, elementwise
 from stagejit.backends.jax.routines import ROUTINES
 from stagejit.ir.graph import Graph, Node
+from stagejit.ir.interpreter import Interpreter
 from stagejit.ir.layout import Layout, Span, Window
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Shape
-from stagejit.ir.walk import Interpreter
 
 Require = Callable[[Any], None]  # fails the call unless every element is true
 
