@@ -138,6 +138,10 @@ class Primitive:
     has_several_results: `infer`, `evaluate` and `lowering` give a tuple, with one item for each result.
     runs_in_python: no back end compiles it. A stage returns to Python, and calls `evaluate`.
     is_addition: it adds its two operands, so a matrix product may accumulate straight into its result.
+    is_linear: it is linear in all its floating-point operands together, as a sum or a movement is.
+    linear_in: the positions of the operands in each of which it is linear while the others are fixed, as a product is.
+    tangent: `(ap, tangents, out, *operands, **attrs)` gives the result's tangent, or None. It is declared only where
+        `stages/tangent.py` can't derive the forward rule, and may read only the values that `derivative` reads.
     lowering: `(ap, *operands, **attrs)` gives the same values through other primitives, or picks an operand. It
         replaces the node after derivatives have been taken, so such a primitive needs no `body`.
     inlined: `(**attrs)` gives a graph with the same values and derivatives, which replaces the node before staging.
@@ -159,6 +163,9 @@ class Primitive:
     has_several_results: bool = False
     runs_in_python: bool = False
     is_addition: bool = False
+    is_linear: bool = False
+    linear_in: tuple[int, ...] = ()
+    tangent: Callable[..., Any] | None = None
     lowering: Callable[..., Any] | None = None
     inlined: Callable[..., Any] | None = None
     batching: Callable[..., Any] | None = None

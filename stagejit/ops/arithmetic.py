@@ -40,15 +40,17 @@ add: Primitive = elementwise(
     lambda g, _out, _x, _y: g,
     rewrite=join_adjacent_pads,
     is_addition=True,
+    is_linear=True,
     commutative=True,
 )
-sub: Primitive = elementwise("sub", np.subtract, lambda g, _out, _x, _y: g, lambda g, _out, _x, _y: -g)
+sub: Primitive = elementwise("sub", np.subtract, lambda g, _out, _x, _y: g, lambda g, _out, _x, _y: -g, is_linear=True)
 mul: Primitive = elementwise(
     "mul",
     np.multiply,
     lambda g, _out, _x, y: g * y,
     lambda g, _out, x, _y: g * x,
     rewrite=_rewrite_mul,
+    linear_in=(0, 1),
     commutative=True,
 )
 div: Primitive = elementwise(
@@ -59,8 +61,9 @@ div: Primitive = elementwise(
     domain=(0.5, 2.0),
     cost=4,
     rewrite=_rewrite_div,
+    linear_in=(0,),
 )
-neg: Primitive = elementwise("neg", np.negative, lambda g, _out, _x: -g, rewrite=_rewrite_neg)
+neg: Primitive = elementwise("neg", np.negative, lambda g, _out, _x: -g, rewrite=_rewrite_neg, is_linear=True)
 
 less = elementwise("lt", np.less, infer=boolean_type)
 less_equal = elementwise("le", np.less_equal, infer=boolean_type)
@@ -86,6 +89,7 @@ where: Primitive = elementwise(
     lambda g, _out, condition, _x, _y: where(condition, 0, g),
     body=lambda b, *operands: b("select", *operands),
     infer=_where_type,
+    is_linear=True,
     examples=(Example((np.arange(5) % 2 == 0, (3, 5), (3, 1)), {}),),
 )
 
@@ -96,6 +100,7 @@ cast: Primitive = elementwise(
     body=lambda b, x, dtype: b("cast", x, dtype=dtype),
     infer=lambda x, dtype: Type(supported(dtype), x.shape),
     rewrite=lambda rw, x, dtype: x if x.dtype == dtype else None,
+    is_linear=True,
     examples=(Example(((3, 5),), {"dtype": FLOAT64}),),
 )
 
@@ -104,7 +109,13 @@ stop_gradient = elementwise("stop_gradient", lambda x: x, lowering=lambda ap, x:
 
 # A new value that equals its operand, and whose gradient can be asked for separately.
 copy = elementwise(
-    "copy", lambda x: x, lambda g, _out, _x: g, lowering=lambda ap, x: x, cost=0, rewrite=lambda rw, x: x
+    "copy",
+    lambda x: x,
+    lambda g, _out, _x: g,
+    lowering=lambda ap, x: x,
+    cost=0,
+    rewrite=lambda rw, x: x,
+    is_linear=True,
 )
 
 # The second operand's value with the first one's history, which is what a write under `no_grad` leaves.
@@ -166,6 +177,10 @@ def _integer_power_rule(ap: Apply, g: Any, _out: Any, x: Any, exponent: int) -> 
     return ap(mul, g, ap(mul, lower, exponent))
 
 
+def _integer_power_tangent(ap: Apply, tangents: Any, out: Any, x: Any, exponent: int) -> Any:
+    return _integer_power_rule(ap, tangents[0], out, x, exponent) if exponent else None
+
+
 # `x ** exponent` for a fixed exponent that is not negative.
 integer_power: Primitive = elementwise(
     "integer_power",
@@ -174,6 +189,7 @@ integer_power: Primitive = elementwise(
     body=lambda b, x, exponent: (
         by_squaring(lambda p, q: b("mul", p, q), x, exponent) if exponent else b.literal(1, x.dtype)
     ),
+    tangent=_integer_power_tangent,
     cost=2,
     examples=tuple(Example(((3, 5),), {"exponent": exponent}) for exponent in (0, 1, 2, 5)),
 )

@@ -43,6 +43,7 @@ matmul: Primitive = Primitive(
         lambda ap, g, _out, x, _y: ap(matmul, flipped(ap, x), g),
     ),
     rewrite=_rewrite_matmul,
+    linear_in=(0, 1),
     takes_out=True,
     examples=(Example(((5, 3), (3, 9)), {}), Example(((2, 3, 4), (2, 4, 2)), {}), Example(((3, 1), (1, 4)), {})),
 )

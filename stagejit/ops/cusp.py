@@ -55,6 +55,16 @@ def _gate_rule(ap: Apply, g: Any, _out: Any, gate: Any, x: Any, order: int) -> A
     return ap(cusp, ap(cast, is_harmless, dtype=g.dtype), x, order=_SLOPE)
 
 
+def _tangent(ap: Apply, tangents: Any, out: Any, gate: Any, x: Any, order: int) -> Any:
+    """The rules above are not linear in `g`, so the forward rule is not the same as they are."""
+    _, direction = tangents
+    if direction is None:
+        return None
+    if order == VALUE:
+        return _gate_rule(ap, direction, out, gate, x, order)
+    return ap(cusp, gate_of(ap, gate), direction, order=_CURVATURE)
+
+
 cusp: Primitive = elementwise(
     "cusp",
     _evaluate,
@@ -62,5 +72,6 @@ cusp: Primitive = elementwise(
     _rule,
     body=_body,
     infer=_type,
+    tangent=_tangent,
     examples=tuple(Example(((3, 1), (3, 5)), {"order": order}, 0.5, 2.0) for order in (VALUE, _CURVATURE)),
 )

@@ -57,6 +57,7 @@ gather: Primitive = Primitive(
     _gather_type,
     lambda table, index: table.take(index, axis=0),
     Rules(_gather_rule, None),
+    is_linear=True,
     cost=4,
     examples=(Example(((4, 3), _INDEX), {}), Example(((5,), _INDEX), {})),
 )
@@ -69,6 +70,7 @@ scatter_add: Primitive = Primitive(
     _scatter_with(np.add),
     Rules(lambda ap, g, _out, _updates, index, rows: ap(gather, g, index), None),
     body="add",
+    is_linear=True,
     cost=8,
     examples=(Example(((2, 3, 9), _INDEX), {"rows": 4}), Example(((2, 3), _INDEX), {"rows": 5})),
 )

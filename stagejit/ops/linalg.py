@@ -117,6 +117,7 @@ solve: Primitive = on_matrices(
     _SolveDerivative(),
     (Example((POSITIVE_EXAMPLE, POSITIVE_EXAMPLE[::-1, :, :2]), {}), Example(((3, 1, 1), (3, 1, 2)), {}, 1.0, 2.0)),
     rewrite=_rewrite_solve,
+    linear_in=(1,),
 )
 
 
@@ -162,8 +163,14 @@ def _cofactor_rule(ap: Apply, g: Any, _out: Any, a: Any) -> Any:
     return ap(sum_, ap(where, replaced, 0, ap(cofactor, stack)), axes=(len(batch),))
 
 
-# The gradient of the determinant: the transposed adjugate.
-cofactor: Primitive = on_matrices("cofactor", lambda n: (n, n), _evaluate_cofactor, Rules(_cofactor_rule))
+# The gradient of the determinant: the transposed adjugate. Its Jacobian is a Hessian, and so is its own transpose.
+cofactor: Primitive = on_matrices(
+    "cofactor",
+    lambda n: (n, n),
+    _evaluate_cofactor,
+    Rules(_cofactor_rule),
+    tangent=lambda ap, tangents, out, a: _cofactor_rule(ap, tangents[0], out, a),
+)
 det = on_matrices(
     "det",
     lambda n: (),

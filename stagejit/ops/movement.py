@@ -54,6 +54,7 @@ transpose: Primitive = Primitive(
     lambda x, axes: x.transpose(axes),
     Rules(lambda ap, g, _out, _x, axes: ap(transpose, g, axes=inverse(axes))),
     body=Layout.transposed,
+    is_linear=True,
     rewrite=_rewrite_transpose,
     examples=(Example(((2, 3, 4),), {"axes": (1, 2, 0)}),),
 )
@@ -130,6 +131,7 @@ slice_: Primitive = Primitive(
     lambda x, window: x[_slices(window)],
     Rules(lambda ap, g, _out, _x, window: ap(pad, g, window=window, shape=_x.shape)),
     body=Layout.sliced,
+    is_linear=True,
     rewrite=_rewrite_slice,
     examples=(Example(((4, 5),), {"window": _EXAMPLE_WINDOW}),),
 )
@@ -156,6 +158,7 @@ pad: Primitive = Primitive(
     _evaluate_pad,
     Rules(lambda ap, g, _out, _x, window, shape: ap(slice_, g, window=window)),
     body=lambda x, window, shape: [window],
+    is_linear=True,
     rewrite=lambda rw, x, window, shape: x if window == whole(shape) else None,
     examples=(Example(((2, 3),), {"window": _EXAMPLE_WINDOW, "shape": (4, 5)}),),
 )
@@ -221,6 +224,7 @@ concatenate: Primitive = Primitive(
     lambda *parts, axis: np.concatenate(parts, axis),
     _ConcatenateDerivative(),
     body=_concatenate_windows,
+    is_linear=True,
     rewrite=_rewrite_concatenate,
     examples=(Example(((2, 3), (2, 1), (2, 3)), {"axis": 1}),),
 )

@@ -38,14 +38,22 @@ def _cumprod_rule(ap: Apply, g: Any, out: Any, x: Any) -> Any:
     return ap(mul, g, ap(concatenate, one, _part(ap, out, 0, length - 1), axis=last))
 
 
-def _scan(name: str, ufunc: np.ufunc, rule: Any) -> Primitive:
+def _scan(name: str, ufunc: np.ufunc, rule: Any, **fields: Any) -> Primitive:
     examples = Example(((2, 5),), {}), Example(((3,),), {})
     return routine(
-        name, 1, lambda x: Type(x.dtype, x.shape), lambda x: ufunc.accumulate(x, -1, x.dtype), Rules(rule), *examples
+        name,
+        1,
+        lambda x: Type(x.dtype, x.shape),
+        lambda x: ufunc.accumulate(x, -1, x.dtype),
+        Rules(rule),
+        *examples,
+        **fields,
     )
 
 
-cumsum: Primitive = _scan("cumsum", np.add, lambda ap, g, _out, _x: _reversed(ap, ap(cumsum, _reversed(ap, g))))
+cumsum: Primitive = _scan(
+    "cumsum", np.add, lambda ap, g, _out, _x: _reversed(ap, ap(cumsum, _reversed(ap, g))), is_linear=True
+)
 cumprod = _scan("cumprod", np.multiply, _cumprod_rule)
 
 # Equal elements keep their order.

@@ -69,6 +69,7 @@ reshape: Primitive = Primitive(
     lambda x, shape: x.reshape(shape),
     Rules(lambda ap, g, _out, _x, shape: ap(reshape, g, shape=_x.shape)),
     body=Layout.reshaped,
+    is_linear=True,
     rewrite=_rewrite_reshape,
     examples=(Example(((3, 4),), {"shape": (2, 1, 6)}),),
 )
@@ -103,13 +104,19 @@ broadcast: Primitive = Primitive(
     _evaluate_broadcast,
     Rules(lambda ap, g, _out, _x, shape: sum_to(ap, g, _x.shape)),
     body=Layout.broadcast,
+    is_linear=True,
     rewrite=_rewrite_broadcast,
     examples=(Example(((3, 1),), {"shape": (2, 3, 5)}),),
 )
 
 
 def reduction(
-    name: str, ufunc: np.ufunc, combine: str, rule: Callable[..., Any], rewrite: Callable[..., Any] | None = None
+    name: str,
+    ufunc: np.ufunc,
+    combine: str,
+    rule: Callable[..., Any],
+    rewrite: Callable[..., Any] | None = None,
+    **fields: Any,
 ) -> Primitive:
     """Declares a reduction over `axes`, which are sorted, not empty, and dropped from the result."""
 
@@ -137,6 +144,7 @@ def reduction(
         body=combine,
         rewrite=simplify,
         examples=tuple(Example(((3, 5, 2),), {"axes": axes}) for axes in [(0,), (1,), (0, 2), (0, 1, 2)]),
+        **fields,
     )
 
 
@@ -157,4 +165,5 @@ sum_: Primitive = reduction(
     "add",
     lambda ap, g, _out, _x, axes: ap(broadcast, unreduced(ap, g, _x.shape, axes), shape=_x.shape),
     _sum_of_broadcast,
+    is_linear=True,
 )
