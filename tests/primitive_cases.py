@@ -20,7 +20,7 @@ def cases(keep=lambda primitive, example: True):
 
 
 def has_floats(example):
-    return any(isinstance(x, tuple) for x in example.operands)
+    return any(isinstance(x, tuple) or x.dtype.kind == "f" for x in example.operands)
 
 
 def differentiable(primitive, example):
@@ -28,10 +28,10 @@ def differentiable(primitive, example):
 
 
 def operands_of(example, dtype):
+    """The example's operands, with every float array in `dtype`, whether it is given as a shape or written out."""
     rng = np.random.default_rng(0)
-    return [
-        rng.uniform(example.low, example.high, x).astype(dtype) if isinstance(x, tuple) else x for x in example.operands
-    ]
+    arrays = [rng.uniform(example.low, example.high, x) if isinstance(x, tuple) else x for x in example.operands]
+    return [x.astype(dtype) if x.dtype.kind == "f" else x for x in arrays]
 
 
 def joined(results):
