@@ -3,6 +3,9 @@
 Libraries are imported by the builders, so that a process holds only the one that it measures.
 """
 
+import importlib.util
+import os
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,11 +13,12 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from fields import FunctionalField, TapeField
+from fields import ColumnField, FolxField, ForwardField, FunctionalField, JetField, SlicedField, TapeField
 from scanned import SCANNED
 from workloads import Workload
 
-FUNCTIONS = ("tanh", "exp", "sqrt", "sin", "cos", "log")
+FUNCTIONS = ("tanh", "exp", "sqrt", "sin", "cos", "log", "concatenate", "ones_like")
+BASELINE_FOLDER = "STAGEJIT_BENCH_BASELINE"  # the environment variable that tells `sj-baseline` where its source is
 
 
 class Entry(NamedTuple):
@@ -29,15 +33,17 @@ def library(module: Any, **extra: Any) -> SimpleNamespace:
     return SimpleNamespace(**{name: getattr(module, name) for name in FUNCTIONS}, **extra)
 
 
-def on_tape(grad):
-    """A library's `grad` and `field`, from the `grad` of its tape."""
+def on_tape(lib: SimpleNamespace, grad) -> SimpleNamespace:
+    """Adds `lib.grad` and the fields, built on the `grad` of the library's tape."""
 
     def differentiate(fn, xs):
         xs = [x if x.requires_grad else x.detach().requires_grad_() for x in xs]
         outputs = fn(*xs)
         return grad(outputs[0].sum(), xs, create_graph=True), outputs
 
-    return {"grad": differentiate, "field": partial(TapeField, grad)}
+    lib.grad, lib.tape_grad = differentiate, grad
+    lib.field, lib.sliced_field, lib.column_field = (partial(f, lib) for f in (TapeField, SlicedField, ColumnField))
+    return lib
 
 
 def tape_step(workload, lib, grad, unit):
@@ -49,17 +55,19 @@ def tape_step(workload, lib, grad, unit):
     return step
 
 
-def functional(grad):
-    """A library's `grad` and `field`, from its transform `grad`."""
+def functional(lib: SimpleNamespace, transforms: Any, field: type = FunctionalField) -> SimpleNamespace:
+    """Adds `lib.grad` and the fields, built on the library's transforms. The tape's three idioms become one."""
 
     def differentiate(fn, xs):
         def summed(xs):
             outputs = fn(*xs)
             return outputs[0].sum(), outputs
 
-        return grad(summed, has_aux=True)(list(xs))
+        return transforms.grad(summed, has_aux=True)(list(xs))
 
-    return {"grad": differentiate, "field": partial(FunctionalField, grad)}
+    lib.grad = differentiate
+    lib.field = lib.sliced_field = lib.column_field = partial(field, transforms)
+    return lib
 
 
 def functional_step(workload, lib):
@@ -78,7 +86,7 @@ def stagejit(workload: Workload, mode: str) -> Entry:
 
     import stagejit as sj
 
-    lib = library(np, sigmoid=scipy.special.expit, split=np.split, **on_tape(sj.grad))
+    lib = on_tape(library(np, sigmoid=scipy.special.expit, split=np.split, func=sj.func), sj.grad)
 
     def unit(*args):
         return workload.unit(lib, *args)
@@ -89,12 +97,29 @@ def stagejit(workload: Workload, mode: str) -> Entry:
     return Entry(sj.compile(step, nderivs=0) if mode == "whole" else step, sj.tensor)
 
 
+def baseline(workload: Workload) -> Entry:
+    """`sj-whole` from the revision that `run.py --baseline` has exported."""
+    folder = os.environ[BASELINE_FOLDER]
+    sys.path.insert(0, folder)
+    entry = stagejit(workload, "whole")
+    if not sys.modules["stagejit"].__file__.startswith(folder):
+        raise ImportError(f"stagejit was not imported from {folder}")
+    return entry
+
+
+def torch_library() -> SimpleNamespace:
+    import torch
+
+    func = SimpleNamespace(vmap=torch.func.vmap, jacobian=torch.func.jacrev, hessian=torch.func.hessian)
+    return library(torch, sigmoid=torch.sigmoid, split=torch.chunk, func=func)
+
+
 def torch_tape(workload: Workload, mode: str) -> Entry:
     """Plain PyTorch under its own tape; `script` compiles the unit with TorchScript, and `stagejit` with us."""
     import torch
 
     grad = torch.autograd.grad
-    lib = library(torch, sigmoid=torch.sigmoid, split=torch.chunk, **on_tape(grad))
+    lib = on_tape(torch_library(), grad)
     traced = []
 
     def unit(*args):
@@ -115,15 +140,16 @@ def torch_compile(workload: Workload, mode: str | None = None) -> Entry:
     """The whole step over `torch.func`: `torch.compile` refuses double backward under the tape."""
     import torch
 
-    lib = library(torch, sigmoid=torch.sigmoid, split=torch.chunk, **functional(torch.func.grad))
+    lib = functional(torch_library(), torch.func)
     return Entry(torch.compile(functional_step(workload, lib), fullgraph=True, mode=mode), torch.from_numpy)
 
 
-def jax_jit(workload: Workload) -> Entry:
+def jax_jit(workload: Workload, field: type = FunctionalField) -> Entry:
+    """`field` is the idiom in which an equation's partial derivatives are taken."""
     import jax
 
     jax.config.update("jax_enable_x64", workload.dtype == "float64")
-    lib = library(jax.numpy, sigmoid=jax.nn.sigmoid, split=jax.numpy.split, **functional(jax.grad))
+    lib = functional(library(jax.numpy, sigmoid=jax.nn.sigmoid, split=jax.numpy.split, func=jax), jax, field)
     step = jax.jit(functional_step(workload, lib))
     return Entry(lambda *args: jax.block_until_ready(step(*args)), jax.numpy.asarray)
 
@@ -141,13 +167,18 @@ CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
     "sj-eager": partial(stagejit, mode="eager"),
     "sj-staged": partial(stagejit, mode="staged"),
     "sj-whole": partial(stagejit, mode="whole"),
+    "sj-baseline": baseline,
     "sj-torch": partial(torch_tape, mode="stagejit"),
     "torch-script": partial(torch_tape, mode="script"),
     "torch-compile": torch_compile,
     "jax-jit": jax_jit,
     "jax-scan": jax_scan,
+    "jax-forward": partial(jax_jit, field=ForwardField),
+    "jax-jet": partial(jax_jit, field=JetField),
+    "jax-folx": partial(jax_jit, field=FolxField),
     "torch-eager": partial(torch_tape, mode="eager"),
 }
+JAX_IDIOMS = ("jax-scan", "jax-forward", "jax-jet", "jax-folx")  # each differs from `jax-jit` in one idiom
 
 
 # These differ from the ones above only on a GPU.
@@ -158,4 +189,11 @@ GPU_CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
 
 
 def takes_part(contestant: str, workload: Workload) -> bool:
-    return contestant != "jax-scan" or workload.loss in SCANNED
+    """An idiom of JAX is left out of the workloads that have no use for it."""
+    if contestant == "sj-baseline":
+        return BASELINE_FOLDER in os.environ
+    if contestant == "jax-folx" and not importlib.util.find_spec("folx"):
+        return False
+    if contestant == "jax-scan":
+        return workload.loss in SCANNED
+    return workload.uses_fields or contestant not in JAX_IDIOMS

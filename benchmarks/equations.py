@@ -3,7 +3,11 @@
 `lib.field(fn, x)` gives partial derivatives in the contestant's own idiom: see `fields.py`.
 """
 
+from functools import partial
+
 from workloads import Workload, layers, mlp, tanh_net
+
+equation = partial(Workload, uses_fields=True)
 
 
 def points(count, inputs):
@@ -49,9 +53,9 @@ def elasticity_loss(lib, net, params, x):
 
 
 WORKLOADS = {
-    "flow": Workload(3, lambda rng: layers(rng, 4, *[64] * 4, 4), points(2048, 4), tanh_net, navier_stokes_loss),
-    "poisson": Workload(3, lambda rng: layers(rng, 16, *[64] * 3, 1), points(1024, 16), tanh_net, poisson_loss),
-    "kuramoto": Workload(5, lambda rng: layers(rng, 2, *[48] * 4, 1), points(2048, 2), tanh_net, kuramoto_loss),
-    "plate": Workload(5, lambda rng: layers(rng, 2, *[32] * 3, 1), points(1024, 2), sine_net, plate_loss, "float64"),
-    "elastic": Workload(3, lambda rng: layers(rng, 3, *[50] * 4, 3), points(2000, 3), tanh_net, elasticity_loss),
+    "flow": equation(3, lambda rng: layers(rng, 4, *[64] * 4, 4), points(2048, 4), tanh_net, navier_stokes_loss),
+    "poisson": equation(3, lambda rng: layers(rng, 16, *[64] * 3, 1), points(1024, 16), tanh_net, poisson_loss),
+    "kuramoto": equation(5, lambda rng: layers(rng, 2, *[48] * 4, 1), points(2048, 2), tanh_net, kuramoto_loss),
+    "plate": equation(5, lambda rng: layers(rng, 2, *[32] * 3, 1), points(1024, 2), sine_net, plate_loss, "float64"),
+    "elastic": equation(3, lambda rng: layers(rng, 3, *[50] * 4, 3), points(2000, 3), tanh_net, elasticity_loss),
 }

@@ -7,7 +7,7 @@ step. Added memory is how far the calls raise the process's peak, the compiler's
 import importlib
 import tempfile
 
-from contestants import CONTESTANTS
+from contestants import CONTESTANTS, JAX_IDIOMS
 from measuring import Trial, in_new_process, parse_arguments, peak_mb, save, set_environment, workload_parser
 
 SCALES = (1, 10)
@@ -29,7 +29,7 @@ def measure(source: str, name: str, scale: int, contestant: str, rounds: int) ->
 
 def main() -> None:
     parser = workload_parser(__doc__, source="scaled_workloads")
-    choices = [contestant for contestant in CONTESTANTS if contestant != "jax-scan"]
+    choices = [contestant for contestant in CONTESTANTS if contestant not in ("sj-baseline", *JAX_IDIOMS)]
     parser.add_argument("--contestants", nargs="+", choices=choices, default=["sj-staged", "sj-whole"])
     parser.add_argument("--rounds", type=int, default=5)
     args = parse_arguments(parser)
