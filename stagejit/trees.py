@@ -139,19 +139,22 @@ def dataclass_with(kind: type, fields: dict[str, Any]) -> Any:
     return instance
 
 
-def contains(value: Any, test: Callable[[Any], bool]) -> bool:
-    """Whether a leaf of `value`, or of any dataclass in it, passes the test. The dataclasses may form a cycle."""
+def descendants(value: Any) -> Iterator[Any]:
+    """`value` and all that nests in it, dataclasses included, once each. The dataclasses may form a cycle."""
     pending, seen = [value], set()
     while pending:
         item = pending.pop()
         if id(item) in seen:
             continue
         seen.add(id(item))
-        if test(item):
-            return True
+        yield item
         if parts := children_of(item):
             pending += parts[1]
-    return False
+
+
+def contains(value: Any, test: Callable[[Any], bool]) -> bool:
+    """Whether a leaf of `value`, or of any dataclass in it, passes the test."""
+    return any(map(test, descendants(value)))
 
 
 def children_of(value: Any) -> tuple[tuple[Any, ...] | None, list[Any]] | None:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar, overload
 
 from stagejit.backends import check_backend
 from stagejit.closure.cache import Args, CachedFunction, Kwargs, Lookup, own_call_missed
-from stagejit.closure.dataclass_arguments import DataclassArguments
 from stagejit.closure.device_arguments import as_tensors, has_device_arrays
 from stagejit.closure.eager_call import call_eagerly
 from stagejit.closure.guards import Miss
@@ -101,7 +100,6 @@ class CompiledFunction(CachedFunction):
         self._options, self._enabled = options, enabled
         self._cache = RetracingCache(fn, options)
         self._fallbacks: Counter[str] = Counter()
-        self._dataclasses = DataclassArguments()
 
     @property
     def misses(self) -> int:
@@ -113,12 +111,12 @@ class CompiledFunction(CachedFunction):
             return Fallback("disabled by " + ("STAGEJIT_DISABLE" if self._enabled else "enabled=False")), False
         replay, is_hit = super()._replay_for(args, kwargs)
         if not (is_hit or isinstance(replay, Fallback)):
-            self._dataclasses.add_classes(replay.traced.tree)
+            self._cache.dataclasses.add_classes(replay.traced.tree)
         return replay, is_hit
 
     def _call_after_lookup(self, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
         """Comes here when no recent replay takes the arguments as they are. One may take a dataclass's fields."""
-        converted = self._dataclasses.converted(args, kwargs)
+        converted = self._cache.dataclasses.converted(args, kwargs)
         if converted is None or has_device_arrays(args, kwargs):
             return super()._call_after_lookup(args, kwargs)
         for recent in self._cache.recent:
@@ -129,7 +127,7 @@ class CompiledFunction(CachedFunction):
     def _as_looked_up(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """The arguments in the form in which a call would look them up in the cache."""
         args, kwargs = as_tensors(args, kwargs)
-        converted = self._dataclasses.converted(args, kwargs)
+        converted = self._cache.dataclasses.converted(args, kwargs)
         if converted is None or any(type(x.run(args, kwargs, True)) is not Miss for x in self._cache.recent):
             return args, kwargs
         return converted
@@ -142,7 +140,7 @@ class CompiledFunction(CachedFunction):
         """In a trace, running the Python inlines it. Under `vmap`, it is traced for one example and then batched."""
         if in_compiled_function():
             return call_eagerly(self.__wrapped__, args, kwargs), False
-        args, kwargs = as_tensors(*self._dataclasses.converted(args, kwargs) or (args, kwargs))
+        args, kwargs = as_tensors(*self._cache.dataclasses.converted(args, kwargs) or (args, kwargs))
         for recent in self._cache.recent:
             if type(result := recent.run_nested(args, kwargs)) is not Miss:
                 return result, True

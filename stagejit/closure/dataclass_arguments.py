@@ -4,10 +4,15 @@ By default a dataclass argument is an object like any other: its trace belongs t
 captured state. That suits a model or a configuration, but a loop that passes a new instance each time would be
 retraced forever. So once a function is seen to use a class as a mere container of tensors, instances of that class
 are passed as `Fields`, which nests as any named tuple does.
+
+The function then gets a copy, which `is` and a dict lookup could tell from the original if they had another reference
+to compare it with. So an instance stays an object if the call holds it twice, or if the function also captures it.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from stagejit.eager.conversions import is_transformed
 from stagejit.eager.handle import read
@@ -19,9 +24,9 @@ from stagejit.trees import (
     container,
     contains,
     dataclass_with,
+    descendants,
     fields_of,
     flatten,
-    flatten_opening,
     is_changed,
     is_dataclass,
     is_dataclass_tree,
@@ -37,18 +42,29 @@ class Fields(NamedTuple):
     values: dict[str, Any]
 
 
-def _as_fields(value: Any, classes: Collection[type]) -> Any:
-    if type(value) in classes:
-        return Fields(type(value), {name: _as_fields(x, classes) for name, x in fields_of(value).items()})
-    return value if type(value) is Tensor else _rebuilt(value, lambda item: _as_fields(item, classes))
+class _RepeatedError(Exception):
+    """An instance is reached twice, perhaps in a cycle."""
 
 
-def _as_dataclasses(value: Any, classes: set[type]) -> Any:
-    """The inverse of `_as_fields`. It adds each class that it meets to `classes`."""
+def _as_fields(value: Any, opens: Callable[[Any], bool]) -> Any:
+    if type(value) is Tensor:
+        return value
+    if opens(value):
+        return Fields(type(value), {name: _as_fields(x, opens) for name, x in fields_of(value).items()})
+    return _rebuilt(value, lambda item: _as_fields(item, opens))
+
+
+def _as_dataclasses(value: Any, made: dict[int, Any]) -> Any:
+    """The inverse of `_as_fields`. It enters each instance that it makes in `made`, by its `id`."""
     if type(value) is Fields:
-        classes.add(value.kind)
-        return dataclass_with(value.kind, _as_dataclasses(value.values, classes))
-    return _rebuilt(value, lambda item: _as_dataclasses(item, classes))
+        instance = dataclass_with(value.kind, _as_dataclasses(value.values, made))
+        made[id(instance)] = instance
+        return instance
+    return _rebuilt(value, lambda item: _as_dataclasses(item, made))
+
+
+def has_fields(call: Call) -> bool:
+    return contains(call, lambda item: type(item) is Fields)
 
 
 def _rebuilt(value: Any, convert: Callable[[Any], Any]) -> Any:
@@ -62,16 +78,22 @@ def taking_fields(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps the function that is being traced, so that it gets dataclasses again where the call has `Fields`."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        classes: set[type] = set()
-        rebuilt = _as_dataclasses((args, kwargs), classes)
-        if not classes:
+        made: dict[int, Any] = {}
+        rebuilt = _as_dataclasses((args, kwargs), made)
+        if not made:
             return fn(*args, **kwargs)
         returned = fn(*rebuilt[0], **rebuilt[1])
-        if is_changed(_as_fields(rebuilt, classes), *flatten((args, kwargs))):
+        afterwards = _as_fields(rebuilt, lambda item: made.pop(id(item), None) is not None)
+        if is_changed(afterwards, *flatten((args, kwargs))):
             raise NeedsEagerError("it changes a dataclass, a list or a dict that it was passed")
         return returned
 
     return call
+
+
+def _classes_holding(value: Any, test: Callable[[Any], bool]) -> set[type]:
+    """The dataclasses in `value` that contain a leaf which passes the test. They may form a cycle."""
+    return {type(item) for item in descendants(value) if is_dataclass(item) and contains(item, test)}
 
 
 def _dataclasses_in(tree: Tree | None) -> Iterator[type]:
@@ -100,6 +122,7 @@ class DataclassArguments:
     def __init__(self) -> None:
         self._classes: set[type] = set()
         self._differentiated: dict[type, Any] = {}  # the first such instance of each class
+        self._captured: dict[int, Any] = {}  # the instances that the function reaches by itself, by their `id`
 
     def add_classes(self, tree: Tree | None) -> None:
         """Adds the dataclasses that are opened in this tree, such as that of a trace's result."""
@@ -113,13 +136,40 @@ class DataclassArguments:
                 self._note_transformed(instance)
         if not any(type(instance) in self._classes for instance in instances):
             return None
-        classes = self._classes
-        return tuple([_as_fields(x, classes) for x in args]), {key: _as_fields(x, classes) for key, x in kwargs.items()}
+        classes, captured, opened = self._classes, self._captured, set()
+
+        def opens(item: Any) -> bool:
+            if type(item) not in classes or id(item) in captured:
+                return False
+            if id(item) in opened:
+                raise _RepeatedError
+            opened.add(id(item))
+            return True
+
+        try:
+            return tuple([_as_fields(x, opens) for x in args]), {key: _as_fields(x, opens) for key, x in kwargs.items()}
+        except _RepeatedError:
+            return None
+
+    def note_captured(self, objects: Iterable[Any], call: Call) -> bool:
+        """Keeps the instances among a trace's captured `objects` from being converted in later calls.
+
+        Gives whether `call` may have one of them as `Fields`, in which case the trace saw a copy in its place.
+        """
+        passed = list(descendants(call))
+        kinds, identities = {x.kind for x in passed if type(x) is Fields}, set(map(id, passed))
+        new = [x for x in objects if type(x) in kinds and id(x) not in self._captured]
+        self._captured.update((id(x), x) for x in new)
+
+        def is_other_array(item: Any) -> bool:
+            return isinstance(item, Tensor | np.ndarray) and id(item) not in identities
+
+        return not all(any(map(is_other_array, flatten(fields_of(x))[0])) for x in new)
 
     def _note_transformed(self, instance: Any) -> None:
         if contains(instance, _is_under_vmap):
-            self.add_classes(flatten_opening(instance, _is_under_vmap)[1])
+            self._classes |= _classes_holding(instance, _is_under_vmap)
         elif contains(instance, _is_being_differentiated):
             first = self._differentiated.setdefault(type(instance), instance)
             if instance is not first:
-                self.add_classes(flatten_opening(instance, _is_being_differentiated)[1])
+                self._classes |= _classes_holding(instance, _is_being_differentiated)

@@ -15,13 +15,13 @@ from stagejit.closure.cache import MOST_KEPT, Args, Family, Kwargs, Lookup, Trac
 from stagejit.closure.captured.hazards import UnguardableError
 from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.captured.watching import CannotWatchError
-from stagejit.closure.dataclass_arguments import taking_fields
+from stagejit.closure.dataclass_arguments import DataclassArguments, has_fields, taking_fields
 from stagejit.closure.guards import Miss
 from stagejit.closure.replay import Fallback, Replay, operands_of
 from stagejit.closure.signature import Signature
 from stagejit.closure.slow_calls import DERIVING, TRACING, CompileClock
 from stagejit.eager.tensor import Tensor
-from stagejit.errors import user_line
+from stagejit.errors import TracingError, user_line
 from stagejit.stages.stage import Options
 from stagejit.trace import MustNotVaryError, trace_function
 from stagejit.tracing.effects import CheckedValue, SetFlag
@@ -81,6 +81,7 @@ class RetracingCache(TraceCache):
         self._clock = CompileClock(self._name)
         self.retraces: deque[str] = deque(maxlen=MOST_KEPT)  # the reason for each
         self.traces = 0
+        self.dataclasses = DataclassArguments()
 
     def _note_call(self, signature: Signature) -> None:
         self._latest = signature
@@ -120,6 +121,9 @@ class RetracingCache(TraceCache):
             family.eager_only = Fallback(str(error))
             return family.eager_only
         family.traces[key] += 1
+        if self.dataclasses.note_captured(state.objects, (args, kwargs)):
+            state.restore(logs_too=True)
+            return Fallback("it captures a dataclass that it was also passed, which later calls take as one object")
         hazard = state.hazard()
         if traced is None or (hazard and (family.unreplayable or not state.may_be_initialising())):
             return self._refuse(family, key, state, str(hazard))
@@ -202,8 +206,13 @@ class RetracingCache(TraceCache):
             except MustNotVaryError as error:
                 family.fixed.update(error.places)
                 varying = varying - family.fixed
-            except Exception:
+            except Exception as error:
                 if not learns_from(state):
+                    if not varying and isinstance(error, TracingError) and has_fields((args, kwargs)):
+                        # The user didn't ask for the fields to be traced, so code that needs their values must run.
+                        state.restore()
+                        self._warn(f"runs eagerly: {error}")
+                        raise NeedsEagerError(f"it can't be traced on a dataclass's fields: {error}") from error
                     if not varying:
                         raise
                     unsure, varying = varying, set()

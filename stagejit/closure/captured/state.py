@@ -89,6 +89,11 @@ class CapturedState:
     def asks_for_types(self) -> bool:
         return self._observer.asks_for_types
 
+    @property
+    def objects(self) -> list[Any]:
+        """The objects that the search has reached."""
+        return [visited.value for visited in self._observer.findings.visited.values()]
+
     def watched(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps `fn` for its one call in the trace. The call raises `UnguardableError` if the search has to give up."""
 
