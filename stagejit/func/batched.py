@@ -93,7 +93,7 @@ def _results(returned: Any, out_dims: Any, batcher: Batcher) -> tuple[list[Any],
     return leaves, tree, leaves_like(tree, out_dims, "out_dims", repeats=True)
 
 
-def _mapped(
+def _run_mapped(
     fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, randomness: str, chunk: int | None
 ) -> tuple[Any, Any]:
     """Gives the stacked results, and the dataclasses that were mapped over."""
@@ -168,6 +168,13 @@ def vmap(
     if randomness not in ("error", "different", "same"):
         raise ValueError(f"randomness must be 'error', 'different' or 'same', not {randomness!r}")
     check_chunk_size(chunk_size)
-    return transform_of(
-        func, "vmap", lambda *args, **kwargs: _mapped(func, (args, kwargs), in_dims, out_dims, randomness, chunk_size)
-    )
+
+    def mapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        return _run_mapped(func, (args, kwargs), in_dims, out_dims, randomness, chunk_size)
+
+    return transform_of(func, "vmap", mapped)
+
+
+def _mapped(*arguments: Any) -> Any:
+    """cloudpickle stores the bytecode of a transformed function, and that of release 0.1.0 calls this by name."""
+    return _run_mapped(*arguments)[0]

@@ -31,7 +31,7 @@ def is_none_of(given: Any) -> Callable[[Any], bool]:
     return lambda value: not any(value is leaf for leaf in flatten(given)[0])
 
 
-def delivered(result: Any, given: Any, opened: Any) -> Any:
+def delivered(result: Any, given: Any, opened: Any = None) -> Any:
     """`result` with ndarrays in place of tensors, if the caller passed no tensor and no gradient is lost by that.
 
     given: all of the caller's arguments.
