@@ -42,6 +42,10 @@ class Trace(StoredFunction):
         self._stored, self._options = stored, options
         self._cache = StoredCache([stored], options, partial(_error, stored))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Trace":
+        """Like a Python function, a trace is its own copy, and goes on using the tensors that it captured."""
+        return self
+
     @property
     def graph(self) -> Graph:
         """The forward graph, exactly as it was traced."""

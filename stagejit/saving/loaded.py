@@ -1,5 +1,6 @@
 """The function that `sj.load` gives."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,8 +14,11 @@ from stagejit.closure.stored import StoredCache, StoredFunction, StoredTrace, op
 from stagejit.eager.dynamic import Formula
 from stagejit.eager.tensor import Tensor
 from stagejit.ir.sizes import symbol, symbols_in
+from stagejit.saving.container import pack, unpack
 from stagejit.saving.contents import FileContents, SavedTrace, SizeCheck, own_tensors
 from stagejit.saving.nesting import NamedTuples, with_classes
+from stagejit.saving.reader import read_contents
+from stagejit.saving.writer import write_contents
 from stagejit.tracing.effects import Computation, SameTensors, sameness
 from stagejit.tracing.records import Traced
 from stagejit.trees import flatten, unflatten
@@ -66,7 +70,7 @@ class LoadedFunction(StoredFunction):
 
     misses = 0
 
-    def __init__(self, contents: FileContents, tensors: list[Tensor], classes: NamedTuples) -> None:
+    def __init__(self, contents: FileContents, tensors: Sequence[Tensor], classes: NamedTuples) -> None:
         self._contents, self._options, self._classes = contents, contents.options, classes
         used = {tensor for saved in contents.traces for tensor in own_tensors(saved.traced).values()}
         self._captured = tuple(x for x in tensors if x in used)
@@ -115,5 +119,17 @@ class LoadedFunction(StoredFunction):
             lines += [f"signature {_describe(saved)}", *(f"  {line}" for line in ran)]
         return Listing("\n".join(lines))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles and copies as a file. The tensors go beside it, so an optimiser in the same pickle shares them."""
+        by_trace = [saved.traced.captured for saved in self._contents.traces]
+        return _with_tensors, (pack(*write_contents(self._contents)), by_trace, self._captured)
+
     def __repr__(self) -> str:
         return f"<loaded function with {len(self._contents.traces)} trace(s)>"
+
+
+def _with_tensors(file: bytes, by_trace: Sequence[tuple[Tensor, ...]], captured: Sequence[Tensor]) -> LoadedFunction:
+    """Loads the file, with the given tensors in place of those that each of its traces captures."""
+    contents, _, classes = read_contents(*unpack(io.BytesIO(file), len(file)), None)
+    traces = [x._replace(traced=replace(x.traced, captured=own)) for x, own in zip(contents.traces, by_trace)]
+    return LoadedFunction(contents._replace(traces=traces), captured, classes)
