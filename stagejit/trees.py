@@ -157,6 +157,12 @@ def contains(value: Any, test: Callable[[Any], bool]) -> bool:
     return any(map(test, descendants(value)))
 
 
+def is_in_cycle(instance: Any) -> bool:
+    """Whether a dataclass can be reached from its own fields. No tree could describe it, so it is always a leaf."""
+    nested = [x for x in flatten(fields_of(instance))[0] if is_dataclass(x)]
+    return bool(nested) and contains(nested, lambda item: item is instance)
+
+
 def children_of(value: Any) -> tuple[tuple[Any, ...] | None, list[Any]] | None:
     """The keys and the children of a container or a dataclass. Gives None for any other value."""
     kind = type(value)
@@ -180,7 +186,7 @@ def flatten_opening(value: Any, test: Callable[[Any], bool], passed: Any = ()) -
     leaves = []
 
     def stays_closed(instance: Any) -> bool:
-        return any(instance is x for x in flatten(passed)[0]) or not contains(instance, test)
+        return any(instance is x for x in flatten(passed)[0]) or not contains(instance, test) or is_in_cycle(instance)
 
     def walk(item: Any) -> Tree | None:
         if (parts := children_of(item)) is None or (is_dataclass(item) and stays_closed(item)):

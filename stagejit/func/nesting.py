@@ -22,6 +22,7 @@ from stagejit.trees import (
     flatten,
     is_dataclass,
     is_dataclass_tree,
+    is_in_cycle,
     leaf_count,
     paths,
     unflatten,
@@ -75,13 +76,16 @@ def _flatten_data(
             note_all_attributes_read(item)
         return is_wanted(item)
 
+    def is_outermost_to_open(instance: Any) -> bool:
+        return (may_open is None or may_open(instance)) and contains(instance, is_wanted)
+
     def walk(item: Any, is_inside: bool) -> Tree | None:
         if is_inside and not contains(item, is_wanted_inside):
             return Tree(Carried, (item,), ())
         parts = None if is_leaf is not None and is_leaf(item) else children_of(item)
         if parts is not None and not is_dataclass(item):
             return Tree(type(item), parts[0], tuple([walk(child, is_inside) for child in parts[1]]))
-        if parts is None or not (is_inside or ((may_open is None or may_open(item)) and contains(item, is_wanted))):
+        if parts is None or not (is_inside or is_outermost_to_open(item)) or is_in_cycle(item):
             leaves.append(item)
             return None
         note_all_attributes_read(item)

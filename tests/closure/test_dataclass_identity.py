@@ -101,3 +101,12 @@ def test_a_function_that_needs_the_values_of_an_ndarray_field_runs_eagerly(backe
     with pytest.warns(RuntimeWarning, match="runs eagerly"):
         assert [slope(3.0), slope(4.0)] == [3, 4]
     assert "a dataclass's fields" in f.jit_debug_info()
+
+
+def test_a_cycle_is_handed_on_as_aux_and_refused_as_an_argument():
+    parent = State(np.ones(2))
+    parent.other = [State(sj.tensor(1.0), parent)]
+    slope, aux = grad(lambda x: (x**2, parent), has_aux=True)(3.0)
+    assert slope == 6 and aux is parent
+    with pytest.raises(TypeError, match=r"args\[0\].other is State"):
+        grad(lambda s: s.w * s.other.w.sum())(State(1.0, parent))
