@@ -14,21 +14,27 @@ _DLPACK_CUDA = (2, 13)  # device memory and managed memory
 
 
 class ArrayLibrary(Protocol):
-    """All that the tape knows of CuPy or JAX. One whose arrays have shards adds `laid_out_like(array, other)`."""
+    """The interface through which the tape uses the arrays of CuPy or JAX.
 
-    backend: str  # that compiles for its arrays by default
+    A library whose arrays can be sharded also has the method `laid_out_like(array, other)`.
+    """
+
+    backend: str  # the back end that compiles for this library's arrays
     mixes_with_host: bool  # whether a host tensor may meet one of its own in an operation
 
     def owns(self, value: Any) -> bool: ...
 
     def device_of(self, array: Any) -> str:
-        """Such as "cuda:0"."""
+        """The name of the array's device, such as "cuda:0"."""
 
     def evaluate(self, primitive: Any, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
-        """At least one operand is its own. The others may be ndarrays, or Python numbers as `Apply` describes."""
+        """Evaluates a primitive, at least one of whose operands is an array of this library.
+
+        The other operands may be ndarrays, or Python numbers as `Apply` describes.
+        """
 
     def from_host(self, array: np.ndarray, device: str) -> Any:
-        """A copy. `device` may lack an index."""
+        """Copies an ndarray to `device`, whose name may lack an index."""
 
     def to_host(self, array: Any) -> np.ndarray: ...
 
@@ -48,7 +54,7 @@ def is_device_name(name: str) -> bool:
 
 
 def library_for(device: str) -> ArrayLibrary | None:
-    """None stands for NumPy."""
+    """The library that serves a device, or None for the host, where NumPy does."""
     if device == HOST:
         return None
     kind, _, index = device.partition(":") if isinstance(device, str) else ("", "", "")
@@ -69,7 +75,7 @@ def _kind_of_device(module: str) -> str | None:
 
 
 def library_of(value: Any) -> ArrayLibrary | None:
-    """None for an ndarray, and for anything that isn't an array."""
+    """The library that owns `value`, or None for an ndarray and for anything that isn't an array."""
     kind = _kind_of_device(type(value).__module__)
     library = _loaded(kind) if kind else None
     return library if library and library.owns(value) else None
@@ -86,12 +92,12 @@ def to_host(array: Any) -> np.ndarray:
 
 
 def names_device(name: str, device: str) -> bool:
-    """A name without an index, such as "cuda", stands for any device of its kind."""
+    """Whether `name` refers to `device`. A name without an index, such as "cuda", refers to any device of its kind."""
     return name in (device, device.partition(":")[0])
 
 
 def moved(array: Any, device: str) -> Any:
-    """`array` itself if it is there already."""
+    """A copy of `array` on `device`, or `array` itself if it is there already."""
     library = library_for(device)
     if names_device(device, device_of(array)):
         return array
@@ -104,7 +110,7 @@ def imported(source: Any) -> Any:
         return source
     if source.__dlpack_device__()[0] not in _DLPACK_CUDA:
         return np.from_dlpack(source)
-    library_for("cuda")  # which says what to install
+    library_for("cuda")  # if CuPy is missing, this raises an error that says what to install
     return import_module("cupy").from_dlpack(source)
 
 

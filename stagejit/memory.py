@@ -15,9 +15,9 @@ import numpy as np
 
 from stagejit.locks import Lock
 
-SMALL_BYTES = 32 << 10  # below this, malloc keeps its pages
-HUGE_BYTES = 1 << 20  # from here on, a block lies in huge pages
-MOST_POOLED_BYTES = 512 << 20  # in use or not; what doesn't fit is allocated and freed as usual
+SMALL_BYTES = 32 << 10  # smaller blocks aren't pooled, since malloc reuses their pages anyway
+HUGE_BYTES = 1 << 20  # a block of this size or more is placed in huge pages
+MOST_POOLED_BYTES = 512 << 20  # counts both used and free blocks; beyond it, blocks are allocated and freed as usual
 _STALE_AFTER_TAKES = 4096
 _HUGE_PAGE = 2 << 20
 
@@ -31,20 +31,23 @@ def aligned_bytes(nbytes: int) -> np.ndarray:
 
 
 class ThreadArena(threading.local):
-    """Scratch for small stages. A thread runs one at a time, since no Python code runs inside a stage."""
+    """Each thread's scratch memory for small stages. One block is enough, since a native stage calls no Python code."""
 
     def __init__(self, nbytes: int) -> None:
         self.block = aligned_bytes(nbytes)
 
 
 def _size_class(nbytes: int) -> int:
-    """At most an eighth larger, so that arrays of nearly the same size share blocks."""
+    """Rounds a size up by at most an eighth, so that arrays of nearly the same size share blocks."""
     unit = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 4))
     return -(-nbytes // unit) * unit
 
 
 def _pages(size: int, shift: int) -> tuple[mmap.mmap, int]:
-    """A mapping, and where in it the block starts. Huge pages spare the TLB, and spread evenly over the caches."""
+    """Maps memory for a block, and gives the mapping and the block's offset in it.
+
+    A large block asks for huge pages, which need fewer TLB entries and spread evenly over the caches.
+    """
     if size < HUGE_BYTES or not hasattr(mmap, "MADV_HUGEPAGE"):
         return mmap.mmap(-1, size + shift, **_PRIVATE), shift
     pages = mmap.mmap(-1, (-(-(size + shift) // _HUGE_PAGE) + 1) * _HUGE_PAGE, **_PRIVATE)
@@ -62,7 +65,8 @@ def _references(blocks: list[np.ndarray]) -> list[int]:
 
 class _Blocks:
     def __init__(self) -> None:
-        self._blocks: dict[int, list[np.ndarray]] = {}  # by size; the one taken last, and so warmest, is first
+        # The blocks of each size. The one taken last comes first, since it is the most likely to be in cache.
+        self._blocks: dict[int, list[np.ndarray]] = {}
         self._last_taken: dict[int, int] = {}
         self._takes = itertools.count()
         self._shifts = itertools.cycle(range(0, 4096, 320))  # so that blocks don't all share cache sets
@@ -85,14 +89,18 @@ class _Blocks:
                         return aligned_bytes(nbytes)
                     block = np.ndarray(size, np.uint8, *_pages(size, next(self._shifts)))
                 except (OSError, MemoryError):
-                    # The pool's free blocks may make the difference. If not, NumPy raises `MemoryError`.
+                    # Releasing the pool's free blocks may leave enough memory. If it doesn't, NumPy raises
+                    # `MemoryError`.
                     self._make_room(MOST_POOLED_BYTES, now)
                     return aligned_bytes(nbytes)
             blocks.insert(0, block)
             return block
 
     def _make_room(self, wanted: int, now: int) -> bool:
-        """Releases the free blocks of sizes that are out of use, and of others while the pool is full."""
+        """Releases free blocks, and gives whether `wanted` bytes now fit in the pool.
+
+        It releases those of sizes that haven't been asked for lately, and then others for as long as the pool is full.
+        """
         # Counted afresh, since an interrupt could fall between a change and the update of a running total.
         pooled = sum(size * len(blocks) for size, blocks in self._blocks.items())
         for size in sorted(self._blocks, key=self._last_taken.__getitem__):

@@ -69,7 +69,7 @@ def _shifted_sum(a: Tensor, b: Tensor, axis: _Axes) -> tuple[Any, Any]:
     counted = where(b == 0, -np.inf, a.detach())
     shift = counted.max(axis, keepdims=True) if counted.size else counted.sum(axis, keepdims=True) - np.inf
     exponent = applied(gap, a, shift)
-    # A term of weight 0 adds nothing, even an infinite one, but a finite one keeps its slope by the weight.
+    # A term of weight 0 adds nothing, even if it is infinite. A finite term is kept, for its derivative by the weight.
     exponent = where((b != 0) | (exponent < np.log(np.finfo(a.dtype).max) - 1), exponent, -np.inf)
     return shift, (b * np.exp(exponent)).sum(axis, keepdims=True)
 

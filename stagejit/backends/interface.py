@@ -1,4 +1,4 @@
-"""All that the closures know of a back end."""
+"""The interface between a back end and the code that runs stages."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -29,4 +29,7 @@ class Executable(Protocol):
 
 class Backend(Protocol):
     def __call__(self, graph: Graph, results: int, fuse: bool) -> Executable:
-        """`graph` is lowered. Its outputs after the first `results` are saved values, which die together."""
+        """Compiles a lowered graph.
+
+        Its outputs after the first `results` are saved values, which are freed together.
+        """

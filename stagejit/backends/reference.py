@@ -43,6 +43,10 @@ class ReferenceExecutable:
 
 
 def _is_borrowed(output: np.ndarray, inputs: tuple[np.ndarray, ...]) -> bool:
-    """Beside an opaque node, arrays may be a device's. Those are the tape's own, and nobody writes to them."""
+    """Whether `output` shares memory with an input, and so must be copied.
+
+    A segment next to an opaque node may be given a device's arrays. Those belong to the tape and are never written to,
+    so they are not checked.
+    """
     hosted = [x for x in inputs if isinstance(x, np.ndarray)] if isinstance(output, np.ndarray) else ()
     return any(output is x or (output.base is not None and np.may_share_memory(output, x)) for x in hosted)

@@ -25,7 +25,7 @@ def _loaded(name: str) -> Backend:
 
 
 def check_backend(name: str | None) -> str | None:
-    """Importing a back end raises, and says what to install, where it can't run."""
+    """Validates the name, and imports the back end. If that can't run here, the error says what to install."""
     if name is not None:
         if not isinstance(name, str) or name not in _BACKENDS:
             raise ValueError(f"there is no back end {name!r}; choose one of {', '.join(map(repr, _BACKENDS))}")
@@ -34,7 +34,7 @@ def check_backend(name: str | None) -> str | None:
 
 
 def backend_for(device: str, asked: str | None) -> str:
-    """Any back end takes host data. A device's data needs that device's own."""
+    """Chooses the back end for data on `device`. Any back end takes host data, but a device's data needs its own."""
     library = library_for(device)
     if library and asked not in (None, library.backend):
         raise DeviceError(f"backend={asked!r} can't run tensors on {device}; leave it out, or use .to('cpu')")

@@ -55,7 +55,10 @@ def _count_uses(expression: Any, uses: Counter[int]) -> None:
 
 
 def as_rule(rule: Callable[..., Any], primitives: Mapping[str, Any]) -> Callable[..., Any]:
-    """`rule` in the form that takes `ap`. Parameters that a formula doesn't use get the underscore that says so."""
+    """Translates a formula to a rule that takes `ap`, and returns any other rule unchanged.
+
+    Each parameter that the formula doesn't use gets a leading underscore, so that its value is not saved.
+    """
     names = list(inspect.signature(rule).parameters)
     if names[0] == "ap":
         return rule

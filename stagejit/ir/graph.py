@@ -98,14 +98,14 @@ class Graph(HoldsSizes):
 
 
 class Rewriter(Apply, Protocol):
-    """What a primitive's `rewrite` sees."""
+    """The graph builder that a primitive's `rewrite` is given. It can also look up the node that made a value."""
 
     def producer(self, value: Value, primitive: Primitive) -> Node | None:
-        """The node that made `value`, if it applies `primitive` and may be looked through."""
+        """The node that made `value`, if that node applies `primitive` and a rewrite is allowed to bypass it."""
 
 
 class GraphBuilder:
-    """Calling it appends a node, so it serves as a rule's `Apply`."""
+    """Builds a graph. Calling the builder appends a node, so it serves as the `Apply` of a derivative rule."""
 
     def __init__(self, stage: int = 0, inputs: Iterable[Value] = ()) -> None:
         self.stage = stage
@@ -135,7 +135,10 @@ class GraphBuilder:
         return node.primitive.results(self.emit(node.primitive, tuple(operands), node.attrs))
 
     def inline(self, graph: Graph, inputs: Iterable[Value], step: Step | None = None) -> list[Value]:
-        """Applies `graph` to values of this builder, and gives its outputs. A pass replaces `copy` by its `step`."""
+        """Applies `graph` to values of this builder, and gives its outputs.
+
+        Each node is handled by `step`, which is `copy` unless a pass supplies its own.
+        """
         return Interpreter(step or self.copy, constant=lambda value: value).run(graph, inputs)
 
     def finish(self, outputs: Sequence[Value]) -> Graph:

@@ -43,7 +43,7 @@ def window_shape(window: Window) -> Shape:
 
 
 class Layout(NamedTuple):
-    """Strides and the offset count elements."""
+    """The shape, strides and offset of an array in a flat buffer. Strides and offset count elements, not bytes."""
 
     shape: Shape
     strides: tuple[int, ...]
@@ -70,7 +70,7 @@ class Layout(NamedTuple):
         return Layout(window_shape(window), strides, offset)
 
     def reshaped(self, shape: Shape) -> Layout | None:
-        """None where the elements would have to be copied."""
+        """The layout of the same elements in another shape, or None if the reshape needs a copy."""
         if 0 in shape:
             return Layout.dense(shape)
         remaining = [(size, stride) for size, stride in zip(self.shape, self.strides) if size != 1]

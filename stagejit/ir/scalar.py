@@ -37,7 +37,7 @@ class Scalar(NamedTuple):
 
 
 class BodyBuilder:
-    """Collects instructions, each distinct one once."""
+    """Builds a scalar body. An instruction that repeats an earlier one is merged with it."""
 
     def __init__(self) -> None:
         self.positions: dict[Instruction, int] = {}
@@ -46,7 +46,7 @@ class BodyBuilder:
         return Scalar(self.positions.setdefault(instruction, len(self.positions)), instruction.dtype)
 
     def __call__(self, op: str, *operands: Scalar | float, dtype: np.dtype | None = None) -> Scalar:
-        """A Python number takes the dtype of the last operand that has one."""
+        """Adds an instruction. A Python number takes the dtype of the last operand that has one."""
         common = next(x.dtype for x in reversed(operands) if isinstance(x, Scalar))
         scalars = [x if isinstance(x, Scalar) else self.literal(x, common) for x in operands]
         if dtype is None:

@@ -24,10 +24,10 @@ class UndecidedError(TypeError):
 
 class Judge(Protocol):
     def is_positive(self, size: Size) -> bool:
-        """The answer in the call being traced, which from now on is guarded."""
+        """Whether `size` is positive in the call being traced. The answer becomes a guard of the trace."""
 
     def refuse(self, size: Size) -> NoReturn:
-        """Something needs this size as a plain int."""
+        """Raises, because some code needs this symbolic size as a plain int."""
 
 
 JUDGE: ContextVar[Judge | None] = ContextVar("judge", default=None)
@@ -43,7 +43,7 @@ class Symbol(NamedTuple):
 
 
 class _Quotient(NamedTuple):
-    """Rounded down."""
+    """The floor of a size divided by an int. A polynomial treats it as an atom, like a symbol."""
 
     dividend: Size
     divisor: int
@@ -84,7 +84,7 @@ def _leading(terms: Mapping[_Monomial, int]) -> _Monomial:
 
 
 def _interval(terms: Mapping[_Monomial, float], range_of: Callable[[Any], tuple[float, float]]) -> tuple[float, float]:
-    """The sum of each term's own least and greatest values."""
+    """Bounds a polynomial by interval arithmetic, which sums the least and the greatest value of each term."""
     total_low = total_high = 0.0
     for monomial, factor in terms.items():
         low = high = float(factor)
@@ -96,10 +96,11 @@ def _interval(terms: Mapping[_Monomial, float], range_of: Callable[[Any], tuple[
 
 
 def _bounds(terms: Mapping[_Monomial, int]) -> tuple[float, float]:
-    """Numbers between which the polynomial stays.
+    """A lower and an upper bound of the polynomial.
 
-    Term by term, `(n - 2) * (m - 2)` seems able to be negative, since `-2 * n` is least where `n * m` is greatest.
-    Written in how far each atom lies above its least value, such a product has no negative term left.
+    Interval arithmetic alone is too loose. It finds that `(n - 2) * (m - 2)` may be negative, since `-2 * n` is least
+    where `n * m` is greatest. So the polynomial is also expanded in each atom's distance above its lower bound, which
+    leaves such a product with no negative term.
     """
     low, high = _interval(terms, lambda atom: (atom.low, atom.high))
     if not 1 < max(map(len, terms)) <= _MOST_EXPANDED_DEGREE or min(terms.values()) > 0 or max(terms.values()) < 0:
@@ -116,7 +117,7 @@ def _bounds(terms: Mapping[_Monomial, int]) -> tuple[float, float]:
 
 
 class Size:
-    """Its `repr` is a Python expression in the symbols' names."""
+    """A polynomial in symbols, with integer coefficients. Its `repr` is a Python expression in the symbols' names."""
 
     __slots__ = ("_hash", "high", "low", "terms")
 
@@ -209,7 +210,7 @@ def symbol(number: int, low: int = 2, high: float = math.inf) -> Any:
 
 
 def exact_quotient(dividend: Any, divisor: Any) -> Any:
-    """None unless the division leaves no remainder, whatever the symbols are."""
+    """The quotient of two sizes, or None unless it leaves no remainder for all values of the symbols."""
     if not isinstance(dividend, Size) and not isinstance(divisor, Size):
         return None if dividend % divisor else dividend // divisor
     by, quotient = _terms(divisor), 0
@@ -263,12 +264,12 @@ def least(size: Any) -> int:
 
 
 def most(size: Any) -> int:
-    """Only for symbols with an upper bound."""
+    """The greatest value of a size. Its symbols must have upper bounds."""
     return int(size.high) if isinstance(size, Size) else size
 
 
 def estimate(size: Any) -> int:
-    """A number to base a choice on, where any choice would be right."""
+    """A typical value of a size, for heuristics that affect only speed."""
     if not isinstance(size, Size):
         return size
     if math.isinf(size.high) or math.isinf(size.low):
@@ -277,7 +278,7 @@ def estimate(size: Any) -> int:
 
 
 def evaluator(values: tuple[Any, ...]) -> Callable[[Sequence[int]], tuple[Any, ...]]:
-    """A quick `substitute` for sizes and ints that nest in plain tuples."""
+    """Compiles a fast equivalent of `substitute`, for sizes and ints that are nested in plain tuples."""
     if not (symbols := symbols_in(values)):
         return lambda sizes: values
     names = ", ".join(repr(Symbol(number)) for number in range(max(symbols) + 1))

@@ -57,5 +57,5 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def with_rank(shape: Shape, rank: int) -> Shape:
-    """`shape` behind enough ones to have `rank` axes."""
+    """`shape` with ones prepended, so that it has `rank` axes."""
     return (1,) * (rank - len(shape)) + shape

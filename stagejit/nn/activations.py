@@ -18,7 +18,7 @@ def log_softmax(x: Any, dim: int = -1) -> Tensor:
 
 
 def dropout(x: Any, p: float) -> Any:
-    # The draws don't follow the dtype of `x`, so a cast module gets the same masks.
+    # The draws are float32 whatever the dtype of `x`, so that casting a module doesn't change its masks.
     kept = default_generator.random(x.shape, np.float32).to(x.device) >= p
     return x * (kept.astype(x.dtype) * (1 / (1 - p) if p < 1 else 0.0))
 

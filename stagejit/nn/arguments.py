@@ -12,7 +12,7 @@ from stagejit.random import default_generator
 
 
 def refuse(layer: object, **given: Any) -> None:
-    """Raises for the first of PyTorch's arguments that is set, and that the layer doesn't implement."""
+    """Raises `UnsupportedError` if any of these arguments, which PyTorch has and the layer lacks, is set."""
     for name, is_set in given.items():
         if is_set:
             raise UnsupportedError(f"the argument {name} of {type(layer).__name__} is not supported")

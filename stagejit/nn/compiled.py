@@ -1,4 +1,4 @@
-"""What `sj.compile` makes of a module's class, and the parts that a compiled module is called through."""
+"""Support for `sj.compile` on a module, or on a module's class."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Forward:
 
 
 class FromCompiled:
-    """An attribute of the module's compiled function, unless the module has its own of that name."""
+    """A descriptor that forwards an attribute to the module's compiled function, unless the module has its own."""
 
     def __set_name__(self, _owner: type, name: str) -> None:
         self._name = name
@@ -35,7 +35,7 @@ class FromCompiled:
 
 
 def _will_name_result(cls: type) -> bool:
-    """Whether the class is being decorated, and has a method like `super(Name, self).__init__()`."""
+    """Whether `sj.compile` is decorating the class, and a method refers to it as in `super(Name, self).__init__()`."""
     name = cls.__name__
     for method in vars(cls).values():
         if isinstance(method, FunctionType) and "super" in method.__code__.co_names:
@@ -47,8 +47,10 @@ def _will_name_result(cls: type) -> bool:
 
 
 def compiled_class(cls: Any, compiler: Compiler) -> Any:
-    """A subclass, each of whose instances has a compiled function of its own."""
-    if _will_name_result(cls):  # such a call would recurse in a subclass, and nothing else holds the class yet
+    """Makes a subclass of `cls`, each of whose instances has a compiled function of its own."""
+    # If the name were bound to a subclass, that `super` call would recurse. Nothing else refers to the class yet, so it
+    # is safe to change it in place.
+    if _will_name_result(cls):
         cls._compiler = compiler
         return cls
     namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}

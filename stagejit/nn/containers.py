@@ -30,7 +30,7 @@ class _Ordered(Module):
 
     def append(self, module: Module) -> Self:
         position = len(self)
-        while str(position) in vars(self):  # a slice keeps its members' names
+        while str(position) in vars(self):  # a slice of a container keeps its members' names, so this one may be taken
             position += 1
         self._put(str(position), module)
         return self

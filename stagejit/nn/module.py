@@ -38,7 +38,8 @@ class Module(Stateful, Compilable):
 
     _compiler: ClassVar[Compiler | None] = None
     _compiled_call_: CompiledFunction | None
-    _place_in_parent: tuple[weakref.ref[Module], str] | None  # the first parent, and the name there
+    # The first module that this one was assigned to, and its attribute name there.
+    _place_in_parent: tuple[weakref.ref[Module], str] | None
     _buffer_names: tuple[str, ...]
     _transient_names: tuple[str, ...]
     training: bool
@@ -296,7 +297,10 @@ def _read_by(owner: type) -> frozenset[str]:
 
 
 def _read_by_layer(cls: type) -> set[str]:
-    """The attributes that stagejit's own methods read. Those that the user's methods read are found by search."""
+    """The attributes that stagejit's own methods of `cls` read.
+
+    The search for captured state finds the user's reads.
+    """
     owners = [x for x in cls.__mro__ if x.__module__.startswith(f"{__package__}.")]
     return {name for owner in owners for name in _read_by(owner)} | {"training"}
 

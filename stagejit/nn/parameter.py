@@ -1,4 +1,4 @@
-"""`Parameter`: a mark on an ordinary tensor, so that guards and the tape need to know only one class."""
+"""`Parameter`, which makes an ordinary `Tensor` with a flag set, so that guards and the tape deal with one class."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What array functions do with their arguments before and after the work itself."""
+"""Helpers that convert the arguments of array functions, and that store their results."""
 
 from typing import Any
 
@@ -41,7 +41,7 @@ def array_operand(value: Any) -> Any:
 
 
 def as_tensor(value: Any, beside: Tensor) -> Tensor:
-    """Anything but a tensor is copied to the device of `beside`."""
+    """Converts `value` to a tensor. Anything that isn't one already is copied to the device of `beside`."""
     value = as_array(value)
     return value if isinstance(value, Tensor) else wrap(placed_like(owned(value), read(beside)))
 
@@ -68,7 +68,7 @@ def positions(size: int) -> Any:
 
 
 def positions_along(shape: tuple[int, ...], axis: int) -> Any:
-    """The positions on one axis, which broadcast against `shape`."""
+    """The indices along one axis, reshaped so that they broadcast against `shape`."""
     return positions(shape[axis])[(slice(None),) + (None,) * (len(shape) - axis - 1)]
 
 

@@ -25,12 +25,15 @@ from stagejit.ops.indexing import gather, scatter_add, scatter_max
 from stagejit.ops.movement import inverse, permuted
 from stagejit.ops.shaping import broadcast, reshaped
 
-# From a table, a vector of its rows and one update for each, to the new table.
+# Takes a table, a vector of row indices and one update for each index, and gives the updated table.
 _Combine = Callable[[Any, Any, Any], Any]
 
 
 def value_for(target: Tensor, value: Any, dtype: np.dtype | None = None) -> Any:
-    """`value` as an operand to store in `target`. A scalar goes to its device before it is broadcast."""
+    """Converts `value` to an operand that can be stored in `target`.
+
+    A scalar is moved to the device before it is broadcast.
+    """
     value = as_dtype(weak_operand(as_array(value) if holds_tensor(value) else value), dtype or target.dtype)
     return value if value.shape else placed_like(owned(value), read(target))
 
@@ -57,13 +60,16 @@ def _scattered(old: Any, selection: Selection, value: Any, combine: _Combine) ->
 
 
 def _last_writers(rows: Any, count: int) -> Any:
-    """For each of `count` rows, its last position in `rows`, or -1."""
+    """For each of `count` rows, the position in `rows` of its last occurrence, or -1 if it has none."""
     writers = record(add, operand(positions(rows.shape[0])), 1)
     return record(sub, record(scatter_max, writers, rows, rows=count), 1)
 
 
 def _replaced(table: Any, rows: Any, updates: Any) -> Any:
-    """Where a row is indexed more than once, the last value stays, and only it has a gradient."""
+    """Assigns `updates` to `rows` of `table`.
+
+    If a row is repeated, its last update wins, and only that gets a gradient.
+    """
     last = _last_writers(rows, table.shape[0])
     untouched = reshaped(record, record(less, last, 0), last.shape + (1,) * (len(table.shape) - 1))
     return record(where, untouched, table, record(gather, updates, last))
@@ -84,7 +90,7 @@ def _setitem(x: Tensor, index: Any, value: Any) -> None:
 
 
 def plain(value: Any) -> Any:
-    """What may be written into an ndarray: anything that has no gradient to lose."""
+    """Converts `value` for a write into an ndarray, and raises if that would lose a gradient."""
     if not isinstance(value, Tensor):
         return value
     if GRAD_ENABLED.get() and value.requires_grad:
@@ -97,13 +103,13 @@ def _accumulated(primitive: Primitive, table: Any, rows: Any, updates: Any) -> A
 
 
 def _extreme(is_max: bool, table: Any, rows: Any, updates: Any) -> Any:
-    """As in `max`, ties share the gradient equally."""
+    """Implements `np.maximum.at` and `np.minimum.at`. As in `max`, ties share the gradient equally."""
     size, width = math.prod(table.shape), math.prod(table.shape[1:])
     elements = reshaped(record, operand(positions(size)), (table.shape[0], width))
     parts = elements, record(gather, elements, rows), table, updates
     tensors: Any = [wrap(placed_like(owned(part), table)) for part in parts]
     places, values = np.concatenate(tensors[:2], None), np.concatenate(tensors[2:], None)
-    # Scattering in order leaves the greatest last. A NaN sorts last, and so wins.
+    # The values are scattered in sorted order, so the extreme one is written last. A NaN sorts last, and so wins.
     keys: Any = wrap(stopped(operand(values).data))
     order = np.argsort(keys if is_max else -keys if keys.dtype.kind == "f" else ~keys)
     best = keys[order[wrap(_last_writers(operand(places[order]), size))]]
@@ -172,7 +178,10 @@ def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -
 
 
 def _fill_masked(function: Any, a: Any, mask: Any, values: Any, places: Callable[[Any], Any]) -> None:
-    """`places` gives, from the flat mask, the position in the repeated `values` that each element would take."""
+    """Writes `values`, repeated as often as needed, into `a` where `mask` is true.
+
+    `places` maps the flattened mask to the position in `values` that each element of `a` would take.
+    """
     if not isinstance(a, Tensor):
         return function(a, plain(mask), plain(values))
     mask, values = as_array(mask).astype(bool).reshape(-1), wrap(value_for(a, values)).reshape(-1)

@@ -30,7 +30,10 @@ def _modf(x: Tensor) -> tuple[Any, Any]:
 
 @composed(np.ldexp)
 def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
-    """Three powers of two span the whole range. Only the last can round, since the others stop short of subnormals."""
+    """Multiplies by three powers of two, which together span the whole range of exponents.
+
+    Only the last product can round, since the first two steps stop short of the subnormal numbers.
+    """
     info = np.finfo(x.dtype)
     least, most, short = info.minexp, info.maxexp - 1, info.minexp + info.nmant + 1
 
@@ -66,7 +69,7 @@ def _lcm(x: Tensor, y: Tensor) -> Tensor:
 
 @composed(np.bitwise_count)
 def _bitwise_count(x: Tensor) -> Tensor:
-    """Adds neighbouring fields of 1, 2, 4 and more bits, until one field is left."""
+    """Counts set bits in parallel, by adding neighbouring fields of 1, 2, 4 and more bits until one field is left."""
     counts, width = _magnitude(x), 8 * x.itemsize
     for level in range(width.bit_length() - 1):
         field = 1 << level

@@ -48,7 +48,7 @@ def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np
 
 
 def _slope(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
-    """Along one axis. `spacing` is a step, or the coordinates."""
+    """`np.gradient` along one axis. `spacing` is either a constant step or the coordinates of the samples."""
     if f.shape[axis] <= edge_order:
         raise ValueError("Shape of array too small to calculate a numerical gradient")
     rise = np.diff(f, axis=axis)
@@ -113,7 +113,8 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
     n, m = a.size, v.size
     if mode == "valid":
         return v[::-1] @ sliding_window_view(a, m).T
-    # Cutting the padded products into rows that are one shorter shifts each row by one more.
+    # Row i of the products must be shifted right by i before the rows are summed. Padding the rows, and then reshaping
+    # to rows that are one element shorter, does that.
     products = np.pad(v[:, None] * a, ((0, 0), (0, m)))
     full = products.reshape(-1)[: m * (n + m - 1)].reshape(m, n + m - 1).sum(0, products.dtype)
     return full if mode == "full" else full[(m - 1) // 2 : (m - 1) // 2 + n]

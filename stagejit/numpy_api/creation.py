@@ -21,7 +21,7 @@ from stagejit.ops.shaping import broadcast
 
 
 def _made(value: Any, order: str | None, device: str | None = None) -> Tensor:
-    """A new tensor. One in Fortran order is the transposed view of another."""
+    """Wraps `value` as a new tensor. Fortran order is represented as the transposed view of a tensor in C order."""
     if order not in ("C", "F", "A", "K", None):
         raise ValueError(f"order must be one of 'C', 'F', 'A', or 'K' (got {order!r})")
     value = value if device is None else on_device(owned(value), device)
@@ -50,10 +50,14 @@ def _astype(
 
 
 def _differs(result: Any, source: Any) -> Any:
-    """A plain comparison would round large integers, and casting back would undo a wrap to the other sign."""
+    """Where a cast has changed the value of an element.
+
+    Comparing the two directly would round large integers. Casting back avoids that, but would hide a wrap to the other
+    sign, so the signs are compared as well.
+    """
     with np.errstate(all="ignore"):
         changed = (result.astype(source.dtype) != source) | ((result < 0) != (source < 0))
-    return changed & (result == result)  # a NaN may stay one
+    return changed & (result == result)  # a NaN that stays a NaN is not a change
 
 
 @implements(np.full_like)

@@ -52,7 +52,7 @@ class _Factor(NamedTuple):
 
 
 def _multiplied(x: _Factor, y: _Factor, kept: Collection[int], sizes: dict[int, int]) -> _Factor:
-    """Their product, summed over the labels that aren't kept."""
+    """The product of two factors, summed over the labels that aren't `kept`."""
     x, y = x.summed({*kept, *y.labels}), y.summed({*kept, *x.labels})
     # Following the larger operand's order of axes spares it a copy.
     larger = max(x, y, key=lambda factor: estimate(math.prod(factor.value.shape)))
@@ -79,7 +79,7 @@ def _path(terms: tuple[Labels, ...], output: Labels, shapes: tuple[Shape, ...], 
 
 
 def _without_repeats(shape: Shape, labels: Labels) -> tuple[list[Step], Shape, Labels]:
-    """The steps that take the diagonal wherever a label repeats, and what they leave."""
+    """The view steps that take the diagonal wherever a label repeats, with the resulting shape and labels."""
     steps = []
     while len(set(labels)) < len(labels):
         second = next(axis for axis, label in enumerate(labels) if label in labels[:axis])
@@ -115,7 +115,10 @@ def _factor(x: Any, labels: Labels, sizes: dict[int, int], dtype: np.dtype) -> _
 def contract(
     arrays: Sequence[Any], terms: Sequence[Labels], output: Labels, dtype: Any = None, path: Any = "auto"
 ) -> Tensor:
-    """`path` is a list of the operands to take at each step, or the name of a way to find one."""
+    """Contracts the arrays, two at a time.
+
+    `path` lists the operands to contract at each step, or names one of opt_einsum's strategies for choosing them.
+    """
     dtype = supported(np.result_type(*[x.dtype for x in arrays]) if dtype is None else np.dtype(dtype))
     sizes = _sizes(arrays, terms)
     factors = [_factor(x, labels, sizes, dtype) for x, labels in zip(arrays, terms)]
@@ -142,7 +145,7 @@ def _written(sublist: Any) -> str:
 
 
 def _labels(term: str, rank: int | None, broadcast_rank: int = 0) -> Labels:
-    """`rank` is None for the output, whose ellipsis has `broadcast_rank` axes."""
+    """Parses the subscripts of one term. `rank` is None for the output, whose ellipsis has `broadcast_rank` axes."""
     if not (match := _TERM.fullmatch(term)):
         raise ValueError(f"invalid subscripts {term!r} in einstein sum subscripts string")
     before, dots, after = match.groups()

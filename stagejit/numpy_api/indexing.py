@@ -1,4 +1,4 @@
-"""`t[index]`, and the parts of it that writes by an index share."""
+"""Reading `t[index]`, and the parsing of an index, which assignment uses too."""
 
 import math
 from typing import Any, NamedTuple
@@ -22,20 +22,23 @@ from stagejit.ops.shaping import reshape, reshaped
 
 
 class Selection(NamedTuple):
-    """An index as a view of `shape`, whose axes are then indexed by `arrays`."""
+    """A parsed index: `steps` take a view of `shape`, and then `arrays` index some axes of that view."""
 
     steps: list[Step]
     shape: Shape
     arrays: dict[int, Any]
-    position: int  # of the arrays' common shape in the result
+    position: int  # the axis of the result at which the arrays' broadcast shape goes
 
     @property
     def table_axes(self) -> list[int]:
-        """The order of the view's axes in which the indexed ones come first."""
+        """The permutation of the view's axes that moves those which are indexed by arrays to the front."""
         return [*self.arrays, *(axis for axis in range(len(self.shape)) if axis not in self.arrays)]
 
     def result_axes(self, rank: int) -> list[int]:
-        """The order that puts the axes of gathered rows, whose index has this rank, where NumPy has them."""
+        """The permutation that puts the axes of the gathered rows in NumPy's order.
+
+        `rank` is that of the flat index.
+        """
         others = range(rank, rank + len(self.shape) - len(self.arrays))
         return [*others[: self.position], *range(rank), *others[self.position :]]
 
@@ -87,7 +90,7 @@ def select(shape: Shape, index: Any) -> Selection:
     window: list[Span] = []
     sizes: list[int] = []
     arrays: dict[int, Any] = {}
-    picks: dict[int, int] = {}  # for each integer or array among the items, the axis of the view that it is at
+    picks: dict[int, int] = {}  # maps the position of each integer or array in the index to its axis in the view
     for place, item in enumerate([*items, ...]):
         axis = len(window)
         if item is None:
@@ -119,7 +122,7 @@ def select(shape: Shape, index: Any) -> Selection:
 
 
 def flat_index(selection: Selection) -> Any:
-    """The rows of `table_of` that the arrays select."""
+    """Combines the index arrays into one array of row numbers in the result of `table_of`."""
     arrays = selection.arrays
     if len(arrays) == 1:
         return next(iter(arrays.values()))
@@ -137,14 +140,14 @@ def flat_index(selection: Selection) -> Any:
 
 
 def table_of(x: Any, selection: Selection) -> Any:
-    """`x` with one row for each combination of indices."""
+    """`x` as a table that has one row for each combination of the indices in the arrays."""
     moved, count = permuted(record, follow(record, x, selection.steps), selection.table_axes), len(selection.arrays)
     return reshaped(record, moved, (math.prod(moved.shape[:count]), *moved.shape[count:]))
 
 
 @implements("getitem")
 def getitem(x: Any, index: Any) -> Tensor:
-    """`x` may be an ndarray if the index has an array."""
+    """Computes `x[index]`. If the index holds an array, `x` may be an ndarray."""
     selection = select(shape_of(x), index)
     if selection.arrays:
         rows = flat_index(selection)

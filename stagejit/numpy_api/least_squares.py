@@ -19,7 +19,8 @@ def _whitening(a: Any) -> Any:
     """A matrix `w` for which the columns of `a @ w` are orthonormal, if those of `a` are independent."""
     largest = abs(a).max((-2, -1), keepdims=True)
     w = np.eye(a.shape[-1]) / (largest + (largest == 0))
-    for _ in range(2):  # the products keep only half of the digits, so each pass takes 1e7 off the condition number
+    # Forming `b.T @ b` loses half of the digits, so one pass divides the condition number by only about 1e7.
+    for _ in range(2):
         b = a @ w
         values, vectors = np.linalg.eigh(b.mT @ b)
         w = w @ vectors / np.sqrt(abs(values) + _EPSILON * np.maximum(values[..., -1:], 1))[..., None, :]
@@ -27,7 +28,11 @@ def _whitening(a: Any) -> Any:
 
 
 def _of_tall(a: Any, tolerance: Any, name: str) -> tuple[Any, Any]:
-    """The pseudo-inverse is `w @ pinv(a @ w)` for any fixed `w`, and whitening makes the normal equations safe."""
+    """`_pseudo_inverse` for a matrix with at least as many rows as columns.
+
+    It uses `pinv(a) = w @ pinv(a @ w)`, which holds for any constant invertible `w`. With the whitening matrix for `w`,
+    the normal equations of `a @ w` are well conditioned.
+    """
     w = _whitening(a.detach())
     b = a @ w
     estimates = np.linalg.svdvals((b.mT @ a).detach())
@@ -42,7 +47,7 @@ def _of_tall(a: Any, tolerance: Any, name: str) -> tuple[Any, Any]:
 
 
 def _pseudo_inverse(a: Any, tolerance: Any, name: str) -> tuple[Any, Any]:
-    """In float64, with a square matrix that has the singular values of `a`."""
+    """The pseudo-inverse in float64, and a square matrix that has the same singular values as `a`."""
     a = a.astype(FLOAT64, copy=False)
     if a.size == 0:
         return a.mT.copy(), a[..., :0, :0]
@@ -94,7 +99,7 @@ def _polyfit(
     a: Any = np.vander(x, deg + 1)
     if w is not None:
         a, y = a * as_array(w)[:, None], (y.T * as_array(w)).T
-    scale = np.linalg.norm(a.detach(), axis=0)  # the fit doesn't depend on it, but the cutoff does
+    scale = np.linalg.norm(a.detach(), axis=0)  # scaling the columns affects only the cutoff, and not the fit
     scale = scale + (scale == 0)
     rcond = x.size * float(np.finfo(x.dtype).eps) if rcond is None else rcond
     return (_solved(a / scale, y, rcond, "polyfit")[0].T / scale).T.astype(np.result_type(a.dtype, y.dtype), copy=False)

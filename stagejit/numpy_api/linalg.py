@@ -28,7 +28,8 @@ _SlogdetResult: Any = type(np.linalg.slogdet(np.empty((0, 0))))
 def _check_square(shape: Shape) -> None:
     if len(shape) < 2:
         raise LinAlgError(f"{len(shape)}-dimensional array given. Array must be at least two-dimensional")
-    if operator.index(shape[-2]) != operator.index(shape[-1]):  # derivatives hold identities, so the size is fixed
+    # The derivative rules hold identity matrices as constants, so `operator.index` makes a symbolic size concrete.
+    if operator.index(shape[-2]) != operator.index(shape[-1]):
         raise LinAlgError("Last 2 dimensions of the array must be square")
 
 
@@ -126,7 +127,7 @@ def _multi_dot(arrays: Sequence[Any], *, out: Any = None) -> Tensor:
 
     @cache
     def cheapest(start: int, stop: int) -> tuple[int, int]:
-        """The multiplications that the product of `arrays[start:stop]` takes, and where to split it."""
+        """The fewest multiplications that the product of `arrays[start:stop]` takes, and the split that achieves it."""
         splits = [
             (cheapest(start, at)[0] + cheapest(at, stop)[0] + sizes[start] * sizes[at] * sizes[stop], at)
             for at in range(start + 1, stop)

@@ -17,7 +17,10 @@ _Axes = tuple[int, ...]
 
 
 def power_off_zero(x: Any, exponent: float) -> Any:
-    """Zeros stay zeros, and pass no gradient. Arithmetic does that more cheaply than the masks of `where`."""
+    """`x ** exponent`, except that a zero gives zero and gets no gradient.
+
+    It is written with arithmetic, because `where` would start a cotangent mask, which costs more.
+    """
     is_zero = (x == 0).astype(x.dtype)
     return (x + is_zero) ** exponent * (1 - is_zero)
 
@@ -46,7 +49,10 @@ def _of_vectors(x: Any, order: Any, axes: _Axes) -> Any:
 
 
 def _singular_values(x: Any) -> Any:
-    """Descending. The matrix with `x` off its diagonal has them for eigenvalues, and squares none of them."""
+    """The singular values in descending order, as the eigenvalues of `[[0, x.T], [x, 0]]`.
+
+    Using the eigenvalues of `x @ x.T` would square them, and lose the accuracy of the small ones.
+    """
     rows, columns = map(operator.index, x.shape[-2:])
     below = np.concatenate([x, np.zeros_like(x, shape=(*x.shape[:-1], rows))], axis=-1)
     above = np.zeros_like(x, shape=(*x.shape[:-2], columns, columns + rows))
@@ -55,8 +61,8 @@ def _singular_values(x: Any) -> Any:
 
 
 def _spectral(x: Any, order: Any) -> Any:
-    """Over the last two axes, which it keeps."""
-    if order == 2:  # squaring costs the largest no digits
+    """A matrix norm that is defined by singular values. It reduces the last two axes, and keeps them with size 1."""
+    if order == 2:  # the largest singular value stays accurate when it is squared
         wide = (x if x.shape[-2] <= x.shape[-1] else x.mT).astype(FLOAT64, copy=False)
         largest = np.linalg.eigvalsh(wide @ wide.mT)[..., None, -1:].sum(-1, keepdims=True)
         return power_off_zero(largest, 0.5).astype(x.dtype, copy=False)

@@ -33,7 +33,7 @@ def _product(x: Any, y: Any) -> Any:
     if len(x.shape) == len(y.shape) == 2:
         return record(matmul, x, y)
     columns = y.shape[1:][-1:]
-    if len(y.shape) <= 2:  # every leading axis of x is more rows for the same matrix
+    if len(y.shape) <= 2:  # the leading axes of x are flattened into the rows of one matrix product
         rows = reshaped(record, x, (math.prod(x.shape[:-1]), inner))
         result = record(matmul, rows, reshaped(record, y, (inner, math.prod(columns))))
         return reshaped(record, result, x.shape[:-1] + columns)
@@ -99,7 +99,7 @@ def _kron(a: Any, b: Any) -> Tensor:
 
 
 def _along_core(subscripts: str, x: Any, y: Any, axis_of_y: int = -1) -> Any:
-    """A product that broadcasts its leading axes, but not the one that it sums."""
+    """An `einsum` that broadcasts the leading axes, but requires the summed axis to have one size in both operands."""
     x, y = as_array(x), as_array(y)
     if not x.ndim or y.ndim < -axis_of_y or shape_of(x)[-1] != shape_of(y)[axis_of_y]:
         raise ValueError(f"shapes {x.shape} and {y.shape} have a mismatch in their core dimension")

@@ -23,7 +23,7 @@ _TOTAL_DTYPES = {"b": INT64, "i": INT64, "u": np.dtype(np.uint64)}
 
 
 def _axes(a: Any, axis: Any) -> tuple[int, ...]:
-    if not a.ndim and axis in (0, -1):  # NumPy's reductions let these name the absent axis of a scalar
+    if not a.ndim and axis in (0, -1):  # NumPy's reductions accept axis 0 or -1 for a scalar
         return ()
     return tuple(range(a.ndim)) if axis is None else tuple(sorted(normalize_axis_tuple(axis, a.ndim)))
 
@@ -31,7 +31,8 @@ def _axes(a: Any, axis: Any) -> tuple[int, ...]:
 def _reduce(primitive: Primitive, a: Any, axis: Any, dtype: Any, keepdims: bool) -> Tensor:
     x, axes = converted(operand(a), supported(np.dtype(dtype))), _axes(a, axis)
     if primitive is prod and x.dtype.kind == "f":
-        operator.index(math.prod(x.shape[i] for i in axes))  # its derivative halves these axes, so they are fixed
+        # The derivative of `prod` halves these axes repeatedly, so their sizes must be made concrete.
+        operator.index(math.prod(x.shape[i] for i in axes))
     result = record(primitive, x, axes=axes) if axes else record(copy, x)
     if keepdims:
         result = reshaped(record, result, tuple(1 if i in axes else size for i, size in enumerate(x.shape)))
@@ -137,7 +138,7 @@ def count_of(a: Any, axis: Any, keepdims: bool = False, where: Any = True) -> An
 
 
 def divided(total: Any, count: Any) -> Any:
-    """In the dtype of `total`."""
+    """`total / count`, in the dtype of `total`."""
     if not isinstance(count, int | float) and total.dtype.kind == "f":
         count = count.astype(total.dtype)
     return (total / count).astype(total.dtype, copy=False)

@@ -12,7 +12,10 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def implements(*keys: Any) -> Callable[[_Function], _Function]:
-    """An argument that the implementation doesn't list is refused by name."""
+    """Registers the decorated function as the implementation of the NumPy functions `keys` for tensors.
+
+    A call with an argument that the implementation doesn't take raises `UnsupportedError`, which names the argument.
+    """
 
     def register(function: _Function) -> _Function:
         @wraps(function)
@@ -37,7 +40,7 @@ def _check_arguments(function: Callable[..., Any], name: str, args: Any, kwargs:
 
 
 def require_default(name: str, **arguments: tuple[Any, ...]) -> None:
-    """Each argument is given as its value, followed by the values that are supported."""
+    """Raises for an unsupported value of an argument. Each keyword is the tuple `(given, *supported values)`."""
     for argument, (value, *allowed) in arguments.items():
         if not any(value is each or (isinstance(value, str) and value == each) for each in allowed):
             raise UnsupportedError(f"this value of the argument {argument} of {name} is not supported")

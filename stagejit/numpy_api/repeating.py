@@ -82,7 +82,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Tensor:
 
 
 def _pairs(values: Any, rank: int) -> list[tuple[Any, Any]]:
-    """What goes before and after each axis."""
+    """Broadcasts an argument of `np.pad` to one `(before, after)` pair for each axis."""
     table = np.broadcast_to(values, (rank, 2))
     return [(table[axis, 0], table[axis, 1]) for axis in range(rank)]
 
@@ -152,7 +152,11 @@ def _pad(
 
 
 def _window_steps(shape: Shape, axis: int, width: int) -> tuple[list[Step], Shape]:
-    """Copies of an axis, laid end to end and cut into rows that are one longer, each start one further on."""
+    """The view steps that make sliding windows along one axis, and the resulting shape.
+
+    They lay copies of the axis end to end, and cut that into rows which are one element longer than the axis. Each row
+    then starts one element further on than the row before.
+    """
     before, size, after = shape[:axis], shape[axis], shape[axis + 1 :]
     if width > size:
         raise ValueError("window shape cannot be larger than input array shape")

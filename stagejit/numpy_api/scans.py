@@ -17,7 +17,7 @@ from stagejit.ops.sequences import cumprod, cumsum
 
 
 def along_axis(primitive: Primitive, x: Any, axis: int) -> Tensor:
-    """Applies a primitive that works on the last axis to another."""
+    """Applies along `axis` a primitive that works on the last axis."""
     axes = list(range(len(x.shape)))
     if axis == axes[-1]:
         return wrap(record(primitive, x))
@@ -31,7 +31,8 @@ def _define(primitive: Primitive, ufunc: np.ufunc, function: Any, array_api_func
         a, axis = with_axis(a, axis)
         x = converted(operand(a), supported(ufunc.accumulate(np.empty(0, a.dtype), dtype=dtype).dtype))
         if primitive is cumprod and x.dtype.kind == "f":
-            operator.index(x.shape[axis])  # its derivative takes steps of doubling reach, so the length is fixed
+            # The derivative of `cumprod` is an unrolled doubling scan, so the length must be made concrete.
+            operator.index(x.shape[axis])
         return stored(along_axis(primitive, x, axis), out)
 
     @implements(array_api_function)

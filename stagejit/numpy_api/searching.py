@@ -43,7 +43,7 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
 
 
 def _periodic(xp: Any, fp: Any, period: Any) -> tuple[Any, Any]:
-    """One period in order, with a point of each neighbouring period."""
+    """Sorts the samples within one period, and extends them by one point of the neighbouring period at each end."""
     order = np.argsort(xp % period)
     xp, fp = (xp % period)[order], fp[order]
     return np.concatenate([xp[-1:] - period, xp, xp[:1] + period]), np.concatenate([fp[-1:], fp, fp[:1]])
@@ -51,7 +51,7 @@ def _periodic(xp: Any, fp: Any, period: Any) -> tuple[Any, Any]:
 
 @implements(np.interp)
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Any:
-    """At a knot, the derivatives are those of the segment that starts there or, at the last, that ends there."""
+    """At a knot, the derivatives are those of the segment to its right. The last knot uses the segment to its left."""
     beside = next(each for each in (x, xp, fp) if isinstance(each, Tensor))
     x, xp, fp = (as_tensor(each, beside).astype(FLOAT64, copy=False) for each in (x, xp, fp))
     if xp.ndim != 1 or fp.ndim != 1:

@@ -28,7 +28,7 @@ def view(x: Tensor, steps: Sequence[Step]) -> Tensor:
 
 
 def read_only(shape: Shape) -> Step:
-    """A step that moves nothing, and through which no write passes."""
+    """A view step that keeps the shape, and makes the view read-only, as any broadcast does."""
     return Step(shaping.broadcast, {"shape": shape}, shape)
 
 
@@ -37,7 +37,7 @@ def span_of(selection: slice, size: int) -> Span:
     if not any(isinstance(x, Size) for x in (start, stop, size)):
         taken = range(*selection.indices(size))
         return Span(taken.start, len(taken), taken.step if len(taken) > 1 else 1) if taken else Span(0, 0)
-    # The same rules, in comparisons that a trace can guard.
+    # For symbolic sizes or bounds, Python's slicing rules are written out as comparisons that a trace can guard.
     step = 1 if selection.step is None else operator.index(selection.step)
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
@@ -168,7 +168,7 @@ def _broadcast_arrays(*args: Any) -> tuple[Any, ...]:
 
 
 def _at_least(*indices: Any) -> Callable[..., Any]:
-    """`indices` holds, for each rank that is too low, the index that adds the missing axes."""
+    """Makes `np.atleast_1d` or one of its kin. `indices[rank]` is the index that adds the axes missing at that rank."""
 
     def widened(*arys: Any) -> Any:
         results = tuple(x[indices[x.ndim]] if x.ndim < len(indices) else x for x in map(as_array, arys))

@@ -16,7 +16,7 @@ from stagejit.numpy_api.scans import along_axis
 from stagejit.numpy_api.taking import with_axis
 from stagejit.ops import sequences
 
-# By method, where a quantile is read, from its fractional position among the sorted elements.
+# For each method, maps a quantile's fractional position among the sorted elements to the position that is read.
 _POSITIONS: dict[str, Callable[[Any], Any]] = {
     "linear": lambda at: at,
     "midpoint": lambda at: (np.floor(at) + np.ceil(at)) / 2,
@@ -35,7 +35,7 @@ def _argsort(
     if kind is not None and descending is not None:
         raise ValueError("`kind` and `descending` can't be given at the same time. Use only one of them.")
     a, axis = with_axis(a, axis)
-    if descending:  # reversing the keys, unlike the result, keeps ties in order and NaN last
+    if descending:  # negating the keys keeps ties in order and NaN last, which reversing the result would not
         a = -a.detach() if a.dtype.kind == "f" else ~a
     return along_axis(sequences.argsort, operand(a), axis)
 
@@ -49,7 +49,7 @@ def _sort(
 
 
 def _partition_by(sort: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A sorted array is partitioned at every position."""
+    """Implements a partition by a full sort, since a sorted array is partitioned at every position."""
 
     def partition(a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None) -> Tensor:
         a, axis = with_axis(a, axis)
@@ -64,7 +64,7 @@ implements(np.argpartition)(_partition_by(_argsort))
 
 
 def _sorted_over(a: Any, axis: Any, keepdims: bool) -> Any:
-    """The elements along the given axes, in order along a new last one."""
+    """Merges the given axes into one last axis, and sorts along it."""
     axes = tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
     kept = [1 if each in axes else size for each, size in enumerate(a.shape) if keepdims or each not in axes]
     moved = np.moveaxis(a, axes, range(-len(axes), 0))
@@ -77,7 +77,7 @@ def _unless_nan(statistic: Any, largest: Any) -> Any:
 
 @implements(np.median)
 def _median(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False) -> Any:
-    """`overwrite_input` only permits something, so there is nothing to do for it."""
+    """`overwrite_input` is ignored, since it allows the input to be overwritten but doesn't require it."""
     rows = _sorted_over(a, axis, keepdims)
     count = rows.shape[-1]
     middle = rows[..., (count - 1) // 2 : count // 2 + 1].mean(-1)

@@ -17,7 +17,7 @@ from stagejit.ops import gamma, transcendental
 
 @cache
 def float_dtype(ufunc: np.ufunc, *given: Any) -> np.dtype:
-    """SciPy's ufuncs can't be asked for their dtypes, so a sample tells."""
+    """The result dtype of one of SciPy's ufuncs, found by calling it on a sample, in place of `resolve_dtypes`."""
     return ufunc(*[each(1) if isinstance(each, type) else np.ones(1, each) for each in given]).dtype
 
 
@@ -33,14 +33,17 @@ def _composed(ufunc: np.ufunc, function: Callable[..., Any]) -> None:
     def call(*inputs: Any) -> Tensor:
         values = [weak_operand(x) for x in inputs]
         dtype = float_dtype(ufunc, *map(given_dtype, values))
-        with errstate(all="ignore"):  # SciPy's own are silent
+        with errstate(all="ignore"):  # SciPy's ufuncs give no floating-point warnings
             return function(*tensors_of([as_dtype(x, dtype) for x in values]))
 
     IMPLEMENTATIONS[ufunc] = call
 
 
 def _times_logarithm(logarithm: np.ufunc, pole: float, x: Tensor, y: Tensor) -> Any:
-    """0 where `x` is. `y` is replaced only where its logarithm isn't finite, which leaves the slope by `x`."""
+    """`x * logarithm(y)`, which is 0 where `x` is 0.
+
+    `y` is replaced there only if its logarithm isn't finite, so that the derivative by `x` stays right elsewhere.
+    """
     return x * logarithm(where((x == 0) & ((y <= pole) | (y == np.inf)), pole + 1, y))
 
 

@@ -17,7 +17,10 @@ from stagejit.numpy_api.ufuncs import with_cusp
 
 
 def _root(variance: Any, deviations: Any) -> Any:
-    """As in PyTorch, constant data has a gradient of zero, so that `x / (x.std() + eps)` has a finite one."""
+    """The standard deviation from the variance.
+
+    As in PyTorch, its gradient is zero for constant data, so that the gradient of `x / (x.std() + eps)` is finite.
+    """
     root = power_off_zero(variance, 0.5).astype(variance.dtype, copy=False)
     return with_cusp(root, deviations.astype(root.dtype, copy=False))
 
@@ -188,5 +191,5 @@ def _corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) 
         return covariance / covariance
     deviation = np.sqrt(np.diagonal(covariance))
     correlation = covariance / deviation[:, None] / deviation
-    # Only rounding goes beyond 1, so the gradient passes through the correction.
+    # A correlation exceeds 1 only by rounding, so the clipping is hidden from the gradient.
     return correlation + (np.clip(correlation, -1, 1) - correlation).detach()

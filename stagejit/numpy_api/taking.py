@@ -127,7 +127,7 @@ def _unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    """The gradient goes to the first of equal elements. `sorted=False` only permits another order."""
+    """The gradient goes to the first of equal elements. `sorted=False` is ignored, since it allows any order."""
     _, *found = np.unique(known(ar), True, True, True, axis, equal_nan=equal_nan)
     wanted = compress(found, (return_index, return_inverse, return_counts))
     values, extras = take(ar, found[0], axis), [as_tensor(x, ar) for x in wanted]
@@ -135,7 +135,7 @@ def _unique(
 
 
 def _truth(a: Any) -> np.ndarray:
-    """Only which elements are zero is guarded, not their values."""
+    """`a != 0` as an ndarray. A trace then guards only which elements are zero, and not their values."""
     return known(as_array(a).astype(bool, copy=False))
 
 

@@ -38,7 +38,7 @@ IMPLEMENTATIONS["ufunc"] = _call
 
 
 def _loop(ufunc: np.ufunc, values: list[Any], outs: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
-    """The dtypes that the operands are converted to. NumPy itself judges the options, on empty arrays."""
+    """The dtypes that the operands are converted to. A call on empty arrays lets NumPy validate the options."""
     given = [given_dtype(x) for x in values]
     samples = [current(x) if isinstance(kind, type) else np.empty(0, kind) for x, kind in zip(values, given)]
     with errstate(all="ignore"):
@@ -46,7 +46,8 @@ def _loop(ufunc: np.ufunc, values: list[Any], outs: tuple[Any, ...], options: di
     if options["dtype"] is None:
         return ()
     signature = (None,) * ufunc.nin + (np.dtype(options["dtype"]),) * ufunc.nout
-    if getattr(np, ufunc.__name__, None) is not ufunc:  # SciPy's have one dtype throughout, and can't be asked
+    # SciPy's ufuncs use one dtype for all of their operands, so `resolve_dtypes` isn't asked.
+    if getattr(np, ufunc.__name__, None) is not ufunc:
         return signature[-1:] * ufunc.nin
     return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature, casting="unsafe")[: ufunc.nin]
 
@@ -81,7 +82,7 @@ def _elementwise(
 
 
 def _masked(ufunc: np.ufunc, inputs: list[Any], mask: Any) -> Any:
-    """The elements left out get harmless operands, so that they raise nothing and put no NaN in a gradient."""
+    """Applies `ufunc` with ones in place of the elements outside `mask`, which then cause no error or NaN gradient."""
     if operand(mask).dtype != BOOL:
         raise TypeError(f"the argument where of {ufunc.__name__} must be boolean")
     with errstate(all="ignore"):
@@ -108,7 +109,7 @@ def _log2_sum_exp2(a: Tensor, axis: Any, keepdims: bool) -> Any:
 
 
 def _by_halving(ufunc: np.ufunc, a: Any, axis: Any, keepdims: bool) -> Any:
-    """For a ufunc that may take its operands in any order."""
+    """Implements `ufunc.reduce` as a tree of pairwise calls, for a ufunc that is associative and commutative."""
     axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
     kept = [i for i in range(a.ndim) if i not in axes]
     shape, count = [a.shape[i] for i in kept], operator.index(math.prod(a.shape[i] for i in axes))

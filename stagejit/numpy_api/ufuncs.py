@@ -33,7 +33,7 @@ def _weak_kind(value: Any) -> type | None:
 
 
 def weak_operand(value: Any) -> Any:
-    """Like `operand`, but a Python number stays one, and so takes the other side's precision."""
+    """Like `operand`, but a Python number stays one. It is *weak*, in that it takes the other operand's precision."""
     kind = type(value)
     if kind is Tensor:
         return read_in_mode(value)
@@ -52,7 +52,7 @@ def promoted(values: Sequence[Any]) -> list[Any]:
 
 @cache
 def loop_dtypes(ufunc: np.ufunc, *given: Any) -> tuple[np.dtype, ...]:
-    """What `ufunc` converts operands of these dtypes, or these types of Python number, to."""
+    """The dtypes to which `ufunc` converts its operands. Each of `given` is a dtype, or the type of a Python number."""
     dtypes = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))[: ufunc.nin]
     if not DTYPES.issuperset(dtypes):
         names = " and ".join(np.dtype(each).name for each in given)
@@ -61,7 +61,7 @@ def loop_dtypes(ufunc: np.ufunc, *given: Any) -> tuple[np.dtype, ...]:
 
 
 def given_dtype(value: Any) -> Any:
-    """Of a weak operand, as `loop_dtypes` takes it."""
+    """The dtype of a weak operand, or its type if it is a Python number, as `loop_dtypes` expects."""
     return _weak_kind(value) or value.dtype
 
 
@@ -98,7 +98,7 @@ def composed(ufunc: np.ufunc) -> Callable[[Callable[..., Any]], Callable[..., An
 
 
 def tensors_of(values: Sequence[Any]) -> list[Any]:
-    """Weak operands as tensors and Python numbers. A bare ndarray joins the others on their device."""
+    """Converts weak operands to tensors, apart from Python numbers. An ndarray is moved to the device of the others."""
     like = max((x for x in values if type(x) is Var), key=lambda x: device_name(x) != HOST, default=None)
     placed = [placed_like(owned(x), like) if like and type(x) is np.ndarray and x.shape else x for x in values]
     return [x if _weak_kind(x) else wrap(x) for x in placed]
@@ -114,7 +114,7 @@ def applied(primitive: Primitive, *tensors: Any, **attrs: Any) -> Any:
 
 
 def with_cusp(length: Tensor, *sides: Any) -> Tensor:
-    """A `length` that is 0 where all of its `sides` are, with the derivatives that `cusp` gives it there."""
+    """Gives a norm-like `length` the derivatives that `ops/cusp.py` defines where all of its `sides` are 0."""
     value = operand(length)
     if not value.edge or (type(value.data) is np.ndarray and value.data.all()):
         return length
@@ -173,7 +173,7 @@ def is_beyond(number: Any, other: Any) -> bool:
 
 
 def _compare_mixed_signs(primitive: Primitive, x: Any, y: Any) -> Any:
-    """No dtype holds both uint64 and a signed integer, but a negative side is the lesser whatever the other is."""
+    """Compares uint64 with a signed integer. No dtype holds both, but a negative value is less than any uint64."""
     signed, if_negative = (x, primitive.evaluate(-1, 0)) if x.dtype.kind == "i" else (y, primitive.evaluate(0, -1))
     unsigned = record(primitive, converted(x, _UINT64), converted(y, _UINT64))
     return record(ops.where, record(ops.less, signed, 0), np.array(if_negative), unsigned)
@@ -201,7 +201,7 @@ IMPLEMENTATIONS[np.greater_equal] = partial(_compare, ops.less_equal, True)
 
 @implements(np.power)
 def _power(x: Any, y: Any) -> Tensor:
-    if type(y) is Dynamic and isinstance(y, int):  # a whole exponent changes the graph
+    if type(y) is Dynamic and isinstance(y, int):  # the graph depends on an integer exponent's value
         y = y.fixed()
     x, y = weak_operand(x), weak_operand(y)
     dtype = _common(np.power, x, y)
@@ -231,5 +231,5 @@ def _reciprocal(x: Tensor) -> Tensor:
     if x.dtype.kind == "f":
         return 1 / x
     with errstate(all="ignore"):
-        of_zero = np.reciprocal(np.zeros((), x.dtype))  # an infinity, converted as this processor does
+        of_zero = np.reciprocal(np.zeros((), x.dtype))  # an infinity cast to an integer, which varies by processor
     return where(x == 0, of_zero, where(abs(x) == 1, x, 0))

@@ -36,7 +36,7 @@ class Ty(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """This type's part in the name of an overloaded intrinsic."""
+        """The suffix that stands for this type in the name of an overloaded intrinsic."""
         scalar = f"{'f' if self.kind == 'f' else 'i'}{self.bits}"
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
@@ -148,11 +148,11 @@ class Reg:
         return self.fn.emit(typed.ty, f"select {self}, {typed.like(chosen)}, {typed.like(other)}")
 
     def min(self, other: Operand) -> Reg:
-        """One instruction on x86: `other` wins when either is NaN."""
+        """The minimum, or `other` if either is NaN. That definition takes one instruction on x86."""
         return (self < other).select(self, other)
 
     def max(self, other: Operand) -> Reg:
-        """One instruction on x86: `other` wins when either is NaN."""
+        """The maximum, or `other` if either is NaN. That definition takes one instruction on x86."""
         return (self > other).select(self, other)
 
     def intrinsic(self, name: str, *others: Operand) -> Reg:
@@ -215,7 +215,10 @@ class Reg:
         return self if self.ty.lanes == 1 else self.fn.call(f"llvm.vector.reduce.or.{self.ty.suffix}", BOOL, self)
 
     def opaque(self) -> Reg:
-        """The same integer or pointer, hidden from LLVM's slow search for other ways to form addresses from it."""
+        """The same integer or pointer behind an optimisation barrier.
+
+        The barrier stops LLVM's slow search for other ways to form addresses from it.
+        """
         return self.fn.emit(self.ty, f'call {self.ty} asm "", "=r,0"({self}) nounwind memory(none)')
 
     def offset(self, count: int | Reg, itemsize: int = 1) -> Reg:
@@ -243,7 +246,7 @@ Operand = Reg | float
 
 
 class Variable:
-    """A mutable value in a register. One that is made inside a `when` ends with it."""
+    """A mutable value in a register. One that is created inside a `when` block is valid only in that block."""
 
     def __init__(self, initial: Reg) -> None:
         self._fn, self.ty = initial.fn, initial.ty
@@ -321,7 +324,10 @@ class Function:
         return self.integer(0)
 
     def _branch(self, destinations: str, following: str) -> str:
-        """Ends the current block, and gives its name. The `following` one starts."""
+        """Ends the current block with a branch, and starts the block `following`.
+
+        Gives the name of the one that ended.
+        """
         self._lines += [f"  br {destinations}", f"{following}:"]
         ended, self._block = self._block, following
         return ended
@@ -387,8 +393,8 @@ def module_source(functions: Mapping[str, Function]) -> str:
     declarations = {line: None for function in functions.values() for line in function.declarations.values()}
     # Without the width, LLVM splits 512-bit vectors on processors that prefer 256.
     attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'
-    # The linker must reserve an object's memory at once, but forgets the table through which x86 code calls the
-    # C library. One writable byte makes it reserve a page, which has room for that table.
+    # The linker reserves all of an object's memory at once, but leaves out the table through which x86 code calls the C
+    # library. One writable byte makes it reserve a further page, which has room for that table.
     writable = "@writable = global i8 1"
     definitions = [function.definition(name) for name, function in functions.items()]
     return "\n".join([*definitions, *declarations, attributes, writable])

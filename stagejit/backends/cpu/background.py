@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 _T = TypeVar("_T")
 
 _POLL_SECONDS = 0.05  # on Windows, a signal doesn't end a wait for a lock
-_GRACE_SECONDS = 0.2  # for cancelled work to stop, so that the next call has the cores to itself
+_GRACE_SECONDS = 0.2  # how long to wait for cancelled work, so that it doesn't slow the next call
 _EXIT_POLLS, _EXIT_POLL_SECONDS = 1000, 2e-5
 
 
@@ -31,7 +31,7 @@ class _Call(Generic[_T]):
         self.errors: list[BaseException] = []
 
     def start(self) -> bool:
-        """Unlike `threading.Thread.start`, this is one step, which an interrupt can't leave half done."""
+        """Starts the thread, and gives whether that worked. Unlike `threading.Thread.start`, Ctrl-C can't split it."""
         try:
             _thread.start_new_thread(self._run, ())
         except RuntimeError:  # the system has no thread to spare, or Python is shutting down
@@ -55,7 +55,7 @@ class _Call(Generic[_T]):
     def join(self) -> None:
         while not self.ends_within(_POLL_SECONDS):
             pass
-        # Python warns at a fork if Linux lists another thread, as it does for a moment longer.
+        # Wait until Linux stops listing the thread. Otherwise a fork just after this call would make Python warn.
         for _ in range(_EXIT_POLLS):
             if not os.path.exists(f"/proc/self/task/{self.thread_id}"):
                 break
@@ -66,7 +66,7 @@ _running: set[_Call[Any]] = set()
 
 
 def interruptibly(work: Callable[[], _T], cancel: Callable[[], Any] | None = None) -> _T:
-    """Gives `work()`. If a signal's handler raises meanwhile, `cancel` asks the work to stop early."""
+    """Runs `work()` so that Ctrl-C can end the wait. If a signal's handler raises, `cancel` asks the work to stop."""
     if threading.get_ident() != threading.main_thread().ident:
         return work()
     call = _Call(work)
@@ -86,7 +86,10 @@ def interruptibly(work: Callable[[], _T], cancel: Callable[[], Any] | None = Non
 
 @atexit.register
 def _wait_for_abandoned_calls() -> None:
-    """A normal exit unloads LAPACK and LLVM, under any call still in them. An exit by Ctrl-C unloads nothing."""
+    """Waits for interrupted calls that are still running, since a normal exit would unload LAPACK and LLVM under them.
+
+    An exit by Ctrl-C unloads nothing, and so need not wait.
+    """
     if getattr(sys, "last_type", None) is not KeyboardInterrupt or hasattr(sys, "ps1"):
         while _running:
             time.sleep(_POLL_SECONDS)

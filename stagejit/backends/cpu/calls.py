@@ -12,18 +12,21 @@ class Spec(Protocol):
     def __hash__(self) -> int: ...
 
     def render(self) -> Function:
-        """A function of two tables of words, dynamic and static, that returns 0 unless it fails."""
+        """Generates the kernel.
+
+        It takes two tables of words, its dynamic and static arguments, and returns 0 on success.
+        """
 
 
 class Extent(NamedTuple):
-    """`fixed`, plus multiples of the tile's row count and of its first row."""
+    """A loop's extent within a tile: `fixed + per_row * (the tile's rows) + per_start * (the tile's first row)`."""
 
     fixed: int
     per_row: int = 0
     per_start: int = 0
 
     def least(self, tile: "TileSizes") -> int:
-        """No launch is empty, even where the bounds of a product of its sizes are too loose to show that."""
+        """A lower bound of the extent. It is at least 1, since no launch is empty, whatever the sizes' bounds allow."""
         return max(1, least(self.fixed + self.per_row * tile.least))
 
     def usual(self, tile: "TileSizes") -> int:
@@ -34,14 +37,14 @@ class Extent(NamedTuple):
 
 
 class TileSizes(NamedTuple):
-    """The fewest and the usual rows of a tile."""
+    """The number of rows in the smallest tile, and in a typical one."""
 
     least: int = 1
     usual: int = 1
 
 
 class Call(NamedTuple):
-    """Its dynamic arguments are the launch's operands and then `extents`."""
+    """A kernel's spec and arguments. The dynamic arguments are the launch's operands, followed by `extents`."""
 
     spec: Spec
     extents: tuple[Extent, ...]

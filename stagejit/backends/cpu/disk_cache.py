@@ -19,7 +19,7 @@ _writes = 0
 
 
 def _directory() -> Path | None:
-    """The cache's folder, unless someone else could plant machine code in it."""
+    """The cache's folder, or None if it is unusable or another user could put machine code in it."""
     try:
         base = os.environ.get("STAGEJIT_CACHE_DIR")
         if not base:

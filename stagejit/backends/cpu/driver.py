@@ -23,7 +23,7 @@ from stagejit.backends.cpu.background import interruptibly
 from stagejit.memory import HUGE_BYTES, take
 
 PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromLongLong")
-NOT_CONTIGUOUS = 2  # a status; a kernel that fails gives 1
+NOT_CONTIGUOUS = 2  # the status for an input that isn't contiguous; a kernel that fails returns 1
 PROGRAM_HEADER, TASK_HEADER, STEP_HEADER = 9, 6, 4
 CANCELLED = 8  # once another thread sets this word of the program, no further step starts
 MOST_DYNAMIC_ARGUMENTS = 256
@@ -72,7 +72,7 @@ def _run_step(step: Reg, arrays: Reg, dynamic: Reg, start: Reg, count: Reg, part
 
 
 def part_function() -> Function:
-    """Runs one thread's share of a task, which depends on nothing but the part's number."""
+    """Generates the function that runs one part of a task. Which rows that is depends only on the part's number."""
     fn = Function(PTR, PTR, I64)
     task, arrays, part = fn.parameters
     rows, tile, least, parts = (task.word(index) for index in range(2, 6))
@@ -98,7 +98,7 @@ def part_function() -> Function:
 
 
 def program_function() -> Function:
-    """A built-in function of the table, the scratch arena, the constants, the inputs and the outputs."""
+    """Generates the entry point, a CPython built-in that takes the table, arena, constants, inputs and outputs."""
     fn = Function(PTR, PTR)
     _, holder = fn.parameters
     program = holder.offset(_TUPLE_ITEMS).load(PTR).offset(_ARRAY_DATA).load(PTR)
@@ -148,10 +148,10 @@ def interpreter(referents: object) -> Callable[..., int]:
 
 
 def cancellable(run: Callable[..., int], arena_bytes: int) -> Callable[..., int]:
-    """The same interpreter, for a program that runs long enough for someone to press Ctrl-C."""
+    """Wraps the interpreter `run` so that Ctrl-C can cancel it. This is for programs that run for long."""
 
     def run_in_background(table: np.ndarray, arena: np.ndarray, *arrays: np.ndarray) -> int:
-        # A step may go on after Ctrl-C, so the call shares neither its flag nor its thread's arena with later ones.
+        # A step may go on running after Ctrl-C, so this call gets a cancellation flag and an arena of its own.
         table, arena = table.copy(), arena if arena_bytes > HUGE_BYTES else take(HUGE_BYTES)
         return interruptibly(lambda: run(table, arena, *arrays), cancel=lambda: table.put(CANCELLED, 1))
 

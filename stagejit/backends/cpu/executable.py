@@ -35,7 +35,10 @@ _ARENA = ThreadArena(_OWN_ARENA_BYTES)
 
 
 def _allocator(types: Sequence[Type], results: int) -> Callable[[tuple[int, ...]], Sequence[np.ndarray]]:
-    """Runs no Python code for each small array or saved value: large saved values share one block."""
+    """Makes the function that allocates a stage's outputs.
+
+    To keep a call cheap, it runs no Python code for each small array, and puts all large saved values in one block.
+    """
     room = [most(type.nbytes) for type in types]
     small = [index for index, nbytes in enumerate(room) if nbytes < SMALL_BYTES]
     large = [index for index, nbytes in enumerate(room) if nbytes >= SMALL_BYTES]
@@ -43,7 +46,7 @@ def _allocator(types: Sequence[Type], results: int) -> Callable[[tuple[int, ...]
     dtypes, large_dtypes = ([types[index].dtype for index in each] for each in (small, large))
     if not large:
         fixed = [type.shape for type in types]
-        if len(types) == 1:  # the cheapest calls, for which `map` costs more than it saves
+        if len(types) == 1:  # for a single output, `map` would cost more than it saves
             return lambda sizes: (np.empty((shapes(sizes) if sizes else fixed)[0], dtypes[0]),)
         return lambda sizes: (*map(np.empty, shapes(sizes) if sizes else fixed, dtypes),)
     own = [room[index] for index in large if index < results]
@@ -62,7 +65,7 @@ def _allocator(types: Sequence[Type], results: int) -> Callable[[tuple[int, ...]
 
 
 class CpuExecutable:
-    """The symbols of its graph, if it has any, are bounded."""
+    """A stage compiled for the CPU. Any symbols in its graph must have upper bounds."""
 
     def __init__(self, graph: Graph, results: int, fuse: bool) -> None:
         self.graph, self._results, self._fuse = graph, results, fuse
@@ -79,7 +82,7 @@ class CpuExecutable:
         return self.program
 
     def run(self, *arrays: Any, sizes: tuple[int, ...] = (), program: Program | None = None) -> Sequence[np.ndarray]:
-        """`program` stands in for the usual one, to profile it."""
+        """Runs the stage. The profiler passes an instrumented `program` in place of the usual one."""
         if program is None:
             for position in self._large:
                 if _repeats(arrays[position]):
@@ -98,7 +101,8 @@ class CpuExecutable:
                 dense = [x if x.flags.c_contiguous else _contiguous(x) for x in arrays]
                 status = program.interpreter(table, arena, program.constants, *dense, *outputs)
             if status:
-                evaluate_graph(self.graph, arrays, sizes)  # which raises NumPy's own error, naming the value at fault
+                # This raises NumPy's own error, which names the value at fault.
+                evaluate_graph(self.graph, arrays, sizes)
                 if any(isinstance(launch, Routine) and is_serial(launch) for launch in self.launches):
                     raise np.linalg.LinAlgError("Matrix is singular or not positive definite, to within rounding")
                 raise IndexError("an index is out of bounds")
@@ -112,7 +116,7 @@ class CpuExecutable:
         return self._variant(axes).run(*sources, sizes=sizes)
 
     def _variant(self, repeated: tuple[tuple[bool, ...], ...]) -> CpuExecutable:
-        """For inputs that are broadcast along these axes, as the cotangent of a sum is."""
+        """The executable specialised for inputs that are broadcast along these axes, as the cotangent of a sum is."""
         if repeated not in self._for_repeats:
             builder, inputs = GraphBuilder(self.graph.stage), []
             for value, axes in zip(self.graph.inputs, repeated):
@@ -133,7 +137,7 @@ class CpuExecutable:
 
 
 def _repeats(array: np.ndarray) -> tuple[bool, ...]:
-    """Along which axes, or nothing if along none."""
+    """One flag for each axis, which says whether `array` is broadcast along it, or () if it is along none."""
     if 0 not in array.strides:
         return ()
     axes = tuple([stride == 0 and size > 1 for size, stride in zip(array.shape, array.strides)])

@@ -27,8 +27,8 @@ _NAME = re.compile(rb"stagejit_[0-9a-f]{64}")
 _HEADROOM_BYTES, _HEADROOM_PER_CHARACTER, _HEADROOM_MAPPINGS = 16 << 20, 64, 8
 
 _lock = Lock()
-_libraries: WeakValueDictionary[str, Library] = WeakValueDictionary()  # by the key of a function
-_batches: WeakValueDictionary[str, Library] = WeakValueDictionary()  # the same, by the key of the whole object
+_libraries: WeakValueDictionary[str, Library] = WeakValueDictionary()  # loaded code, by a function's key
+_batches: WeakValueDictionary[str, Library] = WeakValueDictionary()  # loaded code, by a whole batch's key
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -46,13 +46,16 @@ _machine = cache(new_machine)
 
 
 def forever(value: _T) -> _T:
-    """Never freed, since a worker may still be spinning in generated code at exit."""
+    """Keeps `value` from ever being freed, since a worker may still be spinning in generated code at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
 
 def _prepare(source: str, target: Target) -> llvm.ModuleRef:
-    """Kernels arrive vectorised, hoisted and in SSA form, so they need no pass."""
+    """Parses and verifies a module.
+
+    It runs no LLVM pass, since kernels are generated vectorised, hoisted and in SSA.
+    """
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(_machine(target).target_data)
     module.verify()
@@ -75,7 +78,7 @@ def _digest(text: str) -> str:
 
 
 def _check_headroom(characters: int) -> None:
-    """LLVM aborts the process when it runs out of memory or of mappings, so ask the system for some of each first."""
+    """Raises `MemoryError` if memory or mappings are short, since LLVM would abort the process on running out."""
     nbytes = _HEADROOM_BYTES + _HEADROOM_PER_CHARACTER * characters
     try:
         trial = [mmap.mmap(-1, nbytes // _HEADROOM_MAPPINGS) for _ in range(_HEADROOM_MAPPINGS)]
@@ -90,7 +93,7 @@ def _link(batch: str, code: bytes) -> Library:
 
 
 def _from_disk(key: str) -> Library | None:
-    """A function's entry names the batch that it was compiled in, whose own entry has the code."""
+    """Loads a function from the disk cache. Its entry names the batch it was compiled in, whose entry has the code."""
     batch = (disk_cache.read(key) or b"").decode()
     library = _batches.get(batch)
     if batch and not library and (code := disk_cache.read(batch)):
@@ -120,7 +123,7 @@ def _libraries_of(functions: Mapping[str, Function]) -> dict[str, Library]:
 
 
 def load_all(functions: Sequence[Function]) -> list[Kernel]:
-    """Those that neither this process nor the disk cache has are compiled, in one batch.
+    """Loads the functions. Those that neither this process nor the disk cache has are compiled in one batch.
 
     Setting LLVM up for a module takes as long as compiling a small kernel does.
     """

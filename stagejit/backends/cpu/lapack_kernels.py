@@ -1,6 +1,6 @@
 """Kernels for one matrix of a stack. Like NumPy, they call LAPACK in float64.
 
-Each copies its matrix into the workspace in Fortran's order, and gives whether it failed, if it can.
+Each copies its matrix into the workspace in Fortran order. One that can fail returns a flag that says if it did.
 """
 
 import math
@@ -11,13 +11,13 @@ from stagejit.backends.cpu.assembly import BOOL, F64, PTR, Function, Reg, Variab
 from stagejit.backends.cpu.lapack_library import FUNCTIONS, library
 from stagejit.backends.cpu.sequence_kernels import Dense, counting
 
-_SMALL = 8  # rows
+_SMALL = 8  # a matrix of up to this many rows is factored by generated code
 _LEAST_PIVOT = 1e-7  # as a share of the largest element
 _EIGEN_BLOCK = 70  # words of workspace for each row, enough for LAPACK's blocked reduction
 
 
 def _fails(fn: Function, name: str, *arguments: Dense | Reg | str) -> Reg:
-    """Calls LAPACK, which takes every argument by reference and reports in one more."""
+    """Calls a LAPACK routine, with every argument by reference, and gives whether its `info` reports a failure."""
     integer = library().integer
 
     def reference(argument: Dense | Reg | str) -> Reg:
@@ -51,9 +51,10 @@ def _load(work: Dense, *matrices: Dense) -> None:
 
 
 def _eliminated(work: Dense, n: Reg, columns: Reg, pivots: Dense) -> Reg:
-    """Factors a small matrix as `dgetrf` does, along with any further `columns`. Gives whether it could.
+    """Factors a small matrix as `dgetrf` does, along with any further `columns`. Gives whether every pivot was large.
 
-    A call of LAPACK takes several times as long, but only LAPACK can say if NumPy would find a matrix singular.
+    Calling LAPACK takes several times as long. But after a small pivot the caller must do so, since only LAPACK can say
+    whether NumPy would find the matrix singular.
     """
     fn = n.fn
     sound, largest = Variable(fn.const(BOOL, 1)), Variable(fn.const(F64, 0))
@@ -103,7 +104,7 @@ def solve(fn: Function, out: Dense, a: Dense, b: Dense, work: Dense) -> Reg:
 
 
 def _is_triangular(x: Dense, n: Reg) -> Reg:
-    """Whether it is large, and each of its runs of `n` is zero before the diagonal."""
+    """Whether `x` has over `_SMALL` rows and, read in C order, is zero below the diagonal."""
     found = Variable(n > _SMALL)
     with counting(1, n) as i, n.fn.when(found.get()), counting(0, i) as j:
         found.set(found.get() & x[i * n + j].eq(0))
@@ -183,12 +184,12 @@ def cholesky(fn: Function, out: Dense, a: Dense, work: Dense) -> Reg:
 
 
 def eigen_words(n: int) -> int:
-    """The matrix, its eigenvalues, LAPACK's integers and then its floats."""
+    """The size of `dsyevd`'s workspace: the matrix, its eigenvalues, and LAPACK's integer and float work arrays."""
     return n * n + n + (5 * n + 3) + (2 * n * n + _EIGEN_BLOCK * n + 1)
 
 
 def _eigenvalues(fn: Function, out: Dense, a: Dense, work: Dense, triangle: str, vectors: bool) -> Reg:
-    """With `vectors`, it leaves the eigenvectors in `work`."""
+    """Writes the eigenvalues to `out`. With `vectors`, it also leaves the eigenvectors in `work`."""
     n = a.shape[0]
     _load(work, a)
     values = work.after(n * n)

@@ -34,7 +34,7 @@ class Library(NamedTuple):
 
 
 def _integer_type(signatures: dict[str, str]) -> Ty:
-    """From the routines' C signatures. With integers of the wrong width, LAPACK gives wrong numbers and no error."""
+    """Reads LAPACK's integer type from the routines' C signatures. A wrong width would silently give wrong numbers."""
 
     def expected(name: str, integer: str) -> str:
         spellings = {"c": "char *", "i": f"{integer} *", "d": "double *"}

@@ -14,7 +14,7 @@ import llvmlite.binding as llvm
 
 from stagejit.backends.cpu.target import Target, host
 
-# All that generated code may name, apart from LLVM's intrinsics. Some stand in for instructions that a processor lacks.
+# The external functions that generated code may call. Some stand in for instructions that a processor lacks.
 _MATH = ("sin", "cos", "tan", "pow", "exp", "log", "fmod", "floor", "ceil", "trunc", "rint")
 _C_LIBRARY = (*_MATH, *(f"{name}f" for name in _MATH))
 WINDOWS_SYMBOLS = {
@@ -36,7 +36,7 @@ def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     if sys.platform == "win32":
-        # Left to itself, LLVM takes a name from whichever library has it first, and `ntdll` has a poorer `sin`.
+        # By default LLVM takes a symbol from the first library that has it, and the `sin` in `ntdll` is less accurate.
         for library, names in WINDOWS_SYMBOLS.items():
             for name in names:
                 llvm.add_symbol(name, ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value)
@@ -59,7 +59,8 @@ class Library:
         self.addresses: dict[str, int] = {name: engine.get_function_address(name) for name in names}
 
 
-# A finaliser would call LLVM from any thread at any moment, even during a fork. So engines wait for the next load.
+# A finaliser could call LLVM from any thread at any moment, even during a fork. So the engine of a dropped library is
+# kept until the next load, which frees it.
 _engines: dict[weakref.ref[Library], llvm.ExecutionEngine] = {}
 _dropped: list[weakref.ref[Library]] = []
 

@@ -32,14 +32,14 @@ class Spacing(Enum):
 
 class OperandSpec(NamedTuple):
     dtype: np.dtype
-    walk: int  # operands with equal strides share one offset
+    walk: int  # the index of its running offset, which operands with equal strides share
     spacing: Spacing
-    is_invariant: bool  # in the innermost loop
-    rows_from: int | None  # the operand that holds its row numbers
+    is_invariant: bool  # whether its address is constant in the innermost loop
+    rows_from: int | None  # for a gather or scatter, the operand that holds the row indices
 
 
 class LoopSpec(NamedTuple):
-    """The kept loops enclose the reduced ones.
+    """The description of a loop kernel. The loops over kept axes enclose those over reduced axes.
 
     Dynamic arguments: the operands' pointers, then the extents. Static ones: each walk's strides in
     bytes, then the row count and the row stride of each indirect operand, then the parameters.
@@ -49,7 +49,7 @@ class LoopSpec(NamedTuple):
     kept: int
     depth: int
     vector_level: int
-    blocked: bool  # long sums are made of short ones, which are added up in float64
+    blocked: bool  # whether a long sum is split into blocks, whose totals are added in float64
     operands: tuple[OperandSpec, ...]
     body: tuple[Instruction, ...]
     stores: tuple[Store, ...]
@@ -62,7 +62,7 @@ class _Place(NamedTuple):
     """A point of the loop nest."""
 
     offsets: tuple[Reg, ...]
-    repeated: Reg | None = None  # how many lanes of this vector the one before it covered
+    repeated: Reg | None = None  # how many of this vector's lanes the previous vector has already covered
 
 
 class _Renderer:
@@ -191,7 +191,7 @@ class _Renderer:
         addresses = self._addresses(place, store.operand, value.ty.lanes)
         if len(addresses) == 1 and self.spec.operands[store.operand].spacing is Spacing.SAME:
             value = across_lanes(store.combine, value)  # a repeated index sends every lane to one element
-        # Lane by lane where rows differ, since two lanes may name the same row.
+        # If the lanes have separate row indices, they are stored one at a time, since two may name the same row.
         for lane, address in enumerate(addresses):
             term = value if len(addresses) == 1 else value.lane(lane)
             address.store(combine(address.load(term.ty), term))
@@ -215,7 +215,7 @@ class _Renderer:
         return [address.offset(offsets[lane % len(offsets)]) for lane, address in enumerate(addresses)]
 
     def _row_offset(self, index: int, address: Reg) -> Reg:
-        """A row that is out of range fails the call, and row 0 stands in for it."""
+        """The offset of an indexed row. An index out of range fails the call, and row 0 is used in its place."""
         rows, stride = self.tables[index]
         row = address.load(I64)
         row = (row + (rows & (row >> 63))).to(Ty("u", 64))

@@ -12,8 +12,8 @@ from stagejit.backends.cpu.target import Target
 from stagejit.fuse.loop_ir import Loop
 from stagejit.ir.sizes import estimate
 
-LONG_CHAIN_COST = 20  # from here on, two vectors at a time hide the instructions' latency
-_WORTH_WIDENING = 100_000  # instructions; below it, the longer compilation never pays
+LONG_CHAIN_COST = 20  # a body this costly works on two vectors at a time, to hide the instructions' latency
+_WORTH_WIDENING = 100_000  # for a loop that executes fewer instructions, the longer compilation never pays
 
 
 class _Axis(NamedTuple):
@@ -23,7 +23,7 @@ class _Axis(NamedTuple):
 
 
 def _merged_axes(loop: Loop, extents: Sequence[Extent]) -> list[_Axis]:
-    """Without axes of one element, and with each run of axes that is laid out as one made one."""
+    """The loop's axes, without those of extent 1, and with neighbours merged where all strides allow it."""
     axes: list[_Axis] = []
     for position, extent in enumerate(extents):
         if extent == Extent(1):
@@ -46,7 +46,7 @@ def _lanes(most: int, axis: _Axis, tile: TileSizes) -> int:
 
 
 def _cost_of_vectorising(loop: Loop, axis: _Axis, most: int, tile: TileSizes) -> float:
-    """Instructions for each element."""
+    """Estimates the instructions for each element, if the loop is vectorised along `axis`."""
     lanes, extent = _lanes(most, axis, tile), axis.extent.usual(tile)
     reductions = {store.operand for store in loop.stores if store.combine and not loop.operands[store.operand].indirect}
     per_vector = loop.cost + 2

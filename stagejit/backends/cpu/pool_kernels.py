@@ -9,13 +9,13 @@ Beside a library that has an OpenMP team, that team's threads take the workers' 
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg, Variable
 from stagejit.backends.cpu.target import host
 
-# Words of the pool. Those that threads contend for have a cache line each.
+# Indices of the words in the pool's table. Each word that threads contend for has a cache line to itself.
 ACQUIRE, RELEASE, WORKERS, OWNED = 0, 1, 2, 8
 TEAM_MEMBER, TEAM_NUMBER, TEAM_SIZE, RUN_IN_TEAM = 3, 4, 5, 6
 UNCLAIMED, RUN_PART, TASK, ARRAYS = 16, 17, 18, 19
 UNFINISHED, STATUS = 24, 25
 SEATS, SEAT_WORDS = 32, 8
-ASLEEP, LOCK, POOL = 0, 1, 2  # words of a worker's seat
+ASLEEP, LOCK, POOL = 0, 1, 2  # indices of the words in a worker's own record, its "seat"
 
 _SPINS_BEFORE_SLEEP = 10_000  # a few hundred microseconds
 _SPINS_BEFORE_YIELD = 2_000
@@ -27,7 +27,7 @@ def _read(table: Reg, index: int) -> Reg:
 
 
 def _modify(table: Reg, index: int, operation: str, operand: int | Reg) -> Reg:
-    """Gives the word's old value."""
+    """Emits an atomic read-modify-write of a word, and gives the word's old value."""
     fn = table.fn
     return fn.emit(I64, f"atomicrmw {operation} {table.offset(index, 8)}, {fn.integer(operand)} seq_cst, align 8")
 
@@ -40,7 +40,10 @@ def _pause(fn: Function) -> None:
 
 
 def _run_unclaimed(pool: Reg) -> None:
-    """The task is read only after a claim, which keeps its owner from moving on."""
+    """Claims and runs parts until none is left.
+
+    The task is read only after a part is claimed, since its owner can't start another task until that part is done.
+    """
     fn = pool.fn
     with fn.repeat() as again:
         part = _modify(pool, UNCLAIMED, "sub", 1)
@@ -52,7 +55,7 @@ def _run_unclaimed(pool: Reg) -> None:
 
 
 def team_member_function() -> Function:
-    """Thread `i` of the team always runs the same parts, whose data are then in its own cache."""
+    """Generates what an OpenMP thread runs. Thread `i` always takes the same parts, so their data stay in its cache."""
     fn = Function(PTR)
     (job,) = fn.parameters
     pool = job.word(0, PTR)
@@ -68,7 +71,7 @@ def _run_in_team(pool: Reg, *task: Reg) -> Reg:
     job = fn.allocate("[6 x i64]")
     for index, value in enumerate((pool, *task, fn.integer(0))):
         job.offset(index, 8).store(value)
-    # The team keeps its own size: another one would have the runtime end or start threads.
+    # The thread count is left as it is, since another count would make the OpenMP runtime end or start threads.
     fn.call(pool.word(RUN_IN_TEAM, PTR), None, pool.word(TEAM_MEMBER, PTR), job, fn.const(I32, 0), fn.const(I32, 0))
     return job.word(5)
 
@@ -124,11 +127,13 @@ def worker_function() -> Function:
             _run_unclaimed(pool)
             spins.set(fn.integer(0))
         with fn.when(spins.get() > _SPINS_BEFORE_SLEEP):
-            # A caller that misses this flag has already published its parts, and the next line sees them.
+            # A caller that doesn't see this flag has already published its parts, so the check below finds them.
             _modify(seat, ASLEEP, "xchg", 1)
             sleeps = Variable(_read(pool, UNCLAIMED) <= 0)
             with fn.when(~sleeps.get()):
-                sleeps.set(_modify(seat, ASLEEP, "xchg", 0).eq(0))  # a wake-up is on its way: take it
+                # If a caller has already cleared the flag, it will release the lock, so the worker must consume that
+                # wake-up.
+                sleeps.set(_modify(seat, ASLEEP, "xchg", 0).eq(0))
             with fn.when(sleeps.get()):
                 fn.call(pool.word(ACQUIRE, PTR), I32, seat.word(LOCK, PTR), fn.const(I32, 1))
             spins.set(fn.integer(0))

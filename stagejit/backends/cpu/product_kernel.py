@@ -14,12 +14,12 @@ import numpy as np
 
 from stagejit.backends.cpu.assembly import I32, PTR, Function, Reg, Ty, Variable
 
-INNER_BLOCK = 256  # keeps a panel of the right operand in the first-level cache, and sums short
+INNER_BLOCK = 256  # keeps a panel of the right operand in the first-level cache, and limits the length of a sum
 _PACKED_BAND = 8
 
 
 class Panel(NamedTuple):
-    """The columns that one block covers. In a matrix narrower than its vectors, the last of them overlap."""
+    """The columns that one register block covers. If the matrix is narrower than the vectors, the last ones overlap."""
 
     dtype: np.dtype
     lanes: int
@@ -40,20 +40,22 @@ class Panel(NamedTuple):
 
 
 class ProductSpec(NamedTuple):
-    """Dynamic arguments: out, left, right, and the extents of the four axes.
+    """The description of a matrix-product kernel.
 
-    Static ones: whether to accumulate, the three batch strides, and then the `strides`. A packed right
-    operand is [panel][inner][column].
+    Its dynamic arguments are out, left, right, and the extents of the four axes. Its static ones are whether to
+    accumulate, the three batch strides, and then the `strides`. A packed right operand is indexed as
+    [panel][inner][column].
     """
 
     panel: Panel
     rows: int
     unrolled: int
-    has_remainder: bool  # of the inner axis, after the unrolled loop
+    has_remainder: bool  # whether the unrolled loop over the inner axis may leave some steps over
     may_accumulate: bool
     packed: bool
-    # In bytes: out's and left's between rows, left's and right's along the inner axis. Addresses that are
-    # constant offsets leave the processor's front end to the multiply-adds. None is read at run time.
+    # Four strides in bytes: those of out and left between rows, and those of left and right along the inner axis.
+    # Building them in makes addresses constant offsets, so that the processor issues little but multiply-adds. A stride
+    # that is None is read at run time.
     strides: tuple[int | None, ...]
 
     def render(self) -> Function:
@@ -117,7 +119,10 @@ class _ProductRenderer:
     def _store(
         self, corner: Reg, sums: list[list[Variable]], accumulates: Reg, old_rows: Reg, old_columns: Reg
     ) -> None:
-        """A block that stepped back has `old_rows` and `old_columns` that are complete already."""
+        """Stores a block.
+
+        If it overlaps earlier blocks, its first `old_rows` and `old_columns` are already complete.
+        """
         fn, ty = self.fn, self.ty
         cells = [
             (row, at, total) for row, totals in enumerate(sums) for at, total in zip(self.spec.panel.offsets, totals)
@@ -142,9 +147,10 @@ class _ProductRenderer:
 
 
 class PackSpec(NamedTuple):
-    """Dynamic arguments: the first panel to fill, the matrix, that panel's number, and how many to fill.
+    """The description of a kernel that packs a right operand into panels.
 
-    Static ones: the matrix's extents, inner and columns, and then its strides along them.
+    Its dynamic arguments are the first panel to fill, the matrix, that panel's number, and how many panels to fill. Its
+    static ones are the matrix's inner and column extents, and then its strides along them.
     """
 
     panel: Panel
@@ -156,7 +162,7 @@ class PackSpec(NamedTuple):
         inner, count, inner_stride, column_stride = (static.word(x) for x in range(4))
         packed, matrix = dynamic.word(0, PTR), dynamic.word(1, PTR)
         step = panel.lanes if self.adjacent == "inner" else 1
-        # A few rows at a time across all the panels, unless it is the inner axis that runs along memory.
+        # If the columns are adjacent in memory, a few rows at a time are copied to all the panels, to read in order.
         band = fn.integer(_PACKED_BAND) if self.adjacent == "columns" else inner
         with fn.loop(0, inner, band) as top, fn.loop(0, dynamic.word(3)) as index:
             first = ((dynamic.word(2) + index) * panel.width).min(count - panel.span)
@@ -180,7 +186,7 @@ class PackSpec(NamedTuple):
 
 
 def _transposed(rows: list[Reg]) -> list[Reg]:
-    """Swaps each bit of the row number with the same bit of the lane number."""
+    """Transposes a square of vectors, by swapping each bit of the row number with that bit of the lane number."""
     size, bit = len(rows), 1
     while bit < size:
         for low in (row for row in range(size) if not row & bit):

@@ -55,7 +55,7 @@ class ThinProduct(Loop):
 
 
 def is_thin(product: Product) -> bool:
-    """Too few columns to fill a vector: such a product is better as a loop along another axis."""
+    """Whether a product should run as a plain loop: it isn't of floats, or has too few columns to fill a vector."""
     dtype = product.operands[0].buffer.dtype
     return dtype.kind != "f" or least(product.shape[COLUMNS]) < (4 if dtype.itemsize == 4 else 3)
 
@@ -77,7 +77,7 @@ def packed_right(product: Product, panel: Panel) -> tuple[Launch, Access]:
     right, (_, _, columns, inner) = product.operands[RIGHT], product.shape
     shape = (-(-columns // panel.width), inner, panel.width)
     packed = Access(Buffer(panel.dtype, math.prod(shape)), Layout.dense(shape).strides)
-    # The kernel finds its own columns in the matrix, since the last panel steps back.
+    # The packing kernel computes its own column offsets, since the last panel overlaps the one before it.
     matrix = right._replace(strides=(0, right.strides[INNER], 0))
     pack = Pack(shape, (packed, matrix), (Store(0, 0),), (), panel, columns, right.strides[COLUMNS])
     return pack, Access(packed.buffer, (0, 0, 0, 0))
@@ -91,7 +91,7 @@ def with_right(product: Product, right: Access, panel: Panel | None = None) -> P
 
 
 def _block_cost(rows: int, columns: int, block_rows: int, panel: Panel) -> float:
-    """Cycles for each step of the inner axis, with two multiply-adds and two loads in each."""
+    """Estimates the cycles for one step of the inner axis, given two multiply-adds and two loads in a cycle."""
     cycles = max(block_rows * panel.vectors / 2, (block_rows + panel.vectors) / 1.6, _FMA_LATENCY)
     return math.ceil(rows / block_rows) * math.ceil(columns / panel.width) * (cycles + 0.5)
 
@@ -125,7 +125,7 @@ def schedule_product(product: Product, extents: Sequence[Extent], tile: TileSize
     strides = [step * dtype.itemsize for step in steps]
     inner = product.shape[INNER]
     unrolled = 4 if estimate(product.points) >= _WORTH_UNROLLING and extents[INNER].usual(tile) >= 4 else 1
-    # A tile's rows are a multiple of its least, but for what the last tile takes in.
+    # A tile's row count is a multiple of the least one, except that the last tile also takes the remainder.
     is_even = exact_quotient(inner, 4) is not None and exact_quotient(extents[INNER].least(tile), 4) is not None
     spec = ProductSpec(
         panel,

@@ -24,11 +24,13 @@ from stagejit.memory import aligned_bytes
 
 _ARENA, _CONSTANTS, _ARGUMENTS = range(3)  # the arrays that the driver is given
 
-# From a step's kernel, gives the one to call, and words to put before its static arguments.
+# A hook for the profiler. Given a step's kernel, it returns the kernel to call instead, and words to put before the
+# static arguments.
 Linker = Callable[[Task, Member, int], tuple[int, Sequence[int]]]
 
 
-# Some 30 ms, beside which starting a thread costs nothing. An estimate 30 times too low still heeds Ctrl-C in a second.
+# A program of more cycles than this, about 30 ms, runs on a background thread, whose start then costs little. Even if
+# the estimate is 30 times too low, Ctrl-C is answered within a second.
 _LONG_CYCLES = 100_000_000
 _PROGRAMS_REMEMBERED = 64
 
@@ -63,7 +65,7 @@ def schedule(task: Task, member: Member, target: Target) -> Call:
 
 
 def _moments(tasks: list[Task]) -> Iterator[list[Buffer]]:
-    """The buffers that must exist at once: those of a serial launch, or of a whole tiled task."""
+    """Yields each set of buffers that must be live at once: those of a serial launch, or of a whole tiled task."""
     for task in tasks:
         steps = [
             [x.buffer for x in launch.operands if x.buffer not in task.local]
@@ -73,7 +75,7 @@ def _moments(tasks: list[Task]) -> Iterator[list[Buffer]]:
 
 
 def _estimated_cycles(tasks: list[Task], buffers: Iterable[Buffer]) -> float:
-    """The work of one thread, and a cycle for each byte, since memory may be touched for the first time."""
+    """Estimates one thread's cycles. It adds a cycle for each byte, since the first touch of memory faults pages in."""
     work = sum(cycles(launch, host()) / task.parts for task in tasks for launch, _ in task.members)
     return work + sum(most(buffer.nbytes) for buffer in buffers)
 

@@ -34,11 +34,12 @@ _CHEAP_ACCUMULATOR_BYTES = 128 << 10
 _TERMS_WORTH_ACCUMULATORS = 256  # for fewer, clearing and adding up the copies takes longer than the product
 _TINY_BYTES = 8 << 10
 _WORTH_PACKING_BYTES, _ROWS_WORTH_PACKING = 16 << 10, 128
-_FIRST_ROW_PHASE = 3  # phase 1 is left to packing, so that waiting for it doesn't split a region
+# Regions over rows start at this phase. Phase 1 is kept for packing, so that waiting for it doesn't split a region.
+_FIRST_ROW_PHASE = 3
 
 
 def cycles(launch: Launch, target: Target) -> float:
-    """A rough estimate, good enough to compare with the cost of a thread."""
+    """Roughly estimates a launch's cycles, well enough to decide whether it is worth another thread."""
     if isinstance(launch, Routine):
         return estimate(launch.points) * routines.operations(launch)
     lanes = target.lanes(max(4, launch.operands[0].buffer.dtype.itemsize))
@@ -49,7 +50,7 @@ def cycles(launch: Launch, target: Target) -> float:
 
 
 def _tileable_axes(launch: Launch) -> list[int]:
-    """In order of preference."""
+    """The axes along which a launch may be divided into tiles, in order of preference."""
     if isinstance(launch, Pack):
         axes = [0]
     elif isinstance(launch, Routine):
@@ -62,7 +63,7 @@ def _tileable_axes(launch: Launch) -> list[int]:
 
 
 def _affords_accumulators(launch: Launch, axis: int) -> bool:
-    """Each thread gets a copy of what is accumulated, which must be small beside the operands."""
+    """Whether tiling along `axis` is affordable, given that each thread needs its own copy of every sum over it."""
     written = {store.operand for store in launch.stores}
     copied = sum(
         estimate(launch.operands[x.operand].buffer.nbytes)
@@ -81,9 +82,9 @@ class _Finder(RegionFinder):
         super().__init__()
         self._target = target
         self._copies: dict[Any, Access] = {}
-        self._cycles: Counter[int] = Counter()  # of all the work over each number of rows
-        self._rows_against: Counter[Access] = Counter()  # each right operand
-        self._terms: Counter[Buffer] = Counter()  # that products add to each element of a result
+        self._cycles: Counter[int] = Counter()  # for each row count, the cycles of all the launches over it
+        self._rows_against: Counter[Access] = Counter()  # for each right operand, the rows that it multiplies
+        self._terms: Counter[Buffer] = Counter()  # for each result, the terms that products add to an element
         for launch in launches:
             for axis in _tileable_axes(launch)[:1]:
                 self._cycles[launch.shape[axis]] += int(cycles(launch, target))
@@ -140,5 +141,5 @@ class _Finder(RegionFinder):
 
 
 def find_regions(launches: list[Launch], target: Target) -> list[Region]:
-    """In an order in which they can run."""
+    """Groups the launches into regions, and gives those in an order in which they can run."""
     return _Finder(launches, target).regions()

@@ -17,11 +17,15 @@ from stagejit.ir.types import FLOAT64
 
 
 class _Kernel(NamedTuple):
-    """`render(fn, *results, *arguments)` writes the code. `operations` and `words` take each argument's last size."""
+    """How a routine is generated, and what it needs.
+
+    `render(fn, *results, *arguments)` writes its code. `operations` and `words` take the size of each argument's last
+    axis, and give the routine's cost and the size of its workspace.
+    """
 
     render: Callable[..., Reg | None]
     operations: Callable[..., float]
-    words: Callable[..., int] | None = None  # of workspace, which is one more operand
+    words: Callable[..., int] | None = None  # if given, the workspace is passed as one more operand
     calls_lapack: bool = True
 
 
@@ -42,12 +46,15 @@ _KERNELS = {
 
 
 def is_serial(routine: Routine) -> bool:
-    """LAPACK has threads and locks of its own, so one thread makes all the calls, in one workspace."""
+    """Whether one thread runs the whole batch, in one workspace.
+
+    That is so for LAPACK, which has its own threads and locks.
+    """
     return _KERNELS[routine.name].calls_lapack
 
 
 def operations(routine: Routine) -> int:
-    """Roughly, for one item of the batch."""
+    """Roughly estimates the operations for one item of the batch."""
     return math.ceil(_KERNELS[routine.name].operations(*[estimate(core[-1]) for core in routine.argument_cores]))
 
 
@@ -60,13 +67,16 @@ def with_workspace(routine: Routine) -> Routine:
 
 
 class RoutineSpec(NamedTuple):
-    """Its extents are the batch, each operand's stride, and the arguments' sizes."""
+    """The description of a routine's kernel.
+
+    Its extents are the batch size, each operand's stride, and the arguments' sizes.
+    """
 
     name: str
     types: tuple[Ty, ...]
     ranks: tuple[int, ...]
     attrs: tuple[tuple[str, Any], ...]
-    lapack_integer: Ty | None  # the kernels ask the library for it, and their code depends on it
+    lapack_integer: Ty | None  # part of the spec because the generated code depends on it
 
     def render(self) -> Function:
         fn = Function(PTR, PTR)

@@ -30,7 +30,7 @@ class Dense:
 
 @contextmanager
 def counting(start: int | Reg, stop: Reg, step: int | Reg = 1) -> Iterator[Reg]:
-    """A loop that may be empty."""
+    """Like `Function.loop`, but the body may run zero times."""
     with stop.fn.when(stop > start), stop.fn.loop(start, stop, step) as index:
         yield index
 
@@ -46,7 +46,7 @@ def scan(combine: str, fn: Function, out: Dense, x: Dense) -> None:
 
 
 def _rank(x: Reg) -> Reg:
-    """An int64 that orders as `x` sorts: the zeros are equal, and NaN is last."""
+    """Maps `x` to an int64 that sorts in NumPy's order: the two zeros are equal, and NaN is last."""
     if x.ty.kind != "f":
         return x.to(I64) ^ (_LARGEST + 1) if x.ty.kind == "u" else x.to(I64)
     bits = x.to(F64).bitcast("i")
@@ -54,7 +54,7 @@ def _rank(x: Reg) -> Reg:
 
 
 def argsort(fn: Function, out: Dense, x: Dense, work: Dense) -> None:
-    """Merges runs of doubling width, of pairs of a rank and a position, between the two halves of `work`."""
+    """A bottom-up merge sort of (rank, position) pairs, which alternates between the two halves of `work`."""
     (length,) = x.shape
     work = Dense(work.start, I64)
     with counting(0, length) as index:
@@ -72,7 +72,7 @@ def argsort(fn: Function, out: Dense, x: Dense, work: Dense) -> None:
 
 
 def _merge(target: Dense, source: Dense, low: Reg, middle: Reg, high: Reg) -> None:
-    """Has no branch on the data, which the processor could not predict."""
+    """Merges two sorted runs. It has no branch on the data, since the processor could not predict one."""
     left = Variable(low)
     with counting(low, high) as index:
         i = left.get()

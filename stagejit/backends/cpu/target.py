@@ -37,7 +37,10 @@ class Target:
 
     @property
     def code_model(self) -> str:
-        """The C library may lie far from a kernel. The linker bridges that with stubs, except in Mach-O objects."""
+        """LLVM's code model.
+
+        The C library may lie far from a kernel, and in Mach-O objects the linker adds no stubs for that.
+        """
         return "large" if "-apple" in self.triple else "small"
 
     def lanes(self, itemsize: int) -> int:

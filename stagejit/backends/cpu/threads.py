@@ -32,7 +32,7 @@ class _Pool:
         self.reset()
 
     def reset(self) -> None:
-        """A forked child inherits this table, but none of the workers."""
+        """Empties the pool, as is needed after a fork: the child inherits the table, but none of the workers."""
         self.table[:] = 0
         self._lock = Lock()
         self.size = self.chosen or min(available_cores(), MOST_THREADS)
@@ -46,7 +46,7 @@ class _Pool:
             *(ctypes.cast(x, ctypes.c_void_p).value for x in functions),
         ]
         with self._lock:
-            for index, address in enumerate(addresses, words.TEAM_MEMBER):  # the last one is the switch
+            for index, address in enumerate(addresses, words.TEAM_MEMBER):  # writing the last one enables the team
                 self.table[index] = address or 0
             self.workers = MOST_THREADS
 
@@ -61,9 +61,10 @@ class _Pool:
                 lock = _python_function("PyThread_allocate_lock")()
                 _python_function("PyThread_acquire_lock", ctypes.c_void_p, ctypes.c_int)(lock, 1)
                 seat[words.LOCK], seat[words.POOL] = lock, self.table.ctypes.data
-                # The seat is taken first, so that an interrupt can't leave two workers in it.
+                # The worker is counted before it starts, so that an interrupt can't lead to two workers sharing one
+                # record.
                 self.table[words.WORKERS] = self.workers = self.workers + 1
-                start(work, seat.ctypes.data)  # if it fails, callers run its parts
+                start(work, seat.ctypes.data)  # if this fails, the calling thread runs the worker's parts
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Turns regions into tasks: how many threads, how tall a tile, and which buffers never leave it."""
+"""Turns regions into tasks, by choosing the thread count, the tile height, and which buffers are local to a tile."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from stagejit.ir.sizes import estimate, exact_quotient, least, most
 
 _TILE_UNIT = 48  # a multiple of the product kernel's block heights and of the vector widths
 _MOST_TILE_ROWS = 96 * _TILE_UNIT
-_MOST_TILE_CYCLES = 100_000_000  # after Ctrl-C, a thread stops only between a tile's steps
+_MOST_TILE_CYCLES = 100_000_000  # bounds the delay after Ctrl-C, since a thread can stop only between steps
 _NARROW = 4  # rows of up to this many elements are stored column by column, so that rows fill the lanes
 
 
@@ -36,8 +36,8 @@ class Task:
     setup: list[Member] = field(default_factory=list)
     local: dict[Buffer, int] = field(default_factory=dict)  # the offset of each in a thread's tile space
     tile_space: Buffer | None = None
-    per_part: set[Buffer] = field(default_factory=set)  # these hold one piece for each thread
-    repeated: set[Buffer] = field(default_factory=set)  # these are the same for every tile
+    per_part: set[Buffer] = field(default_factory=set)  # buffers that hold one piece for each thread
+    repeated: set[Buffer] = field(default_factory=set)  # buffers whose contents are the same for every tile
 
 
 def _serial(launches: list[Launch]) -> Task:
@@ -129,7 +129,10 @@ def _store_narrow_by_columns(task: Task, capacity: int) -> None:
 
 
 def _repeat_row_constants(task: Task, capacity: int, target: Target) -> None:
-    """Writes a bias out for a whole tile, so that a costly loop over short rows becomes one long loop."""
+    """Repeats a broadcast row, such as a bias, for a whole tile.
+
+    A costly loop over short rows can then be flattened into one long loop.
+    """
     for index, (launch, axis) in enumerate(task.members):
         if (
             not isinstance(launch, Loop)

@@ -17,7 +17,7 @@ from stagejit.fuse.loop_ir import Launch, Loop, Product, Routine
 from stagejit.fuse.regions import Member
 
 _MOVES = ("load", "parameter", "literal")
-# On macOS the plain clock counts only microseconds. Windows has neither, and needs neither.
+# On macOS, CLOCK_MONOTONIC counts only microseconds. Windows has neither clock, and uses its performance counter.
 _MONOTONIC_CLOCK = getattr(time, "CLOCK_MONOTONIC_RAW" if sys.platform == "darwin" else "CLOCK_MONOTONIC", 0)
 
 
@@ -34,7 +34,7 @@ def _nanoseconds(fn: Function) -> Reg:
 
 
 def stopwatch_function() -> Function:
-    """Its static arguments are a kernel, a total of nanoseconds, and then that kernel's own."""
+    """Generates a wrapper that times a kernel. Its static arguments are the kernel, a counter, and the kernel's own."""
     fn = Function(PTR, PTR)
     dynamic, static = fn.parameters
     start = _nanoseconds(fn)
@@ -49,7 +49,7 @@ def _stopwatch() -> int:
 
 
 class Stopwatches:
-    """Links a program's steps to totals."""
+    """A `Linker` that wraps each step of a program in a stopwatch, and keeps a total time for each."""
 
     def __init__(self) -> None:
         self._steps: list[tuple[Task, Launch, np.ndarray]] = []
@@ -72,7 +72,7 @@ class Stopwatches:
 
 
 def describe(launch: Launch) -> tuple[str, int]:
-    """A name, and the operations at each point."""
+    """A launch's name in a profile, and the number of operations at each point of its iteration space."""
     shape = "x".join(map(str, launch.shape)) or "scalar"
     if isinstance(launch, Product | ThinProduct):
         return f"matmul {shape.removeprefix('1x')}", 2

@@ -11,7 +11,7 @@ from stagejit.backends.cupy.runtime import cupy
 from stagejit.errors import DeviceError
 from stagejit.locks import Lock
 
-WORKSPACE_BYTES = 16 << 20  # cuBLAS chooses its kernels by this, so every call gets the same, and the same bits
+WORKSPACE_BYTES = 16 << 20  # cuBLAS chooses kernels by the workspace's size, so a fixed size keeps results reproducible
 
 
 @cache
@@ -42,8 +42,10 @@ def gemm(dtype: np.dtype, batched: bool) -> Any:
 
 @cache
 def _handle(device: int) -> tuple[int | None, Lock]:
-    """One of our own, made on the current device. CuPy's may belong to another release of cuBLAS than `_library`,
-    as when CuPy was built for CUDA 12 and PyTorch has loaded CUDA 13.
+    """A cuBLAS handle of our own, made on the current device, and its lock.
+
+    CuPy's handle may belong to another release of cuBLAS than `_library`, as when CuPy was built for CUDA 12 and
+    PyTorch has loaded CUDA 13.
     """
     handle = c_void_p()
     _function("cublasCreate_v2")(ctypes.addressof(handle))

@@ -35,7 +35,7 @@ Strides = tuple[int, ...] | None  # in elements; None is C order
 
 class _Unlisted(Primitive):
     def __post_init__(self) -> None:
-        """It never reaches a tape or a file, so it stays out of `PRIMITIVES`."""
+        """Skips the registration in `PRIMITIVES`, since this primitive never reaches a tape or a file."""
 
 
 _restride = _Unlisted(
@@ -49,7 +49,7 @@ _restride = _Unlisted(
 
 
 def _with_strides(graph: Graph, strides: Sequence[Strides]) -> Graph:
-    """Reads its inputs where they lie, so that no view has to be copied first."""
+    """A copy of `graph` that reads its inputs with these strides, so that no view has to be made contiguous first."""
     inputs = tuple(x if each is None else Value(x.type) for x, each in zip(graph.inputs, strides))
     views = [Node(_restride, (new,), {"strides": each}, (x,)) for new, x, each in zip(inputs, graph.inputs, strides)]
     return replace(graph, inputs=inputs, nodes=(*(x for x in views if x.attrs["strides"] is not None), *graph.nodes))
@@ -60,7 +60,7 @@ def _is_one_number(array: np.ndarray) -> bool:
 
 
 def _in_elements(value: Value, strides: Any, sizes: tuple[int, ...]) -> Strides:
-    """From an input's entry in the key of a plan."""
+    """Converts an input's layout, as `_make_plan` takes it, to strides in elements."""
     if isinstance(strides, bool):
         return (0,) * len(value.shape) if strides else None
     if any(stride % value.dtype.itemsize for stride in strides):
@@ -71,7 +71,11 @@ def _in_elements(value: Value, strides: Any, sizes: tuple[int, ...]) -> Strides:
 
 
 def upload(array: np.ndarray, blocking: bool = False) -> Any:
-    """To the current device. Pinned memory is read after the call returns, by when its owner may have changed it."""
+    """Copies an ndarray to the current device.
+
+    An asynchronous upload is made from a copy, since pinned memory is read after the call returns, when its owner may
+    have changed it.
+    """
     if not array.ndim:  # CuPy would fill it in as a number, which loses the sign of a zero
         return upload(array[None], blocking)[0]
     return cupy.asarray(array if blocking else array.copy(), order="C", blocking=blocking)
@@ -96,7 +100,10 @@ class CupyExecutable:
         return self.launch(arrays, sizes)
 
     def launch(self, arrays: Sequence[Any], sizes: tuple[int, ...] = ()) -> list[Any]:
-        """The results are on the host if all of `arrays` are."""
+        """Runs the stage on its inputs' device.
+
+        If all of `arrays` are on the host, the results are copied there too.
+        """
         devices = {x.data.device_id for x in arrays if isinstance(x, cupy.ndarray)}
         if len(devices) > 1:
             names = " and ".join(f"cuda:{device}" for device in sorted(devices))
@@ -128,16 +135,23 @@ class CupyExecutable:
         return plan, outputs
 
     def _explain(self, arrays: Sequence[Any], sizes: tuple[int, ...], otherwise: Exception) -> NoReturn:
-        """NumPy's own error names the value at fault."""
+        """Reruns a failed stage in NumPy, whose error names the value at fault.
+
+        If NumPy succeeds, raises `otherwise`.
+        """
         evaluate_graph(self._graph, [x.get() if isinstance(x, cupy.ndarray) else x for x in arrays], sizes)
         raise otherwise
 
     def _make_plan(self, device: int, sizes: tuple[int, ...], layouts: tuple[Any, ...]) -> tuple[Plan, Any]:
-        """A layout is a device array's strides in bytes, or whether a host array is one number."""
+        """Plans the stage.
+
+        An input's layout is its strides in bytes or, for a host array, whether it is a single number.
+        """
         graph = self._graph
 
         def constant(array: np.ndarray) -> Any:
-            if (device, id(array)) not in self._constants:  # a later call may be on another stream
+            # The upload blocks, since a later call may use another stream.
+            if (device, id(array)) not in self._constants:
                 self._constants.setdefault((device, id(array)), (array, upload(array, blocking=True)))
             return self._constants[device, id(array)][1]
 
@@ -151,13 +165,17 @@ class CupyExecutable:
         by_value = numbers - {x.buffer.argument for each in work for x in each.operands if _is_read_in_memory(each, x)}
         parts = self._parts(device, strides, built_in, by_value)
         if as_graph := self._tiles and is_worth_a_graph(parts, extents):
-            # A graph's kernels can't be given new values, so the numbers are copied to memory with the arrays.
+            # The arguments of a captured graph's kernels are fixed, so numbers are copied to memory along with the
+            # arrays.
             parts, by_value = self._parts(device, strides, built_in, frozenset()), numbers
         plan = Plan(parts, sizes, Arguments(len(graph.inputs), by_value), extents, as_graph, constant)
         return plan, [substitute(x.type, sizes) for x in graph.outputs]
 
     def _serves_any_size(self, strides: tuple[Strides, ...], sizes: tuple[int, ...]) -> bool:
-        """Whether the launches that were fused before the sizes were known will do. They give all the same kernels."""
+        """Whether the launches that were fused with symbolic sizes can serve these sizes.
+
+        If so, all sizes share kernels.
+        """
         with suppress(UndecidedError):
             return all(0 not in substitute(shape, sizes) for shape in {x.shape for x in self._launches(strides, None)})
         return False

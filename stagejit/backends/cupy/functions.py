@@ -18,8 +18,8 @@ from stagejit.ir.sizes import Symbol
 from stagejit.ir.types import BOOL
 
 BYTE = np.dtype(np.uint8)
-HEIGHT = repr(Symbol(0))  # in a function's launch, the first symbol stands for the rows of the tile at hand
-SPILLED = 1 << 20  # a local operand's place from this on is in the spill space; no card has so much shared memory
+HEIGHT = repr(Symbol(0))  # in a device function, symbol 0 stands for the height of the current tile
+SPILLED = 1 << 20  # a local operand's offset of this or more means the spill space; no GPU has so much shared memory
 
 
 class Passing(Enum):
@@ -38,7 +38,7 @@ class Operand(NamedTuple):
 
 class Call(NamedTuple):
     function: Kernel
-    threads: int  # that are to call it, in whole warps
+    threads: int  # how many threads are to call it; a whole number of warps
     cycles: float  # a rough estimate of how long they take
     numbers: tuple[object, ...] = ()
 
@@ -94,7 +94,7 @@ def balanced_threads(work: int, most: int) -> int:
 
 
 def vector_width(dtype: np.dtype, *multiples: int) -> int:
-    """The most elements that one instruction can move, of a count that divides all of `multiples`."""
+    """The widest vector, in elements, that one instruction can move and that divides all of `multiples`."""
     return math.gcd(VECTOR_BYTES // dtype.itemsize, *multiples)
 
 
@@ -129,7 +129,7 @@ class Teams(NamedTuple):
     """Each job is shared by `size` threads of one warp, which add up their results by shuffles."""
 
     size: int
-    are_adjacent: bool  # or else threads that are neighbours have neighbouring jobs
+    are_adjacent: bool  # whether a team's threads are neighbours; if not, neighbouring threads have neighbouring jobs
 
     @property
     def spacing(self) -> int:

@@ -24,13 +24,14 @@ _MOST_THREADS_OF_A_LOOP = 1 << 16  # where loops run side by side
 class Arguments(NamedTuple):
     """What is known of a stage's arguments."""
 
-    inputs: int  # they come first, and may start anywhere in an allocation, so their alignment is unknown
+    # How many of the arguments are inputs. They come first, and their alignment is unknown, since they may be views.
+    inputs: int
     by_value: Collection[int | None]
 
 
 class FusedKernel(NamedTuple):
     title: str  # for a profile
-    launches: tuple[Launch, ...]  # of the stage's, those that it runs
+    launches: tuple[Launch, ...]  # those of the stage's launches that this kernel runs
     operands: tuple[Access, ...]
     written: frozenset[Buffer]
     kernel: Kernel
@@ -50,7 +51,7 @@ class FusedKernel(NamedTuple):
 
 
 def side_by_side(purpose: str, loops: Sequence[Loop], arguments: Arguments) -> FusedKernel:
-    """One kernel for loops that need nothing of each other. Each has its own threads of the grid."""
+    """Makes one kernel for loops that are independent of each other. Each loop gets its own threads of the grid."""
     builder, first = _Builder(Tiling([]), arguments), 0
     thread = builder.fn.let(U32, "blockIdx.x * blockDim.x + threadIdx.x")
     for member in [Member(loop, None) for loop in loops]:
@@ -94,7 +95,7 @@ class _Builder:
         self.parameters: dict[Buffer, Expr] = {}
         self.written: set[Buffer] = set()
         self.numbers: dict[str, Size] = {}
-        self.threads = WARP  # that the busiest round has work for
+        self.threads = WARP  # the number of threads that the busiest round can use
         self.block = self.first_row = self.height = literal(0, U32)
         self.spill = "nullptr"
         if tiling.spill_bytes:
@@ -126,7 +127,7 @@ class _Builder:
         return self.parameters[buffer]
 
     def _row_stride(self, member: Member, access: Access) -> int:
-        """How far the operand of a tile moves in its whole buffer for each row before the tile."""
+        """How many elements an operand's pointer advances for each row that comes before the tile."""
         launch, axis = member
         return 0 if axis is None else access.strides[axis] * most(launch.shape[axis]) // self.tiling.capacity
 
@@ -134,7 +135,7 @@ class _Builder:
         buffer = access.buffer
         alignment = math.gcd(VECTOR_BYTES // buffer.dtype.itemsize, access.offset)
         if buffer in self.tiling.places:
-            # A product is worth a function for each kind of memory. Loops have too many operands for that.
+            # A product gets a specialised function for each kind of memory. A loop has too many operands for that.
             is_shared = isinstance(member.launch, Product) and self.tiling.places[buffer] < SPILLED
             return Operand(Passing.SHARED if is_shared else Passing.LOCAL, alignment)
         if buffer.argument in self.arguments.by_value:
@@ -172,7 +173,7 @@ class _Builder:
         return loop_call(launch, operands, most_threads, adds_up_rows)
 
     def emit_call(self, member: Member, call: Call, thread: Expr, first: int) -> None:
-        """The call is made by the threads from number `first` on."""
+        """Emits a call of a device function, which the threads from number `first` on make."""
         launch, own = member.launch, f"{thread} - {first}"
         self.written |= launch.written
         failed = self._parameter(FAILURE) if launch.can_fail else "nullptr"
@@ -182,7 +183,10 @@ class _Builder:
             self.fn.call(call.function, [*operands, own, self.height, self.spill, failed, *numbers])
 
     def emit_round(self, members: Round) -> None:
-        """Gives each launch the warps that have the least to do so far, the longest launch first."""
+        """Emits one round and its barrier.
+
+        The launches, longest first, each get the warps that have least to do so far.
+        """
         if not members:
             return
         calls = [(member, self.call_for(member, tiles.BLOCK_THREADS)) for member in members]

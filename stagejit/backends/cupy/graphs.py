@@ -17,8 +17,8 @@ from stagejit.backends.cupy.steps import KernelStep
 from stagejit.fuse.loop_ir import Access, Buffer, Routine
 from stagejit.ir.types import INT64
 
-_FEWEST_PARTS = 8  # fewer take no longer to launch than a graph and its two copies
-_MOST_BYTES_PER_PART = 1 << 20  # copying so many takes a small share of the time of a launch from Python
+_FEWEST_PARTS = 8  # with fewer launches, a graph and its two copy kernels save no time
+_MOST_BYTES_PER_PART = 1 << 20  # copying this many bytes takes a small fraction of the time of a launch from Python
 _BRANCHES = 4
 _MOST_COPYING_BLOCKS = 256  # for each array
 
@@ -27,12 +27,12 @@ class Extent(NamedTuple):
     """The run of memory that holds an argument. Both numbers count elements."""
 
     dtype: np.dtype
-    start: int  # from the argument's first element, so it is negative if a stride is
+    start: int  # the offset from the argument's first element, which is negative if a stride is
     length: int
 
 
 def is_worth_a_graph(parts: Sequence[Part], extents: Sequence[Extent]) -> bool:
-    """CuPy's routines allocate and wait, which a graph can't do."""
+    """Whether to capture a stage as a graph. One that calls CuPy's routines can't be, since those allocate and wait."""
     copied = sum(x.length * x.dtype.itemsize for x in extents)
     return (
         len(parts) >= _FEWEST_PARTS
@@ -43,7 +43,10 @@ def is_worth_a_graph(parts: Sequence[Part], extents: Sequence[Extent]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _copy_kernel(kinds: tuple[tuple[np.dtype, bool], ...]) -> Kernel:
-    """Each row of the grid copies one array. A kind is a dtype, and whether the source is one number by value."""
+    """A kernel in which each row of the grid copies one array.
+
+    Each of `kinds` is an array's dtype, and whether its source is a single number that is passed by value.
+    """
     fn = KernelBuilder()
     lengths = fn.operand(INT64, "const*")
     for row, (dtype, by_value) in enumerate(kinds):
@@ -59,7 +62,7 @@ def _copy_kernel(kinds: tuple[tuple[np.dtype, bool], ...]) -> Kernel:
 
 
 def copy_steps(copies: Sequence[tuple[Access, Access, int]], by_value: Collection[int | None]) -> list[KernelStep]:
-    """Each copy is a target, a source and a length."""
+    """The steps that make `copies`, each of which is a target, a source and a length."""
     steps = []
     for first in range(0, len(copies), MOST_POINTERS // 2):
         targets, sources, lengths = zip(*copies[first : first + MOST_POINTERS // 2])

@@ -42,7 +42,7 @@ def compute(fn: KernelBuilder, op: str, dtype: np.dtype, *args: Expr) -> Expr:
 
 
 def _unsigned(x: Expr) -> Expr:
-    """In a type whose arithmetic wraps, and that C doesn't promote to a signed one."""
+    """Converts `x` to an unsigned type, so that arithmetic wraps. It is too wide for C to promote to a signed one."""
     return x.to(_U64 if x.dtype.itemsize == 8 else _U32)
 
 
@@ -82,7 +82,10 @@ def _expression(fn: KernelBuilder, op: str, dtype: np.dtype, x: Expr, *others: E
 
 
 def _truncated(fn: KernelBuilder, x: Expr, dtype: np.dtype) -> object:
-    """As NumPy does on x86-64, where a float out of range becomes the least int32 or int64, and then wraps."""
+    """Casts a float to an integer as NumPy does on x86-64.
+
+    A float that is out of range becomes the least int32 or int64, which then wraps to `dtype`.
+    """
     through = _I32 if dtype.itemsize < 4 or dtype == _I32 else _I64
     least = int(np.iinfo(through).min)
     low, high = literal(least, x.dtype), literal(-least, x.dtype)
@@ -99,13 +102,13 @@ def combine_atomically(fn: KernelBuilder, op: str, target: Expr, value: Expr) ->
         return fn.emit(f"atomicAdd(({c_type(native)}*)&{target}, {value.to(native)});")
     if op == "maximum" and dtype.itemsize >= 4 and dtype.kind != "f":
         return fn.emit(f"atomicMax(&{target}, {value});")
-    # The rest swap the aligned word around the element, which never spans two buffers.
+    # Other cases use compare-and-swap on the aligned word around the element. That word never spans two buffers.
     own = bits_of(dtype)
     word = _unsigned(Expr("", own)).dtype
     address = fn.let(_U64, f"(u64)&{target}")
     shift = fn.let(_U32, f"8 * ({address} % {word.itemsize})")
     pointer = f"({c_type(word)}*)({address} - {shift} / 8)"
-    seen = fn.let(word, 0)  # a guess, since a plain read would race
+    seen = fn.let(word, 0)  # the first attempt guesses the old value, since a plain read would be a data race
     with fn.block("for (;;)"):
         old = fn.let(own, f"{seen} >> {shift}")
         new = compute(fn, "bitcast", own, compute(fn, op, dtype, compute(fn, "bitcast", dtype, old), value))

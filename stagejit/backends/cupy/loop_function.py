@@ -26,9 +26,9 @@ from stagejit.fuse.loop_ir import Loop
 from stagejit.ir.sizes import exact_quotient, most
 
 _TERMS_PER_THREAD = 8
-_SECTOR_ELEMENTS = 8  # neighbouring threads that read so many adjacent floats waste none of what memory sends
+_SECTOR_ELEMENTS = 8  # threads that together read this many adjacent floats use a whole memory sector
 _MOST_VECTOR_COST = 64  # a costlier body gains nothing from wide loads, and would be compiled once for each lane
-_MOST_VECTOR_WORDS = 80  # in registers at once, with two for each operand's address
+_MOST_VECTOR_WORDS = 80  # the most words held in registers at once, counting two for each operand's address
 _GIVEN_AT_RUN_TIME = ("parameter", "rows")  # so that loops which differ only in these share a function
 
 
@@ -38,7 +38,7 @@ class _FunctionSpec(NamedTuple):
     passings: tuple[Passing, ...]
     threads: int
     teams: Teams
-    copies: int  # of each sum, which as many teams make from their shares of its terms
+    copies: int  # how many partial copies each sum has; a separate team computes each from its share of the terms
     lanes: int  # adjacent points that a thread takes at once
     runs: tuple[tuple[int, int], ...]  # for each operand, its stride from lane to lane and its vectors' width
 
@@ -49,7 +49,10 @@ def _teams(walk: Walk) -> Teams:
 
 
 def copies_of_sums(loop: Loop, threads: int) -> int:
-    """A team is at most a warp, so a sum over a tile to a few outputs needs several teams to keep a block busy."""
+    """How many teams share each sum.
+
+    A team is at most a warp, so a loop with few outputs needs several to fill a block.
+    """
     walk = choose_walk(loop)
     team = _teams(walk).size
     return max(1, min(threads // (walk.outputs * team), most(walk.terms) // (team * _TERMS_PER_THREAD)))
@@ -79,7 +82,7 @@ def _runs(loop: Loop, walk: Walk, operands: Sequence[Operand], lanes: int) -> tu
 
 
 def loop_call(loop: Loop, operands: Sequence[Operand], most_threads: int, adds_up_rows: bool) -> Call:
-    """The sums of a loop that `adds_up_rows` go to accumulators, with as many copies as `copies_of_sums` says."""
+    """Generates the device function for a loop. With `adds_up_rows`, its sums go to `copies_of_sums` accumulators."""
     walk = choose_walk(loop)
     copies = copies_of_sums(loop, most_threads) if adds_up_rows else 1
     by_value = [x.buffer.argument for x, operand in zip(loop.operands, operands) if operand.passing is Passing.VALUE]
@@ -105,7 +108,7 @@ class _FunctionRenderer(PointRenderer):
         dtypes = [x.dtype for x in spec.loop.operands]
         operands, self.thread, failed = declare_parameters(fn, dtypes, spec.passings, self.written)
         super().__init__(spec.loop, fn, operands, failed)
-        self.registers: dict[int, Expr] = {}  # that stand in for operands' elements, in the lane being rendered
+        self.registers: dict[int, Expr] = {}  # the variable that holds each operand's element in the current lane
 
     def render(self) -> Kernel:
         fn, spec = self.fn, self.function

@@ -18,13 +18,13 @@ _TERMS_PER_BLOCK = 32
 
 class OperandSpec(NamedTuple):
     dtype: np.dtype
-    walk: int  # operands with equal strides share one offset
-    rows_from: int | None  # the operand that holds its row numbers
-    by_value: bool  # one number from the host
+    walk: int  # the index of its running offset, which operands with equal strides share
+    rows_from: int | None  # for a gather or scatter, the operand that holds the row indices
+    by_value: bool  # whether it is a single number that the host passes by value
 
 
 class LoopSpec(NamedTuple):
-    """The kept axes come before the reduced ones.
+    """The description of a loop kernel. The kept axes come before the reduced ones.
 
     The kernel takes the operands, a flag that it sets on failure, and those that it uses of the numbers
     `outputs`, `terms`, `extent<axis>`, `stride<walk>_<axis>`, `rows<operand>`, `row_stride<operand>` and
@@ -37,7 +37,7 @@ class LoopSpec(NamedTuple):
     operands: tuple[OperandSpec, ...]
     body: tuple[Instruction, ...]
     stores: tuple[Store, ...]
-    team_axis: str  # of the block, along which threads share one output; empty without a reduction
+    team_axis: str  # the block's axis along which threads share one output; empty if there is no reduction
 
 
 class PointRenderer:
@@ -45,13 +45,13 @@ class PointRenderer:
 
     def __init__(self, spec: LoopSpec, fn: KernelBuilder, operands: Sequence[Expr], failed: Expr) -> None:
         self.spec, self.fn, self.operands, self.failed = spec, fn, operands, failed
-        self.unsigned = bits_of(spec.index_type)  # divides sooner
+        self.unsigned = bits_of(spec.index_type)  # unsigned division is faster
         self.kept, self.reduced = range(spec.kept), range(spec.kept, len(spec.walks[0]))
         self.reductions = [x for x in spec.stores if x.combine and spec.operands[x.operand].rows_from is None]
         self.origin = [literal(0, spec.index_type)] * len(spec.walks)
 
     def _advance(self, offsets: Sequence[Expr], position: Expr, axes: range) -> list[Expr]:
-        """Each walk's offset, moved to a position that counts through `axes` in C order."""
+        """Advances each running offset to `position`, which is a flat index over `axes` in C order."""
         fn, index = self.fn, self.spec.index_type
         sums = [[str(offset)] for offset in offsets]
         for axis in reversed(axes):
@@ -155,12 +155,16 @@ class _KernelRenderer(PointRenderer):
         return fn.finish()
 
     def _reduce(self, outputs: Expr) -> None:
-        """A team of threads shares each output. Each row of the grid reduces a share of the terms to its own copy."""
+        """Renders a reduction.
+
+        A team of threads shares each output, and each row of the grid computes a partial result.
+        """
         fn, along = self.fn, self.spec.team_axis
         across = "y" if along == "x" else "x"
         with fn.loop(f"blockIdx.x * blockDim.{across}", outputs, f"gridDim.x * blockDim.{across}") as first:
             position = fn.let(self.unsigned, f"{first} + threadIdx.{across}")
-            is_real = fn.let(BOOL, f"{position} < {outputs}")  # the others still have to meet the barriers
+            # Threads beyond the outputs must still reach the barriers.
+            is_real = fn.let(BOOL, f"{position} < {outputs}")
             offsets = self._advance(self.origin, fn.let(self.unsigned, f"{is_real} ? {position} : 0"), self.kept)
             totals = {store: self._identity(store, wide=True) for store in self.reductions}
             with fn.block(f"if ({is_real})"):
@@ -173,7 +177,7 @@ class _KernelRenderer(PointRenderer):
                     self._store_total(store, target, total)
 
     def _accumulate(self, offsets: list[Expr], totals: dict[Store, Expr]) -> None:
-        """A long sum is made of short ones, which are added up in float64."""
+        """Renders a thread's share of the terms. A long sum is split into blocks, whose totals are added in float64."""
         fn, along = self.fn, self.spec.team_axis
         terms, step = fn.number("terms", self.unsigned), fn.let(self.unsigned, f"gridDim.y * blockDim.{along}")
         length = fn.let(self.unsigned, f"{_TERMS_PER_BLOCK} * {step}")
@@ -186,7 +190,7 @@ class _KernelRenderer(PointRenderer):
                 self._combine(store, total, parts[store])
 
     def _across_team(self, totals: dict[Store, Expr]) -> dict[Store, Expr]:
-        """A tree in shared memory. The results are right in the team's first thread."""
+        """Combines a team's totals by a tree in shared memory. Only the team's first thread ends with the results."""
         fn, along = self.fn, self.spec.team_axis
         thread = fn.let(self.unsigned, "threadIdx.y * blockDim.x + threadIdx.x")
         arrays = {store: fn.shared(total.dtype) for store, total in totals.items()}

@@ -18,7 +18,7 @@ _MOST_BLOCKS = 8192  # beyond it, threads take several points
 _BUSY_BLOCKS = 1024  # about as many as a large GPU holds at once
 _LEAST_TERMS = 4  # for each thread of a team
 _LONG_TERMS = 64  # for each thread; beyond it, a second launch is cheaper than idle multiprocessors
-_NARROW_LIMIT = 1 << 30  # leaves a 32-bit counter room for its last step
+_NARROW_LIMIT = 1 << 30  # the limit for 32-bit indices, which leaves room for a counter's last increment
 
 
 class Axis(NamedTuple):
@@ -27,7 +27,7 @@ class Axis(NamedTuple):
 
 
 def _merged_axes(loop: Loop, reduced: bool) -> list[Axis]:
-    """Without axes of one element, and with each run of axes that is laid out as one made one."""
+    """The kept or the reduced axes, without those of extent 1, and with neighbours merged where strides allow."""
     axes: list[Axis] = []
     for position, extent in enumerate(loop.shape):
         if extent != 1 and (position in loop.reduced) == reduced:
@@ -83,14 +83,20 @@ def flat_geometry(points: int) -> tuple[tuple[int, int], tuple[int, int]]:
 
 
 def _team(outputs: int, terms: int, along_rows: bool) -> tuple[int, int]:
-    """The threads that share an output, and the outputs that share a block. Neighbours read adjacent elements."""
+    """How many threads share an output, and how many outputs share a block.
+
+    Neighbours should read adjacent elements.
+    """
     room = THREADS if along_rows else THREADS // min(WARP, power_of_two(outputs))
     team = min(room, power_of_two(-(-terms // _LEAST_TERMS)))
     return team, min(THREADS // team, power_of_two(outputs))
 
 
 def schedule_loop(loop: Loop, by_value: Collection[int | None] = (), may_split: bool = True) -> list[KernelStep]:
-    """One step, or two for a reduction to a few long outputs. The arguments in `by_value` are numbers."""
+    """Schedules a loop as one kernel, or as two for a long reduction to few outputs.
+
+    The arguments in `by_value` are passed as numbers, and not as pointers.
+    """
     walk = choose_walk(loop)
     outputs, terms = walk.outputs, walk.terms
     if not walk.reductions:
@@ -109,7 +115,10 @@ def schedule_loop(loop: Loop, by_value: Collection[int | None] = (), may_split: 
 
 
 def _in_two_passes(loop: Loop, reductions: list[Store], splits: int, outputs: int) -> tuple[Loop, Loop]:
-    """The first leaves `splits` partial results for each output. A reduction's target is always dense."""
+    """Splits a reduction in two loops: one leaves `splits` partial results for each output, and one combines them.
+
+    It relies on the target of a reduction always being dense.
+    """
     operands, count = list(loop.operands), len(reductions)
     partials, targets = [], []
     for store in reductions:

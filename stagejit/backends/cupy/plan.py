@@ -47,7 +47,10 @@ def _steps(part: Part, sizes: Sequence[int], by_value: Collection[int | None]) -
 
 
 def _may_fail(launch: Launch, sizes: Sequence[int]) -> bool:
-    """A constant index is checked now, so that the call need not wait for the device's answer."""
+    """Whether a launch can fail at run time.
+
+    A constant index is checked now, so the call need not wait for the device.
+    """
     for access in launch.operands:
         if access.indirect:
             index, rows = (
@@ -60,15 +63,15 @@ def _may_fail(launch: Launch, sizes: Sequence[int]) -> bool:
 
 
 class _Call(NamedTuple):
-    """A step that is ready to be launched, but for its pointers."""
+    """A step that lacks only its pointers to be launched."""
 
     launch: Callable[[tuple[Any, ...]], None]
-    pointers: list[int]  # positions in the plan's table of them
+    pointers: list[int]  # their positions in the plan's table of pointers
 
 
 @dataclass
 class _Binding:
-    """A plan in one workspace."""
+    """The state of a plan that depends on one workspace's addresses."""
 
     pointers: list[Any]  # those of the plan's table that are the same in every call
     runs: int = 0
@@ -76,7 +79,7 @@ class _Binding:
 
 
 class Plan:
-    """It is made, and run, with its device current.
+    """A stage's steps, ready to run. Its device must be the current one when it is made, and when it is run.
 
     The arguments in `by_value` are to be given as NumPy scalars, and every other argument as a pointer.
     """
@@ -129,7 +132,7 @@ class Plan:
         self._constants = {x: upload(x.constant) for each in used for x in each if x.constant is not None}
 
         calls = self._link([*before, *steps, *after], operands, len(extents))
-        self.launch_count = len(calls)  # of kernels and library calls, before any graph is captured
+        self.launch_count = len(calls)  # counts kernels and library calls, whether or not a graph is captured
         first, last = len(before), len(before) + len(steps)
         self._before, self._calls, self._after = calls[:first], calls[first:last], calls[last:]
 
@@ -157,7 +160,7 @@ class Plan:
         return binding
 
     def run(self, device: int, arguments: list[Any], after_part: Callable[[], None] | None = None) -> bool:
-        """Queues the steps on the current stream. Only a plan that may fail waits, to say whether it did."""
+        """Queues the steps on the current stream, and gives whether one failed. It waits only if the plan may fail."""
         workspace = take_workspace(device, self._workspace_bytes)
         binding = workspace.bindings.get(self) or self._bind(workspace)
         table = [*arguments, *[arguments[at] + offset for at, offset in self._within_arguments], *binding.pointers]

@@ -30,11 +30,11 @@ _BLOCK_SIDES = (1, 2, 4, 8)
 _MOST_BLOCK_WORDS = 32
 _TEAM_SIZES = (1, 2, 4, 8, 16, 32)
 _MOST_UNROLLED_TERMS = 16
-_MOST_LOADED_WORDS = 64  # by the unrolled terms; the assembler moves all their loads to the front
+_MOST_LOADED_WORDS = 64  # limits unrolling, since the assembler hoists the loads of all the unrolled terms
 _SCHEDULERS = 4  # in a multiprocessor; each issues one warp's instruction in a cycle
-_LOAD_CYCLES_PER_WORD = 0.75  # that a warp's load keeps the one load unit busy
-_STALL_CYCLES_PER_TERM = 6  # that a thread waits for its loads, when nothing else hides them
-_WEIGHT_OF_THROUGHPUT = 0.5  # beside latency: other launches of the same round want the load unit too
+_LOAD_CYCLES_PER_WORD = 0.75  # how long a warp's load occupies the multiprocessor's one load unit
+_STALL_CYCLES_PER_TERM = 6  # how long a thread waits for its loads, when no other work hides them
+_WEIGHT_OF_THROUGHPUT = 0.5  # relative to latency; the round's other launches compete for the load unit
 
 
 class _Spec(NamedTuple):
@@ -57,7 +57,7 @@ class _Spec(NamedTuple):
 class _Blocking(NamedTuple):
     rows: int
     columns: int
-    terms: int  # that a thread loads at once
+    terms: int  # how many terms a thread loads at once
     team: int
 
     def blocks(self, shape: Sequence[int]) -> int:
@@ -126,7 +126,7 @@ class _Renderer:
                 ROWS: fn.let(U32, f"({line} - {batch} * {down}) * {rows}"),
                 COLUMNS: fn.let(U32, f"({seat.job} - {line} * {across}) * {columns}"),
             }
-            # The old values may be far away, so they are asked for first where there are registers to hold them.
+            # The old values may be in global memory, so they are loaded early if there are registers to hold them.
             has_room = 2 * rows * columns * spec.dtype.itemsize <= 4 * _MOST_BLOCK_WORDS
             old = self._load(OUT, corner, ROWS, COLUMNS) if spec.accumulates and has_room else {}
             sums = {at: fn.let(spec.dtype, 0) for at in every(range(rows), range(columns))}
@@ -163,7 +163,10 @@ class _Renderer:
         return " + ".join([f"(i32)({at}) * {strides[axis]}" for axis, at in positions.items() if strides[axis]] or "0")
 
     def _load(self, operand: int, corner: dict[int, Expr], first: int, second: int) -> dict[tuple[int, int], Expr]:
-        """An operand's block, by its place along two axes. Where it overhangs, the last elements are read again."""
+        """Loads a block of an operand, keyed by position along two axes.
+
+        Past an edge, the last elements are read again.
+        """
         widths = {axis: self.spec.width(operand, axis, self.sides[axis]) for axis in (first, second)}
         widths[min(widths, key=widths.__getitem__)] = 1
         block: dict[tuple[int, int], Expr] = {}
@@ -171,7 +174,8 @@ class _Renderer:
             positions: dict[int, object] = {BATCH: corner[BATCH]}
             for (axis, width), step in zip(widths.items(), steps):
                 at, last = f"{corner[axis]} + {step}", f"{self.extents[axis]} - {width}"
-                # It gets a variable, or GCC, which compiles this for tests, folds a negative stride into it wrongly.
+                # Without a variable, GCC, which compiles this code for the tests, folds a negative stride into it
+                # wrongly.
                 positions[axis] = self.fn.let(
                     U32, f"{at} < {last} ? {at} : {last}" if step and self._may_overhang(axis) else at
                 )

@@ -21,7 +21,10 @@ class _Matrix(NamedTuple):
 
 
 def _as_matrix(access: Access, shape: tuple[int, ...], outer: int, inner: int) -> _Matrix | None:
-    """None unless the elements are adjacent along one axis, and the lines that they form don't overlap."""
+    """Describes an operand as cuBLAS takes it.
+
+    Gives None unless one axis has unit stride, and the lines along that axis don't overlap.
+    """
     for transposed, (across, along) in enumerate([(outer, inner), (inner, outer)]):
         leading = access.strides[across] if shape[across] > 1 else shape[along]
         is_line = access.strides[along] == 1 or shape[along] == 1
@@ -34,7 +37,7 @@ class GemmStep(NamedTuple):
     shape: tuple[int, ...]
     matrices: tuple[_Matrix, ...]  # the result, the left factor, the right one
     accumulates: bool
-    workspace: Buffer | None = None  # the plan gives it
+    workspace: Buffer | None = None  # filled in by the plan
 
     @property
     def operands(self) -> tuple[Access, ...]:
@@ -62,7 +65,10 @@ class GemmStep(NamedTuple):
 
 
 def schedule_product(product: Product) -> list[Loop | GemmStep]:
-    """A factor that cuBLAS can't read where it lies is copied first."""
+    """Schedules a product as a call of cuBLAS where possible.
+
+    A factor whose strides cuBLAS can't take is copied first.
+    """
     shape, (out, left, right) = product.shape, product.operands
     result = _as_matrix(out, shape, ROWS, COLUMNS)
     if out.buffer.dtype.kind != "f" or max(shape) >= _INT_LIMIT or result is None or result.transposed:

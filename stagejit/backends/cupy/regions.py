@@ -87,5 +87,5 @@ class _Finder(RegionFinder):
 
 
 def find_regions(launches: Sequence[Launch]) -> list[Region]:
-    """In an order in which they can run. Every product is of floats."""
+    """Groups the launches into regions, in an order in which they can run. Every product must be of floats."""
     return _Finder(launches).regions()

@@ -23,7 +23,7 @@ def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _raising(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Left to itself, CuPy returns nonsense for a singular matrix. Asking it to look waits for the device."""
+    """Makes a CuPy routine raise for a singular matrix, and not return nonsense. The check waits for the device."""
 
     def call(*matrices: Any) -> Any:
         with import_module("cupyx").errstate(linalg="raise"):
@@ -32,7 +32,7 @@ def _raising(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-# Storing a result converts it, which wraps the 64-bit scans of narrow integers as NumPy's narrow ones wrap.
+# CuPy scans narrow integers in 64 bits. Storing the result narrows it again, which wraps just as NumPy's scan does.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cumsum": lambda x: cupy.cumsum(x, axis=-1),
     "cumprod": lambda x: cupy.cumprod(x, axis=-1),
@@ -71,7 +71,7 @@ class RoutineStep(NamedTuple):
 
 @cache
 def _search_kernel(dtype: np.dtype, right: bool) -> Kernel:
-    """CuPy's own search takes one table, where a batch has one for each row of keys."""
+    """A kernel for `searchsorted`. CuPy's own takes one table, whereas a batch has a table for each row of keys."""
     fn = KernelBuilder()
     places, tables, keys = fn.operand(INT64, "*"), fn.operand(dtype, "const*"), fn.operand(dtype, "const*")
     total, width, length = (fn.number(name, INT64) for name in ("total", "width", "length"))

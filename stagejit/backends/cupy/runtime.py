@@ -54,7 +54,7 @@ cupy = _import_cupy()
 
 @contextmanager
 def on_stream(stream: Any) -> Iterator[None]:
-    """CuPy's own `with stream` would leave the default stream current, not one that the caller chose with `use()`."""
+    """Makes `stream` current in a block. CuPy's `with stream` would not restore a stream that was chosen by `use()`."""
     before = cupy.cuda.get_current_stream()
     try:
         stream.use()
@@ -70,7 +70,7 @@ def card_of(device: int) -> Card:
 
 
 def load_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, Any]:
-    """Their functions on the current device. Those that are new to it are compiled in one batch."""
+    """Loads the kernels on the current device, and gives their functions. New ones are compiled in one batch."""
     cuda, distinct = cupy.cuda, dict.fromkeys(kernels)
     device = cuda.get_device_id()
     with _lock:

@@ -12,7 +12,7 @@ from stagejit.fuse.regions import Member
 
 MOST_POINTERS = 400  # a kernel's parameters must fit in 4 KiB
 _MOST_MEMBERS = 1024  # in one kernel, since the assembler takes more than linear time
-_FEWEST_TILED = 3  # fewer launches stream their rows faster by themselves
+_FEWEST_TILED = 3  # fewer launches than this are faster as separate kernels than as a tiled one
 _FEWEST_IN_ONE_BLOCK = 2
 
 Part = Launch | FusedKernel
@@ -23,7 +23,7 @@ def _uses(launches: Sequence[Launch]) -> Counter[Buffer]:
 
 
 def fused_parts(launches: Sequence[Launch], arguments: Arguments, card: Card) -> list[Part]:
-    """In the order in which they are to run."""
+    """Gives the fused kernels and the remaining launches, in the order in which they are to run."""
     launches = [
         product_as_loop(x) if isinstance(x, Product) and x.operands[0].buffer.dtype.kind != "f" else x for x in launches
     ]

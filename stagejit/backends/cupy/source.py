@@ -15,12 +15,12 @@ VECTOR_BYTES = 16  # the most that a thread loads with one instruction
 
 
 def c_type(dtype: np.dtype) -> str:
-    """As the prelude names it."""
+    """The name that the prelude gives to `dtype`."""
     return "bool" if dtype.kind == "b" else f"{dtype.kind}{8 * dtype.itemsize}"
 
 
 class Expr(NamedTuple):
-    """Its text binds tightly enough to stand beside any binary operator."""
+    """A typed C expression. Its text binds tightly enough to stand beside any binary operator."""
 
     text: str
     dtype: np.dtype
@@ -29,12 +29,12 @@ class Expr(NamedTuple):
         return self.text
 
     def to(self, dtype: np.dtype) -> "Expr":
-        """C's conversion."""
+        """Converts the value with a C cast."""
         return self if dtype == self.dtype else Expr(f"({c_type(dtype)}){self}", dtype)
 
 
 def literal(number: float, dtype: np.dtype) -> Expr:
-    """Integers wrap."""
+    """A number as a C literal of `dtype`. An integer that is out of range wraps."""
     if dtype.kind == "b":
         return Expr("true" if number else "false", dtype)
     if dtype.kind != "f":
@@ -52,7 +52,7 @@ def bits_of(dtype: np.dtype) -> np.dtype:
 
 
 class Kernel(NamedTuple):
-    """Its parameters are its operands, and then the `numbers`. The name is a digest of the rest of the source."""
+    """A kernel's source. Its parameters are its operands and then `numbers`, and its name is a digest of the rest."""
 
     name: str
     source: str
@@ -73,7 +73,7 @@ class KernelBuilder:
         self._names = count()
 
     def operand(self, dtype: np.dtype, declarator: str) -> Expr:
-        """`declarator` is what stands between the type and the name, such as "const*"."""
+        """Declares an operand. `declarator` is what stands between the type and the name, such as "const*"."""
         made = Expr(f"a{len(self._operands)}", dtype)
         self._operands.append(" ".join(filter(None, [c_type(dtype), declarator, made.text])))
         return made
@@ -125,7 +125,7 @@ class KernelBuilder:
             yield index
 
     def grid_loop(self, stop: Expr) -> AbstractContextManager[Expr]:
-        """The threads of the grid take the positions in turn."""
+        """A grid-stride loop over the positions below `stop`."""
         return self.loop("blockIdx.x * blockDim.x + threadIdx.x", stop, "gridDim.x * blockDim.x")
 
     def finish(self, threads: int = THREADS, blocks: int | None = None) -> Kernel:

@@ -33,7 +33,10 @@ class Work(Protocol):
 
 
 def prerequisites(works: Sequence[Work]) -> list[set[int]]:
-    """For each, the positions of the earlier ones that it must wait for. No buffer is written once it has been read."""
+    """For each item, the positions of the earlier ones that it must wait for.
+
+    Only earlier writes matter, since no buffer is written once it has been read.
+    """
     last_writer: dict[Buffer, int] = {}
     found = []
     for position, work in enumerate(works):

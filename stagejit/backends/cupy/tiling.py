@@ -19,26 +19,26 @@ from stagejit.ir.sizes import Size, most, symbol
 
 BLOCK_THREADS = 512
 BLOCKS_PER_MULTIPROCESSOR = 1
-_SHARED_FRACTION = 0.75  # what is left of a multiprocessor's memory is its cache
+_SHARED_FRACTION = 0.75  # the rest of a multiprocessor's on-chip memory is left to serve as its cache
 _WEIGHTS_FRACTION = 0.5  # of the shared memory in use, at most
-_TILE_POINTS = 4096  # in the widest launches; fewer would leave threads idle, and more would only spill more
+_TILE_POINTS = 4096  # the points in a tile of the widest launches; fewer would idle threads, and more would spill
 _SHORTEST_TILE = 2
 _TALLEST_TILE = 2048
-_ROUND_POINTS = 4096  # a round with as many has enough work to hide its latencies
+_ROUND_POINTS = 4096  # a round with this many points has enough work to hide its latencies
 _ROUNDS_AHEAD = 32  # how far a launch may move ahead of its neighbours, and so lengthen its results' lives
 _GRAIN = 128  # bytes, to which a local buffer is rounded up
 
 
 class Card(NamedTuple):
     multiprocessors: int
-    shared_bytes: int  # that one block may have
+    shared_bytes: int  # the most shared memory that one block may have
 
     @property
     def tile_bytes(self) -> int:
         return int(self.shared_bytes * _SHARED_FRACTION) // BLOCKS_PER_MULTIPROCESSOR
 
 
-Round = list[Member]  # launches that need nothing of each other, so that no barrier separates them
+Round = list[Member]  # launches that are independent of each other, so that no barrier separates them
 
 
 @dataclass(eq=False)
@@ -50,16 +50,16 @@ class Tiling:
     capacity: int = 1  # the height of the tallest tile
     blocks: int = 1
     setup: Round = field(default_factory=list)
-    places: dict[Buffer, int] = field(default_factory=dict)  # of the local buffers, as `Passing.LOCAL` has them
+    places: dict[Buffer, int] = field(default_factory=dict)  # each local buffer's offset, as for `Passing.LOCAL`
     shared_bytes: int = 0
     spill_bytes: int = 0  # for each block
-    per_block: set[Buffer] = field(default_factory=set)  # these hold one piece for each block
+    per_block: set[Buffer] = field(default_factory=set)  # buffers that hold one piece for each block
     before: list[Loop] = field(default_factory=list)  # independent loops that an earlier kernel must run
-    after: list[Loop] = field(default_factory=list)  # and those that a later one must
+    after: list[Loop] = field(default_factory=list)  # independent loops that a later kernel must run
 
 
 def tile_height(rows: int, blocks: int, capacity: int) -> int:
-    """The lowest that gives no block more tiles than `capacity` would."""
+    """The least tile height that gives no block more tiles than a height of `capacity` would."""
     tiles_each = -(-rows // (blocks * capacity))
     return min(capacity, max(_SHORTEST_TILE, -(-rows // (blocks * tiles_each))))
 
@@ -74,7 +74,7 @@ def in_one_block(launches: Sequence[Launch], private: set[Buffer], card: Card) -
 
 
 def in_tiles(members: Sequence[Member], rows: int, private: set[Buffer], card: Card) -> Tiling:
-    """`private` holds the scratch buffers that only these members use."""
+    """Plans a kernel that runs `members` tile by tile. `private` holds the scratch buffers that only they use."""
     blocks, capacity = card.multiprocessors * BLOCKS_PER_MULTIPROCESSOR, _capacity(members, rows)
     if not isinstance(rows, Size):  # otherwise one kernel serves every size, and some of its blocks may be idle
         capacity = tile_height(rows, blocks, capacity)
@@ -165,7 +165,10 @@ def _in_rounds(members: Sequence[Member]) -> list[Round]:
 
 
 def _place_locals(tiling: Tiling, sizes: dict[Buffer, int], resident: Sequence[Buffer], card: Card) -> None:
-    """Shared memory goes to the buffers that are used most often for as long as they live. The rest are spilled."""
+    """Places the local buffers.
+
+    Those with the most uses for their lifetime get shared memory, and the rest are spilled.
+    """
     for buffer in resident:
         tiling.places[buffer] = tiling.shared_bytes
         tiling.shared_bytes += _in_grains(buffer.nbytes)

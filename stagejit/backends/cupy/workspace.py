@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from stagejit.backends.cupy.loop_kernel import FLAG
 from stagejit.backends.cupy.runtime import cupy
 
-HEADER_BYTES = 256  # they hold the failure flag
+HEADER_BYTES = 256  # the start of a workspace holds the failure flag
 _MOST_KEPT_BYTES = 1 << 30  # a larger workspace goes back to CuPy's pool after each call
 _MOST_KEPT_STREAMS = 4
 
@@ -19,7 +19,7 @@ class Workspace:
         self.memory = cupy.cuda.alloc(nbytes)
         self.flag = cupy.ndarray((), FLAG, self.memory)
         self.memory.memset_async(0, FLAG.itemsize)
-        self.bindings: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # what each plan has made of these addresses
+        self.bindings: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # each plan's state for this workspace
 
 
 class _Idle(threading.local):
@@ -31,7 +31,10 @@ _idle = _Idle()
 
 
 def take_workspace(device: int, nbytes: int) -> Workspace:
-    """For the current stream of `device`. One that is never given back, as after an error, is simply freed."""
+    """A workspace for the current stream of `device`.
+
+    One that is never given back, as after an error, is simply freed.
+    """
     key = device, cupy.cuda.get_current_stream().ptr
     if nbytes > _MOST_KEPT_BYTES:
         return Workspace(key, nbytes)
@@ -40,7 +43,7 @@ def take_workspace(device: int, nbytes: int) -> Workspace:
 
 
 def give_back(workspace: Workspace) -> None:
-    """Its flag must be clear."""
+    """Keeps a workspace for reuse. Its failure flag must be clear."""
     if workspace.nbytes <= _MOST_KEPT_BYTES:
         idle = _idle.workspaces
         idle[workspace.key] = workspace

@@ -23,14 +23,17 @@ _PROFILED_RUNS = 7
 
 
 def rerun_in_numpy(graph: Graph, arrays: Sequence[Any]) -> list[Any]:
-    """NumPy's own error names the value at fault. It has none for some matrices that hold a NaN."""
-    with jax.enable_x64(True):  # every process has seen the same flag, and so joins in
+    """Reruns a failed stage in NumPy, whose error names the value at fault.
+
+    For some matrices that hold a NaN, NumPy raises nothing, and its results are returned.
+    """
+    with jax.enable_x64(True):  # every process has seen the same failure flag, so all take part in the gather
         arrays = [x if getattr(x, "is_fully_addressable", True) else process_allgather(x, tiled=True) for x in arrays]
     return evaluate_graph(graph, list(map(np.asarray, arrays)))
 
 
 class Jitted:
-    """A graph without symbols. It runs with 64-bit types on, so that integers are exact in either mode."""
+    """A graph without symbols, under `jax.jit`. It runs with 64-bit types on, so integers are exact in either mode."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph

@@ -28,12 +28,12 @@ def _is_float(x: Any) -> bool:
 
 
 def _sealed(x: Any) -> Any:
-    """`x`, behind a step that neither XLA nor LLVM looks through. XLA drops its own barriers before it fuses."""
+    """`x` behind a select that neither XLA nor LLVM optimises across. XLA removes its own barriers before it fuses."""
     return lax.select(lax.ne(x, x), lax.full_like(x, np.nan), x)
 
 
 def _divide(x: Any, y: Any) -> Any:
-    # A constant or repeated divisor would become a product with its reciprocal.
+    # The select hides a constant or broadcast divisor, which XLA would turn into a product with its reciprocal.
     return lax.div(x, lax.select(lax.ne(x, x), x, y) if _is_float(x) else y)
 
 

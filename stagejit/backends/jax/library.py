@@ -26,12 +26,12 @@ class _JaxLibrary:
     mixes_with_host = True
 
     def owns(self, value: Any) -> bool:
-        """Not a tracer, nor a random key, which has no NumPy dtype."""
+        """Whether `value` is a concrete JAX array. A tracer is not, nor is a random key, which has no NumPy dtype."""
         is_concrete = isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
         return is_concrete and isinstance(value.dtype, np.dtype)
 
     def device_of(self, array: Any) -> str:
-        """JAX itself keeps track of where an array's shards are."""
+        """All of JAX's devices count as one, since JAX itself keeps track of where an array's shards are."""
         return "jax"
 
     def evaluate(self, primitive: Primitive, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Any:

@@ -27,7 +27,7 @@ def _relabelled(array: Any, mesh: Mesh) -> Any:
 
 
 def call_partitioned(function: Callable[..., Any], arrays: Sequence[Any]) -> tuple[Sequence[Any], Any]:
-    """`function` is jitted, and gives outputs and a flag."""
+    """Calls the jitted `function`, which gives outputs and a success flag, with the mesh's axes made `Auto`."""
     meshes = list(map(_mesh_of, arrays))
     explicit = next((mesh for mesh in meshes if mesh is not None and mesh.explicit_axes), None)
     if explicit is None:

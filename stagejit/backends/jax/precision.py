@@ -19,7 +19,11 @@ def check_x64(needed: bool) -> None:
 
 
 def needs_x64(graph: Graph, results: int) -> bool:
-    """Inside a stage float64 is always exact. So is a lone number beside float32 results, such as a count of steps."""
+    """Whether a stage would exchange float64 data with the user's JAX code, which needs x64 mode to hold it.
+
+    Values inside a stage don't count, since they are always exact. Nor does a float64 scalar beside float32 results,
+    such as a count of steps.
+    """
     given, dtypes = graph.inputs if graph.stage == 0 else (), {x.dtype for x in graph.outputs[:results]}
     has_array = any(x.dtype == FLOAT64 and x.shape for x in (*given, *graph.outputs[:results]))
     return has_array or (FLOAT64 in dtypes and np.dtype(np.float32) not in dtypes)
@@ -38,7 +42,7 @@ def narrowed(array: Any) -> Any:
 
 
 def as_jax(value: Any) -> Any:
-    """An ndarray is copied, since JAX may read it later."""
+    """Converts `value` to a JAX array. An ndarray is copied, since JAX may read it after the call returns."""
     if type(value) is not float:
         value = narrowed(value)
     return value if isinstance(value, jax.Array) else jnp.array(value)

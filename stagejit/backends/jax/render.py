@@ -30,7 +30,7 @@ def _reduction(node: Node, operands: Sequence[Any], _require: Require) -> Any:
     if combine in ("add", "mul"):
         return _REDUCTIONS[combine](x, axes, x.dtype, promote_integers=False)
     result = _REDUCTIONS[combine](x, axes)
-    # On the CPU, XLA's extremum of a long axis passes over a NaN.
+    # On the CPU, XLA's maximum or minimum over a long axis ignores a NaN.
     return jnp.where(jnp.isnan(x).any(axes), np.nan, result) if x.dtype.kind == "f" else result
 
 
@@ -53,7 +53,8 @@ def _sliced(x: Any, window: Window) -> Any:
     return _reversed(lax.slice(x, [s.start for s in spans], list(map(_end, spans)), [s.step for s in spans]), flipped)
 
 
-# By what a view does to a layout. The partitioner can follow rows through these, which it can't through strides.
+# The JAX operation for each kind of view, keyed by the view's `body`. XLA's partitioner can propagate a sharding
+# through these operations, which it could not do through strides.
 _VIEWS: dict[Any, Callable[..., Any]] = {
     Layout.transposed: lambda x, axes: lax.transpose(x, axes),
     Layout.reshaped: lambda x, shape: lax.reshape(x, shape),
@@ -78,7 +79,7 @@ def _padded(x: Any, window: Window, shape: Shape) -> Any:
 
 
 def _assembly(node: Node, operands: Sequence[Any], _require: Require) -> Any:
-    """One part lies among zeros. Several lie end to end along one axis."""
+    """Renders a pad, which has one part, or a concatenation, whose parts lie end to end along one axis."""
     dtype, shape = node.output.type
     parts = [pair for pair in zip(operands, node.primitive.body(*node.operands, **node.attrs)) if pair[0].size]
     if len(parts) <= 1:
@@ -126,7 +127,7 @@ _FAMILIES: dict[Family, Callable[[Node, Sequence[Any], Require], Any]] = {
 
 
 def render(graph: Graph, arrays: Sequence[Any]) -> tuple[list[Any], Any]:
-    """The outputs, and a flag that is false if NumPy might have raised. A graph that can't fail has None."""
+    """Gives the outputs, and a flag that is false if NumPy might have raised. The flag is None if nothing can fail."""
     conditions = []
 
     def require(holds: Any) -> None:

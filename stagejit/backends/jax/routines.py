@@ -14,7 +14,7 @@ Routine = Callable[..., Any]
 
 
 def _in_float64(routine: Routine) -> Routine:
-    """As NumPy's linear algebra is."""
+    """Makes a routine compute in float64 whatever its operands' dtype, as NumPy's linear algebra does."""
 
     def widened(require: Any, *matrices: Any) -> Any:
         results = routine(require, *[x.astype(np.float64) for x in matrices])
@@ -24,7 +24,7 @@ def _in_float64(routine: Routine) -> Routine:
 
 
 def _pivots(factors: Any) -> Any:
-    """Their product is the determinant."""
+    """The diagonal of an LU factorisation, negated at each row swap, so that its product is the determinant."""
     packed, swaps = factors
     diagonal = jnp.diagonal(packed, axis1=-2, axis2=-1)
     return jnp.where(swaps == jnp.arange(swaps.shape[-1]), diagonal, -diagonal)
@@ -55,7 +55,7 @@ def _cofactor_at_any_rank(a: Any) -> Any:
 
 
 def _cofactor(_require: Any, a: Any) -> Any:
-    """However small a pivot is, it cancels between a determinant and an inverse that share their factors."""
+    """Computes `det(a) * inv(a).T` from one factorisation, so that even a tiny pivot cancels between the two."""
     factors = lu_factor(a)
     scale = _pivots(factors).prod(-1)[..., None, None]
     quick = scale * lu_solve(factors, jnp.broadcast_to(jnp.eye(a.shape[-1]), a.shape)).mT
@@ -82,7 +82,7 @@ def _scan(scan: Any) -> Routine:
 
 
 def _ranks(x: Any) -> Any:
-    """Integers in NumPy's order. XLA's comparisons on the CPU take every subnormal number for zero."""
+    """Maps `x` to integers that sort in NumPy's order. XLA's comparisons on the CPU treat subnormal numbers as zero."""
     if x.dtype.kind != "f":
         return x
     bits = lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))

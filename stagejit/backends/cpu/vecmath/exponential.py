@@ -125,13 +125,13 @@ def split_multiple_of_ln2(x: Reg, offset: int) -> tuple[Reg, Reg]:
 
 
 def scale_in_two_steps(x: Reg, doubly_biased_exponent: Reg) -> Reg:
-    """Two factors reach the subnormals and infinity, which one power of two cannot."""
+    """Multiplies `x` by a power of two in two factors, since one factor can't reach the subnormals or infinity."""
     half = doubly_biased_exponent >> 1
     return x * power_of_two(half) * power_of_two(doubly_biased_exponent - half)
 
 
 def clamp_to_exp_range(x: Reg) -> Reg:
-    """Beyond these limits even `exp(x) / 2` overflows, and `exp(x)` rounds to zero."""
+    """Clamps `x` to limits beyond which `exp(x)` rounds to zero, or even `exp(x) / 2` overflows."""
     return clamp(x, by_width(x, -105, -747), by_width(x, 90, 711))
 
 
@@ -182,7 +182,8 @@ def erfc(x: Reg) -> Reg:
     size = at_most(magnitude(x), by_width(x, 10.25, 27.3))
     u = size / (size + by_width(x, 2, 4))
     scaled = u.fma(polynomial(u.fma(2, -1), _SCALED_ERFC[x.ty.bits]), 1) / size.fma(2, 1)
-    # The exponential would magnify the rounding of the square. That of the leading half of the bits is exact.
+    # The exponential would magnify the square's rounding error, so that error is computed and corrected for. The square
+    # of the leading half of the bits is exact.
     square, leading = size * size, (size.bitcast("u") & -int(by_width(x, 2**12, 2**27))).bitcast("f")
     rounding = (size - leading).fma(size + leading, leading * leading - square)
     r, exponent = split_multiple_of_ln2(-square, 2 * exponent_bias(x))

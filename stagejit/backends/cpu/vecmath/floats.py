@@ -37,12 +37,12 @@ def with_sign(size: Reg, x: Reg) -> Reg:
 
 
 def at_most(x: Reg, limit: float) -> Reg:
-    """Keeps NaN."""
+    """The lesser of `x` and `limit`. A NaN stays a NaN."""
     return x.like(limit).min(x)
 
 
 def clamp(x: Reg, low: float, high: float) -> Reg:
-    """Keeps NaN."""
+    """Limits `x` to the range from `low` to `high`. A NaN stays a NaN."""
     return at_most(x.like(low).max(x), high)
 
 
@@ -57,7 +57,7 @@ def round_product(x: Reg, factor: float, offset: int = 0) -> tuple[Reg, Reg]:
 
 
 def power_of_two(biased_exponent: Reg) -> Reg:
-    """Ignores the high bits that `round_product` leaves."""
+    """The power of two with this biased exponent. It ignores the high bits that `round_product` leaves."""
     return (biased_exponent << fraction_bits(biased_exponent)).bitcast("f")
 
 

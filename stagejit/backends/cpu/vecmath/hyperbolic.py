@@ -92,7 +92,10 @@ def cosh(x: Reg) -> Reg:
 
 
 def _log1p_of_sum(first: Reg, second: Reg) -> Reg:
-    """For terms that converge as they grow: a huge `first` counts twice, as `second` may overflow."""
+    """`log1p(first + second)`, for terms that converge as they grow.
+
+    A huge `first` is used twice, as `second` may overflow.
+    """
     huge = first > 2.0 ** (fraction_bits(first) + 2)
     exponent, rest = log1p_parts(huge.select(first, first + second))
     return huge.select(exponent + 1, exponent).fma(LN2, rest)

@@ -30,7 +30,10 @@ def replace_lanes(result: Reg, rare: Reg, name: str, x: Reg) -> Reg:
 
 
 def without_fma(name: str) -> Callable[[Callable[..., Reg]], Callable[..., Reg]]:
-    """Marks a function that needs exact products: the library's `name` stands in where there are none."""
+    """Decorates a function that needs fused multiply-adds.
+
+    On a processor without them, libm's `name` is called instead.
+    """
 
     def decorate(function: Callable[..., Reg]) -> Callable[..., Reg]:
         @wraps(function)

@@ -50,12 +50,12 @@ def _exponent_origin(x: Reg) -> float:
 
 
 def _split_normal(x: Reg, origin: Reg) -> tuple[Reg, Reg]:
-    """The significand is in [sqrt(1/2), sqrt(2)) whatever bits `x` holds."""
+    """Splits a normal `x` into significand and exponent. The significand is in [sqrt(1/2), sqrt(2)) for any bits."""
     width = fraction_bits(x)
     one, root_half = exponent_bias(x) << width, int(by_width(x, 0x3F3504F3, 0x3FE6A09E667F3BCD))
     bits = x.bitcast("u") + (one - root_half)
     significand = ((bits & (1 << width) - 1) + root_half).bitcast("f")
-    # In the low bits of 2^width an integer becomes a float without a conversion.
+    # Placing an integer in the low bits of the float 2^width turns it into a float without a conversion instruction.
     exponent = (bits >> width | one + (width << width)).bitcast("f") - origin
     return significand, exponent
 

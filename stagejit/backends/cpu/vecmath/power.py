@@ -78,7 +78,7 @@ def _precise_log(x: Reg) -> tuple[Reg, Reg]:
 
 
 def _precise_exp(high: Reg, low: Reg) -> Reg:
-    """`exp(high + low)`, so little over half an ulp out that a representable result is exact."""
+    """`exp(high + low)`. Its error is barely over half an ulp, so a result that is representable comes out exact."""
     clamped = clamp_to_exp_range(high)
     n, exponent = round_product(clamped, LOG2_E, 2 * exponent_bias(high))
     ln2_high, ln2_low = LN2_PARTS[64]
@@ -89,7 +89,7 @@ def _precise_exp(high: Reg, low: Reg) -> Reg:
 
 
 def _power_of_size(size: Reg, y: Reg) -> Reg:
-    """`exp(y log(size))`. The exponential magnifies the error of its argument, which so needs extra bits."""
+    """`exp(y log(size))`. The exponential magnifies the error of its argument, so that is computed with extra bits."""
     if size.ty.bits == 32:
         return scaled_exp(clamp(y.to(F64) * log(size.to(F64)), -110, 110), 0).to(F32)
     log_high, log_low = _precise_log(size)

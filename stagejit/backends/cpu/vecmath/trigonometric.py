@@ -136,7 +136,7 @@ def _sin_near_zero(r: Reg) -> Reg:
 
 
 def _defer_huge_arguments(result: Reg, name: str, x: Reg, size: Reg) -> Reg:
-    """Three parts of pi are too few for them."""
+    """Recomputes huge arguments with the C library, since three parts of pi can't reduce them accurately."""
     return libm.replace_lanes(result, size > by_width(x, 2.0**20, 2.0**45), name, x)
 
 
