@@ -34,7 +34,7 @@ Lookup = tuple[Replay | Fallback, bool]  # with whether the call counts as a hit
 
 
 @dataclass
-class Family:
+class ReplayFamily:
     """The replays for calls that differ only in sizes, numbers, captured state or the branches that they take."""
 
     replays: list[Replay] = field(default_factory=list)
@@ -51,13 +51,13 @@ class Family:
 class TraceCache:
     """Finds the replay that serves a call. A subclass says what to do when there is none."""
 
-    _family_class = Family
+    _family_class = ReplayFamily
 
     def __init__(self) -> None:
         self.hits = 0
         self.recent: tuple[Replay, ...] = ()  # these are tried before the call's signature is even worked out
         self._last_used: tuple[Replay, ...] = ()
-        self._families: OrderedDict[Any, Family] = OrderedDict()
+        self._families: OrderedDict[Any, ReplayFamily] = OrderedDict()
         self._lock = Lock()
 
     def _on_miss(self, family: Any, signature: Signature, args: Args, kwargs: Kwargs) -> Lookup:
@@ -70,7 +70,7 @@ class TraceCache:
 
     def find(self, args: Args, kwargs: Kwargs) -> Replay | None:
         """The replay that would serve the call, without tracing and without changing anything."""
-        return self._families.get(Signature.of(args, kwargs).family(), Family()).find(args, kwargs)
+        return self._families.get(Signature.of(args, kwargs).family(), ReplayFamily()).find(args, kwargs)
 
     def lookup(self, args: Args, kwargs: Kwargs) -> Lookup:
         """The replay that serves the call, which is made if the cache has none."""

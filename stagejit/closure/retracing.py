@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stagejit.backends.counters import TOTALS
-from stagejit.closure.cache import MOST_KEPT, Args, Family, Kwargs, Lookup, TraceCache
+from stagejit.closure.cache import MOST_KEPT, Args, Kwargs, Lookup, ReplayFamily, TraceCache
 from stagejit.closure.captured.hazards import UnguardableError
 from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.captured.watching import CannotWatchError
@@ -44,7 +44,7 @@ class _Refusal(NamedTuple):
 
 
 @dataclass
-class _History(Family):
+class _History(ReplayFamily):
     """A family, with what has been learnt from tracing it."""
 
     seen: dict[Place, set[Any]] = field(default_factory=dict)  # the first few values of each size and number

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from stagejit.closure.cache import Args, CachedFunction, Family, Kwargs, Lookup, TraceCache
+from stagejit.closure.cache import Args, CachedFunction, Kwargs, Lookup, ReplayFamily, TraceCache
 from stagejit.closure.device_arguments import as_tensors
 from stagejit.closure.guards import Miss
 from stagejit.closure.nested_writer import holds_for_any_gradients, is_dtype, kind_in_this_call
@@ -78,7 +78,7 @@ class StoredCache(TraceCache):
     def find(self, args: Args, kwargs: Kwargs) -> Replay | None:
         return self._search(Signature.of(args, kwargs), args, kwargs)[0]
 
-    def _on_miss(self, family: Family, signature: Signature, args: Args, kwargs: Kwargs) -> Lookup:
+    def _on_miss(self, family: ReplayFamily, signature: Signature, args: Args, kwargs: Kwargs) -> Lookup:
         replay, reason = self._search(signature, args, kwargs)
         if replay is None:
             raise self._error(signature, reason)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.jax.precision import as_jax, narrowed
-from stagejit.closure.cache import MOST_KEPT, Args, Family, Kwargs, Lookup, TraceCache
+from stagejit.closure.cache import MOST_KEPT, Args, Kwargs, Lookup, ReplayFamily, TraceCache
 from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.guards import Miss
 from stagejit.closure.replay import Match, Replay, operands_of
@@ -162,7 +162,7 @@ class _ExportCache(TraceCache):
     def __reduce__(self) -> tuple[Any, ...]:
         return _ExportCache, (self._fn,)
 
-    def _on_miss(self, family: Family, signature: Signature, args: Args, kwargs: Kwargs) -> Lookup:
+    def _on_miss(self, family: ReplayFamily, signature: Signature, args: Args, kwargs: Kwargs) -> Lookup:
         return family.add(_ExportedTrace(self._fn, signature, args)), False
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:

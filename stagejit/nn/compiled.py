@@ -34,7 +34,7 @@ class FromCompiled:
         return getattr(function, self._name)
 
 
-def _will_name_result(cls: type) -> bool:
+def _names_itself_in_super(cls: type) -> bool:
     """Whether `sj.compile` is decorating the class, and a method refers to it as in `super(Name, self).__init__()`."""
     name = cls.__name__
     for method in vars(cls).values():
@@ -50,7 +50,7 @@ def compiled_class(cls: Any, compiler: Compiler) -> Any:
     """Makes a subclass of `cls`, each of whose instances has a compiled function of its own."""
     # If the name were bound to a subclass, that `super` call would recurse. Nothing else refers to the class yet, so it
     # is safe to change it in place.
-    if _will_name_result(cls):
+    if _names_itself_in_super(cls):
         cls._compiler = compiler
         return cls
     namespace = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}

@@ -21,7 +21,7 @@ _GRACE_SECONDS = 0.2  # how long to wait for cancelled work, so that it doesn't 
 _EXIT_POLLS, _EXIT_POLL_SECONDS = 1000, 2e-5
 
 
-class _Call(Generic[_T]):
+class _BackgroundCall(Generic[_T]):
     result: _T
     thread_id: int
 
@@ -62,14 +62,14 @@ class _Call(Generic[_T]):
             time.sleep(_EXIT_POLL_SECONDS)
 
 
-_running: set[_Call[Any]] = set()
+_running: set[_BackgroundCall[Any]] = set()
 
 
 def interruptibly(work: Callable[[], _T], cancel: Callable[[], Any] | None = None) -> _T:
     """Runs `work()` so that Ctrl-C can end the wait. If a signal's handler raises, `cancel` asks the work to stop."""
     if threading.get_ident() != threading.main_thread().ident:
         return work()
-    call = _Call(work)
+    call = _BackgroundCall(work)
     try:
         if has_thread := call.start():
             call.join()

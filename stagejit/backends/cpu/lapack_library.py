@@ -28,7 +28,7 @@ _INTEGERS = {
 }
 
 
-class Library(NamedTuple):
+class Lapack(NamedTuple):
     addresses: tuple[int, ...]  # of the `FUNCTIONS`; they are a kernel's static arguments
     integer: Ty
 
@@ -50,7 +50,7 @@ def _integer_type(signatures: dict[str, str]) -> Ty:
 
 
 @cache
-def library() -> Library:
+def library() -> Lapack:
     capsules = import_module("scipy.linalg.cython_lapack").__pyx_capi__
     name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(jit.python_api("PyCapsule_GetName"))
     opened = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)(
@@ -58,4 +58,4 @@ def library() -> Library:
     )
     names = {function: name_of(capsules[function]) for function in FUNCTIONS}  # Cython names each by its signature
     integer = _integer_type({function: name.decode() for function, name in names.items()})
-    return Library(tuple(opened(capsules[function], name) for function, name in names.items()), integer)
+    return Lapack(tuple(opened(capsules[function], name) for function, name in names.items()), integer)

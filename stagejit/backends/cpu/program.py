@@ -64,7 +64,7 @@ def schedule(task: Task, member: Member, target: Target) -> Call:
     return schedule_pack(launch, extents)
 
 
-def _moments(tasks: list[Task]) -> Iterator[list[Buffer]]:
+def _live_sets(tasks: list[Task]) -> Iterator[list[Buffer]]:
     """Yields each set of buffers that must be live at once: those of a serial launch, or of a whole tiled task."""
     for task in tasks:
         steps = [
@@ -87,7 +87,7 @@ class Program:
         self.thread_count = thread_count
         self.tasks = make_tasks(find_regions(launches, host()), thread_count, host())
         self.workers = max([task.parts for task in self.tasks], default=1) - 1
-        moments = list(_moments(self.tasks))
+        moments = list(_live_sets(self.tasks))
         buffers = dict.fromkeys(buffer for moment in moments for buffer in moment)
         self._offsets, self.arena_bytes = plan_arena(
             moments, {x: padded(most(x.nbytes)) for x in buffers if x.is_scratch}

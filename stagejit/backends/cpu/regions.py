@@ -83,14 +83,14 @@ class _Finder(RegionFinder):
         self._target = target
         self._copies: dict[Any, Access] = {}
         self._cycles: Counter[int] = Counter()  # for each row count, the cycles of all the launches over it
-        self._rows_against: Counter[Access] = Counter()  # for each right operand, the rows that it multiplies
+        self._rows_by_right_operand: Counter[Access] = Counter()  # for each right operand, the rows that it multiplies
         self._terms: Counter[Buffer] = Counter()  # for each result, the terms that products add to an element
         for launch in launches:
             for axis in _tileable_axes(launch)[:1]:
                 self._cycles[launch.shape[axis]] += int(cycles(launch, target))
             if isinstance(launch, Product):
                 self._terms[launch.operands[OUT].buffer] += estimate(launch.shape[INNER])
-                self._rows_against[launch.operands[RIGHT]] += estimate(launch.shape[ROWS])
+                self._rows_by_right_operand[launch.operands[RIGHT]] += estimate(launch.shape[ROWS])
         for launch in launches:
             if isinstance(launch, Routine):
                 launch = routines.with_workspace(launch)
@@ -116,7 +116,7 @@ class _Finder(RegionFinder):
             dtype = right.buffer.dtype
             panel = products.choose_panel(dtype, min(estimate(rows), 48), columns, self._target)
             large = estimate(inner) * columns * dtype.itemsize > _WORTH_PACKING_BYTES and columns > panel.width
-            if not in_order or (large and self._rows_against[right] >= _ROWS_WORTH_PACKING):
+            if not in_order or (large and self._rows_by_right_operand[right] >= _ROWS_WORTH_PACKING):
                 packed = self._copied((key, panel), partial(products.packed_right, product, panel))
                 return products.with_right(product, packed, panel)
         elif not in_order:

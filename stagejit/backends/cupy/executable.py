@@ -13,7 +13,7 @@ import numpy as np
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu.timing import describe
 from stagejit.backends.cupy.fused_kernel import Arguments, FusedKernel
-from stagejit.backends.cupy.graphs import Extent, is_worth_a_graph
+from stagejit.backends.cupy.graphs import MemoryRange, is_worth_a_graph
 from stagejit.backends.cupy.plan import Plan
 from stagejit.backends.cupy.runtime import card_of, cupy
 from stagejit.backends.cupy.schedule import Part, fused_parts
@@ -81,10 +81,10 @@ def upload(array: np.ndarray, blocking: bool = False) -> Any:
     return cupy.asarray(array if blocking else array.copy(), order="C", blocking=blocking)
 
 
-def _extent(value: Value, strides: Strides, sizes: tuple[int, ...]) -> Extent:
+def _extent(value: Value, strides: Strides, sizes: tuple[int, ...]) -> MemoryRange:
     shape = substitute(value.shape, sizes)
     spans = [(size - 1) * stride for size, stride in zip(shape, strides or Layout.dense(shape).strides)]
-    return Extent(value.dtype, sum(x for x in spans if x < 0), 0 if 0 in shape else 1 + sum(map(abs, spans)))
+    return MemoryRange(value.dtype, sum(x for x in spans if x < 0), 0 if 0 in shape else 1 + sum(map(abs, spans)))
 
 
 class CupyExecutable:

@@ -117,7 +117,7 @@ def store_vector(fn: KernelBuilder, array: Expr, index: object, values: Sequence
     fn.emit(f"*({kind}*)&{element(array, index)} = {kind}{{{{{', '.join(map(str, values))}}}}};")
 
 
-class Seat(NamedTuple):
+class TeamPlace(NamedTuple):
     """A thread's place in a team."""
 
     job: Expr  # a thread beyond the last job repeats that job, since it must take part in its warp's shuffles
@@ -136,17 +136,17 @@ class Teams(NamedTuple):
         return 1 if self.are_adjacent else WARP // self.size
 
     @contextmanager
-    def each_job(self, fn: KernelBuilder, thread: Expr, threads: int, jobs: Expr) -> Iterator[Seat]:
+    def each_job(self, fn: KernelBuilder, thread: Expr, threads: int, jobs: Expr) -> Iterator[TeamPlace]:
         if self.size == 1:
             with each_turn(fn, thread, jobs, threads) as job:
-                yield Seat(job, Expr("0u", U32), Expr("true", BOOL))
+                yield TeamPlace(job, Expr("0u", U32), Expr("true", BOOL))
             return
         size, spacing = self.size, self.spacing
         with each_turn(fn, thread, fn.let(U32, f"({jobs} * {size} + {WARP - 1}) / {WARP} * {WARP}"), threads) as work:
             job = fn.let(U32, f"{work} / {spacing * size} * {spacing} + {work} % {spacing}")
             is_real = fn.let(BOOL, f"{job} < {jobs}")
             member = fn.let(U32, f"{work} / {spacing} % {size}")
-            yield Seat(fn.let(U32, f"{is_real} ? {job} : {jobs} - 1"), member, is_real)
+            yield TeamPlace(fn.let(U32, f"{is_real} ? {job} : {jobs} - 1"), member, is_real)
 
     def combine(self, fn: KernelBuilder, total: Expr, absorb: Callable[[Expr], None]) -> None:
         """Calls `absorb` with other members' values of `total`, until every member has the whole team's."""

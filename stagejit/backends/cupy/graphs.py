@@ -23,7 +23,7 @@ _BRANCHES = 4
 _MOST_COPYING_BLOCKS = 256  # for each array
 
 
-class Extent(NamedTuple):
+class MemoryRange(NamedTuple):
     """The run of memory that holds an argument. Both numbers count elements."""
 
     dtype: np.dtype
@@ -31,7 +31,7 @@ class Extent(NamedTuple):
     length: int
 
 
-def is_worth_a_graph(parts: Sequence[Part], extents: Sequence[Extent]) -> bool:
+def is_worth_a_graph(parts: Sequence[Part], extents: Sequence[MemoryRange]) -> bool:
     """Whether to capture a stage as a graph. One that calls CuPy's routines can't be, since those allocate and wait."""
     copied = sum(x.length * x.dtype.itemsize for x in extents)
     return (

@@ -10,7 +10,7 @@ import numpy as np
 from stagejit.backends.cupy import cublas
 from stagejit.backends.cupy.functions import BYTE
 from stagejit.backends.cupy.fused_kernel import Arguments, FusedKernel
-from stagejit.backends.cupy.graphs import Extent, assign_branches, capture, copy_steps
+from stagejit.backends.cupy.graphs import MemoryRange, assign_branches, capture, copy_steps
 from stagejit.backends.cupy.loop_schedule import schedule_loop
 from stagejit.backends.cupy.products import GemmStep, schedule_product
 from stagejit.backends.cupy.routines import RoutineStep, schedule_routine
@@ -62,7 +62,7 @@ def _may_fail(launch: Launch, sizes: Sequence[int]) -> bool:
     return isinstance(launch, Loop) and any(each.op == "require" for each in launch.body)
 
 
-class _Call(NamedTuple):
+class _LinkedStep(NamedTuple):
     """A step that lacks only its pointers to be launched."""
 
     launch: Callable[[tuple[Any, ...]], None]
@@ -89,7 +89,7 @@ class Plan:
         parts: Sequence[Part],
         sizes: Sequence[int],
         arguments: Arguments,
-        extents: Sequence[Extent],
+        extents: Sequence[MemoryRange],
         as_graph: bool,
         upload: Callable[[np.ndarray], Any],
     ) -> None:
@@ -136,7 +136,7 @@ class Plan:
         first, last = len(before), len(before) + len(steps)
         self._before, self._calls, self._after = calls[:first], calls[first:last], calls[last:]
 
-    def _link(self, steps: Sequence[Step], operands: Sequence[Sequence[Access]], arguments: int) -> list[_Call]:
+    def _link(self, steps: Sequence[Step], operands: Sequence[Sequence[Access]], arguments: int) -> list[_LinkedStep]:
         """Lays out the table of pointers: the arguments, then places within them, and then the fixed places."""
         places = dict.fromkeys((x.buffer, x.offset * x.buffer.dtype.itemsize) for each in operands for x in each)
         self._fixed = [(x, offset) for x, offset in places if x.argument is None or x is FAILURE]
@@ -147,7 +147,9 @@ class Plan:
         positions |= {place: at for at, place in enumerate([*within, *self._fixed], arguments)}
         functions = load_kernels(step.kernel for step in steps if isinstance(step, KernelStep))
         return [
-            _Call(_launcher(step, functions), [positions[x.buffer, x.offset * x.buffer.dtype.itemsize] for x in each])
+            _LinkedStep(
+                _launcher(step, functions), [positions[x.buffer, x.offset * x.buffer.dtype.itemsize] for x in each]
+            )
             for step, each in zip(steps, operands)
         ]
 
@@ -190,7 +192,7 @@ class Plan:
             after_part()
 
 
-def _launch(calls: Sequence[_Call], table: list[Any]) -> None:
+def _launch(calls: Sequence[_LinkedStep], table: list[Any]) -> None:
     for launch, pointers in calls:
         launch(tuple(map(table.__getitem__, pointers)))
 
@@ -203,7 +205,7 @@ def _launcher(step: Step, functions: dict[Any, Any]) -> Callable[[tuple[Any, ...
     return lambda pointers: function(grid, block, pointers + numbers, shared_bytes)
 
 
-def _stand_in(extent: Extent) -> Access:
+def _stand_in(extent: MemoryRange) -> Access:
     """The first element of a new buffer that can hold a copy of an argument."""
     return Access(Buffer(extent.dtype, extent.length), (), -extent.start)
 
