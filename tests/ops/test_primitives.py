@@ -78,7 +78,7 @@ def test_native_code_matches_numpy_on_special_values(primitive, example):
 # The rule of `resolvent` holds only for operands that come from one eigendecomposition, so test_eigen.py tests it.
 @cases(lambda primitive, example: differentiable(primitive, example) and primitive is not resolvent)
 def test_rule_matches_finite_differences_to_third_order(primitive, example):
-    # LAPACK may give an eigenvector another sign at an exact zero in the matrix than just beside it, so zeros are moved.
+    # At an exact zero in a matrix, LAPACK may flip the sign of an eigenvector, so such elements are moved a little.
     arrays = [np.where(x == 0, 0.01, x) if x.dtype.kind == "f" else x for x in operands_of(example, np.float64)]
     assert_gradients_match_differences(applying(primitive, example), arrays)
 
