@@ -42,8 +42,9 @@ def verify(
     """Checks `fn(*args, **kwargs)` and its gradients, to its `nderivs` or else to order 2.
 
     Compiled code is compared with eager code, with float64 finite differences, and again on perturbed
-    inputs, for every argument and captured tensor that requires grad. Returns a printable report, or raises
-    `VerificationError`. Either way, tensors, their `.grad` and random generators are left as they were.
+    inputs, for every argument and captured tensor that requires grad. The gradients that `fn` takes inside itself
+    are compared with finite differences too. Returns a printable report, or raises `VerificationError`. Either way,
+    tensors, their `.grad` and random generators are left as they were.
 
     fn: a compiled function, method or module, ours or PyTorch's. Any other callable is compiled first.
     args: a tuple or list of arguments, or the only argument.
@@ -115,6 +116,8 @@ def _check(subject: Subject) -> None:
     else:
         Agreement(subject, point | cotangents, full, PERTURBED).require()
         points["perturbed"] = point  # the given point may sit on a kink, or on a zero that hides a wrong factor
+    for label, point in points.items():
+        subject.check_inner_gradients(point, label)
     for label, point in points.items() if depth else ():
         Differences(subject, point | cotangents, depth, label).require()
 

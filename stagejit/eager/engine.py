@@ -102,6 +102,8 @@ def _sweep(
     reached = history(roots, min(map(_order, wanted), default=-1))
     if interceptor := INTERCEPTOR.get():
         interceptor.note_backward(reached, targets)
+        if interceptor.tape_observer is not None:
+            interceptor.tape_observer.note_derivative(roots, targets)
         retain_graph = retain_graph or interceptor.retains_graphs
     nodes = sorted(reached, key=_order)
     if targets is None:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from stagejit.eager.batcher import Batcher
     from stagejit.eager.function_call import FunctionCall
     from stagejit.eager.function_node import Context, FunctionNode
-    from stagejit.eager.tape import Edge, TapeNode, Var
+    from stagejit.eager.tape import Edge, PrimitiveNode, TapeNode, Var
     from stagejit.eager.tensor import Tensor
 
 
@@ -58,6 +58,18 @@ class SymbolicTrace(Judge, Protocol):
         """An object for each random draw and each updated operand, which callers compare by identity."""
 
 
+class TapeObserver(Protocol):
+    """Is told all that happens on the tape, so that `verify` can check the derivatives that a function takes."""
+
+    def note_node(
+        self, node: PrimitiveNode, given: Sequence[Any], datas: Sequence[Any], results: Sequence[Any]
+    ) -> None:
+        """The tape has a new node. `datas` are the `given` operands without their edges."""
+
+    def note_derivative(self, roots: Sequence[Edge], targets: Collection[Edge] | None) -> None:
+        """The `roots` are about to be differentiated by `targets`, or by every leaf."""
+
+
 class Interceptor:
     """Receives the tape's operations. The methods here do what eager code does, and a subclass overrides what differs.
 
@@ -68,12 +80,14 @@ class Interceptor:
     in_compiled_function = False  # whether the running code is the Python body of a compiled function
     inlines_functions = True  # whether a `Function` that is marked traceable is looked into, and not called opaquely
     retains_graphs = False  # whether every backward pass keeps the tape's saved values
+    tape_observer: TapeObserver | None = None
 
     def __init__(self, parent: Interceptor | None = None) -> None:
         self.parent = parent
         if parent is not None:
             self.tracer, self.in_compiled_function = parent.tracer, parent.in_compiled_function
             self.inlines_functions, self.retains_graphs = parent.inlines_functions, parent.retains_graphs
+            self.tape_observer = parent.tape_observer
 
     # The stack
 

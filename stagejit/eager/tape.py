@@ -220,11 +220,17 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
             return tuple(new_var((data, None)) for data in result)
         return result if bare == len(operands) and type(result) is np.ndarray else new_var((result, None))
     if type(result) is tuple:
-        node = PrimitiveNode(primitive, attrs, operands, datas, edges, result)
-        return tuple(node.output(data, index) for index, data in enumerate(result))
-    if result.dtype.kind != "f":
+        results = result
+    elif result.dtype.kind == "f":
+        results = (result,)
+    else:
         return new_var((result, None))
-    return new_var((result, (PrimitiveNode(primitive, attrs, operands, datas, edges, (result,)), 0)))
+    node = PrimitiveNode(primitive, attrs, operands, datas, edges, results)
+    if interceptor is not None and interceptor.tape_observer is not None:
+        interceptor.tape_observer.note_node(node, operands, datas, results)
+    if results is result:
+        return tuple(node.output(data, index) for index, data in enumerate(results))
+    return new_var((result, (node, 0)))
 
 
 def constant(data: Any) -> Var:

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.linalg import norm
 
 from stagejit.verification.hooks import Decisions, Hook, Jitter, StoppedValues
-from stagejit.verification.report import DIFFERENCES, element, quantity
+from stagejit.verification.report import element
 from stagejit.verification.sandbox import widened
-from stagejit.verification.subject import Orders, Point, Subject, Sweep
+from stagejit.verification.subject import EagerSubject, Orders, Point, Sweep
 
 _TOLERANCE = 1e-6
 # They are tried in turn. The short steps fit between kinks, and the long one makes a change that is above rounding.
@@ -46,7 +46,7 @@ class _Slope(NamedTuple):
 class Differences:
     """Checks every order at one point, with the same shifted runs. `label` seeds the random directions."""
 
-    def __init__(self, subject: Subject, point: Point, depth: int, label: str) -> None:
+    def __init__(self, subject: EagerSubject, point: Point, depth: int, label: str) -> None:
         self._subject, self._depth, self._label = subject, depth, label
         self._point = {name: widened(x) for name, x in point.items()}
         self._stops = StoppedValues()
@@ -60,7 +60,7 @@ class Differences:
                 first = 1 if name in self._subject.differentiable else 2
                 unsettled += [(order, name, slopes) for order, slopes in self._disagreements(name, first).items()]
         for order, name, slopes in sorted(unsettled, key=lambda each: each[0]):
-            self._subject.report.count(order, DIFFERENCES, self._judge(order, name, slopes))
+            self._subject.count_difference(order, self._judge(order, name, slopes))
 
     def _disagreements(self, name: str, first: int) -> dict[int, list[_Slope]]:
         """Tries steps until each order has agreed once. For an order that never did, gives all of its slopes."""
@@ -71,7 +71,7 @@ class Differences:
             for order, slope in self._slopes(name, direction, step, list(pending)).items():
                 # A step that is too short to change anything would confirm any gradient of zero.
                 if slope.agrees and (slope.size or not attempt):
-                    self._subject.report.count(order, DIFFERENCES, True)
+                    self._subject.count_difference(order, True)
                     del pending[order]
                 else:
                     pending[order].append(slope)
@@ -140,14 +140,14 @@ class Differences:
             # A large bend reveals a kink inside a `Function`, whose comparisons no hook sees.
             uncertainty = max(abs(short.measured - long.measured), min(short.bend, long.bend))
             if long.error > _UNCERTAINTY_MARGIN * uncertainty and not self._crosses_kink(order, name, short):
-                raise self._subject.report.failure(order, self._explain(order, name, long))
+                raise self._subject.wrong_gradient(order, name, self._worst_element(order, name, long))
         if not slopes:
             return False
         sharpest = max(slopes, key=lambda slope: slope.step)
         return sharpest.error <= self._rounding(order, name, sharpest)
 
-    def _explain(self, order: int, name: str, slope: _Slope) -> str:
-        """Words the failure. It finds the worst element by bisection, keeping the half with the larger error."""
+    def _worst_element(self, order: int, name: str, slope: _Slope) -> str:
+        """Describes the worst element. Bisection finds it, by keeping the half with the larger error."""
         shape, positions = slope.direction.shape, np.arange(slope.direction.size)
 
         def along(part: np.ndarray) -> _Slope:
@@ -160,16 +160,9 @@ class Differences:
             parts = np.array_split(positions, len(positions) if len(positions) <= 16 else 2)
             positions = max(parts, key=lambda part: along(part).error / _length(slope.direction.flat[part]))
         worst, unit = along(positions), slope.direction.flat[positions[0]]
-        advice = (
-            "Eager code has the same mistake, so look at any Function's backward: it must use differentiable "
-            "operations on saved inputs or outputs"
-            if self._subject.report.trusts_eager(order)
-            else "Compiled code differs from eager code too"
-        )
         return (
-            f"{quantity(order, name)} differs from finite differences. The worst found is "
-            f"{element(positions[0], shape)}: the derivative rules give {worst.claimed / unit + 0:.8g}, finite "
-            f"differences {worst.measured / unit + 0:.8g}. {advice}"
+            f"The worst found is {element(positions[0], shape)}: the derivative rules give "
+            f"{worst.claimed / unit + 0:.8g}, finite differences {worst.measured / unit + 0:.8g}"
         )
 
 

@@ -20,10 +20,12 @@ from stagejit.tracing.effects import Update
 from stagejit.trees import flatten, flatten_opening, paths, unflatten
 from stagejit.verification.draws import Draws
 from stagejit.verification.hooks import Hook
+from stagejit.verification.inner_gradients import check_inner_gradients
 from stagejit.verification.operands import isolated, named_operands, reachable
 from stagejit.verification.report import Report
 from stagejit.verification.sandbox import FLOAT32, Sandbox, widened
 from stagejit.verification.subject import LOSS, Orders, Point, Subject, Sweep
+from stagejit.verification.tape_log import TapeLog
 
 
 class OwnSubject(Subject):
@@ -84,12 +86,22 @@ class OwnSubject(Subject):
         sandbox = Sandbox(*hooks, *([stops] if stops else []), draws=self._draws, wide=wide)
         with intercepting(sandbox), self._draws.rewound():
             leaves, inputs = self._fresh_inputs({name: widened(x) for name, x in point.items()} if wide else point)
-            sandbox.stand_ins.update({tensor: inputs[name] for name, tensor in self._tensors.items()})
-            outputs = self._outputs(
-                lambda *args, **kwargs: call_eagerly(self._function.__wrapped__, args, kwargs), inputs
-            )
+            outputs = self._eager_outputs(sandbox, inputs)
             sandbox.hooks = hooks
             return self._differentiate(outputs, leaves, sweep)
+
+    def check_inner_gradients(self, point: Point, label: str) -> None:
+        sandbox = Sandbox(draws=self._draws, wide=True)
+        with intercepting(sandbox), self._draws.rewound():
+            _, inputs = self._fresh_inputs({name: widened(x) for name, x in point.items()})
+            log = sandbox.tape_observer = TapeLog({name: read(x).data for name, x in inputs.items()})
+            self._eager_outputs(sandbox, inputs)
+        log.is_recording = False
+        check_inner_gradients(log, sandbox, self.report, label)
+
+    def _eager_outputs(self, sandbox: Sandbox, inputs: dict[str, Any]) -> dict[str, Any]:
+        sandbox.stand_ins.update({tensor: inputs[name] for name, tensor in self._tensors.items()})
+        return self._outputs(lambda *args, **kwargs: call_eagerly(self._function.__wrapped__, args, kwargs), inputs)
 
     def _fresh_inputs(self, point: Point, device: str | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The leaves to differentiate by, and the tensors to pass, which the function may write to."""

@@ -8,6 +8,7 @@ import numpy as np
 from stagejit.errors import VerificationError
 
 EAGER, DIFFERENCES, PERTURBED = CHECKS = ("eager", "finite differences", "perturbed inputs")
+INNER = "inner gradients"  # counted at order 0, since the function takes them to compute its results
 
 
 @dataclass(repr=False)
@@ -48,6 +49,8 @@ class Report:
         rows += [(str(order), *(self._cell(order, check) for check in CHECKS)) for order in range(self.nderivs + 1)]
         widths = [max(map(len, column)) for column in zip(*rows)]
         table = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if self.made[0, INNER] or self.skipped[0, INNER]:
+            table.append(f"{INNER} against {DIFFERENCES}: {self._cell(0, INNER)}")
         if self.operators:
             table.append(self.coverage())
         if self.overruled is not None:

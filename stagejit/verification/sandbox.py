@@ -37,7 +37,7 @@ class Sandbox(Interceptor):
 
     def __init__(self, *hooks: Hook, draws: Draws, wide: bool = False) -> None:
         super().__init__()
-        self.hooks, self.wide, self._draws = hooks, wide, draws
+        self.hooks, self.wide, self.draws = hooks, wide, draws
         self.stand_ins: dict[Tensor, Tensor] = {}
 
     def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
@@ -69,8 +69,8 @@ class Sandbox(Interceptor):
         shape: Shape,
         generator: Rewindable | None = None,
     ) -> Any:
-        self._draws.watch([] if generator is None else [generator])
+        self.draws.watch([] if generator is None else [generator])
         with self.outside():
             array = function(*arguments)
-        array = array if generator is None else self._draws.held(array, self.wide)
+        array = array if generator is None else self.draws.held(array, self.wide)
         return widened(array) if self.wide else array

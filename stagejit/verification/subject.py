@@ -11,7 +11,7 @@ import numpy as np
 
 from stagejit.errors import VerificationError
 from stagejit.verification.hooks import Hook
-from stagejit.verification.report import Report
+from stagejit.verification.report import DIFFERENCES, Report, quantity
 from stagejit.verification.sandbox import FLOAT32
 
 # A point to run at: by name, a value for each operand, and for any cotangent that is to require grad.
@@ -34,22 +34,16 @@ def cotangent_name(output: str) -> str:
     return f"the cotangent of {output}"
 
 
-class Subject(ABC):
-    """The interface through which the checks run a call, whether it is on our tape or on PyTorch's."""
+class EagerSubject(ABC):
+    """A function of named arrays that can be run and differentiated eagerly, which is all finite differences need."""
 
     _operands: Mapping[str, Any]
     given: Point
     differentiable: list[str]
-    uses_float32: bool
-    is_eager_fallible = False  # whether finite differences may overrule eager code, as `Report.overruled` records
 
     def __init__(self, report: Report) -> None:
         self.report = report
         self._cotangents: dict[tuple[int, str], np.ndarray] = {}
-
-    @abstractmethod
-    def compiled(self, point: Point, sweep: Sweep) -> Orders:
-        """The results of compiled code."""
 
     @abstractmethod
     def eager(self, point: Point, sweep: Sweep, *hooks: Hook, wide: bool = False, stops: Hook | None = None) -> Orders:
@@ -70,8 +64,17 @@ class Subject(ABC):
     def _data(self, value: Any) -> Any:
         """A tensor's array, or any other value itself."""
 
-    def _never_hit(self, reason: str) -> VerificationError:
-        return self.report.failure(0, f"the call never hit the cache, so no compiled code was checked: {reason}")
+    @abstractmethod
+    def count_difference(self, order: int, is_made: bool) -> None:
+        """Counts one comparison with finite differences in the report."""
+
+    @abstractmethod
+    def wrong_gradient(self, order: int, name: str, worst: str) -> VerificationError:
+        """The error for a gradient by `name` that finite differences contradict. `worst` describes an element."""
+
+    def _shape(self, value: Any) -> tuple[int, ...]:
+        """The shape of `_data(value)`."""
+        return tuple(value.shape)
 
     def rng(self, purpose: str) -> np.random.Generator:
         return np.random.default_rng([self.report.seed, zlib.crc32(purpose.encode())])
@@ -98,10 +101,39 @@ class Subject(ABC):
             ends = {name: x for name, x in ends.items() if self._is_tracked(x)}
             if ends and leaves:
                 cotangents = [
-                    leaves.get(cotangent_name(name) if order == 1 else "", self.cotangent(order, name, tuple(x.shape)))
+                    leaves.get(cotangent_name(name) if order == 1 else "", self.cotangent(order, name, self._shape(x)))
                     for name, x in ends.items()
                 ]
                 found = self._gradients(list(ends.values()), list(leaves.values()), cotangents, order < sweep.depth)
                 ends = {name: x for name, x in zip(leaves, found) if x is not None}
             orders.append(ends if leaves else {})
         return [{name: self._data(x) for name, x in each.items()} for each in orders]
+
+
+class Subject(EagerSubject):
+    """The interface through which the checks run a call, whether it is on our tape or on PyTorch's."""
+
+    uses_float32: bool
+    is_eager_fallible = False  # whether finite differences may overrule eager code, as `Report.overruled` records
+
+    @abstractmethod
+    def compiled(self, point: Point, sweep: Sweep) -> Orders:
+        """The results of compiled code."""
+
+    def check_inner_gradients(self, point: Point, label: str) -> None:
+        """Checks the gradients that the call takes inside itself, if it takes them on our tape."""
+
+    def count_difference(self, order: int, is_made: bool) -> None:
+        self.report.count(order, DIFFERENCES, is_made)
+
+    def wrong_gradient(self, order: int, name: str, worst: str) -> VerificationError:
+        advice = (
+            "Eager code has the same mistake, so look at any Function's backward: it must use differentiable "
+            "operations on saved inputs or outputs"
+            if self.report.trusts_eager(order)
+            else "Compiled code differs from eager code too"
+        )
+        return self.report.failure(order, f"{quantity(order, name)} differs from finite differences. {worst}. {advice}")
+
+    def _never_hit(self, reason: str) -> VerificationError:
+        return self.report.failure(0, f"the call never hit the cache, so no compiled code was checked: {reason}")
