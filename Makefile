@@ -10,7 +10,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor bench-sizes bench-deepxde \
-	bench-threads bench-launches
+	bench-threads bench-launches bench-equations bench-orders
 
 .PHONY: help demo test lint bench bench-report $(BENCHMARKS) has-gpu test-gpu bench-gpu
 # Two installs would share one environment, and two benchmarks the same cores.
@@ -43,6 +43,19 @@ bench-steps: $(VENV)/bench.stamp
 
 bench-more: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/run.py --source more_workloads --json $(RESULTS)/more_workloads.json
+
+# `jax-folx` runs only if the package folx is installed, and `sj-baseline` only with BASELINE=<a git revision>.
+EQUATIONS := $(BIN)/python benchmarks/run.py $(if $(BASELINE),--baseline $(BASELINE)) \
+	--contestants sj-whole sj-baseline jax-jit jax-forward jax-jet jax-folx torch-eager
+
+bench-equations: $(VENV)/bench.stamp
+	$(EQUATIONS) --source equations --json $(RESULTS)/equations.json
+	$(EQUATIONS) --source more_equations --json $(RESULTS)/more_equations.json
+	$(BIN)/python benchmarks/report.py $(RESULTS)/equations.json $(RESULTS)/more_equations.json > $(RESULTS)/equations.md
+	@cat $(RESULTS)/equations.md
+
+bench-orders: $(VENV)/dev.stamp
+	$(BIN)/python benchmarks/high_orders.py --json $(RESULTS)/high_orders.json
 
 bench-first-calls: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/first_calls.py --json $(RESULTS)/first_calls.json

@@ -1,6 +1,7 @@
 """Training steps of physics-informed networks, with many outputs, many inputs or a high order.
 
 `lib.field(fn, x)` gives partial derivatives in the contestant's own idiom: see `fields.py`.
+stagejit's contestants use nested `grad` on the tape, as people write it. `make bench-equations` runs them.
 """
 
 from functools import partial

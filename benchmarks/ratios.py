@@ -7,7 +7,7 @@ from typing import Any
 Rows = dict[str, dict[str, Any]]  # one workload's figures, by contestant
 Race = dict[str, Rows]  # by workload
 
-PEERS = ("torch-eager", "torch-script", "torch-compile", "jax-jit")
+PEERS = ("torch-eager", "torch-script", "torch-compile", "jax-jit", "jax-forward", "jax-jet", "jax-folx")
 
 
 def figure(rows: Rows, contestant: str, key: str) -> float | None:
@@ -45,6 +45,9 @@ COMPARISONS = (
     Comparison("`sj-whole` against `jax-jit`", "sj-whole", ("jax-jit",)),
     Comparison("`sj-staged` against `torch-eager`", "sj-staged", ("torch-eager",)),
     Comparison("`sj-whole` against `jax-scan`", "sj-whole", ("jax-scan",)),
+    Comparison("`sj-whole` against JAX's forward modes", "sj-whole", ("jax-forward", "jax-jet", "jax-folx")),
+    Comparison("`sj-whole` against `sj-baseline`", "sj-whole", ("sj-baseline",)),
+    Comparison("First call against `sj-baseline`", "sj-whole", ("sj-baseline",), "first_call_s"),
     Comparison("First call against `jax-jit`", "sj-whole", ("jax-jit",), "first_call_s"),
     Comparison("Memory against the leanest peer", "sj-whole", PEERS, "peak_mb"),
 )

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ sys.path.insert(0, str(BENCHMARKS))
 measuring = importlib.import_module("measuring")
 WORKLOADS = importlib.import_module("workloads").WORKLOADS | importlib.import_module("more_workloads").WORKLOADS
 SCALED_WORKLOADS = importlib.import_module("scaled_workloads").WORKLOADS
+EQUATIONS = importlib.import_module("equations").WORKLOADS | importlib.import_module("more_equations").WORKLOADS
 sys.path.remove(str(BENCHMARKS))
 
 
@@ -83,6 +85,45 @@ def test_the_pytorch_back_end_computes_the_same_step(name):
     for got, want in zip(measuring.Trial(WORKLOADS[name], "sj-torch").values(), expected):
         assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
     assert sj.counters().native_calls > before
+
+
+def equation_values(name, contestant):
+    """The loss and the gradients of an equation on a few rows."""
+    workload = EQUATIONS[name]
+    small = replace(workload, batch=lambda rng: [x[:12] if len(x) > 100 else x for x in workload.batch(rng)])
+    return measuring.Trial(small, contestant).values()
+
+
+def assert_same_step(name, contestant, reference):
+    for got, want in zip(equation_values(name, contestant), equation_values(name, reference)):
+        assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("name", EQUATIONS)
+def test_compiled_equations_agree_with_eager(name):
+    before = sj.counters().native_calls
+    assert_same_step(name, "sj-whole", "sj-eager")
+    assert sj.counters().native_calls > before
+
+
+@pytest.mark.parametrize("name", ["stream", "heat", "cahn", "options"])
+@needs("torch")
+def test_each_idiom_on_the_tape_agrees_with_pytorch(name):
+    assert_same_step(name, "sj-eager", "torch-eager")
+
+
+@needs("jax", "matplotlib")
+def test_the_idioms_of_jax_solve_the_same_equation_and_are_reported(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", quick_xla.FLAGS)
+    contestants, path = ["jax-jit", "jax-forward", "jax-jet", "sj-whole"], tmp_path / "race.json"
+    rows = measure("run.py", path, "--source", "more_equations", "--workloads", "kdv", "--contestants", *contestants)
+    assert all(rows["kdv"][contestant]["error"] < 1e-4 for contestant in contestants)
+    assert "| `sj-whole` against JAX's forward modes |" in script("report.py", path)
+
+
+def test_high_orders_match_their_formula(tmp_path):
+    script("high_orders.py", "--orders", "4", "--json", tmp_path / "orders.json")
+    assert json.loads((tmp_path / "orders.json").read_text())["4"]["error"] < 1e-12
 
 
 def test_deepxde_trains_through_the_back_end(tmp_path):
