@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.function_call import FunctionCall
 from stagejit.eager.handle import read
 from stagejit.eager.interception import Interceptor, Rewindable
 from stagejit.eager.tensor import Tensor
 from stagejit.ir.evaluation import evaluate
-from stagejit.ir.primitive import Family, Primitive
+from stagejit.ir.primitive import Attrs, Family, Primitive
 from stagejit.ir.types import FLOAT64, Shape
+from stagejit.ops.arithmetic import stop_gradient
 from stagejit.verification.draws import Draws
 from stagejit.verification.hooks import Hook
 
@@ -48,6 +50,13 @@ class Sandbox(Interceptor):
         for hook in self.hooks:
             result = hook(primitive, operands, result)
         return result
+
+    def apply_recorded(self, primitive: Primitive, operands: Sequence[Any], datas: Sequence[Any], attrs: Attrs) -> Any:
+        # A derivative rule stops a value only where it supplies that value's derivative in another way. The hooks must
+        # not see such a stop, or finite differences would keep the value fixed, as they do for the user's `detach`.
+        if primitive is stop_gradient and IN_BACKWARD.get():
+            return datas[0]
+        return self(primitive, *datas, **attrs)
 
     def computes_in(self, dtype: np.dtype) -> np.dtype:
         return FLOAT64 if self.wide and dtype == FLOAT32 else dtype

@@ -241,6 +241,12 @@ def test_correct_programs_pass(name, dtype):
     assert verified(nested(CORRECT[name], 3), normal(4, dtype=dtype)).made[INNER] >= 3
 
 
+def test_an_inner_gradient_through_eigenvectors_can_be_differentiated():
+    gradient = func.grad(lambda x: (np.linalg.eigh(symmetric(x))[1] ** 4).sum())
+    report = verified(gradient, sj.tensor(normal(4), requires_grad=True), nderivs=2)
+    assert report.made[INNER] and report.made[1, "finite differences"] and report.made[2, "finite differences"]
+
+
 @cases(differentiable)
 def test_no_primitive_raises_an_alarm(primitive, example):
     def second_derivative(*operands):
