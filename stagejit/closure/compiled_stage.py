@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -11,7 +11,9 @@ from stagejit.closure.slow_calls import DERIVING, FIRST_RUN, GENERATING, Compile
 from stagejit.ir.graph import Graph, with_sizes
 from stagejit.ir.sizes import UndecidedError, symbol
 from stagejit.ops.batching import batched_graph
-from stagejit.stages.stage import Request, Stage
+from stagejit.stages.forward_stage import ForwardRequest, forward_variant, inputs_used
+from stagejit.stages.stage import Request, Stage, Variant
+from stagejit.stages.tangent import NoForwardRuleError
 
 _MOST_BATCHED = 64  # how many batched copies of one stage are cached
 
@@ -49,6 +51,9 @@ class CompiledStage:
         flags = stage.requires_grad[len(stage.graph.inputs) :]
         self.output_edges = [index if flag else None for index, flag in enumerate(flags)]
         self.variants: dict[tuple[Any, ...], CompiledVariant | None] = {}
+        self._forward_variants: dict[ForwardRequest, CompiledVariant | None] = {}
+        self.forward_refusals: dict[ForwardRequest, str] = {}  # why these requests have no forward stage
+        self._inputs_used: dict[frozenset[int], Sequence[bool]] = {}
         self._batched: dict[tuple[Any, ...], BatchedStage | None] = {}
         self.executable: Executable | None = None
         self.run: Callable[..., Sequence[Any]] = self._build_and_run
@@ -71,13 +76,34 @@ class CompiledStage:
         if request not in self.variants:
             with self.clock.timing(DERIVING):
                 found = self.stage.next(Request(*request))
-            made = found and CompiledVariant(
-                CompiledStage(found.stage, self.is_batched, self.clock),
-                picker(found.takes),
-                picker([-1 if x is None else x for x in found.gives]),
-            )
-            self.variants.setdefault(request, made)
+            self.variants.setdefault(request, found and self._compiled(found))
         return self.variants[request]
+
+    def forward_variant(self, request: ForwardRequest) -> CompiledVariant | None:
+        """The forward stage for `request`, or None if every series that it asks for is absent."""
+        if request not in self._forward_variants and request not in self.forward_refusals:
+            try:
+                with self.clock.timing(DERIVING):
+                    found = forward_variant(self.stage, request)
+                self._forward_variants.setdefault(request, found and self._compiled(found))
+            except NoForwardRuleError as error:
+                self.forward_refusals[request] = str(error)
+        if request not in self._forward_variants:
+            raise NoForwardRuleError(self.forward_refusals[request])
+        return self._forward_variants[request]
+
+    def inputs_used(self, outputs: Collection[int]) -> Sequence[bool]:
+        """For each input, whether the derivatives of these outputs depend on its own."""
+        if (key := frozenset(outputs)) not in self._inputs_used:
+            self._inputs_used[key] = inputs_used(self.stage, key)
+        return self._inputs_used[key]
+
+    def _compiled(self, variant: Variant) -> CompiledVariant:
+        return CompiledVariant(
+            CompiledStage(variant.stage, self.is_batched, self.clock),
+            picker(variant.takes),
+            picker([-1 if x is None else x for x in variant.gives]),
+        )
 
     def batched(
         self, flags: tuple[bool, ...], requires_grad: tuple[bool, ...], size: int, sizes: tuple[int, ...]
@@ -107,11 +133,13 @@ class CompiledStage:
             stage = Stage(graph, requires_grad, self.stage.options, self.stage.ends)
         return BatchedStage(CompiledStage(stage, True, self.clock), is_batched, not isinstance(size, int))
 
-    def descendants(self) -> Iterator[tuple[Request | None, CompiledStage]]:
+    def descendants(self) -> Iterator[tuple[Request | ForwardRequest | None, CompiledStage]]:
         """This stage and all that have been derived from it so far, each with the request that selected it."""
         yield None, self
         for batched in filter(None, list(self._batched.values())):
             yield from batched.compiled.descendants()
-        for request, variant in list(self.variants.items()):
+        following: list[tuple[Request | ForwardRequest, CompiledVariant | None]] = [*self._forward_variants.items()]
+        following += [(Request(*fields), variant) for fields, variant in list(self.variants.items())]
+        for request, variant in following:
             for own_request, compiled in variant.compiled.descendants() if variant else ():
-                yield own_request or Request(*request), compiled
+                yield own_request or request, compiled

@@ -7,6 +7,7 @@ from stagejit.fuse.groups import fusion_groups
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph, Value
 from stagejit.ir.printer import Printer
+from stagejit.stages.forward_stage import ForwardRequest
 from stagejit.stages.passes import renumber
 from stagejit.stages.stage import Request, Stage
 
@@ -68,10 +69,12 @@ def stage_listing(replay: Replay, lowered: bool) -> Listing:
     return Listing("\n".join(lines))
 
 
-def variant_name(stage: Stage, request: Request | None) -> str:
+def variant_name(stage: Stage, request: Request | ForwardRequest | None) -> str:
     """A name that tells this variant of a stage from the others."""
     if request is None:
         return f"stage {stage.number}"
+    if isinstance(request, ForwardRequest):
+        return f"stage {stage.number} ({request})"
     needed = [index for index, flag in enumerate(request.needed) if flag]
     taps = f" and outputs {list(request.taps)}" if request.taps else ""
     recorded = "" if request.recorded is None else ", recorded"
@@ -88,3 +91,5 @@ def ran_stages(replay: Replay) -> Iterator[str]:
             saved = sum(stage.slots[slot].type.nbytes for slot in stage.saved)
             name = variant_name(stage, request) + " under vmap" * compiled.is_batched
             yield f"{name}: fusion groups: {groups}, saved bytes: {saved}"
+        for reason in dict.fromkeys(list(compiled.forward_refusals.values())):
+            yield f"stage {compiled.stage.number} has no forward mode, so its backward was transposed: {reason}"

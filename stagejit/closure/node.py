@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import compress, count
 from operator import itemgetter
 from typing import Any, NoReturn
@@ -14,7 +14,10 @@ from stagejit.eager.interception import INTERCEPTOR
 from stagejit.eager.tape import Edge, MasksAtNode, TapeNode, Terms, Var, freed_error, new_var, next_order, owned, record
 from stagejit.ir.primitive import Apply
 from stagejit.ops.masking import Mask, Role
+from stagejit.ops.tangent_masks import Tangent
+from stagejit.stages.forward_stage import ForwardRequest
 from stagejit.stages.stage import MaskRequest
+from stagejit.stages.taylor import Series
 
 _Pair = tuple[Any, Edge | None]  # the fields of a `Var`
 _has_edge = itemgetter(1)
@@ -24,6 +27,7 @@ class Closure(TapeNode):
     """Holds the values that one run of a stage saved.
 
     Its backward runs the next stage. In a recorded pass that run becomes a closure too, so any order is possible.
+    Its forward runs a forward stage in the same way.
     """
 
     __slots__ = ("compiled", "feeding", "mask_paths", "saved", "sizes", "spent")
@@ -85,6 +89,45 @@ class Closure(TapeNode):
         gradients = answers[: len(needed) + len(taps)]
         found = {position: Mask(x) for position, x in zip(wanted, answers[len(gradients) :]) if x is not None}
         return gradients, list(map(found.get, range(len(needed))))
+
+    def has_forward_rule(self, is_differentiated: bool) -> bool:
+        return True  # unless deriving the forward stage shows otherwise
+
+    def edges_used(self, outputs: Collection[int]) -> Sequence[Edge | None]:
+        return [edge if flag else None for edge, flag in zip(self.edges, self.compiled.inputs_used(outputs))]
+
+    def forward(
+        self, ap: Apply, series: Sequence[Series | None], wanted: Mapping[int, bool], order: int
+    ) -> Iterable[tuple[int, Series | None]]:
+        """Masks go into the forward stage and come out of it as boolean arrays."""
+        compiled, is_recorded = self.compiled, ap is record
+        terms = [(position, x) for position, each in enumerate(series) for x in each or () if x]
+        request = ForwardRequest(
+            order,
+            tuple([(position, x.mask is not None) for position, x in terms]),
+            tuple(sorted(wanted)),
+            tuple(sorted(compress(wanted, wanted.values()))),
+            tuple([getattr(x.value, "edge", None) is not None for _, x in terms]) if is_recorded else None,
+        )
+        if (variant := compiled.forward_variant(request)) is None:
+            return ()
+        if self.saved is None or (self.spent and not self.spent.isdisjoint(map(compiled.stage.parts.get, wanted))):
+            raise freed_error()
+        given = []
+        for _, x in terms:
+            given += [x.value, x.mask.spread(ap, x.shape)] if x.mask else [x.value]
+        if is_recorded:
+            inputs = variant.take([*zip(self.saved, compiled.pick_saved(self.slot_edges())), *map(owned, given)])
+            answers = [x and new_var(x) for x in variant.give([*inputs, *self._record_next(variant, inputs), None])]
+        else:
+            inputs = variant.take([*self.saved, *given])
+            answers = [*variant.give([*inputs, *self._run_next(variant, inputs), None])]
+        found = [
+            None if value is None else Tangent(value, None if mask is None else Mask(mask))
+            for value, mask in zip(answers[::2], answers[1::2])
+        ]
+        starts = range(0, len(found), order)
+        return [(index, found[at : at + order]) for index, at in zip(request.wanted, starts) if found[at]]
 
     def _run_next(self, variant: CompiledVariant, arrays: Sequence[Any]) -> Sequence[Any]:
         if self.sizes or INTERCEPTOR.get() is not None:

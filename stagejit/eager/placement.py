@@ -1,6 +1,6 @@
 """Which device a value is on, and the tape's node for moving it to another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,33 @@ from stagejit.eager.tape import Edge, TapeNode, Terms, Var, new_var, owned, reco
 from stagejit.errors import TracingError
 from stagejit.ir.primitive import Apply
 from stagejit.ir.types import supported
+from stagejit.ops.tangent_masks import Tangent
+from stagejit.stages.taylor import Series
 
 
 class _Transfer(TapeNode):
-    __slots__ = ("source",)
+    __slots__ = ("destination", "source")
 
-    def __init__(self, edge: Edge, source: str) -> None:
+    def __init__(self, edge: Edge, source: str, destination: str) -> None:
         super().__init__([edge])
-        self.source = source
+        self.source, self.destination = source, destination
 
     def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
         (cotangent,) = terms[0]
-        if ap is record:
-            return [on_device(owned(cotangent), self.source)]
-        return [on_device(stopped(cotangent), self.source).data]
+        return [_sent(ap, cotangent, self.source)]
+
+    def has_forward_rule(self, is_differentiated: bool) -> bool:
+        return True
+
+    def forward(
+        self, ap: Apply, series: Sequence[Series | None], wanted: Mapping[int, bool], order: int
+    ) -> Iterable[tuple[int, Series | None]]:
+        return [(0, [x and Tangent(_sent(ap, x.value, self.destination)) for x in series[0] or ()])]
+
+
+def _sent(ap: Apply, value: Any, device: str) -> Any:
+    """A cotangent or a tangent on another device, in the form that `ap` takes."""
+    return on_device(owned(value), device) if ap is record else on_device(stopped(value), device).data
 
 
 def device_name(var: Var) -> str:
@@ -39,7 +52,7 @@ def on_device(var: Var, device: str) -> Var:
     if names_device(device, source):
         return var
     data = innermost().moved(var, device)
-    return new_var((noted_copy(var.data, data), var.edge and (_Transfer(var.edge, source), 0)))
+    return new_var((noted_copy(var.data, data), var.edge and (_Transfer(var.edge, source, device), 0)))
 
 
 def placed_like(var: Var, other: Var) -> Var:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from stagejit.ir.types import Shape, Type
 from stagejit.ops.arithmetic import overwrite, stop_gradient
 from stagejit.ops.masking import Mask, Role, masked_pull_back, operand_masks, role_of
 from stagejit.stages.masks import MaskPaths
+from stagejit.stages.taylor import Series, push_series
 
 Edge = tuple["TapeNode", int]  # a node, and one of its outputs
 Terms = dict[int, list[Any]]  # for each output that has a cotangent, the terms that add up to it
@@ -94,6 +95,24 @@ class TapeNode:
         """As `backward`, and also the mask of the gradient for each edge."""
         return self.backward(ap, terms, needed, taps), [None] * len(needed)
 
+    def has_forward_rule(self, is_differentiated: bool) -> bool:
+        """Whether `forward` may be called. `is_differentiated` says that its results will be differentiated again."""
+        return False
+
+    def edges_used(self, outputs: Collection[int]) -> Sequence[Edge | None]:
+        """The edges, with None for those that the derivatives of these outputs don't depend on."""
+        return self.edges
+
+    def forward(
+        self, ap: Apply, series: Sequence[Series | None], wanted: Mapping[int, bool], order: int
+    ) -> Iterable[tuple[int, Series | None]]:
+        """Each wanted output with its series of length `order`, from the series for each edge.
+
+        `wanted` says, for each such output, whether its masks are of use. Coefficients are `Var`s when `ap` is
+        `record`, and plain data otherwise.
+        """
+        raise NotImplementedError
+
     def release(self, terms: Terms) -> None:
         """Drops the saved values that a backward pass from these outputs has used."""
 
@@ -164,6 +183,16 @@ class PrimitiveNode(TapeNode):
         is_selection = True in masks.read and role_of(primitive) is Role.SELECTS
         shape = getattr(cotangents[0], "shape", ())
         return gradients, operand_masks(ap, primitive, given[0], shape, operands, masks.wanted, attrs, is_selection)
+
+    def has_forward_rule(self, is_differentiated: bool) -> bool:
+        """Higher derivatives of eigenvalues depend on which of them are used, which only a backward pass knows."""
+        return not (self.primitive.runs_in_python or (is_differentiated and role_of(self.primitive) is Role.READS))
+
+    def forward(
+        self, ap: Apply, series: Sequence[Series | None], wanted: Mapping[int, bool], order: int
+    ) -> Iterable[tuple[int, Series | None]]:
+        operands, outputs = self.saved_for(ap)
+        return enumerate(push_series(ap, self.primitive, series, outputs, operands, self.attrs, order))
 
     def saved_for(self, ap: Apply) -> tuple[Sequence[Any], Sequence[Any]]:
         """The operands and the outputs, as the rules take them."""

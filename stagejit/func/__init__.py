@@ -1,7 +1,23 @@
 """Transforms that turn a function into its derivative, or into its batched form. They nest in any order."""
 
 from stagejit.func.batched import vmap
-from stagejit.func.derivatives import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+from stagejit.func.derivatives import grad, hessian, hvp, jacfwd, jacobian, jacrev, jvp, laplacian, value_and_grad, vjp
 from stagejit.func.nesting import tree_leaves, tree_map
+from stagejit.func.series import jet
 
-__all__ = ["grad", "hessian", "hvp", "jacobian", "jvp", "tree_leaves", "tree_map", "value_and_grad", "vjp", "vmap"]
+__all__ = [
+    "grad",
+    "hessian",
+    "hvp",
+    "jacfwd",
+    "jacobian",
+    "jacrev",
+    "jet",
+    "jvp",
+    "laplacian",
+    "tree_leaves",
+    "tree_map",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+]

@@ -1,11 +1,12 @@
 """The derivative transforms: `grad`, `vjp`, `jvp`, `jacobian` and those built on them.
 
-All of them use reverse mode. A Jacobian-vector product is computed by transposing a backward pass.
+`jvp` and `jacfwd` make forward passes, and the others make backward passes.
 """
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,14 @@ import numpy as np
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
-from stagejit.eager.opaque import transposable_backwards
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import Var, owned, record
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import GradientError
 from stagejit.func.batched import check_chunk_size, vmap
-from stagejit.func.conventions import delivered, is_none_of, transform_of
+from stagejit.func.conventions import as_var, delivered, is_none_of, is_numeric, transform_of
 from stagejit.func.linearised import Linearised, constant_like
+from stagejit.ops.batching import axis_moved
 from stagejit.ops.shaping import reshaped
 
 Function = Callable[..., Any]
@@ -50,14 +51,15 @@ def _chosen(args: Any, argnums: Argnums) -> Any:
     return tuple(args[at] for at in argnums) if isinstance(argnums, tuple | list) else args[argnums]
 
 
-def _value_and_grad(func: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    run = _by_argnums(func, argnums, has_aux, args, kwargs)
-    value = run.value()
+def _check_scalar(value: Any, transform: str, remedy: str) -> None:
     if not isinstance(value, Tensor) or value.ndim:
         what = f"shape {current(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        raise GradientError(
-            f"grad needs a function that returns one scalar, not {what}; sum it, use jacobian, or pass has_aux=True"
-        )
+        raise GradientError(f"{transform} needs a function that returns one scalar, not {what}; {remedy}")
+
+
+def _value_and_grad(func: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    run = _by_argnums(func, argnums, has_aux, args, kwargs)
+    _check_scalar(value := run.value(), "grad", "sum it, use jacobian, or pass has_aux=True")
     return value, run.aux, run.inputs.tensors(run.gradients([constant_like(1, run.outputs.vars[0])], False))
 
 
@@ -92,7 +94,7 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
         records = GRAD_ENABLED.get() if create_graph is None else create_graph
         found = run.pull_back(run.outputs.matched(cotangents, "cotangents"), retain_graph, records)
         given = primals, cotangents
-        return delivered(run.inputs.tensors(run.completed(found)), given, given)
+        return delivered(run.inputs.tensors(run.inputs.completed(found)), given, given)
 
     value, aux = delivered((run.value(), run.aux), primals, primals)
     return (value, vjp_fn, aux) if has_aux else (value, vjp_fn)
@@ -106,37 +108,55 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
     if not isinstance(primals, tuple | list):
         raise TypeError("the primals of jvp must be a tuple of arguments, as in jvp(f, (x,), (v,))")
     run = Linearised(lambda given: func(*given), tuple(primals), has_aux)
-    directions = run.inputs.matched(tangents, "tangents")
-
-    def pull_back(cotangents: list[Tensor]) -> list[Tensor]:
-        return list(map(wrap, run.gradients(list(map(read, cotangents)))))
-
-    # The backward pass is linear in its cotangents, so its derivative by them is the same at any values, such as zeros.
-    with transposable_backwards():
-        transposed = Linearised(pull_back, [wrap(constant_like(0, var)) for var in run.outputs.vars])
-    found = transposed.pull_back(directions, create_graph=GRAD_ENABLED.get())
+    found = run.push_forward(run.inputs.matched(tangents, "tangents"))
     if strict and None in found:
         raise GradientError("a result doesn't depend on the primals; with strict=False, its tangent is zero")
-    result = run.value(), run.outputs.tensors(transposed.completed(found)), run.aux
+    result = run.value(), run.outputs.tensors(run.outputs.completed(found)), run.aux
     return delivered(result if has_aux else result[:2], (primals, tangents), (primals, tangents))
 
 
+def _for_each_element(
+    fn: Callable[[Var], list[Tensor]], var: Var, chunk_size: int | None = None, elements: slice | None = None
+) -> list[Var]:
+    """The results of `fn` for each array that is like `var`, with a one at a single element, stacked on a new axis.
+
+    The one-hot arrays are made inside `vmap`, chunk by chunk, since together they have `var.size ** 2` elements.
+    """
+    if (count := math.prod(var.shape)) == 1:
+        return [reshaped(record, read(x), (1, *read(x).shape)) for x in fn(constant_like(1, var))]
+    numbers = np.arange(operator.index(count)).reshape(tuple(map(operator.index, var.shape)))
+    places = wrap(placed_like(owned(numbers), var))
+    by_place = vmap(lambda at: fn(converted(read(at == places), var.dtype)), chunk_size=chunk_size)
+    return list(map(read, by_place(places.ravel() if elements is None else places.ravel()[elements])))
+
+
+def _only(items: Sequence[Var], position: int, given: Var) -> list[Var | None]:
+    """`given` in the place of one of the `items`. The others get None, rather than zeros."""
+    return [given if at == position else None for at in range(len(items))]
+
+
+def _rows(run: Linearised, position: int, cotangent: Var) -> list[Tensor]:
+    return list(map(wrap, run.gradients(_only(run.outputs.vars, position, cotangent))))
+
+
 def _blocks(run: Linearised, position: int, chunk_size: int | None) -> list[Var]:
-    """The Jacobian of one output by each input. The other outputs get no cotangent, rather than zeros."""
+    """The Jacobian of one output by each input, row by row."""
     output = run.outputs.vars[position]
+    rows = _for_each_element(partial(_rows, run, position), output, chunk_size)
+    return [reshaped(record, x, output.shape + own.shape) for x, own in zip(rows, run.inputs.vars)]
 
-    def row(cotangent: Var) -> list[Tensor]:
-        cotangents = [cotangent if at == position else None for at in range(len(run.outputs.vars))]
-        return list(map(wrap, run.gradients(cotangents)))
 
-    if (count := math.prod(output.shape)) == 1:
-        rows = row(constant_like(1, output))
-    else:  # the one-hot cotangents are made inside `vmap`, chunk by chunk, since together they have count**2 elements
-        numbers = np.arange(operator.index(count)).reshape(tuple(map(operator.index, output.shape)))
-        places = wrap(placed_like(owned(numbers), output))
-        by_place = vmap(lambda at: row(converted(read(at == places), output.dtype)), chunk_size=chunk_size)
-        rows = by_place(places.ravel())
-    return [reshaped(record, read(x), output.shape + own.shape) for x, own in zip(rows, run.inputs.vars)]
+def _forward_blocks(run: Linearised, position: int, chunk_size: int | None) -> list[Var]:
+    """The Jacobian of each output by one input, column by column."""
+    own = run.inputs.vars[position]
+
+    def column(tangent: Var) -> list[Tensor]:
+        return list(map(wrap, run.outputs.completed(run.push_forward(_only(run.inputs.vars, position, tangent)))))
+
+    return [
+        reshaped(record, axis_moved(record, x, 0, len(output.shape)), output.shape + own.shape)
+        for x, output in zip(_for_each_element(column, own, chunk_size), run.outputs.vars)
+    ]
 
 
 def jacobian(func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chunk_size: int | None = None) -> Function:
@@ -155,9 +175,64 @@ def jacobian(func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chu
     return transform_of(func, "jacobian", blocks)
 
 
+def jacrev(func: Function, argnums: Argnums = 0, has_aux: bool = False, *, chunk_size: int | None = None) -> Function:
+    """`jacobian`, under the name that JAX and PyTorch give it. Its cost grows with the size of the results."""
+    if not callable(func):
+        raise TypeError(f"jacrev takes a function, not {type(func).__name__}")
+    return jacobian(func, argnums, has_aux=has_aux, chunk_size=chunk_size)
+
+
+def jacfwd(func: Function, argnums: Argnums = 0, has_aux: bool = False, *, chunk_size: int | None = None) -> Function:
+    """The same Jacobian as `jacobian`, by forward mode. Its cost grows with the size of the arguments.
+
+    `chunk_size` bounds the number of columns that are computed at a time.
+    """
+    check_chunk_size(chunk_size)
+
+    def blocks(*args: Any, **kwargs: Any) -> Any:
+        run = _by_argnums(func, argnums, has_aux, args, kwargs)
+        columns = [_forward_blocks(run, at, chunk_size) for at in range(len(run.inputs.vars))]
+        rows = [run.inputs.tensors([each[at] for each in columns]) for at in range(len(run.outputs.vars))]
+        found = run.outputs.nested(rows)
+        return (found, run.aux) if has_aux else found, _chosen(args, argnums)
+
+    return transform_of(func, "jacfwd", blocks)
+
+
 def hessian(func: Function, argnums: Argnums = 0) -> Function:
     """The Jacobian of the Jacobian."""
     return jacobian(jacobian(func, argnums), argnums)
+
+
+def _partial_traces(run: Linearised, position: int, chunk_size: int | None) -> Iterator[Tensor]:
+    """For each chunk of rows, the sum of the diagonal of the Jacobian of one output by the input in the same place."""
+    var = run.outputs.vars[position]
+    count = operator.index(math.prod(var.shape))
+    step = chunk_size or max(count, 1)
+    for start in range(0, count, step):
+        chunk = slice(start, start + step) if step < count else None
+        (rows,) = _for_each_element(lambda one_hot: [_rows(run, position, one_hot)[position]], var, elements=chunk)
+        yield np.trace(wrap(rows).reshape(-1, count), start)
+
+
+def laplacian(func: Function, argnums: Argnums = 0, *, chunk_size: int | None = None) -> Function:
+    """The trace of a scalar function's Hessian: the sum of its second derivatives by each element at `argnums`.
+
+    `chunk_size` bounds the number of the Hessian's rows that are computed at a time.
+    """
+    check_chunk_size(chunk_size)
+
+    def scalar(*args: Any, **kwargs: Any) -> Any:
+        value = func(*args, **kwargs)
+        _check_scalar(wrap(as_var(value)) if is_numeric(value) else value, "laplacian", "index it or sum it")
+        return value
+
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        run = _by_argnums(grad(scalar, argnums), argnums, False, args, kwargs)
+        terms = [x for at in range(len(run.outputs.vars)) for x in _partial_traces(run, at, chunk_size)]
+        return reduce(operator.add, terms) if terms else Tensor(0.0), _chosen(args, argnums)
+
+    return transform_of(func, "laplacian", trace)
 
 
 def hvp(func: Function) -> Function:

@@ -1,21 +1,27 @@
-"""Runs a function once on the tape. Every derivative transform takes its backward passes from such a run."""
+"""Runs a function once on the tape. Every derivative transform takes its backward or forward passes from that run."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from stagejit.eager.context import GRAD_ENABLED, differentiating, enable_grad
 from stagejit.eager.conversions import with_plain_refusals
 from stagejit.eager.engine import backpropagate
+from stagejit.eager.forward import propagate
 from stagejit.eager.handle import read
 from stagejit.eager.interception import EAGER, innermost, is_tracing
+from stagejit.eager.opaque import transposable_backwards
 from stagejit.eager.placement import placed_like
-from stagejit.eager.tape import Var, new_var, plain_apply, stopped
+from stagejit.eager.tape import Var, new_var, plain_apply, record, stopped
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import TracingError
 from stagejit.func.conventions import as_var, is_numeric, is_tensor
 from stagejit.func.nesting import Test, flatten_data, leaves_like
 from stagejit.func.perturbations import marked_as_transformed, may_be_differentiated, perturbed
+from stagejit.ops.arithmetic import div, mul
 from stagejit.ops.shaping import filled
+from stagejit.stages.tangent import NoForwardRuleError
 from stagejit.tracing.records import NeedsEagerError
 from stagejit.trees import paths, unflatten
 
@@ -57,6 +63,10 @@ class Floats:
                 raise ValueError(f"{name} has an array of shape {var.shape} in the place of one of shape {own.shape}")
         return [placed_like(converted(var, own.dtype), own) for var, own in zip(given, self.vars)]
 
+    def completed(self, derivatives: Sequence[Var | None]) -> list[Var]:
+        """One tangent or gradient for each of the arrays, on its device, with zeros for those that are absent."""
+        return [placed_like(x, own) if x else constant_like(0, own) for x, own in zip(derivatives, self.vars)]
+
 
 def _returned(var: Var, keeps_edge: bool) -> Tensor:
     return wrap(var if keeps_edge else stopped(var.data))
@@ -66,6 +76,13 @@ def _returned_aux(aux: Any, may_open: Test | None) -> Any:
     leaves, tree = flatten_data(aux, is_tensor, may_open)
     kept = GRAD_ENABLED.get() and may_be_differentiated(read(x).edge for x in leaves if isinstance(x, Tensor))
     return unflatten(tree, (_returned(read(x), kept) if isinstance(x, Tensor) else x for x in leaves))
+
+
+def _without_unused_history(rows: list[list[Var | None]]) -> list[list[Var | None]]:
+    """The same values, which require grad only if something outside could differentiate any of them."""
+    if GRAD_ENABLED.get() and may_be_differentiated(x.edge for row in rows for x in row if x):
+        return rows
+    return [[x and stopped(x.data) for x in row] for row in rows]
 
 
 class Linearised:
@@ -112,11 +129,59 @@ class Linearised:
         return [found.get(edge) for edge in self._targets]
 
     def gradients(self, cotangents: Sequence[Var | None], retain_graph: bool = True) -> list[Var]:
-        return self.completed(self.pull_back(cotangents, retain_graph, GRAD_ENABLED.get()))
+        return self.inputs.completed(self.pull_back(cotangents, retain_graph, GRAD_ENABLED.get()))
 
-    def completed(self, gradients: Sequence[Var | None]) -> list[Var]:
-        """The gradients on their inputs' devices, with zeros for the inputs that weren't used."""
-        return [placed_like(x, own) if x else constant_like(0, own) for x, own in zip(gradients, self.inputs.vars)]
+    def push_forward(self, tangents: Sequence[Var | None]) -> list[Var | None]:
+        """The tangent of each output that has one. An input whose tangent is None is held fixed."""
+        with suppress(NoForwardRuleError):
+            return self._by_forward_pass([tangents])[0]
+        return self._by_transposition(tangents)
+
+    def push_series(self, coefficients: Sequence[Sequence[Var]]) -> list[list[Var | None]]:
+        """For each order from 1 on, the Taylor coefficient of each output that has one, from those of the inputs."""
+        if len(coefficients) < 2:
+            return list(map(self.push_forward, coefficients))
+        with suppress(NoForwardRuleError):
+            return self._by_forward_pass(coefficients)
+        return self._by_repeated_tangents(coefficients)
+
+    def _by_forward_pass(self, coefficients: Sequence[Sequence[Var | None]]) -> list[list[Var | None]]:
+        seeds = {edge: terms for edge, *terms in zip(self._targets, *coefficients) if terms[0]}
+        edges = (x.edge for terms in seeds.values() for x in terms)
+        records = GRAD_ENABLED.get() and (self._keeps_edges or may_be_differentiated(edges))
+        found = propagate(seeds, [var.edge for var in self.outputs.vars], len(coefficients), records)
+        return _without_unused_history(found) if records else found
+
+    def _by_repeated_tangents(self, coefficients: Sequence[Sequence[Var]]) -> list[list[Var | None]]:
+        """Differentiates the last order's result along the path, again and again, so the work grows exponentially.
+
+        The coefficients move along the path too: coefficient k has the tangent `(k + 1) * coefficient[k + 1]`.
+        """
+        moving = [list(map(perturbed, terms)) for terms in coefficients]
+        varied = [x for terms in moving[:-1] for x in terms]
+        run, found = copy(self), list[list[Var | None]]()
+        run.inputs = Floats(list(map(wrap, [*self.inputs.vars, *varied])), "primals")
+        run._targets, run._keeps_edges = [*self._targets, *(x.edge for x in varied if x.edge)], True
+        with enable_grad(), marked_as_transformed(run._targets):
+            tangents = [record(mul, x, k) for k, terms in enumerate(moving, 1) for x in terms]
+            for k in range(1, len(moving) + 1):
+                terms = [record(div, x, k) for x in run.outputs.completed(run.push_forward(tangents))]
+                run.outputs = Floats(list(map(wrap, terms)), "result")
+                found.append(terms)
+        return _without_unused_history(found)
+
+    def _by_transposition(self, tangents: Sequence[Var | None]) -> list[Var | None]:
+        """The tangents as the derivative of a backward pass by its cotangents, which uses up two orders.
+
+        That pass is linear in the cotangents, so its derivative is the same at any values of them, such as zeros.
+        """
+
+        def pull_back(cotangents: list[Tensor]) -> list[Tensor]:
+            return list(map(wrap, self.gradients(list(map(read, cotangents)))))
+
+        with transposable_backwards():
+            transposed = Linearised(pull_back, [wrap(constant_like(0, var)) for var in self.outputs.vars])
+        return transposed.pull_back(tangents, create_graph=GRAD_ENABLED.get())
 
     def _check_interceptor(self) -> None:
         if innermost().is_within(self._interceptor):

@@ -103,7 +103,7 @@ def union(ap: Apply, first: Mask | None, second: Mask | None) -> Mask | None:
     return Mask(ap(or_, first.array(ap), second.array(ap)))
 
 
-def _intersection(ap: Apply, outer: Mask | None, own: Mask) -> Mask:
+def intersection(ap: Apply, outer: Mask | None, own: Mask) -> Mask:
     if outer is None or (outer.condition is own.condition and outer.selects == own.selects):
         return own
     return Mask(ap(and_, outer.array(ap), own.array(ap)))
@@ -134,7 +134,7 @@ def operand_masks(
     if primitive.family is Family.ELEMENTWISE:
         masks = [mask] * len(operands)
         for position in (1, 2) if primitive is where else ():
-            masks[position] = _intersection(ap, mask, Mask(operands[0], position == 1)) if wanted[position] else None
+            masks[position] = intersection(ap, mask, Mask(operands[0], position == 1)) if wanted[position] else None
         return [_fitted(ap, x, shape, y.shape) if x and flag else None for x, y, flag in zip(masks, operands, wanted)]
     if not (mask or is_selection) or not any(wanted):
         return [None] * len(operands)

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
 from stagejit.ir.interpreter import Interpreter, apply_graph
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, Rules
@@ -21,6 +19,7 @@ from stagejit.ops.arithmetic import add, where
 from stagejit.ops.calls import OFF_THE_TAPE, custom_gradient
 from stagejit.ops.elementwise import flat
 from stagejit.ops.shaping import broadcast, filled
+from stagejit.ops.tangent_masks import MaskCarrier, Tangent, as_tangent, is_zero, starts_tangent_masks
 from stagejit.stages.derive import derive
 from stagejit.stages.passes import remove_dead_code
 
@@ -52,7 +51,7 @@ def push_forward(
         return _by_transposed_rule(ap, primitive, tangents, outputs, operands, attrs)
 
     out = outputs[0]
-    dtype, shape = (out.dtype, out.shape) if out is not None else _result_types(primitive, operands, attrs)[0]
+    dtype, shape = (out.dtype, out.shape) if out is not None else result_types(primitive, operands, attrs)[0]
     if dtype.kind != "f":
         return [None]
     if primitive.tangent:
@@ -78,6 +77,21 @@ def push_forward(
     return [total if total.shape == shape else ap(broadcast, total, shape=shape)]
 
 
+def push_masked(
+    ap: Apply,
+    primitive: Primitive,
+    tangents: Sequence[Tangent | None],
+    outputs: Sequence[Any],
+    operands: Sequence[Any],
+    attrs: Attrs,
+) -> list[Tangent | None]:
+    """As `push_forward`, for tangents that carry their masks (`ops/tangent_masks.py`)."""
+    if not primitive.inlined and (starts_tangent_masks(primitive) or any(x and x.mask for x in tangents)):
+        return list(map(as_tangent, push_forward(MaskCarrier(ap), primitive, tangents, outputs, operands, attrs)))
+    values = [x and x.value for x in tangents]
+    return list(map(as_tangent, push_forward(ap, primitive, values, outputs, operands, attrs)))
+
+
 def push_through(
     ap: Apply, graph: Graph, inputs: Sequence[Any], tangents: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:
@@ -88,13 +102,13 @@ def push_through(
         if isinstance(ap, GraphBuilder):
             ap.origin = node.origin
         outputs = node.primitive.results(ap(node.primitive, *operands, **node.attrs))
-        return zip(outputs, push_forward(ap, node.primitive, given, outputs, operands, node.attrs))
+        return zip(outputs, push_masked(ap, node.primitive, given, outputs, operands, node.attrs))
 
     def constant(value: Constant) -> tuple[Any, None]:
         return value if isinstance(ap, GraphBuilder) else value.array, None
 
-    pairs = Interpreter(step, constant).run(graph, zip(inputs, tangents))
-    return [value for value, _ in pairs], [tangent for _, tangent in pairs]
+    pairs = Interpreter(step, constant).run(graph, zip(inputs, map(as_tangent, tangents)))
+    return [value for value, _ in pairs], [tangent and tangent.value for _, tangent in pairs]
 
 
 class TangentGraph(NamedTuple):
@@ -112,7 +126,7 @@ def tangent_graph(graph: Graph, has_tangent: Sequence[bool]) -> TangentGraph:
     return TangentGraph(finished, tuple(x is not None for x in found))
 
 
-def _result_types(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Sequence[Type]:
+def result_types(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Sequence[Type]:
     return primitive.results(primitive.infer(*[Value(Type(x.dtype, x.shape)) for x in operands], **attrs))
 
 
@@ -126,11 +140,6 @@ def _linear_operands(ap: Apply, tangents: Sequence[Any], operands: Sequence[Any]
         tangent if tangent is not None else x if x.dtype.kind != "f" else 0 if takes_numbers else filled(ap, 0, x)
         for tangent, x in zip(tangents, operands)
     ]
-
-
-def _is_zero(x: Any) -> bool:
-    array = x.array if isinstance(x, Constant) else x
-    return type(array) is np.ndarray and not array.shape and bool(array == 0)
 
 
 class _TransposedRule(NamedTuple):
@@ -148,7 +157,7 @@ def _by_transposed_rule(
     attrs: Attrs,
 ) -> list[Any]:
     types, needed = tuple([Type(x.dtype, x.shape) for x in operands]), tuple([x is not None for x in tangents])
-    zeros = tuple([position for position, x in enumerate(operands) if _is_zero(x)])
+    zeros = tuple([position for position, x in enumerate(operands) if is_zero(x)])
     rule = _transposed_rule(primitive, types, needed, zeros, tuple(attrs.items()))
     # The backward rule is linear in the cotangents, so its derivative by them doesn't read them.
     inputs = [*operands, *outputs, *[None] * len(outputs), *(tangents[position] for position in rule.uses)]
@@ -173,7 +182,7 @@ def _transposed_rule(
         raise NoForwardRuleError(f"the backward of {attrs.get('callback', primitive)} runs in Python")
     if primitive is custom_gradient and attrs["name"].endswith(OFF_THE_TAPE):
         raise NoForwardRuleError(attrs["name"])
-    operands, results = list(map(builder.input, types)), _result_types(primitive, types, attrs)
+    operands, results = list(map(builder.input, types)), result_types(primitive, types, attrs)
     outputs, cotangents = list(map(builder.input, results)), list(map(builder.input, results))
     seeds = [x if x.dtype.kind == "f" else None for x in cotangents]
     assert primitive.derivative is not None
@@ -193,7 +202,7 @@ def _is_linear_in(graph: Graph, variables: Sequence[Value], zero_inputs: Sequenc
     varying, zeros = set(variables), set(zero_inputs)
 
     def is_linear(x: Value) -> bool:
-        return x in varying or x in zeros or _is_zero(x)
+        return x in varying or x in zeros or is_zero(x)
 
     for node in graph.nodes:
         positions = [position for position, x in enumerate(node.operands) if x in varying]
