@@ -8,6 +8,7 @@ import numpy as np
 
 from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.engine import history
+from stagejit.eager.interception import innermost
 from stagejit.eager.tape import Edge, TapeNode, Var, owned, plain_apply, record, stopped
 from stagejit.ops.tangent_masks import Tangent
 from stagejit.stages.tangent import NoForwardRuleError
@@ -58,6 +59,8 @@ def _sweep(
                 wanted.setdefault(edge[0], {})[edge[1]] = True
                 last_users.setdefault(edge, node)
 
+    if (observer := innermost().tape_observer) is not None:
+        observer.note_derivative(ends, list(seeds))
     ap = record if create_graph else plain_apply()
     known: dict[Edge | None, Series | None] = {
         edge: [Tangent(x if create_graph else x.data) for x in terms] for edge, terms in seeds.items()

@@ -16,7 +16,7 @@ from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.errors import GradientError
 from stagejit.ir.evaluation import evaluate
-from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
+from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, with_typed_numbers
 from stagejit.ir.types import Shape, Type
 from stagejit.ops.arithmetic import overwrite, stop_gradient
 from stagejit.ops.masking import Mask, Role, masked_pull_back, operand_masks, role_of
@@ -186,7 +186,9 @@ class PrimitiveNode(TapeNode):
 
     def has_forward_rule(self, is_differentiated: bool) -> bool:
         """Higher derivatives of eigenvalues depend on which of them are used, which only a backward pass knows."""
-        return not (self.primitive.runs_in_python or (is_differentiated and role_of(self.primitive) is Role.READS))
+        if self.primitive.family is Family.CALL:
+            return not self.primitive.runs_in_python
+        return not (is_differentiated and role_of(self.primitive) is Role.READS)
 
     def forward(
         self, ap: Apply, series: Sequence[Series | None], wanted: Mapping[int, bool], order: int

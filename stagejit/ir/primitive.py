@@ -140,6 +140,7 @@ class Primitive:
     is_addition: it adds its two operands, so a matrix product may accumulate straight into its result.
     is_linear: it is linear in all its floating-point operands together, as a sum or a movement is.
     linear_in: the positions of the operands in each of which it is linear while the others are fixed, as a product is.
+    inverts: for a quotient, `(ap, divisor, result)` gives the dividend, which is the operand that it is linear in.
     tangent: `(ap, tangents, out, *operands, **attrs)` gives the result's tangent, or None. It is declared only where
         `stages/tangent.py` can't derive the forward rule, and may read only the values that `derivative` reads.
     lowering: `(ap, *operands, **attrs)` gives the same values through other primitives, or picks an operand. It
@@ -165,6 +166,7 @@ class Primitive:
     is_addition: bool = False
     is_linear: bool = False
     linear_in: tuple[int, ...] = ()
+    inverts: Callable[..., Any] | None = None
     tangent: Callable[..., Any] | None = None
     lowering: Callable[..., Any] | None = None
     inlined: Callable[..., Any] | None = None

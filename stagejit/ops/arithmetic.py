@@ -62,6 +62,7 @@ div: Primitive = elementwise(
     cost=4,
     rewrite=_rewrite_div,
     linear_in=(0,),
+    inverts=lambda ap, divisor, quotient: ap(mul, divisor, quotient),
 )
 neg: Primitive = elementwise("neg", np.negative, lambda g, _out, _x: -g, rewrite=_rewrite_neg, is_linear=True)
 

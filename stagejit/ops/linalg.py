@@ -118,6 +118,7 @@ solve: Primitive = on_matrices(
     (Example((POSITIVE_EXAMPLE, POSITIVE_EXAMPLE[::-1, :, :2]), {}), Example(((3, 1, 1), (3, 1, 2)), {}, 1.0, 2.0)),
     rewrite=_rewrite_solve,
     linear_in=(1,),
+    inverts=product,
 )
 
 

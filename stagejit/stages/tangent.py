@@ -15,8 +15,8 @@ from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
 from stagejit.ir.interpreter import Interpreter, apply_graph
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, Rules
 from stagejit.ir.types import Type
-from stagejit.ops.arithmetic import add, where
-from stagejit.ops.calls import OFF_THE_TAPE, custom_gradient
+from stagejit.ops.arithmetic import add
+from stagejit.ops.calls import OFF_THE_TAPE
 from stagejit.ops.elementwise import flat
 from stagejit.ops.shaping import broadcast, filled
 from stagejit.ops.tangent_masks import MaskCarrier, Tangent, as_tangent, is_zero, starts_tangent_masks
@@ -56,8 +56,8 @@ def push_forward(
         return [None]
     if primitive.tangent:
         terms = [primitive.tangent(ap, tangents, out, *operands, **attrs)]
-    elif primitive.is_linear and (len(operands) == 1 or primitive is where or not is_elementwise):
-        terms = [ap(primitive, *_linear_operands(ap, tangents, operands, is_elementwise), **attrs)]
+    elif primitive.is_linear and not (is_elementwise and _lacks_a_tangent(tangents, operands)):
+        terms = [ap(primitive, *_linear_operands(ap, tangents, operands), **attrs)]
     elif is_elementwise:  # its Jacobian is diagonal, and so is its own transpose
         assert isinstance(primitive.derivative, Rules)
         terms = [
@@ -134,10 +134,14 @@ def _has_product_rule(primitive: Primitive, needed: Sequence[bool]) -> bool:
     return all(position in primitive.linear_in for position, flag in enumerate(needed) if flag)
 
 
-def _linear_operands(ap: Apply, tangents: Sequence[Any], operands: Sequence[Any], takes_numbers: bool) -> list[Any]:
+def _lacks_a_tangent(tangents: Sequence[Any], operands: Sequence[Any]) -> bool:
+    return any(tangent is None and x.dtype.kind == "f" for tangent, x in zip(tangents, operands))
+
+
+def _linear_operands(ap: Apply, tangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
     """The operands with which a linear primitive computes its own tangent. Indices and conditions stay as they are."""
     return [
-        tangent if tangent is not None else x if x.dtype.kind != "f" else 0 if takes_numbers else filled(ap, 0, x)
+        tangent if tangent is not None else x if x.dtype.kind != "f" else filled(ap, 0, x)
         for tangent, x in zip(tangents, operands)
     ]
 
@@ -178,9 +182,10 @@ def _transposed_rule(
     `zeros` are the positions of the operands that are the constant 0. A custom backward gets its constants that way.
     """
     attrs, builder = dict(attr_items), GraphBuilder()
-    if primitive.family is Family.CALL and primitive is not custom_gradient:
+    is_users = primitive.family is Family.CALL  # its backward is a `Function`'s, which may be anything
+    if is_users and primitive.runs_in_python:
         raise NoForwardRuleError(f"the backward of {attrs.get('callback', primitive)} runs in Python")
-    if primitive is custom_gradient and attrs["name"].endswith(OFF_THE_TAPE):
+    if is_users and attrs["name"].endswith(OFF_THE_TAPE):
         raise NoForwardRuleError(attrs["name"])
     operands, results = list(map(builder.input, types)), result_types(primitive, types, attrs)
     outputs, cotangents = list(map(builder.input, results)), list(map(builder.input, results))
@@ -189,7 +194,7 @@ def _transposed_rule(
     gradients = primitive.derivative.pull_back(builder, seeds, outputs, operands, needed, attrs)
     present = {position: x for position, x in enumerate(gradients) if x is not None}
     backward = remove_dead_code(builder.finish(list(present.values())))
-    if primitive is custom_gradient and not _is_linear_in(backward, cotangents, [operands[at] for at in zeros]):
+    if is_users and not _is_linear_in(backward, cotangents, [operands[at] for at in zeros]):
         raise NoForwardRuleError(f"the backward of {attrs['name']} isn't linear in its cotangent")
     targets = [x for x in seeds if x is not None]
     forward, found, _ = derive(backward, backward.inputs, backward.outputs, targets, backward.outputs)

@@ -14,8 +14,7 @@ from typing import Any
 
 from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
 from stagejit.ir.types import Type
-from stagejit.ops.arithmetic import add, div, mul, neg, sub
-from stagejit.ops.linalg import product, solve
+from stagejit.ops.arithmetic import add, mul, neg, sub
 from stagejit.ops.shaping import broadcast
 from stagejit.ops.tangent_masks import MaskCarrier, Tangent, as_tangent
 from stagejit.stages.tangent import push_forward, push_masked, result_types
@@ -100,7 +99,7 @@ class _SeriesArithmetic:
                 continue
             if primitive.is_linear:
                 result.rule = partial(self._of_linear, primitive, operands, result, attrs)
-            elif primitive in (div, solve):
+            elif primitive.inverts:
                 result.rule = partial(self._of_quotient, primitive, operands, result)
             elif primitive.linear_in == (0, 1):
                 result.rule = partial(self._of_product, primitive, operands)
@@ -144,15 +143,16 @@ class _SeriesArithmetic:
 
     def _of_quotient(self, primitive: Primitive, operands: Sequence[Any], result: _Lazy, k: int) -> Any:
         """From `divisor * result = dividend`, in whose coefficient k only `result[k]` is unknown."""
-        ap, is_scalar = self._ap, primitive is div
-        dividend, divisor = operands if is_scalar else operands[::-1]
+        assert primitive.inverts is not None
+        ap, step = self._ap, 1 if primitive.linear_in == (0,) else -1  # the direction from the dividend to the divisor
+        dividend, divisor = operands[::step]
         rest = _coefficient(dividend, k)
-        known = self._sum(partial(ap, mul) if is_scalar else partial(product, ap), divisor, result, k, start=1)
+        known = self._sum(partial(primitive.inverts, ap), divisor, result, k, start=1)
         if known is not None:
             rest = ap(neg, known) if rest is None else ap(sub, rest, known)
         if rest is None:
             return None
-        term = ap(div, rest, _coefficient(divisor, 0)) if is_scalar else ap(solve, _coefficient(divisor, 0), rest)
+        term = ap(primitive, *[rest, _coefficient(divisor, 0)][::step])
         return term if term.shape == result.shape else ap(broadcast, term, shape=result.shape)
 
     def _of_integral(self, slopes: Callable[[], Sequence[Any]], position: int, k: int) -> Any:

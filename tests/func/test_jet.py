@@ -3,15 +3,17 @@
 import math
 from dataclasses import dataclass
 
-import mpmath
 import numpy as np
 import pytest
+from extras import optional
 from harness import all_modes, assert_close, assert_same, backends, compiled_modes, leaf, normal, operations
 from primitive_cases import applying, cases, operands_of
 
 import stagejit as sj
 from stagejit.errors import DerivativeOrderError
 from stagejit.func import grad, jet, jvp, vmap
+
+mpmath = optional("mpmath")
 
 
 def derivatives(fn, x, order):
