@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from extras import needs
 from harness import all_modes, assert_close, backends, compiled_modes, hit, leaf, normal, on_hits
 
 import stagejit as sj
@@ -141,6 +142,17 @@ def test_a_step_function_and_a_detached_value_have_no_tangent(jit):
 def test_eigenvalues_use_one_order(jit):
     fn = jit(lambda x: np.linalg.eigvalsh(np.diag(x)), nderivs=1)
     assert_close(along(fn)(X), V[[1, 0, 2]])
+
+
+@needs("jax")
+def test_tangents_follow_their_values_from_device_to_device():
+    x, v = (sj.tensor(each, np.float32) for each in (X, V))
+    root = sj.compile(lambda x: np.sqrt(np.maximum(x, 0)), nderivs=2)
+    _, found = jet(lambda x: root(x.to("jax")), (x,), ([v, 0 * v],))
+    assert [term.device for term in found] == ["jax", "jax"]
+    assert_close(found[0].to("cpu"), np.where(X > 0, V / 2 / abs(X) ** 0.5, 0), 1e-5)
+    assert_close(found[1].to("cpu"), np.where(X > 0, -V * V / 4 / abs(X) ** 1.5, 0), 1e-5)
+    assert_close(jacfwd(lambda x: root(x.to("jax")).to("cpu"))(x) @ v, found[0].to("cpu"), 1e-5)
 
 
 def cube_function(decorate):
