@@ -53,7 +53,7 @@ class WaveFunction(nn.Module):
 def local_energy(log_psi: LogPsi, positions: sj.Tensor) -> sj.Tensor:
     """The kinetic part uses (laplacian psi) / psi = laplacian(log psi) + |grad log psi|^2."""
     slope = func.vmap(func.grad(log_psi))(positions)
-    kinetic = -0.5 * (func.vmap(lambda x: np.trace(func.hessian(log_psi)(x)))(positions) + (slope * slope).sum(1))
+    kinetic = -0.5 * (func.vmap(func.laplacian(log_psi))(positions) + (slope * slope).sum(1))
     inverse = 1 / distances(positions)
     return kinetic - CHARGE * (inverse[:, 0] + inverse[:, 1]) + inverse[:, 2]
 
