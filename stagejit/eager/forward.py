@@ -60,7 +60,7 @@ def _sweep(
                 last_users.setdefault(edge, node)
 
     if (observer := innermost().tape_observer) is not None:
-        observer.note_derivative(ends, list(seeds))
+        observer.note_derivative(ends, list(seeds), forward_order=order)
     ap = record if create_graph else plain_apply()
     known: dict[Edge | None, Series | None] = {
         edge: [Tangent(x if create_graph else x.data) for x in terms] for edge, terms in seeds.items()

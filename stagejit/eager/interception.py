@@ -66,8 +66,11 @@ class TapeObserver(Protocol):
     ) -> None:
         """The tape has a new node. `datas` are the `given` operands without their edges."""
 
-    def note_derivative(self, roots: Sequence[Edge], targets: Collection[Edge] | None) -> None:
-        """The `roots` are about to be differentiated by `targets`, or by every leaf."""
+    def note_derivative(self, roots: Sequence[Edge], targets: Collection[Edge] | None, forward_order: int = 0) -> None:
+        """The `roots` are about to be differentiated by `targets`, or by every leaf.
+
+        `forward_order` is the length of the series in a forward pass, and 0 for a backward pass.
+        """
 
 
 class Interceptor:

@@ -10,18 +10,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from stagejit.eager.batcher import Batcher, Lane
 from stagejit.eager.engine import backpropagate
+from stagejit.eager.forward import propagate
 from stagejit.eager.interception import intercepting
 from stagejit.eager.tape import Edge, TapeNode, Var, record
 from stagejit.errors import VerificationError
 from stagejit.ir.types import FLOAT64
 from stagejit.ops.arithmetic import add, sub
 from stagejit.ops.calls import opaque
+from stagejit.stages.tangent import NoForwardRuleError
 from stagejit.verification.differences import Differences
 from stagejit.verification.hooks import Hook
 from stagejit.verification.report import INNER, Report
@@ -37,24 +40,37 @@ def check_inner_gradients(log: TapeLog, sandbox: Sandbox, report: Report, label:
         if not is_complete:
             report.count(0, INNER, False)
         try:
-            _Replay(log, sandbox, report, derivative, operations).check(label)
+            _check(log, sandbox, report, derivative, operations, label)
         except VerificationError as error:
-            raise VerificationError(f"{error}. {_advice(log, sandbox, report, operations, label)}") from None
+            advice = _advice(log, sandbox, report.seed, derivative, operations, label)
+            raise VerificationError(f"{error}. {advice}") from None
 
 
-def _advice(log: TapeLog, sandbox: Sandbox, report: Report, operations: Sequence[Operation], label: str) -> str:
+def _check(
+    log: TapeLog, sandbox: Sandbox, report: Report, derivative: Derivative, operations: Sequence[Operation], label: str
+) -> None:
+    if derivative.forward_order:
+        with suppress(NoForwardRuleError):  # a few forward rules can't be differentiated, as this check needs
+            return _ForwardReplay(log, sandbox, report, derivative, operations).check(label)
+    _Replay(log, sandbox, report, derivative, operations).check(label)
+
+
+def _advice(
+    log: TapeLog, sandbox: Sandbox, seed: int, derivative: Derivative, operations: Sequence[Operation], label: str
+) -> str:
     """Finds the operation whose rule is wrong, by checking each alone. A `Function` is the likeliest, so is first."""
     for operation in sorted(operations, key=lambda each: each.node.primitive is not opaque):
         node = operation.node
         roots = tuple((node, at) for at, x in enumerate(operation.results) if x.dtype.kind == "f")
-        alone = Derivative(roots, tuple(dict.fromkeys(filter(None, node.edges))), "")
+        alone = derivative._replace(roots=roots, targets=tuple(dict.fromkeys(filter(None, node.edges))))
         # The derivative of a `Function`'s backward also needs the calls that made its private tape.
         needed = log.between(set(alone.targets), roots)[0] if node.primitive is opaque else [operation]
         try:
-            _Replay(log, sandbox, Report("", 0, report.seed), alone, needed).check(label)
+            _check(log, sandbox, Report("", 0, seed), alone, needed, label)
         except VerificationError:
             if node.primitive is not opaque:
-                return f"The derivative rule of {node.primitive.name} is wrong"
+                kind = "forward" if derivative.forward_order else "derivative"
+                return f"The {kind} rule of {node.primitive.name} is wrong"
             name, is_backward, _ = re.sub(r"vmap\(|\)", "", str(node.attrs["callback"])).partition(".backward")
             if is_backward:
                 return (
@@ -136,10 +152,10 @@ class _Replay(EagerSubject):
         return self.report.failure(0, f"{problem} differs from finite differences. {worst}")
 
     def eager(self, point: Point, sweep: Sweep, *hooks: Hook, wide: bool = False, stops: Hook | None = None) -> Orders:
-        sandbox = self._sandbox
+        sandbox, is_tracked = self._sandbox, sweep.depth > 0 or self._derivative.forward_order > 1
         with intercepting(self._interceptor), sandbox.draws.rewound():
             sandbox.hooks = (*hooks, *([stops] if stops else []))
-            starts = {name: self._as_example(x, is_tracked=sweep.depth > 0) for name, x in point.items()}
+            starts = {name: self._as_example(x, is_tracked) for name, x in point.items()}
             values = self._replayed({self._targets[name]: x for name, x in starts.items()})
             roots = {f"root {at}": values[edge] for at, edge in enumerate(self._derivative.roots) if edge in values}
             sandbox.hooks = hooks
@@ -196,3 +212,29 @@ class _Replay(EagerSubject):
 
     def _data(self, value: Var) -> np.ndarray:
         return self._whole(value.data)
+
+
+class _ForwardReplay(_Replay):
+    """A replay whose gradients come from the forward rules.
+
+    Let `c[k]` be Taylor coefficient k of a root along the line `x + t * v`. The gradient of `c[k]` by `x` equals the
+    gradient of `c[k + 1]` by `v`. So differences of each coefficient check the next one, starting from the root itself.
+    """
+
+    def _differentiate(self, outputs: dict[str, Any], leaves: dict[str, Any], sweep: Sweep) -> Orders:
+        order = self._derivative.forward_order
+        directions, seeds = {}, {}
+        for name, leaf in leaves.items():
+            direction = self.weights(f"line {name}", self._shape(leaf)).astype(FLOAT64)
+            directions[name] = self._as_example(direction, is_tracked=sweep.depth > 0)
+            seeds[leaf.edge] = [directions[name], *[self._as_example(np.zeros_like(direction))] * (order - 1)]
+        coefficients: list[list[Any]] = [list(outputs.values())]
+        if length := order - 1 + sweep.depth:
+            edges = [x.edge for x in outputs.values()]
+            coefficients += propagate({edge: x[:length] for edge, x in seeds.items()}, edges, length, sweep.depth > 0)
+
+        def named(rows: Sequence[Sequence[Any]]) -> dict[str, Var]:
+            return {f"{name}, term {k}": x for k, row in enumerate(rows) for name, x in zip(outputs, row) if x}
+
+        values = {name: self._data(x) for name, x in named(coefficients[:order]).items()}
+        return [values, *super()._differentiate(named(coefficients[1:]), directions, sweep)[1:]]

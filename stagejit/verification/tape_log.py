@@ -36,6 +36,7 @@ class Derivative(NamedTuple):
 
     roots: tuple[Edge, ...]
     targets: tuple[Edge, ...]
+    forward_order: int  # the length of the series in a forward pass, and 0 for a backward pass
     line: str
 
 
@@ -46,7 +47,7 @@ class TapeLog:
         """`operands` has the data of the call's arguments and captured tensors, by name."""
         self.operands = operands
         self.is_recording = True  # the replays run under the same interceptors, and must not be logged in turn
-        self.derivatives: dict[tuple[frozenset[Edge], frozenset[Edge]], Derivative] = {}
+        self.derivatives: dict[tuple[frozenset[Edge], frozenset[Edge], int], Derivative] = {}
         self._operations: dict[TapeNode, Operation] = {}
         self._handle_makers: dict[int, Edge] = {}  # by the id of a handle on a `Function`'s private tape
 
@@ -60,14 +61,14 @@ class TapeLog:
         self._operations[node] = Operation(node, operands, results)
         self._handle_makers |= {id(x): (node, at) for at, x in enumerate(results) if x.dtype == TAPE.dtype}
 
-    def note_derivative(self, roots: Sequence[Edge], targets: Collection[Edge] | None) -> None:
+    def note_derivative(self, roots: Sequence[Edge], targets: Collection[Edge] | None, forward_order: int = 0) -> None:
         if not self.is_recording:
             return
         if targets is None:
             targets = [(node, 0) for node in history(roots) if isinstance(node, Leaf)]
         in_order = tuple(sorted(targets, key=lambda edge: (edge[0].order, edge[1])))
-        key = frozenset(roots), frozenset(targets)
-        self.derivatives.setdefault(key, Derivative(tuple(dict.fromkeys(roots)), in_order, user_line()))
+        key = frozenset(roots), frozenset(targets), forward_order
+        self.derivatives.setdefault(key, Derivative(tuple(dict.fromkeys(roots)), in_order, forward_order, user_line()))
 
     def sources(self, operation: Operation) -> list[Edge | None]:
         """The edge that each operand came from. The tape itself has none for a handle, since that has no gradient."""

@@ -8,8 +8,10 @@ from primitive_cases import applying, cases, differentiable, operands_of
 
 import stagejit as sj
 from stagejit import func, nn
+from stagejit.eager import tape
 from stagejit.ir.primitive import Rules
 from stagejit.ops.arithmetic import mul
+from stagejit.ops.tangent_masks import Tangent
 from stagejit.ops.transcendental import sin
 
 INNER = (0, "inner gradients")
@@ -89,6 +91,9 @@ WAYS = {
     "hvp": (2, lambda f: lambda x: func.hvp(summed(f))(x, x)),
     "jvp of jvp": (2, lambda f: lambda x: func.jvp(lambda y: func.jvp(f, (y,), (x,))[1], (x,), (x,))),
     "vmap of hessian": (2, lambda f: lambda x: func.vmap(func.hessian(summed(f)))(x.reshape(2, 2))),
+    "jacfwd": (1, func.jacfwd),
+    "laplacian": (2, lambda f: lambda x: func.vmap(func.laplacian(summed(f)))(x.reshape(2, 2))),
+    "jet": (2, lambda f: lambda x: func.jet(f, (x,), ((x, x),))),
     "fourth": (4, lambda f: nested(f, 4)),
 }
 
@@ -155,6 +160,25 @@ def test_a_wrong_primitive_rule_is_named(monkeypatch):
     wrong = Rules(lambda ap, g, _out, x: ap(mul, rule(ap, g, _out, x), 1.001))
     monkeypatch.setattr(sin.derivative, "pull_back", wrong.pull_back)
     assert "The derivative rule of sin is wrong" in failure(by_backward(lambda x: np.tanh(np.sin(x) * x)), normal(3))
+
+
+def test_a_wrong_forward_rule_is_named(monkeypatch):
+    def too_large(ap, primitive, *args):
+        found = push_series(ap, primitive, *args)
+        if primitive is sin and len(series := list(found[0])) >= order:
+            series[order - 1] = Tangent(ap(mul, series[order - 1].value, 1.001))
+            return [series]
+        return found
+
+    def derivatives(x):
+        return func.jet(lambda x: np.tanh(np.sin(x) * x), (x,), ([x] * 3,))
+
+    push_series = tape.push_series
+    monkeypatch.setattr(tape, "push_series", too_large)
+    for order in (1, 2, 3):  # noqa: B007 - `too_large` reads it
+        assert "The forward rule of sin is wrong" in failure(derivatives, normal(3))
+    order = 4
+    assert verified(derivatives, normal(3)).made[INNER] == 2
 
 
 def test_a_backward_that_leaves_the_tape_is_caught_by_the_second_gradient():
@@ -239,6 +263,16 @@ CORRECT = {
 @pytest.mark.parametrize("name", CORRECT)
 def test_correct_programs_pass(name, dtype):
     assert verified(nested(CORRECT[name], 3), normal(4, dtype=dtype)).made[INNER] >= 3
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_correct_programs_pass_in_forward_mode(name):
+    def derivatives(x):
+        return func.jet(CORRECT[name], (x,), ([x] * 3,)), func.vmap(func.jacfwd(CORRECT[name]), randomness="same")(
+            x[None]
+        )
+
+    assert verified(derivatives, normal(4)).made[INNER] >= 2
 
 
 def test_an_inner_gradient_through_eigenvectors_can_be_differentiated():
