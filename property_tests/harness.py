@@ -28,6 +28,12 @@ def examples(count: int) -> settings:
     )
 
 
+def seeds(count: int) -> range:
+    """Fixed seeds or, when fuzzing, more of them, drawn afresh."""
+    first = Random().randrange(2**32) if _FUZZ else 0
+    return range(first, first + count * max(1, _FUZZ))
+
+
 def programs_with(
     operations: Collection[str], count: int, write: Any = small_program, program_of: Any = lambda made: made
 ) -> Iterator[Any]:

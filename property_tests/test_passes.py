@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from property_tests.harness import examples
 from stagejit.eager.handle import read
-from stagejit.eager.tape import Var, record
+from stagejit.eager.tape import record
 from stagejit.eager.tensor import wrap
 from stagejit.fuse import lowering
 from stagejit.ir.evaluation import evaluate_graph
-from stagejit.ir.graph import Constant
+from stagejit.ir.interpreter import apply_graph
 from stagejit.ir.lint import lint
 from stagejit.stages import passes
 from stagejit.testing import programs
@@ -50,15 +50,8 @@ def traced(program, orders):
 
 
 def on_the_tape(graph, operands, *leaves):
-    known = {value: read(leaves[operand]) for value, operand in zip(graph.inputs, operands, strict=True)}
-
-    def var(value):
-        return Var(value.array, None) if isinstance(value, Constant) else known[value]
-
-    for node in graph.nodes:
-        with np.errstate(all="ignore"):  # an unselected branch may be NaN
-            known[node.output] = record(node.primitive, *map(var, node.operands), **node.attrs)
-    return [wrap(var(value)) for value in graph.outputs]
+    with np.errstate(all="ignore"):  # an unselected branch may be NaN
+        return list(map(wrap, apply_graph(record, graph, [read(leaves[operand]) for operand in operands])))
 
 
 @pytest.mark.parametrize("pass_", PASSES)

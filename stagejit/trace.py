@@ -1,6 +1,7 @@
 """Runs a Python function on traced values, and records it as a graph."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from stagejit.eager.interception import intercepting
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import GradientError
 from stagejit.ir.sizes import symbols_in
+from stagejit.stages.modes.choice import choose_modes
 from stagejit.tracing.effects import GRADIENT_LEAVES_TRACE
 from stagejit.tracing.outputs import Outputs
 from stagejit.tracing.records import Computed, NeedsEagerError, Place, Result, Traced
@@ -34,14 +36,18 @@ def trace_function(
     varying: Collection[Place] = (),
     keys: Collection[Tensor] = (),
     report: Progress | None = None,
+    optimize: bool = True,
+    may_defer: bool = False,
 ) -> Traced:
     """Traces one call of `fn`. It changes no tensor and no random generator; replaying the trace does that.
 
     varying: the sizes and numbers that become symbolic, so that the graph serves any value of them.
     keys: tensor arguments that the function must see as themselves, because they are keys of a dict or a set.
     report: is shown the growing graph now and then.
+    optimize: False leaves each inner gradient as the reverse pass that it was written as.
+    may_defer: derivatives of high order skip the tape. If that raises `CannotDeferError`, trace again without it.
     """
-    tracer = Tracer(report)
+    tracer = Tracer(report, may_defer and optimize)
     leaves, tree = flatten((args, kwargs))
     with intercepting(tracer):
         leaves = [
@@ -53,7 +59,6 @@ def trace_function(
             traced = _record(tracer, fn, leaves, tree)
             if varying and _may_keep_numbers(traced):
                 raise MustNotVaryError(varying)
-            return traced
         except NeedsFixedError as error:
             sizes = [x for x in varying if x.axis is not None and symbols_in(shapes[x.leaf][x.axis]) & error.symbols]
             raise MustNotVaryError([*sizes, *(Place(leaf, None) for leaf in error.arguments)] or varying) from None
@@ -61,6 +66,10 @@ def trace_function(
             with intercepting(None):
                 for generator, state in tracer.generators.items():
                     generator.set_state(state)  # so that the first replay makes the same draws again
+    sources = [value for value, each in zip(traced.graph.inputs, traced.inputs) if each.requires_grad]
+    with intercepting(None):
+        graph, modes = choose_modes(traced.graph, sources, optimize)
+    return replace(traced, graph=graph, modes=modes)
 
 
 def _stand_in(

@@ -55,7 +55,7 @@ def _stage_lines(
 
 def stage_listing(replay: Replay, lowered: bool) -> Listing:
     """Each stage in its full variant. A later stage takes cotangents, and captures what the one before it saved."""
-    printer, lines = Printer(), []
+    printer, lines = Printer(), list(replay.traced.modes)
     captured = {
         i: ""
         for i, each in enumerate(replay.traced.inputs)
@@ -82,7 +82,8 @@ def variant_name(stage: Stage, request: Request | ForwardRequest | None) -> str:
 
 
 def ran_stages(replay: Replay) -> Iterator[str]:
-    """One line for each variant that has run."""
+    """One line for the mode of each inner gradient, and one for each variant that has run."""
+    yield from replay.traced.modes
     for request, compiled in replay.compiled.descendants():
         if compiled.executable is not None:
             stage = compiled.stage

@@ -22,6 +22,7 @@ from stagejit.closure.signature import Signature
 from stagejit.closure.slow_calls import DERIVING, TRACING, CompileClock
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import TracingError, user_line
+from stagejit.stages.modes.nodes import CannotDeferError
 from stagejit.stages.stage import Options
 from stagejit.trace import MustNotVaryError, trace_function
 from stagejit.tracing.effects import CheckedValue, SetFlag
@@ -190,6 +191,7 @@ class RetracingCache(TraceCache):
             varying = varying - numbers
             return bool(new_keys or numbers)
 
+        may_defer = True
         while True:
             TOTALS.traces += 1
             state = CapturedState(self._fn, args, kwargs)
@@ -197,7 +199,9 @@ class RetracingCache(TraceCache):
             try:
                 with self._clock.timing(TRACING) as report:
                     fn = taking_fields(state.watched(self._fn))
-                    traced = trace_function(fn, args, kwargs, varying, keys, report)
+                    traced = trace_function(fn, args, kwargs, varying, keys, report, self._options.optimize, may_defer)
+            except CannotDeferError:
+                may_defer = False
             except UnguardableError:
                 return None, state
             except NeedsEagerError:

@@ -25,6 +25,7 @@ from stagejit.ir.graph import Value
 from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
 from stagejit.ir.types import Shape, Type
 from stagejit.ops.batching import Batch, apply_batched
+from stagejit.stages.modes.nodes import BackwardPass
 
 
 class Lane:
@@ -223,6 +224,37 @@ class Batcher(Interceptor):
 
     def note_requires_grad_read(self) -> None:
         self.parent.note_requires_grad_read()
+
+    def mark_gradients(self, gradients: Sequence[Var], backward: BackwardPass) -> list[Any]:
+        """The examples' passes are one pass outside, if they have their own targets or differ only in cotangents."""
+        found, targets, outputs, cotangents = (list(map(self.outer_value, x)) for x in (gradients, *backward[:3]))
+        is_mapped, is_batched = (any(flag for _, flag in each) for each in (targets, outputs + cotangents))
+        datas = [x.data for x in gradients]
+        if is_batched and not is_mapped and (backward.axis is not None or any(flag for _, flag in outputs)):
+            return datas
+        axis = backward.axis
+        if is_mapped:
+            axis = None if axis is None else axis + 1
+        elif is_batched:
+            axis = 0
+        places = [at for at in range(len(datas)) if (targets[at][1], found[at][1]) == (is_mapped, is_batched)]
+        with self.outside():
+            batch = Batch(plain_apply(), self.size)
+
+            def outer(pairs: Sequence[tuple[Var, bool]], spreads: bool) -> list[Var]:
+                return [new_var((batch.spread(x.data, flag), None)) if spreads else x for x, flag in pairs]
+
+            whole = [targets[at][0] for at in places], outer(outputs, is_mapped), outer(cotangents, is_batched)
+            marked = self.parent.mark_gradients([found[at][0] for at in places], BackwardPass(*whole, axis))
+        for at, data in zip(places, marked):
+            var, flag = found[at]
+            datas[at] = Lane(self, new_var((data, var.edge)), flag) if self.owns(datas[at]) else data
+        return datas
+
+    def distinct(self, data: Any) -> Any:
+        if not self.owns(data):
+            return self.parent.distinct(data)
+        return Lane(self, new_var((self.parent.distinct(data.var.data), data.var.edge)), data.is_batched)
 
     def data_for_new_leaf(self, var: Var) -> Any:
         """A lane keeps the outer tape from recording operations that nothing there can differentiate."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import read
+from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import Edge
 from stagejit.eager.tensor import Tensor, seed, wrap
@@ -49,7 +49,8 @@ def grad(
             raise GradientError(f"input {position} of grad does not require grad")
         targets.append(edge)
     retain = create_graph if retain_graph is None else retain_graph
-    found = backpropagate(list(map(seed, outputs, grad_outputs)), set(targets), create_graph, retain)
+    cotangents = [cotangent for _, cotangent in map(seed, outputs, grad_outputs)]
+    found = backward_pass(list(map(read, outputs)), cotangents, values, create_graph, retain)
     for position, edge in enumerate(targets):
         if edge not in found and not allow_unused:
             raise GradientError(

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from stagejit.eager.function_node import Context, FunctionNode
     from stagejit.eager.tape import Edge, PrimitiveNode, TapeNode, Var
     from stagejit.eager.tensor import Tensor
+    from stagejit.stages.modes.nodes import BackwardPass
 
 
 class Rewindable(Protocol):
@@ -159,6 +160,18 @@ class Interceptor:
 
     def note_requires_grad_read(self) -> None:
         """What the running code does from here on may depend on which tensors require grad."""
+
+    def mark_gradients(self, gradients: Sequence[Var], backward: BackwardPass) -> list[Any]:
+        """The data of the `gradients` that a pass found. A trace notes in it how they came about."""
+        return [x.data for x in gradients]
+
+    def deferred(self, backward: BackwardPass, is_forced: bool) -> Sequence[Any]:
+        """The data of a pass's gradients, if the compiler will compute them and the tape needn't. Otherwise nothing."""
+        return ()
+
+    def distinct(self, data: Any) -> Any:
+        """Equal data for a new leaf. In a trace it is a new value, whose uses are the leaf's and no other tensor's."""
+        return data
 
     def data_for_new_leaf(self, var: Var) -> Any:
         """The data for a copy of `var` that requires grad under this interceptor, but not outside it."""

@@ -68,6 +68,9 @@ class TapeNode:
 
     primitive: Primitive | None = None
     mask_paths = MaskPaths()  # only a node that stands for a whole graph has any
+    has_own_value = (
+        False  # whether, in a trace, each use of an output is a use of one value that nothing else stands for
+    )
     most_terms = 1  # of one cotangent, that `backward` would rather add up itself
     feeding: frozenset[int] = frozenset()  # the outputs that other outputs are computed from
 
@@ -122,6 +125,8 @@ class Leaf(TapeNode):
 
     __slots__ = ("tensor",)
 
+    has_own_value = True
+
     def __init__(self, tensor: Any) -> None:
         self.edges, self.order, self.tensor = (), next_order(), weakref.ref(tensor)
 
@@ -139,6 +144,7 @@ class PrimitiveNode(TapeNode):
     __slots__ = ("attrs", "operands", "outputs", "primitive", "saves")
 
     primitive: Primitive
+    has_own_value = True
 
     def __init__(
         self,

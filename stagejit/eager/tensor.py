@@ -25,8 +25,8 @@ from stagejit.eager.conversions import (
     unsupported,
 )
 from stagejit.eager.dynamic import Dynamic, for_user
-from stagejit.eager.engine import backpropagate
 from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
+from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.interception import INTERCEPTOR, innermost, is_tracing
 from stagejit.eager.placement import adopted, device_name, on_device, placed_like
 from stagejit.eager.tape import Edge, Leaf, Var, constant, new_var, owned, plain_apply, record, stopped
@@ -145,7 +145,7 @@ class Tensor(Handle):
                 raise TracingError("a compiled function can't turn off requires_grad of an input; use .detach()")
             interceptor.start_gradient(own)
         elif requires_grad:
-            own._var = new_var((data, (Leaf(own), 0)))
+            own._var = new_var((interceptor.distinct(data), (Leaf(own), 0)))
         elif self.is_leaf:
             own._var = stopped(data)
         else:
@@ -179,7 +179,8 @@ class Tensor(Handle):
     def backward(self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False) -> None:
         """Adds the gradient of this tensor to the `.grad` of every leaf that it was computed from."""
         retain = create_graph if retain_graph is None else retain_graph
-        for (node, _), found in backpropagate([seed(self, gradient)], None, create_graph, retain).items():
+        gradients = backward_pass([read(self)], [seed(self, gradient)[1]], None, create_graph, retain)
+        for (node, _), found in gradients.items():
             assert isinstance(node, Leaf)
             leaf = node.tensor()
             if leaf is None or (own := read(leaf)).edge != (node, 0):

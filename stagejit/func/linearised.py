@@ -7,9 +7,9 @@ from typing import Any
 
 from stagejit.eager.context import GRAD_ENABLED, differentiating, enable_grad
 from stagejit.eager.conversions import with_plain_refusals
-from stagejit.eager.engine import backpropagate
 from stagejit.eager.forward import propagate
 from stagejit.eager.handle import read
+from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.interception import EAGER, innermost, is_tracing
 from stagejit.eager.opaque import transposable_backwards
 from stagejit.eager.placement import placed_like
@@ -99,7 +99,7 @@ class Linearised:
         """`may_open_aux` rejects the dataclasses that must come back in `aux` as themselves, and not as copies."""
         self.inputs, self._interceptor = Floats(primals, name), innermost()
         self._interceptor.note_requires_grad_read()  # which gradients are stopped below depends on it
-        starts = list(map(perturbed, self.inputs.vars))
+        starts = self._starts = list(map(perturbed, self.inputs.vars))
         self._targets = [var.edge for var in starts if var.edge]
         with enable_grad(), differentiating(True), marked_as_transformed(self._targets):
             returned, aux = with_plain_refusals(fn, [self.inputs.tensors(starts)], {}), None
@@ -122,7 +122,9 @@ class Linearised:
         seeds = [(var.edge, given) for var, given in zip(self.outputs.vars, cotangents) if var.edge and given]
         records = create_graph and (self._keeps_edges or may_be_differentiated(given.edge for _, given in seeds))
         # A backward pass from outside may come through the same nodes later, and would need their saved values.
-        found = backpropagate(seeds, set(self._targets), records, retain_graph or records or self._keeps_edges)
+        outputs = [var for var, given in zip(self.outputs.vars, cotangents) if var.edge and given]
+        retains = retain_graph or records or self._keeps_edges
+        found = backward_pass(outputs, [given for _, given in seeds], self._starts, records, retains)
         # The gradients may depend on less than the results do, as when a parameter is only added to them.
         if records and not may_be_differentiated(var.edge for var in found.values()):
             found = {edge: stopped(var.data) for edge, var in found.items()}

@@ -19,12 +19,15 @@ class _Perturbation(TapeNode):
 
     __slots__ = ()
 
+    has_own_value = True
+
 
 def perturbed(var: Var) -> Var:
     """The same value with an edge of its own, so that the gradient by it counts only its uses as this argument."""
     if var.edge is not None:
         return record(copy, var)
-    return new_var((innermost().data_for_new_leaf(var), (_Perturbation(()), 0)))
+    distinct = new_var((innermost().distinct(var.data), None))
+    return new_var((innermost().data_for_new_leaf(distinct), (_Perturbation(()), 0)))
 
 
 @contextmanager

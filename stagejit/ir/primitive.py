@@ -138,6 +138,10 @@ class Primitive:
     has_several_results: `infer`, `evaluate` and `lowering` give a tuple, with one item for each result.
     runs_in_python: no back end compiles it. A stage returns to Python, and calls `evaluate`.
     is_addition: it adds its two operands, so a matrix product may accumulate straight into its result.
+    is_identity: its result is its one operand, with the same derivatives.
+    has_poles: its slope is infinite at some finite operands, as that of a square root is at 0.
+    selects: each element of its result is one of its operands' elements, so the others get no gradient.
+    differs_forward: at some points its higher derivatives differ between forward and reverse mode.
     is_linear: it is linear in all its floating-point operands together, as a sum or a movement is.
     linear_in: the positions of the operands in each of which it is linear while the others are fixed, as a product is.
     inverts: for a quotient, `(ap, divisor, result)` gives the dividend, which is the operand that it is linear in.
@@ -164,6 +168,10 @@ class Primitive:
     has_several_results: bool = False
     runs_in_python: bool = False
     is_addition: bool = False
+    is_identity: bool = False
+    has_poles: bool = False
+    selects: bool = False
+    differs_forward: bool = False
     is_linear: bool = False
     linear_in: tuple[int, ...] = ()
     inverts: Callable[..., Any] | None = None

@@ -90,6 +90,7 @@ where: Primitive = elementwise(
     lambda g, _out, condition, _x, _y: where(condition, 0, g),
     body=lambda b, *operands: b("select", *operands),
     infer=_where_type,
+    selects=True,
     is_linear=True,
     examples=(Example((np.arange(5) % 2 == 0, (3, 5), (3, 1)), {}),),
 )
@@ -116,6 +117,7 @@ copy = elementwise(
     lowering=lambda ap, x: x,
     cost=0,
     rewrite=lambda rw, x: x,
+    is_identity=True,
     is_linear=True,
 )
 
@@ -152,6 +154,7 @@ maximum = elementwise(
     lambda g, _out, x, y: _share(g, x < y, x, y),
     lambda g, _out, x, y: _share(g, x > y, x, y),
     cost=3,
+    selects=True,
 )
 minimum = elementwise(
     "minimum",
@@ -159,6 +162,7 @@ minimum = elementwise(
     lambda g, _out, x, y: _share(g, x > y, x, y),
     lambda g, _out, x, y: _share(g, x < y, x, y),
     cost=3,
+    selects=True,
 )
 
 

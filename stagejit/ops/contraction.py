@@ -7,7 +7,7 @@ from stagejit.ir.primitive import Example, Family, Primitive, Rules
 from stagejit.ir.types import Type
 from stagejit.ops.arithmetic import mul
 from stagejit.ops.movement import flipped
-from stagejit.ops.shaping import filled
+from stagejit.ops.shaping import broadcast, filled, unbroadcast
 
 
 def _matmul_type(x: Value, y: Value) -> Type:
@@ -29,6 +29,9 @@ def _evaluate_matmul(x: np.ndarray, y: np.ndarray, out: np.ndarray | None = None
 def _rewrite_matmul(rw: Rewriter, x: Value, y: Value) -> Value | None:
     if x.shape[-1] == 0:
         return filled(rw, 0, _matmul_type(x, y))
+    if rw.producer(x, broadcast) and x.shape[-2] != 1 and (source := unbroadcast(rw, x)).shape[-2] == 1:
+        row = rw(broadcast, source, shape=(*x.shape[:-2], 1, x.shape[-1]))  # all rows are the same, so one will do
+        return rw(broadcast, rw(matmul, row, y), shape=_matmul_type(x, y).shape)
     return rw(mul, x, y) if x.shape[-1] == 1 else None
 
 

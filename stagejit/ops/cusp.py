@@ -72,6 +72,7 @@ cusp: Primitive = elementwise(
     _rule,
     body=_body,
     infer=_type,
+    differs_forward=True,
     tangent=_tangent,
     examples=tuple(Example(((3, 1), (3, 5)), {"order": order}, 0.5, 2.0) for order in (VALUE, _CURVATURE)),
 )

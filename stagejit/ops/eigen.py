@@ -103,6 +103,7 @@ resolvent: Primitive = Primitive(
     _ResolventDerivative(),
     lowering=lambda ap, value, *_: value,
     cost=0,
+    differs_forward=True,
     examples=(Example((POSITIVE_EXAMPLE, *[-POSITIVE_EXAMPLE] * 5), {}),),
 )
 

@@ -42,11 +42,14 @@ def elementwise(
     *rules: Callable[..., Any] | None,
     body: Callable[..., Any] | None = None,
     infer: Callable[..., Type] = same_type,
-    domain: tuple[float, float] = (-2.0, 2.0),
+    domain: tuple[float, float] | None = None,
     examples: tuple[Example, ...] = (),
     **fields: Any,
 ) -> Primitive:
-    """Declares a primitive. Without a `body`, it is the scalar instruction of the same name."""
+    """Declares a primitive. Without a `body`, it is the scalar instruction of the same name.
+
+    A function that has poles gives a `domain` that avoids them, from which its tests take their operands.
+    """
     return Primitive(
         name,
         Family.ELEMENTWISE,
@@ -54,8 +57,9 @@ def elementwise(
         evaluate,
         Rules(*rules, fit=sum_to) if rules else None,
         body=body or (lambda b, *operands: b(name, *operands)),
-        examples=examples or (Example(_EXAMPLE_SHAPES[: len(rules) or getattr(evaluate, "nin", 1)], {}, *domain),),
-        **{"takes_out": isinstance(evaluate, np.ufunc), **fields},
+        examples=examples
+        or (Example(_EXAMPLE_SHAPES[: len(rules) or getattr(evaluate, "nin", 1)], {}, *domain or ()),),
+        **{"takes_out": isinstance(evaluate, np.ufunc), "has_poles": domain is not None, **fields},
     )
 
 

@@ -86,6 +86,7 @@ polygamma: Primitive = elementwise(
     lambda ap, g, _out, x, order: ap(mul, g, ap(polygamma, x, order=order + 1)),
     body=body_of(_polygamma_formula),
     infer=type_with_order,
+    has_poles=True,
     cost=120,
     examples=(Example(((3, 5),), {"order": 0}, 0.8, 3.0),),
 )

@@ -43,6 +43,8 @@ def _transpose_type(x: Value, axes: tuple[int, ...]) -> Type:
 def _rewrite_transpose(rw: Rewriter, x: Value, axes: tuple[int, ...]) -> Value | None:
     if list(axes) == sorted(axes):
         return x
+    if rw.producer(x, broadcast):
+        return rw(broadcast, rw(transpose, unbroadcast(rw, x), axes=axes), shape=_transpose_type(x, axes).shape)
     inner = rw.producer(x, transpose)
     return rw(transpose, *inner.operands, axes=tuple(inner.attrs["axes"][a] for a in axes)) if inner else None
 
@@ -205,6 +207,13 @@ _MOST_MERGED_PARTS = 32  # merging copies the list of parts, which must not beco
 
 
 def _rewrite_concatenate(rw: Rewriter, *parts: Value, axis: int) -> Value | None:
+    if len(parts) > 1 and all(rw.producer(part, broadcast) for part in parts):
+        sources, shape = [unbroadcast(rw, part) for part in parts], _concatenate_type(*parts, axis=axis).shape
+        small = [size if any(x.shape[at] != 1 for x in sources) else 1 for at, size in enumerate(shape)]
+        if any(size != shape[at] for at, size in enumerate(small) if at != axis):  # all repeat along another axis
+            spread = [(*small[:axis], part.shape[axis], *small[axis + 1 :]) for part in parts]
+            joined = rw(concatenate, *[rw(broadcast, x, shape=own) for x, own in zip(sources, spread)], axis=axis)
+            return rw(broadcast, joined, shape=shape)
     merged: list[Value] = []
     for part in parts:
         inner = rw.producer(part, concatenate)

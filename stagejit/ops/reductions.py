@@ -46,6 +46,6 @@ def _product_rule(ap: Apply, g: Any, _out: Any, x: Any, axes: tuple[int, ...]) -
     return ap(transpose, reshaped(ap, _times_the_others(ap, g, rows), moved.shape), axes=inverse(order))
 
 
-max_ = reduction("max", np.maximum, "maximum", _extremum_rule)
-min_ = reduction("min", np.minimum, "minimum", _extremum_rule)
+max_ = reduction("max", np.maximum, "maximum", _extremum_rule, selects=True)
+min_ = reduction("min", np.minimum, "minimum", _extremum_rule, selects=True)
 prod = reduction("prod", np.multiply, "mul", _product_rule)

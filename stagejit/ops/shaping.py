@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.ir.graph import Node, Rewriter, Value
+from stagejit.ir.graph import Constant, Node, Rewriter, Value
 from stagejit.ir.layout import Layout
 from stagejit.ir.primitive import PRIMITIVES, Apply, Example, Family, Primitive, Rules
 from stagejit.ir.types import Shape, Type, broadcast_shapes, with_rank
@@ -42,6 +42,12 @@ def unbroadcast(rw: Rewriter, x: Value) -> Value:
     return reshaped(rw, node.operands[0], with_rank(node.operands[0].shape, len(x.shape))) if node else x
 
 
+def constant_of(rw: Rewriter, x: Value) -> np.ndarray | None:
+    """An array that broadcasts to `x`, if that is a constant or repeats one."""
+    source = node.operands[0] if (node := rw.producer(x, broadcast)) else x
+    return source.array if isinstance(source, Constant) else None
+
+
 def _has_negative(shape: Shape) -> bool:
     return any(isinstance(size, int) and size < 0 for size in shape)
 
@@ -59,6 +65,12 @@ def _rewrite_reshape(rw: Rewriter, x: Value, shape: Shape) -> Value | None:
         return rw(reshape, *inner.operands, shape=shape)
     if (inner := rw.producer(x, broadcast)) and inner.operands[0].type.size == 1:
         return rw(broadcast, reshaped(rw, inner.operands[0], ()), shape=shape)
+    if inner and [size for size in x.shape if size != 1] == [size for size in shape if size != 1]:
+        source = unbroadcast(rw, x)  # only axes of length 1 come or go, so the same axes are repeated
+        sizes = iter([own for own, size in zip(source.shape, x.shape) if size != 1])
+        return rw(
+            broadcast, reshaped(rw, source, tuple([1 if size == 1 else next(sizes) for size in shape])), shape=shape
+        )
     return None
 
 

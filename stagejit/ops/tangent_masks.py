@@ -14,12 +14,9 @@ import numpy as np
 from stagejit.ir.graph import Constant
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
 from stagejit.ir.types import BOOL, Type
-from stagejit.ops.arithmetic import maximum, minimum, where
+from stagejit.ops.arithmetic import where
 from stagejit.ops.masking import Mask, intersection, passes_masks, union
-from stagejit.ops.reductions import max_, min_
 from stagejit.ops.shaping import broadcast, filled
-
-_CHOICES = frozenset({where, maximum, minimum, max_, min_})
 
 
 class Tangent:
@@ -38,7 +35,7 @@ def as_tangent(x: Any) -> Tangent | None:
 
 def starts_tangent_masks(primitive: Primitive) -> bool:
     """Whether its forward rule may select among the elements of tangents that have no masks."""
-    return primitive in _CHOICES or primitive.family is Family.CALL
+    return primitive.selects or primitive.family is Family.CALL
 
 
 def is_zero(x: Any) -> bool:

@@ -11,10 +11,12 @@ from stagejit.stages.activity import backward_path, downstream, reads_of
 from stagejit.stages.masks import selections_in
 
 
-class _Backward:
-    """A backward pass that is being built. It takes the `saved` values, and recomputes the others that it reads."""
+class DerivativeBuilder:
+    """Builds a derivative of `graph` that takes the `saved` values, and recomputes the others that it reads."""
 
-    def __init__(self, graph: Graph, saved: Sequence[Value], active: set[Value], selections: set[Value]) -> None:
+    def __init__(
+        self, graph: Graph, saved: Sequence[Value], active: set[Value], selections: Collection[Value] = ()
+    ) -> None:
         self.graph, self.active, self.selections = graph, active, selections
         self.builder = GraphBuilder(graph.stage + 1)
         self._recalled = {value: self.builder.input(value.type) for value in saved}
@@ -84,7 +86,7 @@ def derive(
     the inputs whose masks go on, outside this graph, to a rule that reads them.
     """
     active = downstream(graph, targets)
-    backward = _Backward(graph, saved, active, selections_in(graph, read) & active)
+    backward = DerivativeBuilder(graph, saved, active, selections_in(graph, read) & active)
     builder = backward.builder
     cotangents: dict[Value, Value] = {}
 

@@ -5,17 +5,15 @@ either mode. It uses up one of the orders that `nderivs` allows for each coeffic
 """
 
 from collections.abc import Collection
-from dataclasses import replace
 from typing import NamedTuple
 
 from stagejit.errors import DerivativeOrderError
-from stagejit.ir.graph import GraphBuilder, Value
+from stagejit.ir.graph import Value
 from stagejit.ir.types import BOOL, Type
 from stagejit.ops.masking import Mask, Role, role_of
 from stagejit.ops.tangent_masks import Tangent
 from stagejit.stages.activity import backward_path, downstream
-from stagejit.stages.derive import _Backward
-from stagejit.stages.passes import remove_dead_code
+from stagejit.stages.derive import DerivativeBuilder
 from stagejit.stages.stage import Stage, Variant
 from stagejit.stages.tangent import NoForwardRuleError
 from stagejit.stages.taylor import Series, push_series
@@ -64,7 +62,7 @@ def forward_variant(stage: Stage, request: ForwardRequest) -> Variant | None:
     if is_differentiated and number != nderivs and any(role_of(node.primitive) is Role.READS for node in path):
         raise NoForwardRuleError("only a backward pass can tell which eigenvalues are used")
 
-    derived = _Backward(graph, [stage.slots[slot] for slot in stage.saved], active, set())
+    derived = DerivativeBuilder(graph, [stage.slots[slot] for slot in stage.saved], active)
     builder = derived.builder
     requires_grad = [request.recorded is not None and stage.requires_grad[slot] for slot in stage.saved]
     given: dict[Value, list[Tangent | None]] = {}
@@ -88,17 +86,4 @@ def forward_variant(stage: Stage, request: ForwardRequest) -> Variant | None:
         for x in series.get(graph.outputs[index]) or [None] * request.order:
             mask = x.mask.spread(builder, x.shape) if x and x.mask and index in request.masks_wanted else None
             answers += [x.value if x else None, mask]
-    return _variant(stage, builder, answers, requires_grad, number) if any(answers) else None
-
-
-def _variant(
-    stage: Stage, builder: GraphBuilder, answers: list[Value | None], requires_grad: list[bool], number: int
-) -> Variant:
-    """The stage that computes the `answers`, without the inputs that it doesn't use."""
-    derived = remove_dead_code(builder.finish(list(filter(None, answers))))
-    used = {*derived.outputs, *(operand for node in derived.nodes for operand in node.operands)}
-    takes = tuple(position for position, value in enumerate(derived.inputs) if value in used)
-    graph = replace(derived, inputs=tuple(derived.inputs[position] for position in takes), stage=number)
-    following = Stage(graph, [requires_grad[position] for position in takes], stage.options)
-    slots = iter(following.results)
-    return Variant(following, takes, tuple(next(slots) if answer else None for answer in answers))
+    return stage.variant(builder, answers, requires_grad, number) if any(answers) else None

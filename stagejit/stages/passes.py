@@ -89,7 +89,7 @@ class Simplifier(GraphBuilder):
 
     def emit(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
         if primitive.family is Family.CALL:  # it may have side effects, or a backward of its own
-            return self._append(primitive, operands, attrs)
+            return self.append(primitive, operands, attrs)
         operands = tuple([self._constant(x) if isinstance(x, Constant) else x for x in operands])
         key = (
             primitive,
@@ -99,11 +99,11 @@ class Simplifier(GraphBuilder):
         if self._merges and key in self._made:
             return self._made[key]
         if primitive.has_several_results:
-            self._made[key] = self._append(primitive, operands, attrs)
+            self._made[key] = self.append(primitive, operands, attrs)
             return self._made[key]
         result = self._folded(primitive, operands, attrs) or self._rewritten(primitive, operands, attrs)
         if result is None or self._reaches.get(result, 0) != self._reach(primitive, operands, result):
-            result = self._append(primitive, operands, attrs)
+            result = self.append(primitive, operands, attrs)
             self._producers[result] = self.nodes[-1]
         self._made[key] = result
         return result
@@ -111,13 +111,14 @@ class Simplifier(GraphBuilder):
     def copy_pinned(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         """Like `copy`, but the node is kept as it is, and no later node is merged with it or looks through it."""
         self.origin = node.origin
-        outputs = node.primitive.results(self._append(node.primitive, tuple(operands), node.attrs))
+        outputs = node.primitive.results(self.append(node.primitive, tuple(operands), node.attrs))
         for output in outputs:
             if output in self._reaches:
                 self._reaches[output] |= next(self._bits)
         return outputs
 
-    def _append(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
+    def append(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
+        """Adds the node as it is."""
         result = super().emit(primitive, operands, attrs)
         for output in self.nodes[-1].outputs:
             if reach := self._reach(primitive, operands, output):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stagejit.errors import DerivativeOrderError
-from stagejit.ir.graph import Graph
+from stagejit.ir.graph import Graph, GraphBuilder, Value
 from stagejit.stages.activity import backward_path, downstream, independent_parts
 from stagejit.stages.derive import derive
 from stagejit.stages.masks import MaskPaths, mask_paths
@@ -149,21 +149,24 @@ class Stage:
         builder, gradients, masks = derive(graph, saved, seeded, targets, results, masked, read)
         answers = [value and gradients.get(value) for value in asked]
         answers += [(mask := masks.get(graph.inputs[at])) and mask.array(builder) for at in request.masks.wanted]
-        derived = remove_dead_code(builder.finish(list(filter(None, answers))))
-        used = {*derived.outputs, *(operand for node in derived.nodes for operand in node.operands)}
-        takes = tuple(position for position, value in enumerate(derived.inputs) if value in used)
         if request.recorded is None:
-            requires_grad = [False] * len(derived.inputs)
+            requires_grad = [False] * len(builder.inputs)
         else:
             requires_grad = [
                 *(self.requires_grad[slot] for slot in self.saved),
                 *request.recorded,
                 *[False] * len(masked),
             ]
-        stage = Stage(
-            replace(derived, inputs=tuple(derived.inputs[position] for position in takes)),
-            [requires_grad[position] for position in takes],
-            self.options,
-        )
+        return self.variant(builder, answers, requires_grad, self.number + 1)
+
+    def variant(
+        self, builder: GraphBuilder, answers: Sequence[Value | None], requires_grad: Sequence[bool], number: int
+    ) -> Variant:
+        """The later stage that computes the `answers`, without the inputs that it doesn't use."""
+        derived = remove_dead_code(builder.finish(list(filter(None, answers))))
+        used = {*derived.outputs, *(operand for node in derived.nodes for operand in node.operands)}
+        takes = tuple(position for position, value in enumerate(derived.inputs) if value in used)
+        graph = replace(derived, inputs=tuple(derived.inputs[position] for position in takes), stage=number)
+        stage = Stage(graph, [requires_grad[position] for position in takes], self.options)
         slots = iter(stage.results)
         return Variant(stage, takes, tuple(next(slots) if answer else None for answer in answers))

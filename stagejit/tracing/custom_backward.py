@@ -14,6 +14,7 @@ from stagejit.errors import TracingError
 from stagejit.ir.graph import Graph, Node, Value
 from stagejit.ops.arithmetic import copy, stop_gradient
 from stagejit.ops.calls import backward_attributes, custom_gradient
+from stagejit.stages.modes.nodes import CannotDeferError, gradient
 from stagejit.stages.passes import inline_calls
 
 if TYPE_CHECKING:
@@ -94,6 +95,8 @@ def _with_backward(
     if _effects(tracer) != effects:
         raise TracingError(f"{name}.backward updates a tensor or draws random numbers; remove @sj.traceable")
     # A file can't hold a `call` within a backward, and staging would inline it anyway.
+    if any(node.primitive is gradient for node in nodes):
+        raise CannotDeferError
     flat = inline_calls(Graph((), tuple(nodes), tuple(filter(None, gradients))))
     renamed = dict(zip(filter(None, gradients), flat.outputs))
     gradients = [x and renamed[x] for x in gradients]

@@ -64,6 +64,7 @@ class Traced:
     tree: Tree | None  # the nesting of the returned value
     leaves: tuple[Any, ...]  # of the returned value: each a `Result`, a `Computed`, or an object to return as it is
     effects: tuple[Effect, ...]
+    modes: tuple[str, ...] = ()  # for the user: how each inner gradient is taken, and why
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "effects", tuple(sorted(self.effects, key=attrgetter("rank"))))

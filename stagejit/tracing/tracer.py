@@ -26,10 +26,12 @@ from stagejit.ir.interpreter import Interpreter
 from stagejit.ir.primitive import Family, Primitive, with_typed_numbers
 from stagejit.ir.sizes import Size, substitute, symbol, symbols_in
 from stagejit.ir.types import Shape, Type
-from stagejit.ops.arithmetic import stop_gradient
+from stagejit.ops.arithmetic import copy, stop_gradient
 from stagejit.ops.shaping import broadcast
+from stagejit.stages.modes.nodes import BackwardPass
 from stagejit.tracing.custom_backward import link_traced_backward, may_inline_functions
 from stagejit.tracing.effects import Assumption, InnerGradient
+from stagejit.tracing.gradients import GradientRecorder
 from stagejit.tracing.records import Input
 
 Progress = Callable[[Sequence[Node]], None]  # called with the nodes so far, at intervals during a long trace
@@ -77,7 +79,7 @@ class Tracer(Interceptor):
 
     in_compiled_function = True
 
-    def __init__(self, report: Progress | None = None) -> None:
+    def __init__(self, report: Progress | None = None, may_defer: bool = False) -> None:
         super().__init__()
         self.tracer, self.inlines_functions = self, may_inline_functions()
         self.builder, self._report = GraphBuilder(), report
@@ -97,9 +99,11 @@ class Tracer(Interceptor):
         self._captured: dict[Tensor, Tensor] = {}  # the proxy of each captured tensor
         self._boundaries: dict[Any, Edge] = {}
         self._stops: dict[Value, Value] = {}  # the result of `stop_gradient` on each value
+        self._inputs_by_key: dict[Any, list[Value]] = {}
         self._inert: set[Value] = set()  # no gradient can reach an input from these
         self._evaluator = Interpreter(partial(evaluate_node, sizes=self.sizes))  # gives the values of this call
         self._evaluated = 0
+        self._gradient_recorder = GradientRecorder(self.builder, self._inert, may_defer)
 
     # The graph
 
@@ -224,6 +228,10 @@ class Tracer(Interceptor):
         value = self.builder.input(Type(array.dtype, shape))
         self.inputs.append(Input(position, key is not None))
         self._evaluator.known[value] = array
+        if key is not None:
+            same = self._inputs_by_key.setdefault(key, [])
+            same.append(value)
+            self._gradient_recorder.ambiguous.update(same if len(same) > 1 else ())
         if key is not None and key not in self._boundaries:
             self._boundaries[key] = (_Boundary(proxy), 0)
         return new_var((value, self._boundaries.get(key)))
@@ -274,8 +282,26 @@ class Tracer(Interceptor):
             proxy._var = self._input(position, self._evaluator.known[first], first.shape, position, proxy)
             self.started.append(position)
         else:
-            proxy._var = new_var((proxy._var.data, (Leaf(proxy), 0)))
+            proxy._var = new_var((self.distinct(proxy._var.data), (Leaf(proxy), 0)))
         operand.initial = proxy._var
+
+    def distinct(self, data: Any) -> Any:
+        """The new value is never inert, so that the graph shows wherever the tape stops the leaf's gradient."""
+        if not isinstance(data, Value):
+            return data
+        self.builder.origin = Origin(SCOPE.get(), user_line())
+        return self.builder(copy, data)
+
+    def mark_gradients(self, gradients: Sequence[Var], backward: BackwardPass) -> list[Any]:
+        return self._gradient_recorder.marked([x.data for x in gradients], self._in_graph(backward))
+
+    def deferred(self, backward: BackwardPass, is_forced: bool) -> Sequence[Any]:
+        return self._gradient_recorder.deferred(self._in_graph(backward), is_forced)
+
+    def _in_graph(self, backward: BackwardPass) -> BackwardPass:
+        self.builder.origin = Origin(SCOPE.get(), user_line())
+        outputs, cotangents = ([self.value(x.data) for x in each] for each in (backward.outputs, backward.cotangents))
+        return BackwardPass([x.data for x in backward.targets], outputs, cotangents, backward.axis)
 
     def note_requires_grad_read(self) -> None:
         self.runs_backward = True

@@ -16,7 +16,7 @@ from harness import assert_same, leaf
 from primitive_cases import applying, evaluated
 
 import stagejit as sj
-from stagejit.ir.primitive import PRIMITIVES
+from stagejit.ir.primitive import PRIMITIVES, Family
 from stagejit.saving.vocabulary import FILE_NAMES, FUNCTIONS, USAGES
 from stagejit.tracing.records import Traced
 
@@ -83,7 +83,8 @@ def test_the_names_of_version_1():
     }
     expected = {name: usage for usage, names in primitives.items() for name in names.split()}
     assert {name: (x.operands, *x.attributes) for name, x in USAGES.items()} == expected
-    assert {*PRIMITIVES, *FILE_NAMES.values()} - {"call", "opaque", "custom_gradient"} == set(USAGES), (
+    calls = {name for name, primitive in PRIMITIVES.items() if primitive.family is Family.CALL}
+    assert {*PRIMITIVES, *FILE_NAMES.values()} - calls == set(USAGES), (
         "a new primitive needs a name in saving/vocabulary.py"
     )
     plain = "abs add bool ceil eq floor floordiv ge gt le lt mod mul ne neg pos pow round same_type sub truediv"
