@@ -93,6 +93,7 @@ USES = [
     lambda g, u, x: g * np.cos(x) + u,
     lambda g, u, x: np.tile(((1 + x * x) * g).sum(1, keepdims=True), 3),
     lambda g, u, x: np.sin(g) * u,
+    lambda g, u, x: (g * x).detach() * u + g[:, ::-1],
     lambda g, u, x: np.where(x > 0, g / x, 1.0),
 ]
 

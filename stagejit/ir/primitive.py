@@ -139,6 +139,7 @@ class Primitive:
     runs_in_python: no back end compiles it. A stage returns to Python, and calls `evaluate`.
     is_addition: it adds its two operands, so a matrix product may accumulate straight into its result.
     is_identity: its result is its one operand, with the same derivatives.
+    stops_gradient: its result is its one operand, with no derivatives.
     has_poles: its slope is infinite at some finite operands, as that of a square root is at 0.
     selects: each element of its result is one of its operands' elements, so the others get no gradient.
     differs_forward: at some points its higher derivatives differ between forward and reverse mode.
@@ -169,6 +170,7 @@ class Primitive:
     runs_in_python: bool = False
     is_addition: bool = False
     is_identity: bool = False
+    stops_gradient: bool = False
     has_poles: bool = False
     selects: bool = False
     differs_forward: bool = False

@@ -107,7 +107,7 @@ cast: Primitive = elementwise(
 )
 
 # The identity, with no derivative.
-stop_gradient = elementwise("stop_gradient", lambda x: x, lowering=lambda ap, x: x, cost=0)
+stop_gradient = elementwise("stop_gradient", lambda x: x, lowering=lambda ap, x: x, cost=0, stops_gradient=True)
 
 # A new value that equals its operand, and whose gradient can be asked for separately.
 copy = elementwise(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from stagejit.ir.graph import Node, Value
 from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Shape, Type
-from stagejit.ops.arithmetic import add, mul
+from stagejit.ops.arithmetic import add, mul, stop_gradient
 from stagejit.ops.movement import concatenate, permuted, sliced
 from stagejit.ops.shaping import broadcast, constant_of, filled, reshaped
 from stagejit.stages.modes.nodes import TargetBuilder, differential
@@ -33,6 +33,7 @@ class Atom(NamedTuple):
     value: Value
     partial: MultiIndex = ()
     weight: Value | None = None
+    is_stopped: bool = False  # whether the partial derivative is cut off from gradients. The weight never is.
 
 
 class Formula:
@@ -110,7 +111,7 @@ class ColumnAlgebra:
     def derivative(self, formula: Formula, direction: Direction) -> Formula:
         terms = []
         for atom, coefficient in formula.terms.items():
-            if self._builder.depends_on(atom.value, direction.target):
+            if not atom.is_stopped and self._builder.depends_on(atom.value, direction.target):
                 terms.append((atom._replace(partial=joined(atom.partial, (direction,))), coefficient))
             if atom.weight and self._builder.depends_on(atom.weight, direction.target):
                 terms.append((atom._replace(weight=self.differential(atom.weight, (Term((direction,)),))), coefficient))
@@ -142,17 +143,30 @@ class ColumnAlgebra:
 
     def _entry(self, formula: Formula, type: Type) -> Value:
         builder, parts = self._builder, []
-        by_value: dict[Value, list[tuple[Atom, float]]] = defaultdict(list)
+        groups: dict[Atom, list[tuple[Atom, float]]] = defaultdict(list)  # by what the atoms in each have in common
         for atom, coefficient in formula.terms.items():
             if atom.partial:
-                by_value[atom.value].append((atom, coefficient))
+                common = Atom(atom.value, (), atom.weight if atom.is_stopped else None, atom.is_stopped)
+                groups[common].append((atom._replace(weight=None) if atom.is_stopped else atom, coefficient))
             else:
-                parts.append(builder(mul, builder(mul, atom.value, atom.weight or 1), coefficient))
-        for value, atoms in by_value.items():
+                parts.append(builder(mul, self._finished(atom, atom.value), coefficient))
+        for common, atoms in groups.items():
             weights = list(dict.fromkeys([None, *(atom.weight for atom, _ in atoms)]))
             if operator := operator_of(Term(x.partial, weights.index(x.weight), number) for x, number in atoms):
-                parts.append(self.differential(value, operator, list(filter(None, weights))))
+                parts.append(
+                    self._finished(common, self.differential(common.value, operator, [*filter(None, weights)]))
+                )
         return reduce(partial(builder, add), parts) if parts else filled(builder, 0, type)
+
+    def _finished(self, atom: Atom, derivative: Value) -> Value:
+        stopped = self._builder(stop_gradient, derivative) if atom.is_stopped else derivative
+        return self._builder(mul, stopped, atom.weight or 1)
+
+    def _stopped(self, formula: Formula) -> Formula:
+        return Formula(
+            (atom._replace(weight=atom.weight and self._builder(stop_gradient, atom.weight), is_stopped=True), number)
+            for atom, number in formula.terms.items()
+        )
 
     def _weighted(self, node: Node, operands: Sequence[Any], position: int, row_axes: range) -> np.ndarray | None:
         """A product of formulas with factors that differ from row to row, or are known only at run time."""
@@ -172,6 +186,8 @@ class ColumnAlgebra:
         """The result of `node`, if it is a linear function of the same row of its operands."""
         given = [x for x in operands if isinstance(x, Columns)]
         first, (dtype, shape) = given[0], node.output.type
+        if node.primitive.stops_gradient:
+            return replace(first, entries=formulas(map(self._stopped, first.entries.flat), first.entries.shape))
         if not (node.primitive.is_linear or node.primitive.linear_in) or dtype != first.type.dtype or 0 in shape:
             return None
         if any(x.row_shape != first.row_shape for x in given):

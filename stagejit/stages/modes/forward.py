@@ -21,7 +21,8 @@ from stagejit.stages.modes.operators import Direction, Term
 from stagejit.stages.modes.rows import Obstacle, RowAnalysis, Rows, describe
 from stagejit.stages.passes import remove_dead_code
 
-MOST_COLUMNS = 64  # each has its own nodes in the graph, so more would be slow to compile
+# Each column and each cotangent has its own nodes in the graph, so more would be slow to compile.
+_MOST_COLUMNS, _MOST_COLUMNS_WITHOUT_ROWS, _MOST_PASSES = 256, 64, 64
 _MOST_PICKED = 8  # the columns of an output that a constant cotangent may pick one by one
 
 
@@ -91,12 +92,13 @@ class _Formulator:
         producer, shape = self.builder.node_of(target), target.shape
         if producer and producer.primitive.derivative and reads_of(producer, (True,) * len(producer.operands))[0]:
             raise _StaysReverseError(f"its target is the result of {describe(producer)}, whose own rule reads that")
-        if not isinstance(backward.passes, int) or not 0 < backward.passes <= MOST_COLUMNS or 0 in shape:
+        if not isinstance(backward.passes, int) or not 0 < backward.passes <= _MOST_PASSES or 0 in shape:
             raise _StaysReverseError(f"it has a batch of {backward.passes} cotangents, or an empty target")
-        refusal = _StaysReverseError(f"each row of its target has more than {MOST_COLUMNS} columns")
+        refusal = _StaysReverseError("a row of its target has too many columns")
         for row_axes in reversed(range(len(shape) + 1)):
             columns = math.prod(shape[row_axes:])
-            if not isinstance(columns, int) or columns > MOST_COLUMNS or columns * backward.passes > MOST_ENTRIES:
+            most = _MOST_COLUMNS if row_axes else _MOST_COLUMNS_WITHOUT_ROWS
+            if not isinstance(columns, int) or columns > most or columns * backward.passes > MOST_ENTRIES:
                 break
             if (row_axes and 1 in (shape[0], shape[row_axes - 1])) or 0 < (backward.axis or 0) < row_axes:
                 continue
