@@ -99,10 +99,9 @@ class Linearised:
         """`may_open_aux` rejects the dataclasses that must come back in `aux` as themselves, and not as copies."""
         self.inputs, self._interceptor = Floats(primals, name), innermost()
         self._interceptor.note_requires_grad_read()  # which gradients are stopped below depends on it
-        starts = self._starts = list(map(perturbed, self.inputs.vars))
-        self._targets = [var.edge for var in starts if var.edge]
-        with enable_grad(), differentiating(True), marked_as_transformed(self._targets):
-            returned, aux = with_plain_refusals(fn, [self.inputs.tensors(starts)], {}), None
+        self._starts = list(map(perturbed, self.inputs.vars))
+        with enable_grad(), differentiating(True), marked_as_transformed(self._starts):
+            returned, aux = with_plain_refusals(fn, [self.inputs.tensors(self._starts)], {}), None
             if has_aux:
                 if not isinstance(returned, tuple | list) or len(returned) != 2:
                     raise TypeError("with has_aux=True, the function must return a pair: (result, aux)")
@@ -128,7 +127,7 @@ class Linearised:
         # The gradients may depend on less than the results do, as when a parameter is only added to them.
         if records and not may_be_differentiated(var.edge for var in found.values()):
             found = {edge: stopped(var.data) for edge, var in found.items()}
-        return [found.get(edge) for edge in self._targets]
+        return [found.get(edge) for _, edge in self._starts if edge]
 
     def gradients(self, cotangents: Sequence[Var | None], retain_graph: bool = True) -> list[Var]:
         return self.inputs.completed(self.pull_back(cotangents, retain_graph, GRAD_ENABLED.get()))
@@ -148,7 +147,7 @@ class Linearised:
         return self._by_repeated_tangents(coefficients)
 
     def _by_forward_pass(self, coefficients: Sequence[Sequence[Var | None]]) -> list[list[Var | None]]:
-        seeds = {edge: terms for edge, *terms in zip(self._targets, *coefficients) if terms[0]}
+        seeds = {edge: terms for (_, edge), *terms in zip(self._starts, *coefficients) if terms[0]}
         edges = (x.edge for terms in seeds.values() for x in terms)
         records = GRAD_ENABLED.get() and (self._keeps_edges or may_be_differentiated(edges))
         found = propagate(seeds, [var.edge for var in self.outputs.vars], len(coefficients), records)
@@ -163,8 +162,8 @@ class Linearised:
         varied = [x for terms in moving[:-1] for x in terms]
         run, found = copy(self), list[list[Var | None]]()
         run.inputs = Floats(list(map(wrap, [*self.inputs.vars, *varied])), "primals")
-        run._targets, run._keeps_edges = [*self._targets, *(x.edge for x in varied if x.edge)], True
-        with enable_grad(), marked_as_transformed(run._targets):
+        run._starts, run._keeps_edges = [*self._starts, *varied], True
+        with enable_grad(), marked_as_transformed(run._starts):
             tangents = [record(mul, x, k) for k, terms in enumerate(moving, 1) for x in terms]
             for k in range(1, len(moving) + 1):
                 terms = [record(div, x, k) for x in run.outputs.completed(run.push_forward(tangents))]

@@ -31,9 +31,9 @@ def perturbed(var: Var) -> Var:
 
 
 @contextmanager
-def marked_as_transformed(edges: Sequence[Edge]) -> Iterator[None]:
-    """Marks the edges as a running transform's arguments, for the length of a block."""
-    nodes = {node for node, _ in edges}
+def marked_as_transformed(arguments: Sequence[Var]) -> Iterator[None]:
+    """Marks the values as a running transform's arguments, for the length of a block."""
+    nodes = {edge[0] for _, edge in arguments if edge}
     try:
         TRANSFORMED.update(nodes)
         yield
