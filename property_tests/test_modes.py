@@ -24,6 +24,7 @@ ROWS, COLUMNS = 70, 3  # too many rows for each element to count as a column
 def forward_wherever_valid(monkeypatch):
     monkeypatch.setattr(choice, "_WORTHWHILE", math.inf)
     monkeypatch.setattr(choice, "_BUDGET", 1e6)
+    monkeypatch.setattr(choice, "_SPARE_NODES", 2000)
 
 
 @sj.traceable

@@ -87,6 +87,7 @@ class Batcher(Interceptor):
         self._proxies: dict[Tensor, Tensor] = {}  # by the tensor outside
         self._originals: dict[Tensor, Tensor] = {}  # by the proxy
         self._initial: dict[Tensor, Any] = {}  # the data that each argument and proxy started with
+        self._replaced: list[tuple[Any, Any]] = []  # the data before and after each call of `distinct`
 
     def __enter__(self) -> None:
         pass
@@ -96,10 +97,15 @@ class Batcher(Interceptor):
             if error is None:
                 self._check_unchanged()
         finally:
-            self._proxies, self._originals, self._initial = {}, {}, {}  # each is in a reference cycle with the batcher
+            # Each is in a reference cycle with the batcher.
+            self._proxies, self._originals, self._initial, self._replaced = {}, {}, {}, []
+
+    def _is_unchanged(self, now: Any, initial: Any) -> bool:
+        """Making an argument a leaf gives it other data, which is no write."""
+        return now is initial or any(old is initial and new is now for old, new in self._replaced)
 
     def _check_unchanged(self) -> None:
-        if any(read(x).data is not data for x, data in self._initial.items()):
+        if not all(self._is_unchanged(read(x).data, data) for x, data in self._initial.items()):
             raise TracingError(
                 "a function under vmap wrote to an argument or to a tensor from outside; work on a copy, "
                 "and put a module that keeps running statistics in eval mode"
@@ -252,9 +258,12 @@ class Batcher(Interceptor):
         return datas
 
     def distinct(self, data: Any) -> Any:
-        if not self.owns(data):
-            return self.parent.distinct(data)
-        return Lane(self, new_var((self.parent.distinct(data.var.data), data.var.edge)), data.is_batched)
+        if self.owns(data):
+            new = Lane(self, new_var((self.parent.distinct(data.var.data), data.var.edge)), data.is_batched)
+        else:
+            new = self.parent.distinct(data)
+        self._replaced.append((data, new))
+        return new
 
     def data_for_new_leaf(self, var: Var) -> Any:
         """A lane keeps the outer tape from recording operations that nothing there can differentiate."""

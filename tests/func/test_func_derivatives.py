@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import quick_xla
 from extras import optional
-from harness import all_modes, array, assert_close, assert_same, compiled_modes, hit, leaf, normal
+from harness import all_modes, array, assert_close, assert_same, compiled_modes, hit, leaf, normal, on_hits
 
 import stagejit as sj
 from stagejit import func
@@ -226,6 +226,7 @@ def test_the_tape_works_inside_a_transform():
 
     assert func.grad(slope)(2.0) == 48
     assert func.vmap(lambda x: slope(x.requires_grad_()))(np.arange(3.0)).tolist() == [0, 4, 32]
+    assert on_hits(func.vmap(lambda x: slope(x.requires_grad_())), "numpy")(np.arange(3.0)).tolist() == [0, 4, 32]
     x = leaf([1.0, 2.0])
     y = x**3
     rows = func.vmap(lambda v: sj.grad(y, x, v, create_graph=True)[0])(np.eye(2))

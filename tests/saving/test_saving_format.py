@@ -101,6 +101,7 @@ def test_the_names_of_version_1():
 
 def test_the_format_covers_all_that_a_trace_records():
     elsewhere = {"inputs", "tree", "leaves", "shapes", "numbers", "effects"}  # stored in another form
+    elsewhere.add("modes")  # which only explains how the stored graph came about
     assert {x.name for x in dataclasses.fields(Traced)} - set(json.loads(TEXT)["traces"][0]) == elsewhere
 
 

@@ -19,7 +19,7 @@ from stagejit.stages.tangent import NoForwardRuleError
 _WORTHWHILE = 0.9  # of the traced graph's cost. The estimate is rough, so a near tie leaves the program as written.
 _BUDGET = 1.5  # times the cost in reverse. Rough counts, and a graph that still has dead code, may go this far over.
 # Forward mode may build this many nodes, and two for each traced one, so that a first call is not much slower for it.
-_SPARE_NODES = 3000
+_SPARE_NODES = 1000
 _MOST_NODES = 200_000  # where passes were deferred, and so there is nothing to compare with
 
 
