@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.layouts import eager_orders, empty_in_order, memory_order
@@ -60,11 +60,12 @@ def _makes_new_tensors(op: Any) -> bool:
 
 def _with_eager_strides(result: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Replaces each fake result whose strides differ from those that the real kernel gives."""
-    tensors, structure = tree_flatten(result)
-    if all(x.ndim < 2 for x in tensors) or (orders := eager_orders(op, args, kwargs)) is None:
+    tensors = [x for x in tree_leaves(result) if x is not None]
+    if all(x.ndim < 2 for x in tensors) or len(orders := eager_orders(op, args, kwargs) or ()) != len(tensors):
         return result
     differs = [len(order) == x.ndim and order != memory_order(x.shape, x.stride()) for x, order in zip(tensors, orders)]
-    return tree_unflatten([empty_in_order(x, o) if d else x for x, o, d in zip(tensors, orders, differs)], structure)
+    corrected = iter([empty_in_order(x, o) if d else x for x, o, d in zip(tensors, orders, differs)])
+    return tree_map_only(torch.Tensor, lambda _: next(corrected), result)
 
 
 class _Recorder(TorchDispatchMode):
@@ -166,13 +167,13 @@ class _Recorder(TorchDispatchMode):
         # Autograd doesn't track a change of shape in place, so we accept one only on the node's own temporaries.
         if reshapes and call.args[0] in self.current.operands:
             self.refuse(f"{call.op} is not supported")
-        written = call.args[0] if call.is_inplace else None
-        if isinstance(written, Ref) and written.storage in self._unsafely_split:
-            self.refuse("it writes to memory that unsafe_split has shared")
-        while isinstance(written, Ref) and written.view_of:
-            if written.view_of.op is aten.detach.default:  # it would get a history that its base doesn't have
-                self.refuse("it writes to a detached tensor")
-            written = written.view_of.args[0]
+        for written in refs_in(call.args[0]) if call.is_inplace else ():
+            if written.storage in self._unsafely_split:
+                self.refuse("it writes to memory that unsafe_split has shared")
+            while written.view_of:
+                if written.view_of.op is aten.detach.default:  # it would get a history that its base doesn't have
+                    self.refuse("it writes to a detached tensor")
+                written = written.view_of.args[0]
         if call.grad_enabled and not self.current.grad_enabled:
             self.refuse("it changes the grad mode")
 

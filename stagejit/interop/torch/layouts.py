@@ -53,7 +53,7 @@ def eager_orders(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[l
             results = tree_leaves(op(*real_args, **real_kwargs))
         except (RuntimeError, IndexError, ValueError):
             return None
-    return [memory_order(x.shape, x.stride()) for x in results]
+    return [memory_order(x.shape, x.stride()) for x in results if x is not None]
 
 
 def empty_in_order(like: torch.Tensor, order: Sequence[int]) -> torch.Tensor:

@@ -55,7 +55,8 @@ REDUCTIONS = """
     F.cosine_similarity(x + 1, x.cos())
 """
 MOVEMENTS = """
-    x.index_copy(0, INDEX[:2], y[:2]); x.index_fill(1, INDEX, 2)
+    x.index_copy(0, INDEX[:2], y[:2]); x.index_fill(1, INDEX, 2); torch.slice_copy(x, 1, 1); torch.t_copy(x)
+    x.slice_scatter(y[:, :2], 1, -3, None, 2); x.select_scatter(y[0], 0, -1); x.diagonal_scatter(y[:, 0], 1)
     x.scatter_reduce(0, ROWS, y, "sum"); x.scatter_reduce(1, ROWS, y, "mean", include_self=False)
     x.view(2, 6).sin(); x.t().reshape(-1).sin(); x[None].squeeze().sin(); x[:, None].squeeze(1).sin(); x[...].sin()
     x[None].squeeze((0, 1)).sin(); x[:1].expand(2, 4).sin(); x.permute(1, 0).sin(); x.transpose(0, 1).sin(); x.flip(1)

@@ -16,7 +16,9 @@ def test_the_docs_list_every_operator():
     page = (Path(__file__).parents[3] / "docs" / "torch.md").read_text()
     listed = set(re.findall(r"`(\w+)`", page.partition("## Operators")[2].partition("\n## ")[0].partition("| ---")[2]))
     names = {op.__name__.partition(".")[0] for op in [*LOWERINGS, *DECOMPOSITIONS]}
-    assert listed == {name for name in names if not name.endswith("_")}
+    names = {name.removeprefix("_foreach_").removesuffix("_") for name in names}
+    derived = {name for name in names if name.endswith(("_copy", "_backward")) and name.rpartition("_")[0] in names}
+    assert listed - derived == names - derived
 
 
 def problems(expression, outputs, operands):

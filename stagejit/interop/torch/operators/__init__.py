@@ -1,7 +1,12 @@
 """The ATen operators that are compiled: each is written with our own tensors, or decomposed by PyTorch's tables."""
 
-from stagejit.interop.torch.operators import activations, images, indexing, layers, movement, pointwise, reductions
+from importlib import import_module
+
 from stagejit.interop.torch.operators.table import DECOMPOSITIONS, DTYPES, LOWERINGS, VIEWS
 
 __all__ = ["DECOMPOSITIONS", "DTYPES", "LOWERINGS", "VIEWS"]
-__all__ += ["activations", "images", "indexing", "layers", "movement", "pointwise", "reductions"]
+
+# Importing a module registers its lowerings. The last two build on those of the others.
+_MODULES = "pointwise activations reductions movement indexing layers images gradients foreach"
+for _module in _MODULES.split():
+    import_module(f"{__name__}.{_module}")

@@ -9,6 +9,7 @@ from stagejit import special
 from stagejit.interop.torch.operators.pointwise import pointwise, scaled
 from stagejit.interop.torch.operators.table import cast, full, lowers, with_flat_slope
 from stagejit.ir.types import Type
+from stagejit.nn.patches import sliced
 
 NONE, MEAN = 0, 1  # ATen's codes for the reduction of a loss
 
@@ -65,6 +66,12 @@ pointwise("celu")(lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha))
 pointwise("silu")(lambda x: x * special.expit(x))
 pointwise("mish")(lambda x: x * np.tanh(np.logaddexp(0, x)))
 lowers("log_sigmoid_forward")(lambda out, x: (-np.logaddexp(0, -x), full(0, out[1])))
+
+
+@lowers("glu")
+def _glu(out: Type, x: Any, dim: int = -1) -> Any:
+    half = out.shape[dim]
+    return sliced(x, dim, 0, half) * special.expit(sliced(x, dim, half, half))
 
 
 def _reduced(losses: Any, reduction: int) -> Any:

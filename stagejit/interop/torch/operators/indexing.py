@@ -87,8 +87,10 @@ def _index(out: Type, x: Any, indices: Sequence[Any]) -> Any:
     return _shifted(selection.read(), selection.rank, 0, start)
 
 
-@lowers("index_put")
-def _index_put(out: Type, x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+@lowers("index_put _index_put_impl _unsafe_index_put")
+def _index_put(
+    out: Type, x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False, unsafe: bool = False
+) -> Any:
     (mask, *others) = indices
     if mask is not None and mask.dtype.kind == "b" and not others and not values.ndim and not accumulate:
         return np.where(mask.reshape((*shape_of(mask), *[1] * (x.ndim - mask.ndim))), cast(values, x.dtype), x)
@@ -131,7 +133,7 @@ def _embedding(
     return rows if padding < 0 else np.where((index == padding)[..., None], rows.detach(), rows)
 
 
-def _along(x: Any, dim: int, index: Any) -> _Selection:
+def along(x: Any, dim: int, index: Any) -> _Selection:
     """What `torch.gather(x, dim, index)` selects."""
     indices = [index if axis == dim % x.ndim else positions(shape_of(index), axis) for axis in range(x.ndim)]
     return _Selection(x, indices, range(x.ndim))
@@ -147,7 +149,7 @@ def _corner(source: Any, index: Any) -> Any:
 @lowers("gather")
 def _gather(out: Type, x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
     require(not sparse_grad, "a sparse gradient")
-    return _along(x, dim, index).read()
+    return along(x, dim, index).read()
 
 
 @lowers("nll_loss_forward nll_loss2d_forward")
@@ -155,7 +157,7 @@ def _nll_loss(out: list[Type], x: Any, target: Any, weight: Any, reduction: int,
     axis, counts = min(x.ndim - 1, 1), target != ignored
     target = np.where(counts, cast(target, INT64), 0)
     weights = np.where(counts, cast(1, x.dtype) if weight is None else weight.detach()[target], 0)
-    picked = _along(with_flat_slope(x), axis, np.expand_dims(target, axis)).read().reshape(shape_of(target))
+    picked = along(with_flat_slope(x), axis, np.expand_dims(target, axis)).read().reshape(shape_of(target))
     losses, total = np.where(counts, -picked * weights, 0), weights.sum()
     return losses if reduction == NONE else losses.sum() / (total if reduction == MEAN else 1), total
 
@@ -167,7 +169,7 @@ def _sort(out: list[Type], x: Any, dim: int = -1, descending: bool = False, stab
         order = x.shape[dim] - 1 - np.flip(np.argsort(np.flip(x.detach(), dim), dim, kind="stable"), dim)
     else:
         order = np.argsort(x.detach(), dim, kind="stable")
-    return _along(x, dim, order).read(), order
+    return along(x, dim, order).read(), order
 
 
 @lowers("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
@@ -181,17 +183,17 @@ def _upsample(out: Type, x: Any, sizes: Any, *scales: Any) -> Any:
 
 lowers("index_copy")(lambda out, x, dim, index, new: _Selection(x, [index], [dim]).replaced(np.moveaxis(new, dim, 0)))
 lowers("index_fill.int_Scalar")(lambda out, x, dim, index, new: _Selection(x, [index], [dim], wraps=True).replaced(new))
-lowers("scatter_add")(lambda out, x, dim, index, source: _along(x, dim, index).added(_corner(source, index)))
+lowers("scatter_add")(lambda out, x, dim, index, source: along(x, dim, index).added(_corner(source, index)))
 
 
 @lowers("scatter_reduce.two")
 def _scatter_reduce(out: Type, x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool = True) -> Any:
     require(how == "sum" or (how == "mean" and x.dtype.kind == "f"), f"a scatter with the reduction {how!r}")
-    counts = _along(full(0, out), dim, index).added(1)
-    totals = _along(x if include_self else np.where(counts > 0, 0, x), dim, index).added(_corner(source, index))
+    counts = along(full(0, out), dim, index).added(1)
+    totals = along(x if include_self else np.where(counts > 0, 0, x), dim, index).added(_corner(source, index))
     return totals if how == "sum" else totals / np.maximum(counts + int(include_self), 1)
 
 
 @lowers("scatter.src scatter.value")
 def _scatter(out: Type, x: Any, dim: int, index: Any, source: Any) -> Any:
-    return _along(x, dim, index).replaced(_corner(source, index))
+    return along(x, dim, index).replaced(_corner(source, index))

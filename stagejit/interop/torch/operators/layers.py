@@ -18,7 +18,7 @@ def _affine(x: Any, weight: Any, bias: Any, shape: Any = None) -> Any:
     return x if bias is None else x + bias.reshape(shape or shape_of(bias))
 
 
-def _per_channel(x: Any) -> tuple[int, ...]:
+def per_channel(x: Any) -> tuple[int, ...]:
     return (-1, *[1] * (x.ndim - 2))
 
 
@@ -32,14 +32,14 @@ def _layer_norm(out: list[Type], x: Any, shape: list[Any], weight: Any, bias: An
 @lowers("native_group_norm")
 def _group_norm(out: list[Type], x: Any, weight: Any, bias: Any, *sizes_and_eps: Any) -> Any:
     y, mean, scale = _layer_norm(out, x.reshape((*out[1].shape, -1)), [-1], None, None, sizes_and_eps[-1])
-    return _affine(y.reshape(out[0].shape), weight, bias, _per_channel(x)), mean[..., 0], scale[..., 0]
+    return _affine(y.reshape(out[0].shape), weight, bias, per_channel(x)), mean[..., 0], scale[..., 0]
 
 
 @lowers("native_batch_norm _native_batch_norm_legit")
 def _batch_norm(
     out: list[Type], x: Any, weight: Any, bias: Any, means: Any, variances: Any, training: bool, rate: Any, eps: Any
 ) -> Any:
-    channels, axes = _per_channel(x), (0, *range(2, x.ndim))
+    channels, axes = per_channel(x), (0, *range(2, x.ndim))
     require(means is None or (means.dtype == x.dtype and not means.requires_grad), "this kind of running statistics")
     mean, variance = moments(x, axes) if training else (means.reshape(channels), variances.reshape(channels))
     if training and means is not None:

@@ -1,5 +1,6 @@
 """Views, joins and new tensors. Each takes its sizes from the result's type, which PyTorch has worked out."""
 
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from stagejit.eager.dynamic import as_size
 from stagejit.eager.handle import Step
 from stagejit.eager.tensor import shape_of
-from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require
+from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require, type_of
 from stagejit.ir.layout import Span
 from stagejit.ir.types import FLOAT64, Type
 from stagejit.nn.patches import placed, sliced
@@ -31,7 +32,6 @@ lowers("transpose.int", is_view=True)(lambda out, x, first, second: np.swapaxes(
 lowers("flip")(lambda out, x, axes: np.flip(x, tuple(axes)))
 
 
-@lowers("diagonal_copy")
 @lowers("diagonal", is_view=True)
 def _diagonal(out: Type, x: Any, offset: int = 0, first: int = 0, second: int = 1) -> Any:
     return view(x, diagonal_steps(shape_of(x), first % x.ndim, second % x.ndim, int(offset))[0])
@@ -47,6 +47,22 @@ def _slice(out: Type, x: Any, axis: int = 0, start: Any = None, end: Any = None,
 def _select(out: Type, x: Any, axis: int, index: Any) -> Any:
     index = as_size(index)
     return _reshaped(out, sliced(x, axis, index + shape_of(x)[axis] if index < 0 else index, 1))
+
+
+def _scatter_into(taken: Callable[..., Any]) -> Callable[..., Any]:
+    """The lowering that returns a copy of a tensor, with new values in the view that the lowering `taken` takes."""
+
+    def lowering(out: Type, x: Any, new: Any, *args: Any, **kwargs: Any) -> Any:
+        x = x.copy()
+        taken(type_of(new), x, *args, **kwargs)[...] = cast(new, out.dtype)
+        return x
+
+    return lowering
+
+
+lowers("slice_scatter")(_scatter_into(_slice))
+lowers("select_scatter")(_scatter_into(_select))
+lowers("diagonal_scatter")(_scatter_into(_diagonal))
 
 
 @lowers("unsafe_split.Tensor unsafe_split_with_sizes")
@@ -76,7 +92,8 @@ def _constant_pad(out: Type, x: Any, widths: list[Any], fill: Any = 0) -> Any:
     return placed(x, tuple(window), out.shape, fill)
 
 
-@lowers("zeros zeros_like new_zeros empty.memory_format empty_like new_empty empty_strided")
+@lowers("zeros zeros_like new_zeros _efficientzerotensor")
+@lowers("empty.memory_format empty_like new_empty empty_strided new_empty_strided")
 def _zeros(out: Type, *_size: Any, **_placement: Any) -> Any:
     return full(0, out)
 

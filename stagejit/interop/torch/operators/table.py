@@ -15,7 +15,7 @@ from torch._decomp import decomposition_table
 from stagejit.eager.dynamic import for_user
 from stagejit.eager.interception import innermost
 from stagejit.eager.tape import new_var, record
-from stagejit.eager.tensor import Tensor, wrap
+from stagejit.eager.tensor import Tensor, shape_of, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.ir.types import Type
 from stagejit.numpy_api.ufuncs import as_dtype, weak_operand
@@ -41,22 +41,32 @@ def _operators(names: str) -> Iterator[tuple[Any, Any]]:
 
 
 def lowers(names: str, is_view: bool = False) -> Callable[[_Lowering], _Lowering]:
-    """Registers a lowering for the ATen operators `names`, which are separated by spaces."""
+    """Registers a lowering for the ATen operators `names`, which are separated by spaces.
+
+    It serves their in-place forms too, and the `_copy` form of a view.
+    """
 
     def register(lowering: _Lowering) -> _Lowering:
         for op, pure in _operators(names):
             LOWERINGS[op] = lowering
             if is_view:
                 VIEWS[op] = pure
+                packet, overload = pure.__name__.split(".")
+                if copying := getattr(getattr(torch.ops.aten, f"{packet}_copy", None), overload, None):
+                    LOWERINGS[copying] = lowering
         return lowering
 
     return register
 
 
+def lowering_of(name: str) -> Callable[..., Any]:
+    return LOWERINGS[next(_operators(name))[0]]
+
+
 # PyTorch's decompositions preserve values, but not always derivatives. These are the ones that preserve both.
 _DECOMPOSED = """
     addmv addr baddbmm mv dot vdot linalg_cross trace stack roll rot90 repeat tril triu eye eye.m diag_embed
-    pixel_shuffle pixel_unshuffle glu soft_margin_loss im2col
+    pixel_shuffle pixel_unshuffle soft_margin_loss im2col
 """
 DECOMPOSITIONS = {op: decomposition_table[op] for op, pure in _operators(_DECOMPOSED) if op is pure}
 
@@ -69,6 +79,10 @@ def require(holds: Any, what: str) -> None:
 def cast(x: Any, dtype: np.dtype) -> Any:
     """A tensor or a number, as a tensor of `dtype`."""
     return wrap(as_dtype(weak_operand(x), dtype))
+
+
+def type_of(x: Any) -> Type:
+    return Type(x.dtype, shape_of(x))
 
 
 def full(value: Any, out: Type) -> Any:
