@@ -38,6 +38,7 @@ def verify(
     kwargs: Mapping[str, Any] | None = None,
     nderivs: int | None = None,
     seed: int = 0,
+    inner_gradients: bool = True,
 ) -> Report:
     """Checks `fn(*args, **kwargs)` and its gradients, to its `nderivs` or else to order 2.
 
@@ -51,6 +52,8 @@ def verify(
     loss_fn: takes the outputs as positional arguments. Its result, of any shape, is checked with them.
     nderivs: the last order to check, in place of the function's own.
     seed: chooses the cotangents, directions and perturbations.
+    inner_gradients: whether to compare the gradients that `fn` takes inside itself with finite differences. Turn it
+        off if they pass a `Function` whose backward is meant to differ from its derivative, as clipping does.
     """
     if is_intercepted():
         raise TracingError("verify can't run inside a compiled function; call it on that function instead")
@@ -80,7 +83,7 @@ def verify(
     report = Report(getattr(function, "__name__", type(inner).__name__), depth, int(seed))
     generators = [value for _, value in reachable(inner, args, kwargs)]
     with enable_grad(), errstate(all="ignore"), random_state_kept(generators):
-        _check(make(function, args, kwargs, loss_fn, report))
+        _check(make(function, args, kwargs, loss_fn, report), inner_gradients)
     _require_every_order(report)
     return report
 
@@ -95,7 +98,7 @@ def _compiled(fn: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple
     return function.__func__, (function.__self__, *args)
 
 
-def _check(subject: Subject) -> None:
+def _check(subject: Subject, inner_gradients: bool) -> None:
     report, depth = subject.report, subject.report.nderivs
     full = Sweep(depth)
     outputs = {name: x for name, x in subject.compiled(subject.given, Sweep(0))[0].items() if is_float_array(x)}
@@ -116,7 +119,7 @@ def _check(subject: Subject) -> None:
     else:
         Agreement(subject, point | cotangents, full, PERTURBED).require()
         points["perturbed"] = point  # the given point may sit on a kink, or on a zero that hides a wrong factor
-    for label, point in points.items():
+    for label, point in points.items() if inner_gradients else ():
         subject.check_inner_gradients(point, label)
     for label, point in points.items() if depth else ():
         Differences(subject, point | cotangents, depth, label).require()

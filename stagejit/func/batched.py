@@ -95,8 +95,8 @@ def _results(returned: Any, out_dims: Any, batcher: Batcher) -> tuple[list[Any],
 
 def _run_mapped(
     fn: Callable[..., Any], call: Any, in_dims: Any, out_dims: Any, randomness: str, chunk: int | None
-) -> tuple[Any, Any]:
-    """Gives the stacked results, and the dataclasses that were mapped over."""
+) -> tuple[Any, Any, Any]:
+    """Gives the stacked results, the dataclasses that were mapped over, and those that are returned unchanged."""
     leaves, tree, dims, opened = _arguments(call, in_dims)
     # Every array becomes a tensor, even a shared one, so that a mapped index can look it up. As in a compiled
     # function, host arrays move to the device of the other arguments.
@@ -121,7 +121,7 @@ def _run_mapped(
             pieces.append([_collected(batcher, result, *place, on_device) for result, place in zip(results, places)])
         draws = batcher.draws
     joined = (_joined(parts, dim, name) for (dim, name), *parts in zip(places, *pieces))
-    return unflatten(result_tree, joined), opened
+    return unflatten(result_tree, joined), opened, list(filter(is_dataclass, results))
 
 
 def _collected(batcher: Batcher, result: Any, dim: Any, name: str, on_device: Var | None) -> Any:
@@ -169,7 +169,7 @@ def vmap(
         raise ValueError(f"randomness must be 'error', 'different' or 'same', not {randomness!r}")
     check_chunk_size(chunk_size)
 
-    def mapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def mapped(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
         return _run_mapped(func, (args, kwargs), in_dims, out_dims, randomness, chunk_size)
 
     return transform_of(func, "vmap", mapped)

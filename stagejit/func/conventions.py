@@ -31,16 +31,17 @@ def is_none_of(given: Any) -> Callable[[Any], bool]:
     return lambda value: not any(value is leaf for leaf in flatten(given)[0])
 
 
-def delivered(result: Any, given: Any, opened: Any = None) -> Any:
+def delivered(result: Any, given: Any, opened: Any = None, closed: Any = None) -> Any:
     """`result` with ndarrays in place of tensors, if the caller passed no tensor and no gradient is lost by that.
 
     given: all of the caller's arguments.
     opened: those that were differentiated or mapped over. A tensor in any other dataclass doesn't count as passed.
+    closed: the dataclasses in `result` that the transform left as they were. Like arguments, they aren't copied.
     """
     passed = flatten(given)[0]
     if any(map(is_tensor, passed)) or (any(map(is_dataclass, passed)) and contains(opened, is_tensor)):
         return result
-    leaves, tree = flatten_data(result, is_tensor, is_none_of(given))
+    leaves, tree = flatten_data(result, is_tensor, is_none_of((given, closed)))
     found = {at: read(leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     if any(edge or not (isinstance(data, np.ndarray) or library_of(data)) for data, edge in found.values()):
         return result
@@ -49,8 +50,8 @@ def delivered(result: Any, given: Any, opened: Any = None) -> Any:
     return unflatten(tree, iter(leaves))
 
 
-def transform_of(fn: Callable[..., Any], name: str, compute: Callable[..., tuple[Any, Any]]) -> Callable[..., Any]:
-    """The function that a transform of `fn` returns. `compute` gives `delivered` its `result` and `opened`.
+def transform_of(fn: Callable[..., Any], name: str, compute: Callable[..., tuple[Any, Any, Any]]) -> Callable[..., Any]:
+    """The function that a transform of `fn` returns. `compute` gives `delivered` its `result`, `opened` and `closed`.
 
     It wraps `fn`, so that `sj.compile` finds the state that `fn` captures through `__wrapped__`.
     """
@@ -58,7 +59,7 @@ def transform_of(fn: Callable[..., Any], name: str, compute: Callable[..., tuple
         raise TypeError(f"{name} takes a function, not {type(fn).__name__}")
 
     def transformed(*args: Any, **kwargs: Any) -> Any:
-        result, opened = compute(*args, **kwargs)
-        return delivered(result, (args, kwargs), opened)
+        result, opened, closed = compute(*args, **kwargs)
+        return delivered(result, (args, kwargs), opened, closed)
 
     return update_wrapper(transformed, fn, updated=())

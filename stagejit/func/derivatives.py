@@ -19,7 +19,7 @@ from stagejit.eager.tape import Var, owned, record
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import GradientError
 from stagejit.func.batched import check_chunk_size, vmap
-from stagejit.func.conventions import as_var, delivered, is_none_of, is_numeric, transform_of
+from stagejit.func.conventions import as_var, delivered, is_numeric, transform_of
 from stagejit.func.linearised import Linearised, constant_like
 from stagejit.ops.batching import axis_moved
 from stagejit.ops.shaping import reshaped
@@ -44,7 +44,7 @@ def _by_argnums(func: Function, argnums: Argnums, has_aux: bool, args: Any, kwar
         return func(*(dict(enumerate(args)) | dict(zip(places, [chosen] if is_one else chosen))).values(), **kwargs)
 
     name = f"args[{argnums}]" if is_one else "the chosen arguments"
-    return Linearised(call, _chosen(args, argnums), has_aux, name, may_open_aux=is_none_of((args, kwargs)))
+    return Linearised(call, _chosen(args, argnums), has_aux, name, given=(args, kwargs))
 
 
 def _chosen(args: Any, argnums: Argnums) -> Any:
@@ -57,10 +57,15 @@ def _check_scalar(value: Any, transform: str, remedy: str) -> None:
         raise GradientError(f"{transform} needs a function that returns one scalar, not {what}; {remedy}")
 
 
-def _value_and_grad(func: Function, argnums: Argnums, has_aux: bool, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    run = _by_argnums(func, argnums, has_aux, args, kwargs)
+def _scalar_and_gradient(run: Linearised) -> tuple[Any, Any]:
     _check_scalar(value := run.value(), "grad", "sum it, use jacobian, or pass has_aux=True")
-    return value, run.aux, run.inputs.tensors(run.gradients([constant_like(1, run.outputs.vars[0])], False))
+    return value, run.inputs.tensors(run.gradients([constant_like(1, run.outputs.vars[0])], False))
+
+
+def _value_and_grad(*arguments: Any) -> tuple[Any, Any, Any]:
+    """cloudpickle stores the bytecode of a transformed function, and that of release 0.1.0 calls this by name."""
+    value, found = _scalar_and_gradient(run := _by_argnums(*arguments))
+    return value, run.aux, found
 
 
 def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
@@ -70,8 +75,8 @@ def grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functio
     """
 
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        _, aux, found = _value_and_grad(func, argnums, has_aux, args, kwargs)
-        return (found, aux) if has_aux else found, _chosen(args, argnums)
+        _, found = _scalar_and_gradient(run := _by_argnums(func, argnums, has_aux, args, kwargs))
+        return (found, run.aux) if has_aux else found, _chosen(args, argnums), run.closed
 
     return transform_of(func, "grad", gradient)
 
@@ -80,8 +85,8 @@ def value_and_grad(func: Function, argnums: Argnums = 0, has_aux: bool = False) 
     """Like `grad`, but gives `(value, gradient)`, or with `has_aux`, `((value, aux), gradient)`."""
 
     def both(*args: Any, **kwargs: Any) -> Any:
-        value, aux, found = _value_and_grad(func, argnums, has_aux, args, kwargs)
-        return ((value, aux) if has_aux else value, found), _chosen(args, argnums)
+        value, found = _scalar_and_gradient(run := _by_argnums(func, argnums, has_aux, args, kwargs))
+        return ((value, run.aux) if has_aux else value, found), _chosen(args, argnums), run.closed
 
     return transform_of(func, "value_and_grad", both)
 
@@ -96,7 +101,7 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
         given = primals, cotangents
         return delivered(run.inputs.tensors(run.inputs.completed(found)), given, given)
 
-    value, aux = delivered((run.value(), run.aux), primals, primals)
+    value, aux = delivered((run.value(), run.aux), primals, primals, run.closed)
     return (value, vjp_fn, aux) if has_aux else (value, vjp_fn)
 
 
@@ -112,7 +117,7 @@ def jvp(func: Function, primals: Any, tangents: Any, *, strict: bool = False, ha
     if strict and None in found:
         raise GradientError("a result doesn't depend on the primals; with strict=False, its tangent is zero")
     result = run.value(), run.outputs.tensors(run.outputs.completed(found)), run.aux
-    return delivered(result if has_aux else result[:2], (primals, tangents), (primals, tangents))
+    return delivered(result if has_aux else result[:2], (primals, tangents), (primals, tangents), run.closed)
 
 
 def _for_each_element(
@@ -170,7 +175,7 @@ def jacobian(func: Function, argnums: Argnums = 0, *, has_aux: bool = False, chu
         run = _by_argnums(func, argnums, has_aux, args, kwargs)
         rows = [run.inputs.tensors(_blocks(run, at, chunk_size)) for at in range(len(run.outputs.vars))]
         found = run.outputs.nested(rows)
-        return (found, run.aux) if has_aux else found, _chosen(args, argnums)
+        return (found, run.aux) if has_aux else found, _chosen(args, argnums), run.closed
 
     return transform_of(func, "jacobian", blocks)
 
@@ -194,7 +199,7 @@ def jacfwd(func: Function, argnums: Argnums = 0, has_aux: bool = False, *, chunk
         columns = [_forward_blocks(run, at, chunk_size) for at in range(len(run.inputs.vars))]
         rows = [run.inputs.tensors([each[at] for each in columns]) for at in range(len(run.outputs.vars))]
         found = run.outputs.nested(rows)
-        return (found, run.aux) if has_aux else found, _chosen(args, argnums)
+        return (found, run.aux) if has_aux else found, _chosen(args, argnums), run.closed
 
     return transform_of(func, "jacfwd", blocks)
 
@@ -230,7 +235,7 @@ def laplacian(func: Function, argnums: Argnums = 0, *, chunk_size: int | None = 
     def trace(*args: Any, **kwargs: Any) -> Any:
         run = _by_argnums(grad(scalar, argnums), argnums, False, args, kwargs)
         terms = [x for at in range(len(run.outputs.vars)) for x in _partial_traces(run, at, chunk_size)]
-        return reduce(operator.add, terms) if terms else Tensor(0.0), _chosen(args, argnums)
+        return reduce(operator.add, terms) if terms else Tensor(0.0), _chosen(args, argnums), None
 
     return transform_of(func, "laplacian", trace)
 
@@ -241,6 +246,6 @@ def hvp(func: Function) -> Function:
 
     def product(x: Any, v: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = Linearised(lambda at: gradient(at, *args, **kwargs), x, name="x")
-        return run.inputs.tensors(run.gradients(run.outputs.matched(v, "v"), False)), (x, v)
+        return run.inputs.tensors(run.gradients(run.outputs.matched(v, "v"), False)), (x, v), None
 
     return transform_of(func, "hvp", product)

@@ -13,17 +13,17 @@ from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.interception import EAGER, innermost, is_tracing
 from stagejit.eager.opaque import transposable_backwards
 from stagejit.eager.placement import placed_like
-from stagejit.eager.tape import Var, new_var, plain_apply, record, stopped
+from stagejit.eager.tape import Var, new_var, next_order, plain_apply, record, stopped
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import TracingError
-from stagejit.func.conventions import as_var, is_numeric, is_tensor
-from stagejit.func.nesting import Test, flatten_data, leaves_like
+from stagejit.func.conventions import as_var, is_none_of, is_numeric, is_tensor
+from stagejit.func.nesting import flatten_data, leaves_like
 from stagejit.func.perturbations import marked_as_transformed, may_be_differentiated, perturbed
 from stagejit.ops.arithmetic import div, mul
 from stagejit.ops.shaping import filled
 from stagejit.stages.tangent import NoForwardRuleError
 from stagejit.tracing.records import NeedsEagerError
-from stagejit.trees import paths, unflatten
+from stagejit.trees import contains, is_dataclass, paths, unflatten
 
 
 def constant_like(number: float, var: Var) -> Var:
@@ -72,10 +72,19 @@ def _returned(var: Var, keeps_edge: bool) -> Tensor:
     return wrap(var if keeps_edge else stopped(var.data))
 
 
-def _returned_aux(aux: Any, may_open: Test | None) -> Any:
-    leaves, tree = flatten_data(aux, is_tensor, may_open)
+def _returned_aux(aux: Any, given: Any, start: int) -> tuple[Any, list[Any]]:
+    """`aux` as the caller gets it, and the dataclasses in it that are handed back as the very same objects.
+
+    A dataclass is copied only if it holds a tensor whose node is newer than `start`, and isn't one of those `given`.
+    """
+
+    def is_new(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and (edge := read(leaf).edge) is not None and edge[0].order > start
+
+    leaves, tree = flatten_data(aux, is_tensor, lambda x: is_none_of(given)(x) and contains(x, is_new))
     kept = GRAD_ENABLED.get() and may_be_differentiated(read(x).edge for x in leaves if isinstance(x, Tensor))
-    return unflatten(tree, (_returned(read(x), kept) if isinstance(x, Tensor) else x for x in leaves))
+    returned = (_returned(read(x), kept) if isinstance(x, Tensor) else x for x in leaves)
+    return unflatten(tree, returned), list(filter(is_dataclass, leaves))
 
 
 def _without_unused_history(rows: list[list[Var | None]]) -> list[list[Var | None]]:
@@ -94,11 +103,12 @@ class Linearised:
         primals: Any,
         has_aux: bool = False,
         name: str = "primals",
-        may_open_aux: Test | None = None,
+        given: Any = None,
     ) -> None:
-        """`may_open_aux` rejects the dataclasses that must come back in `aux` as themselves, and not as copies."""
+        """`given` has the caller's arguments. A dataclass among them comes back in `aux` as itself, not as a copy."""
         self.inputs, self._interceptor = Floats(primals, name), innermost()
         self._interceptor.note_requires_grad_read()  # which gradients are stopped below depends on it
+        start = next_order()
         self._starts = list(map(perturbed, self.inputs.vars))
         with enable_grad(), differentiating(True), marked_as_transformed(self._starts):
             returned, aux = with_plain_refusals(fn, [self.inputs.tensors(self._starts)], {}), None
@@ -108,7 +118,7 @@ class Linearised:
                 returned, aux = returned
             self.outputs = Floats(returned, "result")
         self._keeps_edges = GRAD_ENABLED.get() and may_be_differentiated(var.edge for var in self.outputs.vars)
-        self.aux = _returned_aux(aux, may_open_aux) if has_aux else None
+        self.aux, self.closed = _returned_aux(aux, given, start) if has_aux else (None, None)
 
     def value(self) -> Any:
         return self.outputs.nested([_returned(var, self._keeps_edges) for var in self.outputs.vars])

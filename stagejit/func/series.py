@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from stagejit.eager.handle import read
 from stagejit.eager.tape import Var
 from stagejit.eager.tensor import wrap
@@ -26,6 +28,17 @@ def _order_of(primals: Any, series: Any) -> int:
     return lengths.pop()
 
 
+def _factorials(order: int, arrays: Sequence[Var]) -> list[float]:
+    """The factors between derivatives and Taylor coefficients. One that overflowed would give inf or NaN silently."""
+    for dtype in {x.dtype for x in arrays}:
+        if math.factorial(order) > float(np.finfo(dtype).max):
+            raise ValueError(
+                f"jet can't give derivatives of order {order} in {dtype}, which can't hold the factorial of {order}. "
+                "Pass factorial_scaled=False to work with Taylor coefficients."
+            )
+    return [float(math.factorial(k)) for k in range(1, order + 1)]
+
+
 def _scaled(terms: Sequence[Var], factor: float) -> Sequence[Var]:
     return terms if factor == 1 else [read(wrap(x) * factor) for x in terms]
 
@@ -40,8 +53,8 @@ def jet(fun: Callable[..., Any], primals: Any, series: Any, factorial_scaled: bo
     if not callable(fun):
         raise TypeError(f"jet takes a function, not {type(fun).__name__}")
     order = _order_of(primals, series)
-    factors = [float(math.factorial(k)) if factorial_scaled else 1 for k in range(1, order + 1)]
     run = Linearised(lambda given: fun(*given), tuple(primals))
+    factors = _factorials(order, run.inputs.vars + run.outputs.vars) if factorial_scaled else [1.0] * order
     given = [
         _scaled(run.inputs.matched(terms, f"term {k} of series"), 1 / factor)
         for k, (terms, factor) in enumerate(zip(zip(*series), factors))

@@ -5,11 +5,13 @@ either mode. It uses up one of the orders that `nderivs` allows for each coeffic
 """
 
 from collections.abc import Collection
+from itertools import compress
 from typing import NamedTuple
 
-from stagejit.errors import DerivativeOrderError
-from stagejit.ir.graph import Value
+from stagejit.errors import DerivativeOrderError, GradientError
+from stagejit.ir.graph import Node, Value
 from stagejit.ir.types import BOOL, Type
+from stagejit.ops.calls import custom_gradient
 from stagejit.ops.masking import Mask, Role, role_of
 from stagejit.ops.tangent_masks import Tangent
 from stagejit.stages.activity import backward_path, downstream
@@ -42,6 +44,26 @@ def inputs_used(stage: Stage, outputs: Collection[int]) -> list[bool]:
     return [value in reached for value in graph.inputs]
 
 
+def _refuse_detached_cotangents(node: Node, active: set[Value]) -> None:
+    """Raises for a custom backward that computes a gradient from detached cotangents, as eager code does.
+
+    Such a backward has no forward rule, and differentiating it by its cotangents would silently give zero.
+    """
+    backward, results = node.attrs["backward"], node.attrs["results"]
+    operands = compress(node.operands[results:], node.attrs["has_gradient"])
+    gradients = [gradient for gradient, operand in zip(backward.outputs, operands) if operand in active]
+    cotangents = backward.inputs[:results]
+    computed = set(cotangents)
+    for step in backward.nodes:
+        if not computed.isdisjoint(step.operands):
+            computed.update(step.outputs)
+    if not (computed - downstream(backward, cotangents)).isdisjoint(gradients):
+        raise GradientError(
+            f"jvp needs the backward of {node.attrs['name']} to be differentiable by its cotangents, "
+            "but it detaches them or only compares them"
+        )
+
+
 def forward_variant(stage: Stage, request: ForwardRequest) -> Variant | None:
     """The stage that answers `request`, or None if every series that it asks for is absent.
 
@@ -58,6 +80,9 @@ def forward_variant(stage: Stage, request: ForwardRequest) -> Variant | None:
             f"this function was compiled with nderivs={nderivs}, and is being differentiated "
             f"{number} time(s). Pass nderivs={number}, or nderivs=None for any order."
         )
+    for node in path:
+        if node.primitive is custom_gradient:
+            _refuse_detached_cotangents(node, active)
     is_differentiated = request.order > 1 or request.recorded is not None
     if is_differentiated and number != nderivs and any(role_of(node.primitive) is Role.READS for node in path):
         raise NoForwardRuleError("only a backward pass can tell which eigenvalues are used")

@@ -77,7 +77,7 @@ def _advice(
                     f"A derivative of {name}.backward is wrong: it must use differentiable operations on saved inputs "
                     "or outputs, and any Function that it calls must be right"
                 )
-            return f"{name}.backward is not the derivative of its forward"
+            return f"{name}.backward is not the derivative of its forward. If that is meant, pass inner_gradients=False"
     return "No single operation's rule was found to be wrong"
 
 

@@ -366,3 +366,22 @@ def test_gradients_for_each_example_of_a_shared_dataclass(jit):
     xs = np.stack([X, W, X + W])
     found = jit(lambda p, xs: vmap(grad(loss), (None, 0))(p, xs))(Checked(W, B), xs)
     assert_fields(found, Checked, 2 * B * W * xs, xs @ W**2)
+
+
+RETURNING_AUX = {
+    "grad": lambda f: grad(f, has_aux=True)(X),
+    "value_and_grad": lambda f: value_and_grad(f, has_aux=True)(X)[0],
+    "jacobian": lambda f: jacobian(f, has_aux=True)(X),
+    "jacfwd": lambda f: sj.func.jacfwd(f, has_aux=True)(X),
+    "vjp": lambda f: vjp(f, X, has_aux=True),
+    "jvp": lambda f: jvp(f, (X,), (X,), has_aux=True),
+    "vmap": lambda f: vmap(f, out_dims=(0, None))(X),
+    "vmap of grad": lambda f: vmap(grad(f, has_aux=True), out_dims=(0, None))(X),
+}
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("way", RETURNING_AUX)
+def test_a_captured_dataclass_of_tensors_is_returned_as_itself(way, requires_grad):
+    state = Plain(sj.tensor(W, requires_grad=requires_grad), sj.tensor(B))
+    assert RETURNING_AUX[way](lambda x: ((x * x).sum(), state))[-1] is state

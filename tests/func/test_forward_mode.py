@@ -202,3 +202,22 @@ def test_values_that_a_backward_pass_has_freed_are_refused(jit):
 
     with pytest.raises(GradientError, match="freed"):
         along(fn)(X)
+
+
+@all_modes
+def test_a_backward_that_detaches_its_cotangent_is_refused(jit):
+    @sj.traceable
+    class Cube(sj.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(ctx, g):
+            return 3 * ctx.saved_tensors[0] ** 2 * g.detach()
+
+    fn = jit(lambda x: Cube.apply(x) + x)
+    assert_close(grad(lambda x: fn(x).sum())(X), 3 * X**2 + 1)
+    with pytest.raises(GradientError, match="jvp needs .*Cube"):
+        along(fn)(X)

@@ -184,3 +184,13 @@ def test_it_takes_trees_and_keeps_dtypes():
 def test_mistakes_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         jet(*arguments)
+
+
+@pytest.mark.parametrize(("dtype", "last"), [(np.float32, 34), (np.float64, 170)])
+def test_an_order_whose_factorial_overflows_is_refused(dtype, last):
+    x = np.zeros((), dtype)
+    assert_close(derivatives(np.exp, x, last)[-1], 1, 1e-4)
+    with pytest.raises(ValueError, match=f"order {last + 1} in {np.dtype(dtype)}.*factorial_scaled=False"):
+        derivatives(np.exp, x, last + 1)
+    _, terms = jet(lambda x: 1 / (1 - x), (x,), ([x + 1, *[x] * last],), factorial_scaled=False)
+    assert terms[-1] == 1

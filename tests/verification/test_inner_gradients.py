@@ -319,3 +319,20 @@ def test_a_function_that_refuses_shifted_inputs_is_skipped():
 
 def test_a_function_without_inner_gradients_reports_none():
     assert "inner" not in str(verified(lambda x: np.sin(x), normal(3)))
+
+
+@pytest.mark.parametrize("backward", [np.negative, lambda g: np.clip(g, -0.1, 0.1)], ids=["reversed", "clipped"])
+def test_a_backward_that_is_meant_to_differ_passes_without_the_check(backward):
+    class Altered(sj.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, g):
+            return backward(g)
+
+    step = func.grad(lambda x: (Altered.apply(x) ** 2).sum())
+    assert "pass inner_gradients=False" in failure(step, ONE_ABOVE)
+    report = sj.verify(step, ONE_ABOVE, nderivs=0, inner_gradients=False)
+    assert report.made[0, "eager"] and not report.made[INNER]
