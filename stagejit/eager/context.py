@@ -35,8 +35,8 @@ def enable_grad() -> GradMode:
     return GradMode(True)
 
 
-class differentiating(Mode, variables=(DIFFERENTIATING,)):
-    """Marks a block as the function that a transform, such as `sj.func.grad`, is differentiating."""
+class differentiating(Mode, variables=(DIFFERENTIATING, GRAD_ENABLED)):
+    """Marks a block as the function that a transform such as `sj.func.grad` differentiates, and enables grad in it."""
 
 
 class _Scope(Mode, variables=(SCOPE,)):

@@ -6,7 +6,6 @@ from typing import Any
 from stagejit.eager.handle import read
 from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.placement import placed_like
-from stagejit.eager.tape import Edge
 from stagejit.eager.tensor import Tensor, seed, wrap
 from stagejit.errors import GradientError
 
@@ -42,19 +41,22 @@ def grad(
         grad_outputs = [grad_outputs]
     if len(grad_outputs) != len(outputs):
         raise GradientError(f"got {len(grad_outputs)} grad_outputs for {len(outputs)} outputs")
-    targets: list[Edge] = []
-    values = list(map(read, _tensors(inputs, "inputs")))
-    for position, (_, edge) in enumerate(values):
+    targets = list(map(read, _tensors(inputs, "inputs")))
+    for position, (_, edge) in enumerate(targets):
         if edge is None:
             raise GradientError(f"input {position} of grad does not require grad")
-        targets.append(edge)
     retain = create_graph if retain_graph is None else retain_graph
-    cotangents = [cotangent for _, cotangent in map(seed, outputs, grad_outputs)]
-    found = backward_pass(list(map(read, outputs)), cotangents, values, create_graph, retain)
-    for position, edge in enumerate(targets):
-        if edge not in found and not allow_unused:
+    cotangents = list(map(seed, outputs, grad_outputs))
+    found = backward_pass(list(map(read, outputs)), cotangents, targets, create_graph, retain)
+    gradients: list[Tensor | None] = []
+    for position, target in enumerate(targets):
+        if (edge := target[1]) in found:
+            gradients.append(wrap(placed_like(found[edge], target)))
+        elif allow_unused:
+            gradients.append(None)
+        else:
             raise GradientError(
                 f"input {position} of grad appears to not have been used in the graph. "
                 "Set allow_unused=True if this is the desired behavior."
             )
-    return tuple([wrap(placed_like(found[edge], x)) if edge in found else None for edge, x in zip(targets, values)])
+    return tuple(gradients)

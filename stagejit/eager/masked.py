@@ -16,7 +16,7 @@ _primitive, _read_outputs = attrgetter("primitive"), attrgetter("mask_paths.read
 
 def edges_leading_to_readers(nodes: Sequence[TapeNode]) -> set[Edge | None]:
     """The edges from which a mask can get back to a rule that reads it. The `nodes` are in order."""
-    roles = [role_of(each) for each in set(map(_primitive, nodes)) if each]
+    roles = map(role_of, filter(None, set(map(_primitive, nodes))))
     if Role.READS not in roles and not any(map(_read_outputs, nodes)):  # as on most tapes
         return set()
     return leading_to_readers(step for node in nodes for step in node.mask_steps())

@@ -8,10 +8,11 @@ import numpy as np
 from stagejit.devices import HOST, device_of, library_for, library_of, moved, names_device
 from stagejit.eager.constants import noted_copy
 from stagejit.eager.interception import in_compiled_function, innermost, is_intercepted, is_tracing
-from stagejit.eager.tape import Edge, TapeNode, Terms, Var, new_var, owned, record, stopped
+from stagejit.eager.tape import Edge, TapeNode, Terms, Var, new_var, owned, plain_apply, record, stopped
 from stagejit.errors import TracingError
 from stagejit.ir.primitive import Apply
 from stagejit.ir.types import supported
+from stagejit.ops.shaping import filled
 from stagejit.ops.tangent_masks import Tangent
 from stagejit.stages.taylor import Series
 
@@ -53,6 +54,13 @@ def on_device(var: Var, device: str) -> Var:
         return var
     data = innermost().moved(var, device)
     return new_var((noted_copy(var.data, data), var.edge and (_Transfer(var.edge, source, device), 0)))
+
+
+def constant_like(number: float, var: Var) -> Var:
+    """An array of one number, with the shape, the dtype and the device of `var`."""
+    if type(data := var[0]) is np.ndarray and not data.ndim and not is_intercepted():  # the usual first cotangent
+        return new_var((np.array(number, data.dtype), None))
+    return placed_like(new_var((filled(plain_apply(), number, var), None)), var)
 
 
 def placed_like(var: Var, other: Var) -> Var:

@@ -68,9 +68,8 @@ class TapeNode:
 
     primitive: Primitive | None = None
     mask_paths = MaskPaths()  # only a node that stands for a whole graph has any
-    has_own_value = (
-        False  # whether, in a trace, each use of an output is a use of one value that nothing else stands for
-    )
+    # Whether, in a trace, each output is a graph value that no other tensor shares, so that all its uses are its own.
+    has_own_value = False
     most_terms = 1  # of one cotangent, that `backward` would rather add up itself
     feeding: frozenset[int] = frozenset()  # the outputs that other outputs are computed from
 

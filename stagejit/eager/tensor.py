@@ -28,12 +28,11 @@ from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
 from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.interception import INTERCEPTOR, innermost, is_tracing
-from stagejit.eager.placement import adopted, device_name, on_device, placed_like
-from stagejit.eager.tape import Edge, Leaf, Var, constant, new_var, owned, plain_apply, record, stopped
+from stagejit.eager.placement import adopted, constant_like, device_name, on_device, placed_like
+from stagejit.eager.tape import Leaf, Var, constant, new_var, owned, record, stopped
 from stagejit.errors import DeviceError, GradientError, TracingError, UnsupportedError
 from stagejit.ir.types import Shape, broadcast_shapes, supported
 from stagejit.ops.arithmetic import add, cast
-from stagejit.ops.shaping import filled
 
 # The key is a NumPy function or ufunc, a pair of a ufunc and its method, or the name of an operator that NumPy has no
 # function for.
@@ -179,7 +178,7 @@ class Tensor(Handle):
     def backward(self, gradient: Any = None, retain_graph: bool | None = None, create_graph: bool = False) -> None:
         """Adds the gradient of this tensor to the `.grad` of every leaf that it was computed from."""
         retain = create_graph if retain_graph is None else retain_graph
-        gradients = backward_pass([read(self)], [seed(self, gradient)[1]], None, create_graph, retain)
+        gradients = backward_pass([read(self)], [seed(self, gradient)], None, create_graph, retain)
         for (node, _), found in gradients.items():
             assert isinstance(node, Leaf)
             leaf = node.tensor()
@@ -517,16 +516,16 @@ def converted(value: Any, dtype: np.dtype) -> Any:
     return value if value.dtype == dtype else record(cast, value, dtype=dtype)
 
 
-def seed(output: Tensor, gradient: Any) -> tuple[Edge, Var]:
-    """Where a backward pass from `output` starts, and with which cotangent."""
+def seed(output: Tensor, gradient: Any) -> Var:
+    """The cotangent with which a backward pass from `output` starts."""
     var = read(output)
     if var.edge is None:
         raise GradientError("the tensor being differentiated does not require grad")
     if gradient is None:
-        if any(size != 1 for size in var.shape):
+        if (shape := var.shape) and any(size != 1 for size in shape):
             raise GradientError("grad can be implicitly created only for scalar outputs; pass a cotangent")
-        return var.edge, placed_like(new_var((filled(plain_apply(), 1, var), None)), var)
+        return constant_like(1, var)
     given = read(gradient) if isinstance(gradient, Tensor) else owned(operand(gradient))
     if given.shape != var.shape:
         raise GradientError(f"the cotangent has shape {given.shape}, but its output has shape {var.shape}")
-    return var.edge, placed_like(converted(given, var.dtype), var)
+    return placed_like(converted(given, var.dtype), var)

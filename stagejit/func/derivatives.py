@@ -14,13 +14,13 @@ import numpy as np
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
-from stagejit.eager.placement import placed_like
+from stagejit.eager.placement import constant_like, placed_like
 from stagejit.eager.tape import Var, owned, record
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import GradientError
 from stagejit.func.batched import check_chunk_size, vmap
 from stagejit.func.conventions import as_var, delivered, is_numeric, transform_of
-from stagejit.func.linearised import Linearised, constant_like
+from stagejit.func.linearised import Linearised
 from stagejit.ops.batching import axis_moved
 from stagejit.ops.shaping import reshaped
 

@@ -12,22 +12,17 @@ from stagejit.eager.handle import read
 from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.interception import EAGER, innermost, is_tracing
 from stagejit.eager.opaque import transposable_backwards
-from stagejit.eager.placement import placed_like
-from stagejit.eager.tape import Var, new_var, next_order, plain_apply, record, stopped
+from stagejit.eager.placement import constant_like, placed_like
+from stagejit.eager.tape import Var, next_order, record, stopped
 from stagejit.eager.tensor import Tensor, converted, wrap
 from stagejit.errors import TracingError
 from stagejit.func.conventions import as_var, is_none_of, is_numeric, is_tensor
 from stagejit.func.nesting import flatten_data, leaves_like
 from stagejit.func.perturbations import marked_as_transformed, may_be_differentiated, perturbed
 from stagejit.ops.arithmetic import div, mul
-from stagejit.ops.shaping import filled
 from stagejit.stages.tangent import NoForwardRuleError
 from stagejit.tracing.records import NeedsEagerError
 from stagejit.trees import contains, is_dataclass, paths, unflatten
-
-
-def constant_like(number: float, var: Var) -> Var:
-    return placed_like(new_var((filled(plain_apply(), number, var), None)), var)
 
 
 class Floats:
@@ -110,7 +105,7 @@ class Linearised:
         self._interceptor.note_requires_grad_read()  # which gradients are stopped below depends on it
         start = next_order()
         self._starts = list(map(perturbed, self.inputs.vars))
-        with enable_grad(), differentiating(True), marked_as_transformed(self._starts):
+        with differentiating(True), marked_as_transformed(self._starts):
             returned, aux = with_plain_refusals(fn, [self.inputs.tensors(self._starts)], {}), None
             if has_aux:
                 if not isinstance(returned, tuple | list) or len(returned) != 2:
@@ -118,7 +113,7 @@ class Linearised:
                 returned, aux = returned
             self.outputs = Floats(returned, "result")
         self._keeps_edges = GRAD_ENABLED.get() and may_be_differentiated(var.edge for var in self.outputs.vars)
-        self.aux, self.closed = _returned_aux(aux, given, start) if has_aux else (None, None)
+        self.aux, self.closed = _returned_aux(aux, given, start) if has_aux else (aux, [])
 
     def value(self) -> Any:
         return self.outputs.nested([_returned(var, self._keeps_edges) for var in self.outputs.vars])
@@ -128,12 +123,15 @@ class Linearised:
     ) -> list[Var | None]:
         """The gradient by each input that has one. An output whose cotangent is None is left out."""
         self._check_interceptor()
-        seeds = [(var.edge, given) for var, given in zip(self.outputs.vars, cotangents) if var.edge and given]
-        records = create_graph and (self._keeps_edges or may_be_differentiated(given.edge for _, given in seeds))
+        outputs, seeds = [], []
+        for var, given in zip(self.outputs.vars, cotangents):
+            if var.edge and given:
+                outputs.append(var)
+                seeds.append(given)
+        records = create_graph and (self._keeps_edges or may_be_differentiated(given.edge for given in seeds))
         # A backward pass from outside may come through the same nodes later, and would need their saved values.
-        outputs = [var for var, given in zip(self.outputs.vars, cotangents) if var.edge and given]
         retains = retain_graph or records or self._keeps_edges
-        found = backward_pass(outputs, [given for _, given in seeds], self._starts, records, retains)
+        found = backward_pass(outputs, seeds, self._starts, records, retains)
         # The gradients may depend on less than the results do, as when a parameter is only added to them.
         if records and not may_be_differentiated(var.edge for var in found.values()):
             found = {edge: stopped(var.data) for edge, var in found.items()}

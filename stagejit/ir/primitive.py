@@ -82,6 +82,10 @@ class Rules:
         """All in the second form. A formula is translated on first use, since it may name later primitives."""
         return tuple(rule and as_rule(rule, PRIMITIVES) for rule in self._declared)
 
+    @cached_property
+    def _numbered(self) -> list[tuple[int, Callable[..., Any]]]:
+        return [(position, rule) for position, rule in enumerate(self.rules) if rule]
+
     def reads(self, needed: tuple[bool, ...], attrs: Attrs) -> tuple[bool, tuple[bool, ...]]:
         if needed not in self._reads:
             names = [rule.__code__.co_varnames[2:] for rule, wanted in zip(self.rules, needed) if rule and wanted]
@@ -100,8 +104,8 @@ class Rules:
     ) -> Sequence[Any]:
         g, out = (cotangents[0], outputs[0]) if len(cotangents) == 1 else (tuple(cotangents), tuple(outputs))
         gradients = [None] * len(needed)
-        for position, rule in enumerate(self.rules):
-            if needed[position] and rule:
+        for position, rule in self._numbered:
+            if needed[position]:
                 gradient = rule(ap, g, out, *operands, **attrs)
                 if self.fit and gradient is not None and gradient.shape != operands[position].shape:
                     gradient = self.fit(ap, gradient, operands[position].shape)
