@@ -219,5 +219,5 @@ def test_a_backward_that_detaches_its_cotangent_is_refused(jit):
 
     fn = jit(lambda x: Cube.apply(x) + x)
     assert_close(grad(lambda x: fn(x).sum())(X), 3 * X**2 + 1)
-    with pytest.raises(GradientError, match="jvp needs .*Cube"):
+    with pytest.raises(GradientError, match=r"jvp needs .*Cube"):
         along(fn)(X)
