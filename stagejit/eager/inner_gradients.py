@@ -5,22 +5,14 @@ the tape. So a derivative of high order is *deferred*: the trace gets one node f
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
+from stagejit.eager.deferral import DeferredNode, can_defer
 from stagejit.eager.engine import backpropagate, history
 from stagejit.eager.handle import read
 from stagejit.eager.interception import innermost, is_tracing
-from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var, stopped
-from stagejit.stages.modes.nodes import BackwardPass, CannotDeferError
-
-
-class _DeferredNode(TapeNode):
-    """Stands for the whole of a deferred pass. Any pass that goes through it must be deferred too."""
-
-    __slots__ = ()
-
-    def backward(self, *_arguments: Any) -> NoReturn:
-        raise CannotDeferError
+from stagejit.eager.tape import Edge, Leaf, Var, new_var, stopped
+from stagejit.stages.modes.nodes import BackwardPass
 
 
 def backward_pass(
@@ -39,12 +31,14 @@ def backward_pass(
     used = {edge for node in reached for edge in node.edges} | {edge for edge, _ in seeds}
     present = {x.edge: x for x in targets if x.edge and x.edge in used}
     backward = BackwardPass(list(present.values()), outputs, cotangents, None)
-    is_forced = any(type(node) is _DeferredNode for node in reached)
-    if all(node.has_own_value for node, _ in present) and (datas := interceptor.deferred(backward, is_forced)):
-        interceptor.note_backward(reached, edges)
-        node = _DeferredNode([x.edge for x in (*outputs, *cotangents)])
-        results = [new_var((data, (node, at))) if create_graph else stopped(data) for at, data in enumerate(datas)]
-        return dict(zip(present, results))
+    is_forced = any(type(node) is DeferredNode for node in reached)
+    if all(node.has_own_value for node, _ in present) and interceptor.may_defer(backward, is_forced):
+        nodes = [DeferredNode(edge, [x.edge for x in outputs], [x.edge for x in cotangents]) for edge in present]
+        if can_defer(nodes, create_graph):
+            interceptor.note_backward(reached, edges)
+            datas = interceptor.deferred(backward)
+            results = [new_var((x, (node, 0))) if create_graph else stopped(x) for x, node in zip(datas, nodes)]
+            return dict(zip(present, results))
 
     found = backpropagate(seeds, edges, create_graph, retain)
     present = {edge: x for edge, x in present.items() if edge in found and edge[0].has_own_value}

@@ -165,9 +165,13 @@ class Interceptor:
         """The data of the `gradients` that a pass found. A trace notes in it how they came about."""
         return [x.data for x in gradients]
 
-    def deferred(self, backward: BackwardPass, is_forced: bool) -> Sequence[Any]:
-        """The data of a pass's gradients, if the compiler will compute them and the tape needn't. Otherwise nothing."""
-        return ()
+    def may_defer(self, backward: BackwardPass, is_forced: bool) -> bool:
+        """Whether to leave a pass to the compiler. `is_forced` says that it goes through a deferred one."""
+        return False
+
+    def deferred(self, backward: BackwardPass) -> Sequence[Any]:
+        """The data of the gradients of a pass that `may_defer` has accepted."""
+        raise NotImplementedError
 
     def distinct(self, data: Any) -> Any:
         """Equal data for a new leaf. In a trace it is a new value, whose uses are the leaf's and no other tensor's."""

@@ -33,14 +33,15 @@ class GradientRecorder:
         self.ambiguous.update(made)
         return list((dict(enumerate(datas)) | dict(zip(places, made))).values())
 
-    def deferred(self, backward: BackwardPass, is_forced: bool) -> Sequence[Value]:
-        """The results of a `gradient` node, or nothing if the tape should run this pass."""
+    def may_defer(self, backward: BackwardPass, is_forced: bool) -> bool:
         targets = list(map(self._target, backward.targets))
         if not (self._may_defer and targets and all(targets)):
-            return ()
-        backward = backward._replace(targets=targets)
-        if not is_forced and max(self._orders_of(backward).values()) < FIRST_DEFERRED_ORDER:
-            return ()
+            return False
+        return is_forced or max(self._orders_of(backward._replace(targets=targets)).values()) >= FIRST_DEFERRED_ORDER
+
+    def deferred(self, backward: BackwardPass) -> Sequence[Value]:
+        """The results of a `gradient` node, for a pass that the tape doesn't run."""
+        backward = backward._replace(targets=list(map(self._target, backward.targets)))
         made = self._builder.emit(gradient, backward.operands, backward.attrs)
         self.ambiguous.update(made)
         return made

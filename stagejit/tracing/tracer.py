@@ -295,8 +295,11 @@ class Tracer(Interceptor):
     def mark_gradients(self, gradients: Sequence[Var], backward: BackwardPass) -> list[Any]:
         return self._gradient_recorder.marked([x.data for x in gradients], self._in_graph(backward))
 
-    def deferred(self, backward: BackwardPass, is_forced: bool) -> Sequence[Any]:
-        return self._gradient_recorder.deferred(self._in_graph(backward), is_forced)
+    def may_defer(self, backward: BackwardPass, is_forced: bool) -> bool:
+        return self._gradient_recorder.may_defer(self._in_graph(backward), is_forced)
+
+    def deferred(self, backward: BackwardPass) -> Sequence[Any]:
+        return self._gradient_recorder.deferred(self._in_graph(backward))
 
     def _in_graph(self, backward: BackwardPass) -> BackwardPass:
         self.builder.origin = Origin(SCOPE.get(), user_line())

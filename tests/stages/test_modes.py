@@ -123,6 +123,21 @@ def test_a_coefficient_that_where_guards_stays_out_of_the_sweeps():
     assert modes_of(f.compiled)[0].startswith("forward mode")
 
 
+@pytest.mark.parametrize("bound", [np.tanh, lambda r: 1 / (1 + r**2), np.isnan, lambda r: np.clip(r, -1, 1)])
+def test_an_infinite_coefficient_does_not_become_nan_before_a_bounded_function(bound):
+    def residual(x, xx, yy, zz):
+        return bound(zz + (x[:, 1] * xx + yy) / x[:, 0])
+
+    def fn(params, x):
+        x = x.detach().requires_grad_()
+        return residual(x, *second_derivatives(network(params, x), x))
+
+    f, params, x = on_hits(fn, "numpy"), weights(), normal(ROWS, 3) * [0, 1, 1]
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(f(params, x), residual(x, *exact_second_derivatives(params, x).T))
+    assert modes_of(f.compiled)[0].startswith("forward mode")
+
+
 @backends
 @pytest.mark.parametrize("is_whole", [True, False])
 def test_the_weights_gradient_goes_back_through_the_sweeps(is_whole, backend):

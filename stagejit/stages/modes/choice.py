@@ -63,7 +63,7 @@ def _cheapest(
             continue
         cost, reason = cost or graph_cost(remove_dead_code(as_written)), CHEAPER_IN_REVERSE
         try:
-            candidate = expand(found.graph, found.targets, results, Budget(_BUDGET * cost, most_nodes), has_deferred)
+            candidate = expand(found.graph, found.targets, results, Budget(_BUDGET * cost, most_nodes))
             if _edges(candidate, sources) != edges:
                 reason = "forward mode would give no gradient where the tape gives zeros"
             elif (own_cost := graph_cost(candidate)) < _WORTHWHILE * cost:
@@ -92,7 +92,7 @@ def _with_too_many_sweeps(found: Formulated) -> list[int]:
     """The passes that plainly take more sweeps forward than in reverse. Those over equal rows count together."""
     operators: dict[Shape, set[Operator]] = defaultdict(set)
     shapes = {number: value.shape for value, number in found.targets.items()}
-    for operator in plan(found.graph, ())[1].values():
+    for operator in plan(found.graph)[1].values():
         direction = operator[0].partial[0]
         operators[shapes[direction.target][: direction.row_axes]].add(operator)
     dearer: list[int] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.ir.evaluation import evaluate_quietly
-from stagejit.ir.graph import Node, Value
+from stagejit.ir.graph import Graph, Node, Value
 from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Shape, Type
-from stagejit.ops.arithmetic import add, mul, stop_gradient
+from stagejit.ops.arithmetic import abs_, add, integer_power, mul, stop_gradient
 from stagejit.ops.movement import concatenate, permuted, sliced
 from stagejit.ops.shaping import broadcast, constant_of, filled, reshaped
-from stagejit.stages.modes.nodes import TargetBuilder, differential
+from stagejit.stages.modes.nodes import TargetBuilder, differential, gradient
 from stagejit.stages.modes.operators import Direction, MultiIndex, Operator, Term, joined, operator_of
 from stagejit.stages.modes.rows import Rows, rows_of_result
 
@@ -94,11 +94,32 @@ def same_in_every_row(builder: TargetBuilder, value: Value, shape: Shape, row_ax
     return np.broadcast_to(first, small) if np.isfinite(first).all() and (array == first).all() else None
 
 
+def guarded_values(graph: Graph, results: Collection[int]) -> set[Value]:
+    """The values that may be infinite in some rows, and still lead to finite results.
+
+    No such product may be multiplied out into a formula. Its factor would enter the sweeps, where infinities of both
+    signs give NaN, and where the masks of a later backward pass don't reach. The caller may mask the `results`.
+    """
+    masked = {graph.outputs[position] for position in results if graph.outputs[position].shape}
+    bounded: set[Value] = set()  # by a function such as `tanh`, or by a comparison
+    for node in reversed(graph.nodes):
+        primitive = node.primitive
+        if primitive.selects or not masked.isdisjoint(node.outputs):
+            masked.update(node.operands)
+        elif primitive is gradient:  # the gradient of an infinite loss isn't finite, whatever an optimiser does to it
+            continue
+        elif not bounded.isdisjoint(node.outputs):
+            bounded.update(node.operands)
+        elif not (primitive.is_linear or primitive.stops_gradient or primitive is integer_power or primitive is abs_):
+            bounded.update(x for at, x in enumerate(node.operands) if at not in primitive.linear_in)
+    return masked | bounded
+
+
 class ColumnAlgebra:
     """Applies linear operations to `Columns`, and turns those into nodes when something needs their values."""
 
-    def __init__(self, builder: TargetBuilder) -> None:
-        self._builder = builder
+    def __init__(self, builder: TargetBuilder, guarded: Collection[Value]) -> None:
+        self._builder, self._guarded = builder, guarded
         self._values: dict[Columns, Value] = {}
         self._differentials: dict[tuple[Any, ...], Value] = {}
         self.formulas_of: dict[Value, Columns] = {}  # of the values that were made from them
@@ -172,7 +193,7 @@ class ColumnAlgebra:
         """A product of formulas with factors that differ from row to row, or are known only at run time."""
         builder, shape = self._builder, node.output.shape
         entries = np.broadcast_to(operands[position].entries, _for_one_row(shape, row_axes))
-        if entries.size > _MOST_WEIGHTS:
+        if entries.size > _MOST_WEIGHTS or node.output in self._guarded:
             return None
         factors = builder(node.primitive, *operands[:position], 1, *operands[position + 1 :], **node.attrs)
         factors, products = builder(broadcast, factors, shape=shape), []

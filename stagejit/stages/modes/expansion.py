@@ -10,15 +10,8 @@ from stagejit.ops.batching import Batch, axis_moved, inline_batched
 from stagejit.ops.shaping import filled
 from stagejit.stages.derive import derive
 from stagejit.stages.modes.cost import CHEAPER_IN_REVERSE, node_cost
-from stagejit.stages.modes.nodes import (
-    FIRST_DEFERRED_ORDER,
-    BackwardPass,
-    CannotDeferError,
-    TargetBuilder,
-    differential,
-    gradient,
-)
-from stagejit.stages.modes.operators import MultiIndex, Operator, SweepPlan, operator_of, plan_sweeps
+from stagejit.stages.modes.nodes import BackwardPass, TargetBuilder, differential, gradient
+from stagejit.stages.modes.operators import Operator, SweepPlan, operator_of, plan_sweeps
 from stagejit.stages.modes.sweeps import TaylorSweeps
 from stagejit.stages.passes import remove_dead_code
 from stagejit.stages.saving import values_read
@@ -48,15 +41,13 @@ class _BudgetedBuilder(TargetBuilder):
         return made
 
 
-def _reverse_pass(builder: TargetBuilder, backward: BackwardPass, must_be_present: bool) -> list[Value]:
+def _reverse_pass(builder: TargetBuilder, backward: BackwardPass) -> list[Value]:
     bits = sum({1 << builder.numbers[target] for target in backward.targets})
     path = builder.path(backward.outputs, lambda x: builder.dependence(x) & bits)
     active = {x for node in path for x in (*node.operands, *node.outputs) if builder.dependence(x) & bits}
     path = [node for node in path if not active.isdisjoint(node.operands)]
     saved = values_read(path[::-1], active)
     derived, found, _ = derive(Graph((), tuple(path), ()), saved, backward.outputs, backward.targets, backward.outputs)
-    if must_be_present and len(found) < len(backward.targets):
-        raise CannotDeferError
     graph = remove_dead_code(derived.finish([found.get(x) or filled(derived, 0, x) for x in backward.targets]))
     if backward.axis is None:
         return builder.inline(graph, [*saved, *backward.cotangents])
@@ -66,32 +57,21 @@ def _reverse_pass(builder: TargetBuilder, backward: BackwardPass, must_be_presen
     return [axis_moved(builder, Batch(builder, backward.passes).spread(*x), 0, backward.axis) for x in results]
 
 
-def plan(graph: Graph, results: Collection[int]) -> tuple[SweepPlan, dict[int, Operator], dict[Value, int]]:
+def plan(graph: Graph) -> tuple[SweepPlan, dict[int, Operator], dict[Value, int]]:
     """Also gives the operator of each `differential` node by its `id`, and the numbers that they give their weights."""
-    # A weight may be infinite in a row that `where` then drops. Inside a sweep it would get past that mask.
-    masked = {graph.outputs[position] for position in results if graph.outputs[position].shape}
     numbers: dict[Value, int] = {}
     operators: dict[int, Operator] = {}
-    separate: set[MultiIndex] = set()
     for node in reversed(graph.nodes):
-        is_masked = not masked.isdisjoint(node.outputs)
-        masked.update(node.operands if is_masked or node.primitive.selects else ())
         if node.primitive is differential:
             own = [0, *(numbers.setdefault(x, len(numbers) + 1) for x in node.operands[1:])]
             operators[id(node)] = operator_of(x._replace(weight=own[x.weight]) for x in node.attrs["operator"])
-            separate.update(x.partial for x in operators[id(node)] if x.weight and is_masked)
-    return plan_sweeps(set(operators.values()), separate), operators, numbers
+    return plan_sweeps(set(operators.values())), operators, numbers
 
 
-def expand(
-    graph: Graph, targets: dict[Value, int], results: Collection[int], budget: Budget, has_deferred: bool
-) -> Graph:
-    """`graph` without `differential` and `gradient` nodes.
-
-    The tape takes a deferred gradient to exist and to require grad. With `has_deferred`, it raises where one may not.
-    """
+def expand(graph: Graph, targets: dict[Value, int], results: Collection[int], budget: Budget) -> Graph:
+    """`graph` without `differential` and `gradient` nodes."""
     builder = _BudgetedBuilder(graph, budget)
-    planned, operators, numbers = plan(graph, results)
+    planned, operators, numbers = plan(graph)
     sweeps = TaylorSweeps(builder, planned.separate)
 
     def step(node: Node, operands: list[Value], is_pinned: bool) -> Sequence[Value]:
@@ -99,12 +79,9 @@ def expand(
             sweeps.weights.update(zip(map(numbers.__getitem__, node.operands[1:]), operands[1:]))
             operator = operators[id(node)]
             found = sweeps.derivative(operands[0], operator) or filled(builder, 0, node.output)
-            is_high = any(len(term.partial) >= FIRST_DEFERRED_ORDER for term in operator)
-            if has_deferred and is_high and not builder.depends_on(found, operator[0].partial[0].target):
-                raise CannotDeferError
             return [sweeps.named(found, operands[0], operator)]
         if node.primitive is gradient:
-            gradients = _reverse_pass(builder, BackwardPass.of(operands, **node.attrs), has_deferred)
+            gradients = _reverse_pass(builder, BackwardPass.of(operands, **node.attrs))
             return [builder.append(copy, (x,), {}) for x in gradients] if is_pinned else gradients
         return builder.copy_node(node, operands, is_pinned)
 

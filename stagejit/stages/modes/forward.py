@@ -15,7 +15,15 @@ from stagejit.ops.arithmetic import add, copy, mul
 from stagejit.ops.movement import sliced
 from stagejit.ops.shaping import reshaped, sum_
 from stagejit.stages.activity import reads_of
-from stagejit.stages.modes.columns import MOST_ENTRIES, ColumnAlgebra, Columns, Formula, formulas, same_in_every_row
+from stagejit.stages.modes.columns import (
+    MOST_ENTRIES,
+    ColumnAlgebra,
+    Columns,
+    Formula,
+    formulas,
+    guarded_values,
+    same_in_every_row,
+)
 from stagejit.stages.modes.nodes import BackwardPass, TargetBuilder, gradient
 from stagejit.stages.modes.operators import Direction, Term
 from stagejit.stages.modes.rows import Obstacle, RowAnalysis, Rows, describe
@@ -47,9 +55,9 @@ class Formulated(NamedTuple):
 
 
 class _Formulator:
-    def __init__(self, graph: Graph, refusals: dict[int, str]) -> None:
+    def __init__(self, graph: Graph, results: Collection[int], refusals: dict[int, str]) -> None:
         self.builder = TargetBuilder(graph)
-        self.algebra = ColumnAlgebra(self.builder)
+        self.algebra = ColumnAlgebra(self.builder, guarded_values(graph, results))
         self.choices: dict[int, Choice] = {}
         self._refusals = refusals
         self._analyses: dict[tuple[int, int], RowAnalysis] = {}
@@ -211,7 +219,7 @@ def formulate(
     graph: Graph, targets: dict[Value, int], results: Collection[int], refusals: dict[int, str]
 ) -> Formulated:
     """`graph` with `differential` nodes in place of `gradient` nodes, but for those whose `id` is in `refusals`."""
-    formulator = _Formulator(graph, refusals)
+    formulator = _Formulator(graph, results, refusals)
     builder = formulator.builder
     outputs = [formulator.algebra.value(x) for x in builder.rebuild(graph, targets, results, formulator.step)]
     return Formulated(remove_dead_code(builder.finish(outputs)), builder.numbers, formulator.choices)

@@ -86,9 +86,9 @@ class SweepPlan(NamedTuple):
     sweeps: int
 
 
-def plan_sweeps(operators: Collection[Operator], separate: Collection[MultiIndex] = ()) -> SweepPlan:
+def plan_sweeps(operators: Collection[Operator]) -> SweepPlan:
     """Collapses wherever that takes fewer sweeps than carrying each partial would."""
-    separate = set(separate) | {lower for operator in operators for term in operator for lower in _below(term.partial)}
+    separate = {lower for operator in operators for term in operator for lower in _below(term.partial)}
     while True:
         highest = {tuple(term for term in operator if term.partial not in separate) for operator in operators}
         sums = {factored(each)[1] for each in highest if each}

@@ -259,7 +259,7 @@ class TaylorSweeps:
             ones = [Constant(np.ones((), x.dtype)) if at == position else None for at, x in enumerate(node.operands)]
             return push_forward(builder, node.primitive, ones, node.outputs, node.operands, node.attrs)[0]
         dtypes = tuple(x.dtype for x in node.operands)
-        graph, result = _higher_slopes(node.primitive, position, dtypes, tuple(node.attrs.items()))(order)
+        graph, result = higher_slopes(node.primitive, position, dtypes, tuple(node.attrs.items()))(order)
 
         def step(inner: Node, operands: list[Value]) -> Sequence[Value]:
             return (
@@ -275,7 +275,7 @@ def _add(total: Polynomial, polynomial: Polynomial, factor: float = 1.0) -> None
 
 
 @lru_cache(maxsize=256)
-def _higher_slopes(
+def higher_slopes(
     primitive: Primitive, position: int, dtypes: tuple[np.dtype, ...], attrs: tuple[tuple[str, Any], ...]
 ) -> Callable[[int], tuple[Graph, Value]]:
     """For an order, the graph of that derivative on scalars, and the function's own result within it.
