@@ -13,15 +13,18 @@ from hypothesis import given
 
 import stagejit as sj
 from property_tests.harness import eager, examples, seeds, whole
-from stagejit.stages.modes import choice
+from stagejit.stages.modes import choice, forward
 from stagejit.testing import programs
 from stagejit.testing.program import assert_agree
 
 ROWS, COLUMNS = 70, 3  # too many rows for each element to count as a column
 
 
-@pytest.fixture(autouse=True)
-def forward_wherever_valid(monkeypatch):
+@pytest.fixture(autouse=True, params=["all forward", "last in reverse"])
+def forward_wherever_valid(request, monkeypatch):
+    """The compiler has two candidates, which differ in how they take the gradient of a function of derivatives."""
+    if request.param == "all forward":
+        monkeypatch.setattr(forward._Formulator, "_holds_derivatives", lambda *_: False)
     monkeypatch.setattr(choice, "_WORTHWHILE", math.inf)
     monkeypatch.setattr(choice, "_BUDGET", 1e6)
     monkeypatch.setattr(choice, "_SPARE_NODES", 2000)

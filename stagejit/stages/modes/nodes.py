@@ -120,6 +120,7 @@ class TargetBuilder(Simplifier):
         self.pinned: set[Value] = set()
         self.positions: dict[Value, int] = {}  # of the node that made each value
         self.after_poles: set[Value] = set()  # those with a target behind an operation whose slope may be infinite
+        self.near_targets: set[Value] = set()  # those with no matrix product or selection between them and a target
         self._dependence: dict[Value, int] = {}  # as a bit set of the targets' numbers
 
     def dependence(self, value: Value) -> int:
@@ -141,6 +142,7 @@ class TargetBuilder(Simplifier):
     def add_target(self, value: Value, number: int) -> None:
         self.targets[number], self.numbers[value] = value, number
         self._dependence[value] = self.dependence(value) | 1 << number
+        self.near_targets.add(value)
 
     def append(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
         made, bits = super().append(primitive, operands, attrs), 0
@@ -150,13 +152,15 @@ class TargetBuilder(Simplifier):
             self.positions[output] = len(self.nodes) - 1
             if bits and output.dtype.kind == "f":
                 self._dependence[output] = bits
-                if (
-                    primitive.has_poles
-                    or primitive.family is Family.LIBRARY
-                    or not self.after_poles.isdisjoint(operands)
-                ):
-                    self.after_poles.add(output)
+                self._classify(output, primitive, operands)
         return made
+
+    def _classify(self, result: Value, primitive: Primitive, operands: Sequence[Value]) -> None:
+        if primitive.has_poles or primitive.family is Family.LIBRARY or not self.after_poles.isdisjoint(operands):
+            self.after_poles.add(result)
+        is_near = all(x in self.near_targets for x in operands if self.dependence(x))
+        if is_near and primitive.family is not Family.CONTRACTION and not primitive.selects:
+            self.near_targets.add(result)
 
     def path(self, ends: Iterable[Value], is_wanted: Callable[[Value], object]) -> list[Node]:
         """The nodes that lead to `ends` through wanted values, in the order in which they run."""

@@ -2,7 +2,8 @@
 
 That is so in the target's other columns, in padding, and where a constant was selected. A reverse pass drops those
 elements, so an infinite slope there does no harm: `sqrt(maximum(x, 0))` has the gradient 0 at -1. A forward sweep would
-multiply that slope by zero, and give NaN. So from an operation with poles on, it clears them.
+multiply that slope by zero, and give NaN. So from an operation with poles on, it clears them. It also does until the
+first matrix product, where that is cheap, so that an overflow or a NaN in one column doesn't spread to the others.
 """
 
 from collections.abc import Iterable

@@ -152,7 +152,8 @@ class TaylorSweeps:
         node = builder.node_of(value)
         assert node is not None
         found = yield from self._by_rule(node, value, operator)
-        if found and value in builder.after_poles and not node.primitive.is_linear and not self._is_local:
+        may_be_sparse = value in builder.after_poles or value in builder.near_targets
+        if found and may_be_sparse and not node.primitive.is_linear and not self._is_local:
             return self._supports.cleared(found, value, [term.partial for term in operator])
         return found
 
