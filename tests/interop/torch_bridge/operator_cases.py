@@ -24,6 +24,8 @@ UNARY = """
     F.elu(x); F.elu(x, 2); F.selu(x); F.celu(x, 2); F.softplus(x); F.softplus(x, 2, 6); F.gelu(x)
     F.gelu(x, approximate="tanh"); F.silu(x); F.mish(x); F.logsigmoid(x); F.hardshrink(x); F.softshrink(x)
     F.softsign(x); F.tanhshrink(x); x * x.detach(); x.clone().relu_()
+    (x + 0.125).clamp(-9, 9).sinc(); x.logit(1e-3); (x.abs() + 0.5).polygamma(2); torch.special.entr(x.abs()); x.angle()
+    x.round(decimals=1); (x.abs() + 1).mvlgamma(2)
     x.isnan(), x.isinf(), x.isfinite(), x.signbit(), (x > 0).logical_not(), x.int(), x.float(), x.bool()
 """
 BINARY = """
@@ -36,7 +38,9 @@ BINARY = """
     x.long() & 3, x.long() | 3, x.long() ^ 3, x.long() // 3, x.long() % -3, x.long().div(3, rounding_mode="trunc")
     x.long() / 3, x.int() * 0.5, x.long() + y.float()
     x.detach().float() * y.detach().sum(), (x > 0) + (y > 0), x.long() > 0.5
-    x.fmax(y); x.fmin(y.log())
+    x.fmax(y); x.fmin(y.log()); x.copysign(y); x.logaddexp2(y); x.xlogy(y.abs() + 1); torch.special.xlog1py(x, y.abs())
+    x.clamp(y, y.abs()); x.div(y, rounding_mode="trunc")
+    F.binary_cross_entropy(x.clamp(-9, 9).sigmoid(), y.sigmoid(), reduction="none")
     F.mse_loss(x, y, reduction="none"); F.l1_loss(x, y, reduction="none"); F.smooth_l1_loss(x, y, reduction="none")
     F.huber_loss(x, y, reduction="none", delta=2); F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="none")
     F.soft_margin_loss(x.clamp(-9, 9), y.detach().sign(), reduction="none"); F.prelu(x[None] + 0.1, y)
@@ -52,7 +56,10 @@ REDUCTIONS = """
     x.masked_fill(~MASK, -math.inf).softmax(1); torch.ops.aten._safe_softmax(x.masked_fill(x == 0, -math.inf), 1)
     F.cross_entropy(x, INDEX[:3]); F.cross_entropy(x, INDEX[:3], x[2].detach().abs(), ignore_index=0)
     F.cross_entropy(x.view(1, 3, 2, 2), INDEX.view(1, 2, 2)); F.mse_loss(x, x.sin())
-    F.cosine_similarity(x + 1, x.cos())
+    F.cosine_similarity(x + 1, x.cos()); x.sqrt().nansum(1); x.aminmax(dim=1); x.norm(-math.inf, 1); x.dist(x.sin())
+    x.scatter_reduce(0, ROWS, x.flip(1), "amax"); x.scatter_reduce(1, ROWS, -x, "amin", include_self=False)
+    x.index_reduce(1, INDEX, x - 4, "amax", include_self=False); x.index_reduce(1, INDEX, x.sin(), "mean")
+    x[0, 0].max(0); x[0, 0].sort(); x[0, 0].gather(0, INDEX[1]); x[0, 0].index_add(0, INDEX[1], x[0, 2])
 """
 MOVEMENTS = """
     x.index_copy(0, INDEX[:2], y[:2]); x.index_fill(1, INDEX, 2); torch.slice_copy(x, 1, 1); torch.t_copy(x)
@@ -71,7 +78,9 @@ MOVEMENTS = """
     F.embedding(ROWS, x); F.embedding(ROWS, x, padding_idx=2); x.index_put((INDEX,), y[0], accumulate=True)
     x.index_put((INDEX[:2],), y[:2]); x.index_put((MASK,), y.sum()); x.masked_fill(MASK, 2)
     x.masked_fill(MASK, y.sum()); x.clone().copy_(y[0]); x.clone().fill_(2); x.clone().fill_(y.sum()); x.clone().zero_()
-    x * torch.tensor([1.0, 2, 3, 4])
+    x.unfold(1, 2, 1).sin(); x.view(12).unfold(0, 4, 6).sin(); x.take(-ROWS); x.put(INDEX, y[0], accumulate=True)
+    x.masked_scatter(MASK, y); x.narrow_copy(1, -3, 2); torch.block_diag(x, y); F.channel_shuffle(x[..., None], 2)
+    x[:, :3].addbmm(x.view(2, 3, 2), y.view(2, 2, 3)); x * torch.tensor([1.0, 2, 3, 4])
     x + torch.zeros(4) + torch.ones(4) + torch.full((4,), 2) + torch.arange(4) + torch.arange(1, 5) + torch.eye(3, 4)
     x + torch.arange(0, 2, 0.5, dtype=x.dtype) + torch.linspace(0, 1, 4, dtype=x.dtype) + torch.eye(4)[0]
     torch.zeros_like(x), torch.ones_like(x), torch.full_like(x, 2), x.new_zeros(2), x.new_ones(2), x.new_full((2,), 3)
@@ -82,6 +91,10 @@ MOVEMENTS = """
 """
 IMAGES = """
     F.interpolate(x, scale_factor=2); F.interpolate(x[0], 18); F.interpolate(x[None], scale_factor=2); F.unfold(x, 2)
+    F.interpolate(x, (7, 4)); F.interpolate(x, scale_factor=1.7, mode="nearest-exact"); F.adaptive_max_pool2d(x, (1, 2))
+    F.interpolate(x, (7, 4), mode="bilinear"); F.interpolate(x, (3, 8), mode="bicubic", align_corners=True)
+    F.grid_sample(x, w[:2, ..., :2], align_corners=False); F.grid_sample(x, w[:2, ..., :2], "bicubic", "border", True)
+    F.grid_sample(x[None], w[None], "bilinear", "reflection", False)
     F.conv2d(x, w, b); F.conv2d(x, w, None, 2, (1, 2), (1, 2)); F.conv2d(x, w[:, :2], b, 1, "same", groups=2)
     F.conv1d(x[:, :, 0], w[:, :, 0], b, 2, 1); F.conv3d(x[:, :, None], w[:, :, None], b, padding=1)
     F.conv_transpose2d(x, w, b, 2, 1, 1); F.conv_transpose1d(x[:, :, 0], w[:, :2, 0], b, 3, groups=2, dilation=2)

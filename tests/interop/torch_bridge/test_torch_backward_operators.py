@@ -16,6 +16,7 @@ FORWARD = """
     F.nll_loss(x[0, :, 0], INDEX, x[0, 0, 1].detach().exp(), ignore_index=0); F.nll_loss(x[:1, :, :3], ROWS[None])
     F.conv2d(x, w, b, 2, 1); F.conv_transpose2d(x, w.detach(), None, 2); F.max_pool2d(x, 3, 1); F.avg_pool2d(x, 2)
     F.adaptive_avg_pool2d(x, (2, 3)); F.interpolate(x, scale_factor=2); F.pad(x, (1, 2, 1, 0), "reflect")
+    F.interpolate(x, (7, 3), mode="bilinear"); x.unfold(2, 3, 2); F.binary_cross_entropy(x.sigmoid(), x.detach() * 0)
     F.layer_norm(x, (4,), b, b.sin()); F.layer_norm(x, (4,)); F.group_norm(x, 2, b, b.sin())
     F.batch_norm(x, None, None, b, b.sin(), True); F.batch_norm(x, b.detach(), b.detach().exp(), b)
     F.scaled_dot_product_attention(x, x.sin(), x.cos(), is_causal=True)

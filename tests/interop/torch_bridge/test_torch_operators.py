@@ -1,10 +1,12 @@
 """Each operator against PyTorch's eager code, to second order, in its tails and at its kinks."""
 
+import math
 import re
 from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from bridge_harness import assert_matches, leaf, native, tower
 from operator_cases import GROUPS, NAMES, cases
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -89,3 +91,29 @@ def test_a_power_keeps_its_curvature_where_the_exponent_is_zero():
     with native():
         power = torch.compile(lambda x: (1 + x) ** x, backend="stagejit", options={"backend": "numpy"})
         assert torch.autograd.functional.hessian(power, torch.zeros((), dtype=torch.float64)) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_scattered_maximum_is_exact_at_any_magnitude(dtype):
+    limits = torch.finfo(dtype)
+    sizes = torch.tensor([0, limits.tiny / 64, limits.tiny, 1e-20, 0.3, 1, 7e20, limits.max, math.inf], dtype=dtype)
+    values = torch.cat([sizes, -sizes, -sizes.nextafter(sizes / 2), sizes[:1] / 0])
+    pairs = torch.cartesian_prod(values, values)
+
+    def greatest(pairs):
+        index = torch.zeros(pairs.shape, dtype=torch.long)
+        return pairs[:, :1].scatter_reduce(1, index, pairs, "amax", include_self=False)
+
+    with native():
+        actual = torch.compile(greatest, backend="stagejit")(pairs)
+    torch.testing.assert_close(actual[:, 0], pairs.amax(1), rtol=0, atol=0, equal_nan=True)
+
+
+def test_binary_cross_entropy_keeps_its_limits_and_its_error():
+    loss = torch.compile(lambda p, t: F.binary_cross_entropy(p, t, reduction="none"), backend="stagejit")
+    p, target = torch.tensor([0, 0, 1e-20, 1, 1.0]).requires_grad_(), torch.tensor([0, 1, 1, 0, 1.0])
+    with native():
+        actual = tower(loss(p, target), [p], 1)
+    torch.testing.assert_close(actual, tower(F.binary_cross_entropy(p, target, reduction="none"), [p], 1))
+    with pytest.raises(RuntimeError, match="between 0 and 1"):
+        loss((p.detach() + 0.5).requires_grad_(), target)

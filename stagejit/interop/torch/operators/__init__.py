@@ -7,6 +7,8 @@ from stagejit.interop.torch.operators.table import DECOMPOSITIONS, DTYPES, LOWER
 __all__ = ["DECOMPOSITIONS", "DTYPES", "LOWERINGS", "VIEWS"]
 
 # Importing a module registers its lowerings. The last two build on those of the others.
-_MODULES = "pointwise activations reductions movement indexing layers images gradients foreach"
+_MODULES = """
+    pointwise special_functions activations reductions movement indexing layers images resampling gradients foreach
+"""
 for _module in _MODULES.split():
     import_module(f"{__name__}.{_module}")

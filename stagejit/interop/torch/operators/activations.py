@@ -74,24 +74,24 @@ def _glu(out: Type, x: Any, dim: int = -1) -> Any:
     return sliced(x, dim, 0, half) * special.expit(sliced(x, dim, half, half))
 
 
-def _reduced(losses: Any, reduction: int) -> Any:
+def reduced(losses: Any, reduction: int) -> Any:
     return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
 
 
 @pointwise("mse_loss")
 def _mse_loss(x: Any, target: Any, reduction: int = MEAN) -> Any:
-    return _reduced((x - target) ** 2, reduction)
+    return reduced((x - target) ** 2, reduction)
 
 
 @pointwise("huber_loss")
 def _huber_loss(x: Any, target: Any, reduction: int = MEAN, delta: Any = 1.0) -> Any:
     miss = x - target
-    return _reduced(np.where(abs(miss) < delta, 0.5 * miss**2, delta * (abs(miss) - 0.5 * delta)), reduction)
+    return reduced(np.where(abs(miss) < delta, 0.5 * miss**2, delta * (abs(miss) - 0.5 * delta)), reduction)
 
 
 @pointwise("smooth_l1_loss")
 def _smooth_l1_loss(x: Any, target: Any, reduction: int = MEAN, beta: Any = 1.0) -> Any:
-    return _huber_loss(x, target, reduction, beta) / beta if beta else _reduced(abs(x - target), reduction)
+    return _huber_loss(x, target, reduction, beta) / beta if beta else reduced(abs(x - target), reduction)
 
 
 @lowers("binary_cross_entropy_with_logits")
@@ -101,4 +101,4 @@ def _with_logits(
     x, target = cast(x, out.dtype), cast(target, out.dtype)
     if_positive = target if pos_weight is None else target * pos_weight
     losses = if_positive * np.logaddexp(0, -x) + (1 - target) * np.logaddexp(0, x)
-    return _reduced(losses if weight is None else losses * weight, reduction)
+    return reduced(losses if weight is None else losses * weight, reduction)

@@ -16,6 +16,7 @@ from stagejit.eager.tensor import shape_of, wrap
 from stagejit.interop.torch.operators.indexing import along
 from stagejit.interop.torch.operators.layers import per_channel
 from stagejit.interop.torch.operators.pointwise import pointwise, scaled
+from stagejit.interop.torch.operators.resampling import UPSAMPLING
 from stagejit.interop.torch.operators.table import full, lowering_of, lowers, type_of
 from stagejit.ir.types import Type
 from stagejit.nn.normalisation import moments
@@ -48,9 +49,9 @@ def _linear(name: str, unused: int = 0) -> Callable[..., Any]:
     return lambda out, g, *args, **kwargs: _through(name, full(0, out), g, *args[unused:], **kwargs)
 
 
-for _name in "threshold hardtanh hardswish hardsigmoid hardshrink softshrink softplus gelu silu mish".split():  # noqa: SIM905
+for _name in "threshold hardtanh hardswish hardsigmoid hardshrink softshrink softplus gelu silu mish logit".split():  # noqa: SIM905
     lowers(f"{_name}_backward")(_elementwise(_name))
-for _name in ("slice.Tensor", "select.int", "diagonal"):
+for _name in ("slice.Tensor", "select.int", "diagonal", "unfold"):
     lowers(f"{_name.partition('.')[0]}_backward")(_linear(_name, unused=1))
 for _name in "avg_pool2d avg_pool3d reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d".split():  # noqa: SIM905
     lowers(f"{_name}_backward")(_linear(_name, unused=1))
@@ -62,11 +63,12 @@ def _upsampling(name: str) -> Callable[..., Any]:
     return lambda out, g, sizes, given, *args, **kwargs: _through(name, full(0, out), g, sizes, *args, **kwargs)
 
 
-for _name in ("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"):
+for _name in UPSAMPLING:
     lowers(f"{_name}_backward")(_upsampling(_name))
 
 pointwise("tanh_backward")(lambda g, y: g * (1 - y * y))
 pointwise("sigmoid_backward")(lambda g, y: g * (1 - y) * y)
+pointwise("native_dropout_backward")(lambda g, mask, scale: g * mask * scale)
 pointwise("leaky_relu_backward")(lambda g, x, slope, is_result: _elementwise("leaky_relu")(type_of(g + x), g, x, slope))
 pointwise("_softmax_backward_data")(lambda g, y, dim, dtype: y * (g - _total(g * y, dim)))
 pointwise("_log_softmax_backward_data")(lambda g, y, dim, dtype: g - np.exp(y) * _total(g, dim))
@@ -104,7 +106,7 @@ def _loss(name: str) -> Callable[..., Any]:
     return lowering
 
 
-for _name in ("mse_loss", "huber_loss", "smooth_l1_loss"):
+for _name in ("mse_loss", "huber_loss", "smooth_l1_loss", "binary_cross_entropy"):
     lowers(f"{_name}_backward")(_loss(_name))
 
 
@@ -142,6 +144,13 @@ def _convolution(out: list[Type], g: Any, x: Any, weight: Any, bias_shape: Any, 
         lambda *xs: lowering_of("convolution")(type_of(g), *xs, None, *settings), [x, weight], g
     )
     return _asked_for(out, [by_x, by_weight, g.sum((0, *range(2, g.ndim)))], mask)
+
+
+@lowers("grid_sampler_2d_backward grid_sampler_3d_backward")
+def _grid_sample(out: list[Type], g: Any, x: Any, grid: Any, *settings_and_mask: Any) -> Any:
+    forward, settings = lowering_of("grid_sampler_2d"), settings_and_mask[:-1]
+    gradients = pulled_back(lambda *xs: forward(type_of(g), *xs, *settings), [x, grid], g)
+    return gradients[-len(out) :]  # the one by the grid is always returned
 
 
 def _normalised(x: Any, axes: tuple[int, ...], mean: Any, scale: Any) -> tuple[Any, Any]:

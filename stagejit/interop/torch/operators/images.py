@@ -89,6 +89,12 @@ def _register_pooling(rank: int) -> None:
             axes = [a._replace(before=0, after=0) for a in axes]
         return totals / (divisor or _patches(full(1, Type(x.dtype, sizes)), axes).sum(0))
 
+    @lowers(f"adaptive_max_pool{rank}d")
+    def adaptive_max_pool(out: list[Type], x: Any, sizes: Any) -> Any:
+        pairs = [(int(for_user(n)), int(for_user(m))) for n, m in zip(shape_of(x)[-rank:], out[0].shape[-rank:])]
+        require(all(size % count == 0 for size, count in pairs), "a window that changes in size")
+        return max_pool(out, x, [size // count for size, count in pairs])
+
     @lowers(f"_adaptive_avg_pool{rank}d")
     def adaptive_average_pool(out: Type, x: Any, sizes: Any) -> Any:
         x = with_flat_slope(x)

@@ -13,10 +13,20 @@ from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.interop.torch.operators.activations import MEAN, NONE
 from stagejit.interop.torch.operators.pointwise import scaled
-from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require, with_flat_slope
+from stagejit.interop.torch.operators.table import (
+    along_an_axis,
+    cast,
+    full,
+    lowers,
+    positions,
+    require,
+    type_of,
+    with_flat_slope,
+    with_value,
+)
 from stagejit.ir.types import INT64, Type
 from stagejit.nn.patches import sliced
-from stagejit.ops.indexing import gather, scatter_add
+from stagejit.ops.indexing import gather, scatter_add, scatter_max
 from stagejit.ops.movement import inverse
 
 _OUT_OF_RANGE = 2**62  # an index that makes the stage fail
@@ -26,7 +36,7 @@ def _not_negative(index: Any) -> Any:
     return np.where(index < 0, _OUT_OF_RANGE, cast(index, INT64))
 
 
-class _Selection:
+class Selection:
     """The elements of `x` that index arrays select, with one array for each of `axes`.
 
     Those axes are moved to the front and flattened, so that every access is a gather or a scatter of rows. `shape` is
@@ -57,10 +67,24 @@ class _Selection:
     def _restored(self, table: Any) -> Any:
         return table.reshape(self._moved).transpose(inverse(self._order))
 
-    def added(self, values: Any) -> Any:
+    def _scattered(self, primitive: Any, values: Any) -> Any:
         values = full(values, Type(self._table.dtype, self.shape))
-        sums = record(scatter_add, operand(values), operand(self._index), rows=shape_of(self._table)[0])
-        return self._restored(self._table + wrap(sums))
+        return wrap(record(primitive, operand(values), operand(self._index), rows=shape_of(self._table)[0]))
+
+    def added(self, values: Any) -> Any:
+        return self._restored(self._table + self._scattered(scatter_add, values))
+
+    def greatest(self, values: Any) -> Any:
+        """For each element of `x`, the greatest of the `values` that go to it, or -inf. It has no gradient.
+
+        Our scatter takes a maximum with zero. So a first scatter finds, from the reciprocals, a floor that lies just
+        below each negative maximum. It is within a factor of two, which makes the height above it exact.
+        """
+        values, limits = values.detach(), np.finfo(values.dtype)
+        nearness = self._scattered(scatter_max, np.where(values < 0, np.minimum(-1 / values, limits.max), math.inf))
+        floor = np.where(nearness == math.inf, 0, np.clip(-1.25 / nearness, limits.min, -limits.tiny))
+        heights = self._scattered(scatter_max, values - wrap(record(gather, operand(floor), operand(self._index))))
+        return self._restored(np.where(nearness == 0, -math.inf, floor + heights))
 
     def replaced(self, values: Any) -> Any:
         table = self._table.copy()
@@ -68,17 +92,22 @@ class _Selection:
         return self._restored(table)
 
 
+def failing_unless(holds: Any) -> Any:
+    """Zeros, whose computation makes the stage fail unless `holds` is true everywhere. PyTorch then reports it."""
+    return Selection(Tensor(np.arange(2, dtype=np.int8)), [np.where(holds, 0, _OUT_OF_RANGE)], [0]).read()
+
+
 def _shifted(x: Any, count: int, start: int, to: int) -> Any:
     """Moves the `count` axes that begin at `start`, so that they begin at `to`."""
     return np.moveaxis(x, range(start, start + count), range(to, to + count))
 
 
-def _subscripted(x: Any, indices: Sequence[Any]) -> tuple[_Selection, int]:
+def _subscripted(x: Any, indices: Sequence[Any]) -> tuple[Selection, int]:
     """What `x[indices]` selects, and the axis of the result at which the shape of the indices begins."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     require(all(index.dtype.kind == "i" for index in given.values()), "a boolean index")
     is_adjacent = max(given) - min(given) == len(given) - 1
-    return _Selection(x, list(given.values()), list(given), wraps=True), min(given) if is_adjacent else 0
+    return Selection(x, list(given.values()), list(given), wraps=True), min(given) if is_adjacent else 0
 
 
 @lowers("index.Tensor _unsafe_index.Tensor")
@@ -100,28 +129,30 @@ def _index_put(
 
 
 @lowers("index_select")
-def _index_select(out: Type, x: Any, dim: int, index: Any) -> Any:
-    return np.moveaxis(_Selection(x, [index.reshape(-1)], [dim]).read(), 0, dim)
+@along_an_axis
+def index_select(out: Type, x: Any, dim: int, index: Any) -> Any:
+    return np.moveaxis(Selection(x, [index.reshape(-1)], [dim]).read(), 0, dim)
 
 
 @lowers("index_add")
+@along_an_axis
 def _index_add(out: Type, x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
     require(shape_of(source)[dim] == shape_of(index := index.reshape(-1))[0], "an index of another length")
-    return _Selection(x, [index], [dim]).added(scaled(np.moveaxis(source, dim, 0), alpha))
+    return Selection(x, [index], [dim]).added(scaled(np.moveaxis(source, dim, 0), alpha))
 
 
 def _edge_padding(source_of: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def lowering(out: Type, x: Any, widths: list[Any]) -> Any:
         x = with_flat_slope(x)
         for axis, before in zip(range(-1, -x.ndim - 1, -1), widths[::2]):
-            x = _index_select(out, x, axis, source_of(positions((out.shape[axis],), 0) - before, x.shape[axis] - 1))
+            x = index_select(out, x, axis, source_of(positions((out.shape[axis],), 0) - before, x.shape[axis] - 1))
         return x
 
     return lowering
 
 
-lowers("reflection_pad1d reflection_pad2d")(_edge_padding(lambda at, last: last - abs(last - abs(at))))
-lowers("replication_pad1d replication_pad2d")(_edge_padding(lambda at, last: np.clip(at, 0, last)))
+lowers("reflection_pad1d reflection_pad2d reflection_pad3d")(_edge_padding(lambda at, last: last - abs(last - abs(at))))
+lowers("replication_pad1d replication_pad2d replication_pad3d")(_edge_padding(lambda at, last: np.clip(at, 0, last)))
 
 
 @lowers("embedding")
@@ -129,14 +160,14 @@ def _embedding(
     out: Type, weight: Any, index: Any, padding: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Any:
     require(not (by_frequency or sparse), "a sparse or scaled gradient")
-    rows = _Selection(weight, [index], [0]).read()
+    rows = Selection(weight, [index], [0]).read()
     return rows if padding < 0 else np.where((index == padding)[..., None], rows.detach(), rows)
 
 
-def along(x: Any, dim: int, index: Any) -> _Selection:
+def along(x: Any, dim: int, index: Any) -> Selection:
     """What `torch.gather(x, dim, index)` selects."""
     indices = [index if axis == dim % x.ndim else positions(shape_of(index), axis) for axis in range(x.ndim)]
-    return _Selection(x, indices, range(x.ndim))
+    return Selection(x, indices, range(x.ndim))
 
 
 def _corner(source: Any, index: Any) -> Any:
@@ -147,6 +178,7 @@ def _corner(source: Any, index: Any) -> Any:
 
 
 @lowers("gather")
+@along_an_axis
 def _gather(out: Type, x: Any, dim: int, index: Any, sparse_grad: bool = False) -> Any:
     require(not sparse_grad, "a sparse gradient")
     return along(x, dim, index).read()
@@ -163,6 +195,7 @@ def _nll_loss(out: list[Type], x: Any, target: Any, weight: Any, reduction: int,
 
 
 @lowers("sort sort.stable")
+@along_an_axis
 def _sort(out: list[Type], x: Any, dim: int = -1, descending: bool = False, stable: Any = None) -> Any:
     """Ties keep their order, and NaN counts as the greatest."""
     if descending:
@@ -172,28 +205,70 @@ def _sort(out: list[Type], x: Any, dim: int = -1, descending: bool = False, stab
     return along(x, dim, order).read(), order
 
 
-@lowers("upsample_nearest1d upsample_nearest2d upsample_nearest3d")
-def _upsample(out: Type, x: Any, sizes: Any, *scales: Any) -> Any:
-    for axis, scale in zip(range(2, x.ndim), (*scales, None, None, None)):
-        factor = out.shape[axis] // shape_of(x)[axis]
-        require(factor * shape_of(x)[axis] == out.shape[axis] and scale in (None, factor), "a fractional scale")
-        x = _index_select(out, x, axis, positions((out.shape[axis],), 0) // factor)
-    return x
+@lowers("index_copy")
+@along_an_axis
+def _index_copy(out: Type, x: Any, dim: int, index: Any, new: Any) -> Any:
+    return Selection(x, [index.reshape(-1)], [dim]).replaced(np.moveaxis(new, dim, 0))
 
 
-lowers("index_copy")(lambda out, x, dim, index, new: _Selection(x, [index], [dim]).replaced(np.moveaxis(new, dim, 0)))
-lowers("index_fill.int_Scalar")(lambda out, x, dim, index, new: _Selection(x, [index], [dim], wraps=True).replaced(new))
-lowers("scatter_add")(lambda out, x, dim, index, source: along(x, dim, index).added(_corner(source, index)))
-
-
-@lowers("scatter_reduce.two")
-def _scatter_reduce(out: Type, x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool = True) -> Any:
-    require(how == "sum" or (how == "mean" and x.dtype.kind == "f"), f"a scatter with the reduction {how!r}")
-    counts = along(full(0, out), dim, index).added(1)
-    totals = along(x if include_self else np.where(counts > 0, 0, x), dim, index).added(_corner(source, index))
-    return totals if how == "sum" else totals / np.maximum(counts + int(include_self), 1)
+@lowers("index_fill.int_Scalar index_fill.int_Tensor")
+@along_an_axis
+def _index_fill(out: Type, x: Any, dim: int, index: Any, new: Any) -> Any:
+    return Selection(x, [index.reshape(-1)], [dim], wraps=True).replaced(new)
 
 
 @lowers("scatter.src scatter.value")
+@along_an_axis
 def _scatter(out: Type, x: Any, dim: int, index: Any, source: Any) -> Any:
     return along(x, dim, index).replaced(_corner(source, index))
+
+
+@lowers("scatter_add")
+@along_an_axis
+def _scatter_add(out: Type, x: Any, dim: int, index: Any, source: Any) -> Any:
+    return along(x, dim, index).added(_corner(source, index))
+
+
+def _reduced_into(select: Callable[[Any], Selection], x: Any, source: Any, how: str, include_self: bool) -> Any:
+    """Combines `source` with the elements of `x` that `select` selects from a tensor of that shape."""
+    require(how == "sum" or (how != "prod" and x.dtype.kind == "f"), f"a scatter with the reduction {how!r}")
+    zeros = full(0, type_of(x))
+    counts = select(zeros).added(1)
+    is_kept = include_self or counts == 0
+    if how in ("sum", "mean"):
+        totals = select(np.where(is_kept, x, 0)).added(source)
+        return totals if how == "sum" else totals / np.maximum(counts + int(include_self), 1)
+    sign = 1 if how == "amax" else -1
+    best = sign * np.maximum(select(x).greatest(sign * source), np.where(is_kept, sign * x.detach(), -math.inf))
+    # Ties share the gradient. PyTorch counts an element of `x` among them even if it isn't included, and so do we.
+    is_own, is_best = x == best, source == select(best).read()
+    ties = select(cast(is_own, x.dtype)).added(is_best)
+    return with_value(select(np.where(is_own & is_kept, x, 0)).added(np.where(is_best, source, 0)) / ties, best)
+
+
+@lowers("scatter_reduce.two")
+@along_an_axis
+def _scatter_reduce(out: Type, x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool = True) -> Any:
+    return _reduced_into(lambda y: along(y, dim, index), x, _corner(source, index), how, include_self)
+
+
+@lowers("index_reduce")
+@along_an_axis
+def _index_reduce(out: Type, x: Any, dim: int, index: Any, source: Any, how: str, include_self: bool = True) -> Any:
+    require(shape_of(source)[dim] == shape_of(index := index.reshape(-1))[0], "an index of another length")
+    return _reduced_into(lambda y: Selection(y, [index], [dim]), x, np.moveaxis(source, dim, 0), how, include_self)
+
+
+lowers("take")(lambda out, x, index: Selection(x.reshape(-1), [index], [0], wraps=True).read())
+
+
+@lowers("put")
+def _put(out: Type, x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+    return _index_put(out, x.reshape(-1), [index.reshape(-1)], source.reshape(-1), accumulate).reshape(out.shape)
+
+
+@lowers("masked_scatter")
+def _masked_scatter(out: Type, x: Any, mask: Any, source: Any) -> Any:
+    mask = np.broadcast_to(mask, out.shape)
+    places = np.where(mask, np.cumsum(mask.reshape(-1)).reshape(out.shape) - 1, 0)
+    return np.where(mask, Selection(source.reshape(-1), [places], [0]).read(), x)

@@ -1,10 +1,12 @@
 """Views, joins and new tensors. Each takes its sizes from the result's type, which PyTorch has worked out."""
 
+import math
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from stagejit.eager.dynamic import as_size
 from stagejit.eager.handle import Step
@@ -28,8 +30,8 @@ lowers("detach", is_view=True)(lambda out, x: x.detach())
 lowers("expand", is_view=True)(lambda out, x, sizes, implicit=False: np.broadcast_to(x, out.shape))
 lowers("permute", is_view=True)(lambda out, x, axes: x.transpose(axes))
 lowers("t", is_view=True)(lambda out, x: x.transpose())
-lowers("transpose.int", is_view=True)(lambda out, x, first, second: np.swapaxes(x, first, second))
-lowers("flip")(lambda out, x, axes: np.flip(x, tuple(axes)))
+lowers("transpose.int", is_view=True)(lambda out, x, first, second: np.swapaxes(x, first, second) if x.ndim else x[...])
+lowers("flip")(lambda out, x, axes: np.flip(x, tuple(axes)) if x.ndim else x)
 
 
 @lowers("diagonal", is_view=True)
@@ -43,10 +45,28 @@ def _slice(out: Type, x: Any, axis: int = 0, start: Any = None, end: Any = None,
     return sliced(x, axis, max(start + shape_of(x)[axis], 0) if start < 0 else start, out.shape[axis], int(step))
 
 
+lowers("narrow_copy")(lambda out, x, axis, start, length: _slice(out, x, axis, start))
+
+
 @lowers("select.int", is_view=True)
 def _select(out: Type, x: Any, axis: int, index: Any) -> Any:
     index = as_size(index)
     return _reshaped(out, sliced(x, axis, index + shape_of(x)[axis] if index < 0 else index, 1))
+
+
+@lowers("unfold", is_view=True)
+def _unfold(out: Type, x: Any, axis: int, size: Any, step: Any) -> Any:
+    """The windows slide over the longest blocks that divide them, so that few are made only to be skipped."""
+    if not x.ndim:
+        return sliced(_reshaped(Type(x.dtype, (1,)), x), 0, 0, out.shape[0])
+    axis, block = axis % x.ndim, math.gcd(int(size), int(step))
+    require(block and int(size), "an empty window")
+    before, after, count = out.shape[:axis], out.shape[axis + 1 : -1], out.shape[axis]
+    width, stride = int(size) // block, int(step) // block
+    blocks = (count - 1) * stride + width
+    x = _reshaped(Type(x.dtype, (*before, blocks, block, *after)), sliced(x, axis, 0, blocks * block))
+    windows = sliced(sliding_window_view(x, width, axis), axis, 0, count, stride)
+    return _reshaped(out, np.moveaxis(windows, axis + 1, -1))
 
 
 def _scatter_into(taken: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,7 +13,16 @@ import torch
 from stagejit import special
 from stagejit.eager.dynamic import Dynamic, current
 from stagejit.eager.tensor import Tensor
-from stagejit.interop.torch.operators.table import DTYPES, TORCH_DTYPES, cast, full, lowers, require, with_flat_slope
+from stagejit.interop.torch.operators.table import (
+    DTYPES,
+    TORCH_DTYPES,
+    cast,
+    full,
+    lowers,
+    require,
+    with_flat_slope,
+    with_value,
+)
 from stagejit.ir.types import BOOL, Type
 
 
@@ -35,11 +44,18 @@ def scaled(x: Any, factor: Any) -> Any:
     return x if type(factor) is not Dynamic and factor == 1 else x * factor
 
 
+def _copysign(x: Any, y: Any) -> Any:
+    size = abs(with_flat_slope(x))
+    return np.where(True, np.where(np.signbit(y), -size, size), y)  # `y` gets a gradient of zero
+
+
 _UNARY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in "abs sqrt exp exp2 expm1 log log2 log10 log1p".split()},  # noqa: SIM905
     **{name: getattr(np, name) for name in "sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh".split()},  # noqa: SIM905
     **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "deg2rad", "rad2deg", "bitwise_not")},
     "round": np.round,
+    "round.decimals": lambda x, decimals: np.round(x, int(decimals)),
+    "angle": lambda x: with_value(np.floor(x), np.where(x < 0, math.pi, np.where(x != x, x, 0))),
     "neg": np.negative,
     "frac": lambda x: x - np.trunc(x),
     "sign sgn": lambda x: np.sign(np.where(x != x, 0, x)),
@@ -58,6 +74,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "minimum": np.minimum,
     "atan2": np.arctan2,
     "hypot": np.hypot,
+    "copysign.Tensor copysign.Scalar": lambda x, y: _copysign(x, cast(y, x.dtype)),
     "logaddexp": np.logaddexp,
     "fmax": lambda x, y: np.where((x >= y) | (y != y), x, y),
     "fmin": lambda x, y: np.where((x <= y) | (y != y), x, y),
@@ -91,7 +108,9 @@ def _divide(x: Any, y: Any, rounding_mode: str | None = "floor") -> Any:
         return x / y
     if rounding_mode == "floor":
         return x // _divisor(x, y)
-    return np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, _divisor(x, y))) // y
+    if x.dtype.kind != "f":
+        return (x - np.fmod(x, _divisor(x, y))) // y
+    return with_value(np.trunc(x + y), np.trunc(x / y))  # the gradients are zero even where `y` is
 
 
 @pointwise("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
@@ -105,8 +124,10 @@ def _power(x: Any, y: Any) -> Any:
 
 
 @pointwise("clamp clamp.Tensor clamp_min clamp_min.Tensor")
-def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
+def clamp(x: Any, low: Any = None, high: Any = None) -> Any:
     """The gradient passes at the bounds themselves, and not at a NaN."""
+    if isinstance(low, Tensor) and high is not None:  # where the bounds meet, an element below them feeds neither
+        low = np.where(low == high, low.detach(), low)
     bounds = [(bound, kept) for bound, kept in ((low, operator.ge), (high, operator.le)) if bound is not None]
     result = x
     for bound, kept in bounds:
@@ -117,7 +138,7 @@ def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
     return np.where(is_nan, math.nan, result)
 
 
-pointwise("clamp_max clamp_max.Tensor")(lambda x, high: _clamp(x, None, high))
+pointwise("clamp_max clamp_max.Tensor")(lambda x, high: clamp(x, None, high))
 
 
 @pointwise("nan_to_num")

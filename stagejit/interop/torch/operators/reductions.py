@@ -10,7 +10,7 @@ from stagejit import special
 from stagejit.eager.dynamic import for_user
 from stagejit.eager.tensor import shape_of
 from stagejit.interop.torch.operators.pointwise import pointwise, scaled
-from stagejit.interop.torch.operators.table import cast, lowers, positions, require, with_flat_slope
+from stagejit.interop.torch.operators.table import along_an_axis, cast, lowers, positions, require, with_flat_slope
 from stagejit.ir.types import Type
 from stagejit.numpy_api.ufuncs import with_cusp
 
@@ -29,6 +29,7 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "sum sum.dim_IntList": np.sum,
+    "nansum": lambda x, axes: np.where(x != x, 0, x).sum(axes),
     "mean mean.dim": np.mean,
     "prod prod.dim_int": lambda x, axes: with_flat_slope(x).prod(axes),
     "amax max": np.max,
@@ -51,16 +52,24 @@ def first_extremum(x: Any, axis: int, extremum: Callable[..., Any]) -> tuple[Any
 
 def _register_extremum(name: str, extremum: Callable[..., Any]) -> None:
     @lowers(f"{name}.dim")
+    @along_an_axis
     def with_position(out: list[Type], x: Any, dim: int, keepdim: bool = False) -> Any:
         return [y.reshape(out[0].shape) for y in first_extremum(x, dim, extremum)]
 
     @lowers(f"arg{name}")
     def position(out: Type, x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
-        return first_extremum(x.reshape(-1) if dim is None else x, dim or 0, extremum)[1].reshape(out.shape)
+        return first_extremum(x.reshape(-1) if dim is None or not x.ndim else x, dim or 0, extremum)[1].reshape(
+            out.shape
+        )
 
 
 _register_extremum("max", np.max)
 _register_extremum("min", np.min)
+
+
+@lowers("aminmax")
+def _extremes(out: list[Type], x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return [_reduction(extremum)(out[0], x, dim) for extremum in (np.min, np.max)]
 
 
 def _root(total: Any, terms: Any, order: Any = 2) -> Any:
@@ -76,11 +85,14 @@ def _root(total: Any, terms: Any, order: Any = 2) -> Any:
 @lowers("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim")
 def _norm(out: Type, x: Any, order: Any = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
     x, axes, order = cast(x, out.dtype), _axes(x, dims), 2 if order is None else order
-    require(order >= 1, f"a norm of order {order}")
-    if order == math.inf:
-        return abs(x).max(axes).reshape(out.shape)
+    require(order >= 1 or order == -math.inf, f"a norm of order {order}")
+    if abs(order) == math.inf:
+        return (np.max if order > 0 else np.min)(abs(x), axes).reshape(out.shape)
     total = ((x if order == 2 else abs(x)) ** order).sum(axes, keepdims=True)
     return (total if order == 1 else _root(total, x, order)).reshape(out.shape)
+
+
+lowers("dist")(lambda out, x, y, order=2: _norm(out, cast(x, out.dtype) - cast(y, out.dtype), order))
 
 
 @lowers("var.correction")
@@ -140,9 +152,21 @@ def _add_product(out: Type, bias: Any, x: Any, y: Any, beta: Any = 1, alpha: Any
     return scaled(product(out, x, y), alpha) + scaled(bias, beta)
 
 
+@lowers("addbmm")
+def _add_products(out: Type, bias: Any, x: Any, y: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    rows, columns = out.shape
+    return _add_product(out, bias, np.swapaxes(x, 0, 1).reshape((rows, -1)), y.reshape((-1, columns)), beta, alpha)
+
+
 @lowers("_cdist_forward")
 def _distances(out: Type, x: Any, y: Any, order: Any, mode: Any) -> Any:
     return _norm(out, x[..., :, None, :] - y[..., None, :, :], order, -1)
+
+
+@lowers("_pdist_forward")
+def _pairwise_distances(out: Type, x: Any, order: Any = 2) -> Any:
+    first, second = np.triu_indices(int(count_of(x, [0])), 1)
+    return _norm(out, x[first] - x[second], order, -1)
 
 
 def count_of(x: Any, axes: Any) -> Any:

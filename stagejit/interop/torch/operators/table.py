@@ -13,8 +13,9 @@ import torch
 from torch._decomp import decomposition_table
 
 from stagejit.eager.dynamic import for_user
+from stagejit.eager.handle import read
 from stagejit.eager.interception import innermost
-from stagejit.eager.tape import new_var, record
+from stagejit.eager.tape import new_var, record, with_data
 from stagejit.eager.tensor import Tensor, shape_of, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.ir.types import Type
@@ -66,7 +67,7 @@ def lowering_of(name: str) -> Callable[..., Any]:
 # PyTorch's decompositions preserve values, but not always derivatives. These are the ones that preserve both.
 _DECOMPOSED = """
     addmv addr baddbmm mv dot vdot linalg_cross trace stack roll rot90 repeat tril triu eye eye.m diag_embed
-    pixel_shuffle pixel_unshuffle soft_margin_loss im2col
+    pixel_shuffle pixel_unshuffle soft_margin_loss im2col channel_shuffle block_diag mvlgamma
 """
 DECOMPOSITIONS = {op: decomposition_table[op] for op, pure in _operators(_DECOMPOSED) if op is pure}
 
@@ -102,3 +103,24 @@ def with_flat_slope(x: Tensor) -> Any:
     That is so in PyTorch for ReLU and other piecewise linear operators, and callers count on it.
     """
     return x * x**0 if x.requires_grad else x
+
+
+def with_value(x: Any, value: Any) -> Any:
+    """A tensor that has the derivatives of `x`, but equals `value`."""
+    return wrap(with_data(read(x), read(full(value, type_of(x))).data))
+
+
+def along_an_axis(lowering: Callable[..., Any]) -> Callable[..., Any]:
+    """Extends a lowering that works along an axis to operands of rank 0, which ATen treats as vectors of length 1."""
+
+    def extended(out: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if x.ndim > 1 or (x.ndim and all(y.ndim for y in args if isinstance(y, Tensor))):
+            return lowering(out, x, *args, **kwargs)
+        types = out if isinstance(out, list) else [out]
+        vectors = [Type(type.dtype, type.shape or (1,)) for type in types]
+        operands = [np.atleast_1d(y) if isinstance(y, Tensor) else y for y in (x, *args)]
+        if isinstance(out, list):
+            return [y.reshape(type.shape) for y, type in zip(lowering(vectors, *operands, **kwargs), types)]
+        return lowering(vectors[0], *operands, **kwargs).reshape(out.shape)
+
+    return extended
