@@ -35,6 +35,8 @@ from stagejit.ir.sizes import estimate
 
 # Saved arrays smaller than this in all aren't worth releasing after the backward pass. They are freed with the node.
 _WORTH_RELEASING_BYTES = 4096
+_MOST_SLOW_STEPS = 64  # each batch size has a step of its own, so their cache is bounded
+_STEP_PARAMETERS = "state, saved, direct, contributions"
 
 
 class _PassKind(NamedTuple):
@@ -43,6 +45,13 @@ class _PassKind(NamedTuple):
     is_recorded: bool
     direct: tuple[bool | None, ...]  # for each output tensor: None without a cotangent, or whether that requires grad
     contributed: tuple[TermKinds, ...]  # for each contribution to the cotangents of the hidden outputs
+
+
+class _Batch(NamedTuple):
+    """What selects the batched copy of a stage, for a pass whose cotangents have a leading batch axis."""
+
+    size: int
+    symbolic_sizes: tuple[int, ...]  # the values of those of the stage itself
 
 
 class _Operand(NamedTuple):
@@ -63,6 +72,7 @@ class Backward:
         self._has_edge = [self._stage.requires_grad[slot] for slot in convention.tensor_inputs]
         self._has_edge += [True] * convention.producer_count
         self._steps: dict[Any, Callable[..., Any]] = {}
+        self._slow_steps: dict[Any, Callable[..., Any]] = {}
 
     def function(self) -> Callable[..., Any]:
         convention = self._convention
@@ -130,10 +140,16 @@ class Backward:
         convention, count = self._convention, len(self._stage.graph.inputs)
         terms = [(slot - count, x) for slot, x in zip(convention.tensor_outputs, direct)] + terms_of(contributions)
 
-        def with_plain(cotangents: Sequence[Any]) -> Any:
+        def with_plain(cotangents: Sequence[Any], batch_size: int | None) -> Any:
             plain = contribution_of([(output, x) for (output, _), x in zip(terms, cotangents) if x is not None])
             kind = _PassKind(torch.is_grad_enabled(), (), (plain[0],))
-            return self._step(kind, needed, hands_on=False)(state, saved, (), [plain])
+            batch = None if batch_size is None else _Batch(batch_size, state[0])
+            found = self._slow_step(kind, needed, batch)(state, saved, (), [plain])
+            if batch is None:
+                return found
+            # A gradient that doesn't depend on the cotangents, such as a zero, comes without the batch axis.
+            pairs = zip(found, self._stage.graph.inputs)
+            return [x if x is None or x.ndim > len(y.shape) else x.expand(batch.size, *x.shape) for x, y in pairs]
 
         gradients = pull_back_unusual(with_plain, [as_tensor(term) for _, term in terms])
         for producer in range(convention.producer_count):
@@ -146,24 +162,31 @@ class Backward:
         pairs = [(form.hidden, x) for form, x in zip(self._convention.forms, gradients) if x is not None]
         return [(hidden.output, x) for hidden, x in pairs if hidden and hidden.producer == producer]
 
-    def _step(self, kind: Any, needed: tuple[bool, ...], hands_on: bool = True) -> Callable[..., Any]:
+    def _step(self, kind: Any, needed: tuple[bool, ...]) -> Callable[..., Any]:
         """The step for this kind of pass.
 
-        If it `hands_on` the gradients, it adds those by hidden outputs to their producers' pending cotangents, and
-        returns the rest as the engine expects them. Otherwise it returns a tensor or None for each input of the stage.
+        It adds the gradients by hidden outputs to their producers' pending cotangents, and returns the rest as the
+        engine expects them.
         """
-        key = (kind, needed) if hands_on else (kind, needed, hands_on)
-        if key not in self._steps:
-            source, kind = Source("step", "state, saved, direct, contributions"), _PassKind(*kind)
-            gradients = self._pull_back(kind, needed, partial(self._write_stage, source, kind.is_recorded))
-            if hands_on:
-                returned = self._write_handing_on(source, gradients, kind.is_recorded)
-            else:
-                tensors = self._write_tensors(source, gradients)
-                returned = [tensors[x] for x in gradients]
-            source.line(f"return {listed(returned)}")
-            self._steps[key] = source.build()
-        return self._steps[key]
+        source, kind = Source("step", _STEP_PARAMETERS), _PassKind(*kind)
+        gradients = self._pull_back(kind, needed, partial(self._write_stage, source, kind.is_recorded, "state[0]"))
+        source.line(f"return {listed(self._write_handing_on(source, gradients, kind.is_recorded))}")
+        return self._steps.setdefault((kind, needed), source.build())
+
+    def _slow_step(self, kind: _PassKind, needed: tuple[bool, ...], batch: _Batch | None) -> Callable[..., Any]:
+        """A step that returns a tensor or None for each input of the stage, and hands nothing on."""
+        if step := self._slow_steps.get((kind, needed, batch)):
+            return step
+        if len(self._slow_steps) >= _MOST_SLOW_STEPS:
+            self._slow_steps.clear()
+        source = Source("step", _STEP_PARAMETERS)
+        write = partial(self._write_stage, source, kind.is_recorded, "state[0]")
+        if batch is not None:
+            write = partial(self._write_batched_stage, source, kind.is_recorded, batch)
+        gradients = self._pull_back(kind, needed, write)
+        tensors = self._write_tensors(source, gradients)
+        source.line(f"return {listed([tensors[x] for x in gradients])}")
+        return self._slow_steps.setdefault((kind, needed, batch), source.build())
 
     def _pull_back(
         self, kind: _PassKind, needed: tuple[bool, ...], run: Callable[..., Any]
@@ -203,11 +226,11 @@ class Backward:
         return f"saved[{len(convention.saved_as_tensors) + convention.saved_producers.index(producer)}]"
 
     def _write_stage(
-        self, source: Source, is_recorded: bool, variant: CompiledVariant, inputs: Sequence[_Operand]
+        self, source: Source, is_recorded: bool, sizes: str, variant: CompiledVariant, inputs: Sequence[_Operand]
     ) -> Sequence[_Operand | None]:
         """Writes the call of the next stage, and returns the expressions for its outputs."""
         stage, device_code = variant.compiled.stage, self._convention.device_code
-        source.line("sizes = state[0]")
+        source.line(f"sizes = {sizes}")
         if stage.is_recorded:
             return self._write_recorded_stage(source, variant, inputs)
         names = [source.variable() for _ in stage.graph.outputs]
@@ -217,6 +240,24 @@ class Backward:
         ]
         device_code.call_stage(source, variant.compiled, arrays, names)
         return [_Operand(name, None) for name in names]
+
+    def _write_batched_stage(
+        self, source: Source, is_recorded: bool, batch: _Batch, variant: CompiledVariant, inputs: Sequence[_Operand]
+    ) -> Sequence[_Operand | None]:
+        """`_write_stage`, for cotangents with a leading batch axis. The saved values are the same for every row."""
+        saved = set(map(self._saved_operand, self._stage.saved))
+        requires_grad = tuple(variant.compiled.stage.requires_grad[: len(inputs)])
+        batched = variant.compiled.batched(tuple(x not in saved for x in inputs), requires_grad, *batch)
+
+        def original_outputs(slots: Sequence[Any]) -> list[Any]:
+            return [slots[slot] for slot in batched.compiled.stage.results]
+
+        def give(slots: Sequence[Any]) -> Sequence[Any]:
+            return variant.give([*slots[: len(inputs)], *original_outputs(slots), None])
+
+        sizes = repr((*batch.symbolic_sizes, batch.size) if batched.takes_size else ())
+        twin = CompiledVariant(batched.compiled, variant.take, give)
+        return original_outputs([*inputs, *self._write_stage(source, is_recorded, sizes, twin, inputs)])
 
     def _write_recorded_stage(
         self, source: Source, variant: CompiledVariant, inputs: Sequence[_Operand]
