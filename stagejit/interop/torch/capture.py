@@ -286,8 +286,9 @@ class _Capture(Interpreter):
         node, recorder = each.node, self.recorder
         if not _is_pure(node):
             each.reason = "it is not an ATen operator"
-        # The Python dispatcher would decompose `hardshrink` and `softshrink`, and so lose their derivative formulas.
-        dispatcher = no_python_dispatcher() if each.name.endswith("shrink") else nullcontext()
+        # The Python dispatcher would decompose `hardshrink` and `softshrink`, and so lose their derivative formulas. It
+        # would also turn dropout into an operator that eager code doesn't run on the CPU.
+        dispatcher = no_python_dispatcher() if each.name.endswith(("shrink", "dropout")) else nullcontext()
         with dispatcher, recorder, torch.autograd.graph.saved_tensors_hooks(recorder.note_saved, lambda x: x):
             value = super().run_node(node)
         tensors = [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]

@@ -12,6 +12,7 @@ from itertools import takewhile
 
 import torch
 
+from stagejit.interop.torch.operators import DRAWS
 from stagejit.interop.torch.records import CPU, CapturedNode, Ref, refs_in
 
 
@@ -107,6 +108,7 @@ def _readers_of_views(
         and own.issuperset(each.node.all_input_nodes)
         and all(ref.view_of and ref.storage in private for ref in each.operands)
         and not any(ref in visible for ref in each.results)
+        and not any(call.op in DRAWS for call in each.calls)  # draws must keep their order
     ]
 
 

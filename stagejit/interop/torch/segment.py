@@ -133,6 +133,7 @@ class Segment:
             tensors |= {ref: tensors[ref].transpose(order) for ref, order in orders.items()}
             values = {ref: translation.value_of(tensor) for ref, tensor in tensors.items()}
         if not values:
+            self._draw(translation)
             return
         is_transformed = source.call(torch._C._are_functorch_transforms_active)
         is_dual = in_forward_mode(source)
@@ -151,6 +152,9 @@ class Segment:
         source, context, formulas = self._source, self._context, self._guard(translation)
         sizes = listed([f"n{number}" for number in range(len(translation.symbols))] if translation.has_sizes else [])
         source.line(f"hooks = {source.call(torch._C._autograd._top_saved_tensors_default_hooks, 'True')}")
+        if translation.draws:
+            source.line(f"generator_state = {source.call(torch.get_rng_state)}")
+        self._draw(translation)
         calls, results, device = [], {}, device_of(self._nodes)
         options = context.options if device == CPU else replace(context.options, backend="cupy")
         for members, saves in independent_groups(self._nodes, list(values)):
@@ -171,11 +175,31 @@ class Segment:
                 calls.append(f"{results[ref]} = {named[slot]}{copy * is_taken}")
         # Nothing has been changed yet, so after a failure PyTorch can start over, and report a bad index itself.
         source.line(f"try: {'; '.join(calls)}")
-        self._fall_back(f"except {source.constant(StageError)} as error", source.call(reason_of, "error.__cause__"))
+        source.line(f"except {source.constant(StageError)} as error:")
+        if translation.draws:
+            source.line(f"    {source.call(torch.set_rng_state, 'generator_state')}")
+        source.line(
+            f"    return {source.call(self._run_in_pytorch, 'inputs', source.call(reason_of, 'error.__cause__'))}"
+        )
         return results
 
+    def _draw(self, translation: Translation) -> None:
+        """Writes the random draws. Even one that nothing reads is made, since it advances the generator."""
+        source = self._source
+        for ref, call in translation.draws.items():
+            arguments = [self._blank(x) if isinstance(x, Ref) else self._expression(x) for x in call.args]
+            arguments += [f"{key}={self._expression(x)}" for key, x in call.kwargs.items()]
+            self._names[ref] = source.assign(source.call(call.op, *arguments))
+
+    def _blank(self, like: Ref) -> str:
+        """An expression for an uninitialised tensor. The order in which a draw fills it depends on its strides."""
+        layout = map(self._expression, (like.shape, like.strides))
+        return self._source.call(
+            torch.empty_strided, *layout, f"dtype={self._source.constant(like.dtype)}", "device='cpu'"
+        )
+
     def _fall_back(self, clause: str, reason: str = "'a size is outside the compiled range'") -> None:
-        """Writes an `if` or `except` clause that runs the segment in PyTorch. `reason` is an expression."""
+        """Writes an `if` clause that runs the segment in PyTorch. `reason` is an expression."""
         self._source.line(f"{clause}: return {self._source.call(self._run_in_pytorch, 'inputs', reason)}")
 
     def _guard(self, translation: Translation) -> Formulas:
@@ -185,7 +209,8 @@ class Segment:
         constants = [
             translation.refs[x.operand] for x in translation.inputs if x.operand is not None and not x.requires_grad
         ]
-        flags = [f"{self._names[ref]}.requires_grad" for ref in constants if ref.dtype.is_floating_point]
+        constants = [ref for ref in constants if ref.dtype.is_floating_point and ref not in translation.draws]
+        flags = [f"{self._names[ref]}.requires_grad" for ref in constants]
         if flags and self._nodes[0].grad_enabled:  # a write to an input that shares its memory can cause this
             self._fall_back(f"if {' or '.join(flags)}", "'an input has come to require grad'")
         for number, symbol in enumerate(translation.symbols):

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,8 +22,8 @@ from stagejit.eager.interception import intercepting
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, shape_of, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
-from stagejit.interop.torch.operators import DTYPES, LOWERINGS, VIEWS
-from stagejit.interop.torch.records import SYMBOLIC, Call, CapturedNode, Ref, example_size, refs_in
+from stagejit.interop.torch.operators import DRAWS, DTYPES, LOWERINGS, VIEWS
+from stagejit.interop.torch.records import CPU, SYMBOLIC, Call, CapturedNode, Ref, example_size, refs_in
 from stagejit.ir.graph import Value
 from stagejit.ir.sizes import symbol, symbols_in
 from stagejit.ir.types import Type
@@ -56,6 +57,7 @@ class Translation(Tracer):
         self.refs: list[Ref] = []  # the operands, in order
         self.tensors: dict[Ref, Tensor] = {}
         self.initial: dict[Ref, Value] = {}  # each operand's value before any write
+        self.draws: dict[Ref, Call] = {}  # the operands that PyTorch's generator makes, in order
 
     def concrete(self, data: Any) -> NoReturn:
         raise LeftToPyTorchError("it needs the values of a tensor")
@@ -143,10 +145,23 @@ class Translation(Tracer):
                 self._add_operand(ref, requires_grad and each.grad_enabled)
         for call in each.calls:
             with GradMode(call.grad_enabled or not each.grad_enabled):
-                self._apply(call)
+                (self._draw if call.op in DRAWS else self._apply)(call)
         for ref, requires_grad in each.results.items():
             if each.grad_enabled and ref in self.tensors and (read(self.tensors[ref]).edge is None) == requires_grad:
                 raise LeftToPyTorchError("PyTorch tracks its gradient differently")
+
+    def _draw(self, call: Call) -> None:
+        """Makes the random numbers an operand of the stage."""
+        is_tracked = call.is_inplace and self.tensors[call.args[0]].requires_grad
+        if is_tracked or call.result.device != CPU or call.kwargs.get("generator") is not None:
+            raise LeftToPyTorchError(f"this use of {call.op} is not supported")
+        drawn = replace(call.result, view_of=None)
+        self._add_operand(drawn, False)
+        self.draws[drawn] = call
+        if call.is_inplace:
+            write(self.tensors[call.args[0]], read(self.tensors[drawn]))
+        else:
+            self.tensors[call.result] = wrap(read(self.tensors[drawn]))
 
     def _apply(self, call: Call) -> None:
         if call.op in VIEWS and call.args[0] not in self.tensors:

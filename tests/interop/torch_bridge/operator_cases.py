@@ -25,7 +25,7 @@ UNARY = """
     F.gelu(x, approximate="tanh"); F.silu(x); F.mish(x); F.logsigmoid(x); F.hardshrink(x); F.softshrink(x)
     F.softsign(x); F.tanhshrink(x); x * x.detach(); x.clone().relu_()
     (x + 0.125).clamp(-9, 9).sinc(); x.logit(1e-3); (x.abs() + 0.5).polygamma(2); torch.special.entr(x.abs()); x.angle()
-    x.round(decimals=1); (x.abs() + 1).mvlgamma(2)
+    x.round(decimals=1)
     x.isnan(), x.isinf(), x.isfinite(), x.signbit(), (x > 0).logical_not(), x.int(), x.float(), x.bool()
 """
 BINARY = """
@@ -80,7 +80,7 @@ MOVEMENTS = """
     x.masked_fill(MASK, y.sum()); x.clone().copy_(y[0]); x.clone().fill_(2); x.clone().fill_(y.sum()); x.clone().zero_()
     x.unfold(1, 2, 1).sin(); x.view(12).unfold(0, 4, 6).sin(); x.take(-ROWS); x.put(INDEX, y[0], accumulate=True)
     x.masked_scatter(MASK, y); x.narrow_copy(1, -3, 2); torch.block_diag(x, y); F.channel_shuffle(x[..., None], 2)
-    x[:, :3].addbmm(x.view(2, 3, 2), y.view(2, 2, 3)); x * torch.tensor([1.0, 2, 3, 4])
+    x[:, :3].addbmm(x.view(2, 3, 2), y.view(2, 2, 3)); (x.abs() + 1).mvlgamma(2); x * torch.tensor([1.0, 2, 3, 4])
     x + torch.zeros(4) + torch.ones(4) + torch.full((4,), 2) + torch.arange(4) + torch.arange(1, 5) + torch.eye(3, 4)
     x + torch.arange(0, 2, 0.5, dtype=x.dtype) + torch.linspace(0, 1, 4, dtype=x.dtype) + torch.eye(4)[0]
     torch.zeros_like(x), torch.ones_like(x), torch.full_like(x, 2), x.new_zeros(2), x.new_ones(2), x.new_full((2,), 3)

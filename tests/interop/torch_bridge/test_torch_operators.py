@@ -11,13 +11,13 @@ from bridge_harness import assert_matches, leaf, native, tower
 from operator_cases import GROUPS, NAMES, cases
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stagejit.interop.torch.operators import DECOMPOSITIONS, LOWERINGS
+from stagejit.interop.torch.operators import DECOMPOSITIONS, DRAWS, LOWERINGS
 
 
 def test_the_docs_list_every_operator():
     page = (Path(__file__).parents[3] / "docs" / "torch.md").read_text()
     listed = set(re.findall(r"`(\w+)`", page.partition("## Operators")[2].partition("\n## ")[0].partition("| ---")[2]))
-    names = {op.__name__.partition(".")[0] for op in [*LOWERINGS, *DECOMPOSITIONS]}
+    names = {op.__name__.partition(".")[0] for op in [*LOWERINGS, *DECOMPOSITIONS, *DRAWS]}
     names = {name.removeprefix("_foreach_").removesuffix("_") for name in names}
     derived = {name for name in names if name.endswith(("_copy", "_backward")) and name.rpartition("_")[0] in names}
     assert listed - derived == names - derived

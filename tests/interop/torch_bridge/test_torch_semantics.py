@@ -101,7 +101,7 @@ def test_unsupported_parts_run_in_pytorch_between_compiled_ones():
         y = torch.special.i0e(x.sin()) + torch.special.i0e(x.cos())
         return F.dropout(torch.fft.fft(y).abs().tanh(), 0.5).exp()
 
-    agree(fn, leaf(6), order=3, left=["i0e", "fft", "abs", "dropout"], **QUICK)
+    agree(fn, leaf(6), order=3, left=["i0e", "fft", "abs"], **QUICK)
 
 
 def test_half_precision_and_autocast():

@@ -2,9 +2,9 @@
 
 from importlib import import_module
 
-from stagejit.interop.torch.operators.table import DECOMPOSITIONS, DTYPES, LOWERINGS, VIEWS
+from stagejit.interop.torch.operators.table import DECOMPOSITIONS, DRAWS, DTYPES, LOWERINGS, VIEWS
 
-__all__ = ["DECOMPOSITIONS", "DTYPES", "LOWERINGS", "VIEWS"]
+__all__ = ["DECOMPOSITIONS", "DRAWS", "DTYPES", "LOWERINGS", "VIEWS"]
 
 # Importing a module registers its lowerings. The last two build on those of the others.
 _MODULES = """

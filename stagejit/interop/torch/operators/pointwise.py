@@ -45,8 +45,8 @@ def scaled(x: Any, factor: Any) -> Any:
 
 
 def _copysign(x: Any, y: Any) -> Any:
-    size = abs(with_flat_slope(x))
-    return np.where(True, np.where(np.signbit(y), -size, size), y)  # `y` gets a gradient of zero
+    size = abs(with_flat_slope(x)) * y**0  # as in PyTorch, the derivatives by `y` are zero, not absent
+    return np.where(np.signbit(y), -size, size)
 
 
 _UNARY: dict[str, Callable[..., Any]] = {

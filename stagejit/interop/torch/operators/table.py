@@ -71,6 +71,13 @@ _DECOMPOSED = """
 """
 DECOMPOSITIONS = {op: decomposition_table[op] for op, pure in _operators(_DECOMPOSED) if op is pure}
 
+# These take random numbers from PyTorch's generator, and read no more of a tensor than its layout. PyTorch makes such a
+# draw just before the stage that reads it, so a seed gives the same numbers as in eager code.
+_DRAWS = """
+    bernoulli_.float uniform_ normal_ exponential_ rand randn randint randint.low rand_like randn_like randint_like
+"""
+DRAWS = {op for op, pure in _operators(_DRAWS) if op is pure}
+
 
 def require(holds: Any, what: str) -> None:
     if not holds:
