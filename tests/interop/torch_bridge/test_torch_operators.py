@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from bridge_harness import assert_matches, leaf, native, tower
+from bridge_harness import agree, assert_matches, leaf, native, tower
 from operator_cases import GROUPS, NAMES, cases
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -117,3 +117,11 @@ def test_binary_cross_entropy_keeps_its_limits_and_its_error():
     torch.testing.assert_close(actual, tower(F.binary_cross_entropy(p, target, reduction="none"), [p], 1))
     with pytest.raises(RuntimeError, match="between 0 and 1"):
         loss((p.detach() + 0.5).requires_grad_(), target)
+
+
+def test_only_a_large_convolution_is_left_to_pytorch():
+    def critic(x, first, second):
+        return F.conv2d(F.conv2d(x, first, padding=1).tanh(), second, padding=1).tanh()
+
+    # The layers' patches have 9 and 72 elements, and there are 4096 of each.
+    agree(critic, leaf(4, 1, 32, 32), leaf(8, 1, 3, 3), leaf(2, 8, 3, 3), left=["faster"], options={"backend": "numpy"})

@@ -6,12 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.dynamic import for_user
+from stagejit.eager.dynamic import current, for_user
 from stagejit.eager.tensor import shape_of
+from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.operators.reductions import first_extremum, product
 from stagejit.interop.torch.operators.table import cast, full, lowers, positions, require, with_flat_slope
 from stagejit.ir.types import Type
 from stagejit.nn.patches import WindowAxis, patches
+
+# We write every patch to memory, and PyTorch's kernels don't. A gradient penalty through one layer, timed at 32 sizes,
+# ran 1.04 to 2.8 times as fast with PyTorch's convolution beyond both of these limits. Within either, ours mostly won.
+# The patches of a transposed convolution are largely zeros, so even short ones lose.
+_LONGEST_PATCH = 64
+_MOST_PATCH_ELEMENTS = 200_000
 
 
 def _geometry(sizes: Sequence[Any], kernel: Any, stride: Any, padding: Any, dilation: Any) -> list[WindowAxis]:
@@ -42,6 +49,9 @@ def _convolution(
     out: Type, x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, *rest: Any
 ) -> Any:
     (batch, channels, *sizes), groups, kernel = out.shape, int(rest[-1]), shape_of(weight)[2:]
+    patch_length, patch_count = current((shape_of(x)[1] * math.prod(kernel), batch * math.prod(sizes)))
+    if patch_length * patch_count > _MOST_PATCH_ELEMENTS and (transposed or patch_length > _LONGEST_PATCH):
+        raise LeftToPyTorchError("PyTorch's own convolution is faster at this size")
     axes = _geometry(sizes, kernel, stride, padding, dilation)
     if transposed:  # a convolution of the spread-out input with the mirrored kernel
         borders = [(a.kernel - 1) * a.dilation - a.before for a in axes]
