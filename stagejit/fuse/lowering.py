@@ -29,10 +29,7 @@ class _Lowerer(GraphBuilder):
         return super().emit(primitive, operands, attrs)
 
     def copy(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-        if node.primitive.lowering:
-            return super().copy(node, operands)
-        self.nodes.append(node._replace(operands=tuple(operands)))  # keeping its results saves inferring their types
-        return node.outputs
+        return super().copy(node, operands) if node.primitive.lowering else self.keep(node, operands)
 
 
 def apply_lowerings(graph: Graph) -> Graph:

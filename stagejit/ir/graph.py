@@ -134,6 +134,11 @@ class GraphBuilder:
         self.origin = node.origin
         return node.primitive.results(self.emit(node.primitive, tuple(operands), node.attrs))
 
+    def keep(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        """Like `copy`, but quicker, since the node keeps its results. So a graph can take each node only once."""
+        self.nodes.append(node._replace(operands=tuple(operands)))
+        return node.outputs
+
     def inline(self, graph: Graph, inputs: Iterable[Value], step: Step | None = None) -> list[Value]:
         """Applies `graph` to values of this builder, and gives its outputs.
 

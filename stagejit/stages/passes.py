@@ -51,7 +51,9 @@ def inline_calls(graph: Graph) -> Graph:
 
     def step(node: Node, operands: list[Value]) -> Sequence[Value]:
         inlined = node.primitive.inlined
-        return builder.inline(inlined(**node.attrs), operands, step) if inlined else builder.copy(node, operands)
+        return (
+            builder.inline(inline_calls(inlined(**node.attrs)), operands) if inlined else builder.keep(node, operands)
+        )
 
     return builder.finish(builder.inline(graph, graph.inputs, step))
 

@@ -74,8 +74,7 @@ def _with_gradient_nodes(graph: Graph, kept: set[Value]) -> tuple[Graph, dict[Va
             node, operands = node._replace(primitive=gradient), operands[len(node.outputs) :]
         elif node.primitive.inlined:
             return builder.inline(node.primitive.inlined(**node.attrs), operands)
-        builder.nodes.append(node._replace(operands=tuple(operands)))  # keeping its results saves inferring their types
-        return node.outputs
+        return builder.keep(node, operands)
 
     return remove_dead_code(builder.finish(builder.inline(graph, graph.inputs, step))), traced
 
