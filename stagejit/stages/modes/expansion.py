@@ -1,10 +1,11 @@
 """Turns the nodes that stand for derivatives into ordinary ones: forward sweeps, or reverse passes over those."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stagejit.ir.graph import Graph, Node, Value
-from stagejit.ir.primitive import Attrs, Primitive
+from stagejit.ir.primitive import Attrs, Family, Primitive
 from stagejit.ops.arithmetic import copy
 from stagejit.ops.batching import Batch, axis_moved, inline_batched
 from stagejit.ops.shaping import filled
@@ -68,6 +69,23 @@ def plan(graph: Graph) -> tuple[SweepPlan, dict[int, Operator], dict[Value, int]
     return plan_sweeps(set(operators.values())), operators, numbers
 
 
+def _layer_by_layer(graph: Graph) -> Graph:
+    """Orders the nodes by how many matrix products lead to them.
+
+    Sweeps are built one after another, with a product between each one's loops. In this order, the loops of all
+    sweeps through one layer come together, and so they fuse and read the layer's slopes once.
+    """
+    if any(node.primitive.runs_in_python for node in graph.nodes):  # whose side effects must keep their order
+        return graph
+    depths: dict[Value, int] = {}
+    places = {}
+    for node in graph.nodes:
+        depth, is_product = max(depths.get(x, 0) for x in node.operands), node.family is Family.CONTRACTION
+        depths.update(dict.fromkeys(node.outputs, depth + is_product))
+        places[node.output] = depth, is_product
+    return replace(graph, nodes=tuple(sorted(graph.nodes, key=lambda node: places[node.output])))
+
+
 def expand(graph: Graph, targets: dict[Value, int], results: Collection[int], budget: Budget) -> Graph:
     """`graph` without `differential` and `gradient` nodes."""
     builder = _BudgetedBuilder(graph, budget)
@@ -85,4 +103,4 @@ def expand(graph: Graph, targets: dict[Value, int], results: Collection[int], bu
             return [builder.append(copy, (x,), {}) for x in gradients] if is_pinned else gradients
         return builder.copy_node(node, operands, is_pinned)
 
-    return remove_dead_code(builder.finish(builder.rebuild(graph, targets, results, step)))
+    return _layer_by_layer(remove_dead_code(builder.finish(builder.rebuild(graph, targets, results, step))))
