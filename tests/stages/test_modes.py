@@ -277,3 +277,21 @@ def test_sums_collapse_only_where_that_saves_sweeps():
     assert sweeps_for("t xx xxxx") == 3 + 1
     assert sweeps_for("xx yy", "xx") == 2 + 2
     assert sweeps_for("xx yy", "yy zz", "xx zz") == 3 + 3
+
+
+@backends
+def test_a_written_out_sigmoid_keeps_finite_derivatives_far_into_its_tails(backend):
+    def step(points, w):
+        x, w = (each.detach().requires_grad_() for each in (points, w))
+        curvature = sum(second_derivatives((1 / (1 + np.exp(-(x @ w)))).sum(1), x))
+        return curvature.detach(), sj.grad(curvature.sum(), [w])[0]
+
+    w = np.linspace(0.5, 1, 3 * WIDTH).reshape(3, WIDTH)
+    x = np.linspace(-25, 25, ROWS)[:, None] + normal(ROWS, 3) / 4  # the square of exp(75) is too large for float32
+    s, lengths = 1 / (1 + np.exp(-(x @ w))), (w * w).sum(0)
+    second, third = s * (1 - s) * (1 - 2 * s), s * (1 - s) * (1 - 6 * s + 6 * s * s)
+    compiled = on_hits(step, backend)
+    curvature, by_w = compiled(sj.tensor(x.astype(np.float32)), sj.tensor(w.astype(np.float32)))
+    assert modes_of(compiled.compiled)[0].startswith("forward")
+    np.testing.assert_allclose(curvature.numpy(), second @ lengths, atol=1e-4)
+    np.testing.assert_allclose(by_w.numpy(), x.T @ third * lengths + 2 * w * second.sum(0), atol=1e-3)

@@ -176,6 +176,8 @@ class TaylorSweeps:
             pass
         elif not is_elementwise:
             terms.append((yield from self._by_product_rule(node, higher)))
+        elif primitive.inverts:
+            terms.append((yield from self._by_quotient_rule(node, higher)))
         elif len(active) == 1 and not self._is_local:
             terms += yield from self._by_higher_slopes(node, active[0], higher)
         else:
@@ -193,6 +195,22 @@ class TaylorSweeps:
                     product = self._builder(node.primitive, x, y)
                     _add(total, self._scaled({(product,): ways}, term, node.output, first[0]))
         return self._computed(total)
+
+    def _by_quotient_rule(self, node: Node, operator: Operator) -> Steps:
+        """Leibniz's rule for `divisor * quotient = dividend`, solved for the quotient's highest derivative.
+
+        Each term is about as large as the dividend. Faà di Bruno's formula would take powers of the divisor's
+        derivatives, which overflow in the tails of `1 / (1 + exp(x))` long before the tape does.
+        """
+        total: Polynomial = {}
+        divisor = node.operands[1]
+        for term in operator:
+            for first, second, ways in splits(term.partial)[1:-1]:
+                x, y = (yield divisor, _partial(first)), (yield node.output, _partial(second))
+                if x is not None and y is not None:
+                    _add(total, self._scaled(self._times({(x,): -ways}, y), term, node.output, first[0]))
+        found = self._computed(total)
+        return found and self._builder(node.primitive, found, divisor)
 
     def _by_varying_slopes(self, node: Node, active: Sequence[int], operator: Operator) -> Steps:
         """One direction gives each slope times an operand's tangent, and Leibniz's rule takes the others of that."""
