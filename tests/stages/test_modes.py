@@ -295,3 +295,15 @@ def test_a_written_out_sigmoid_keeps_finite_derivatives_far_into_its_tails(backe
     assert modes_of(compiled.compiled)[0].startswith("forward")
     np.testing.assert_allclose(curvature.numpy(), second @ lengths, atol=1e-4)
     np.testing.assert_allclose(by_w.numpy(), x.T @ third * lengths + 2 * w * second.sum(0), atol=1e-3)
+
+
+@pytest.mark.parametrize(("before", "after"), [(1e30, 1e-25), (1e-30, 1e25)])
+def test_constants_whose_product_does_not_fit_the_dtype_still_scale_a_derivative(before, after):
+    def fn(params, x):
+        return (laplacian_by_tape(params, x, lambda *given: network(*given) * before) * after * after).detach()
+
+    compiled, x = on_hits(fn, "numpy"), normal(ROWS, 3)
+    found = compiled([p.astype(np.float32) for p in weights()], sj.tensor(x.astype(np.float32)))
+    assert modes_of(compiled.compiled)[0].startswith("forward")
+    unscaled = found.numpy().astype(float) / (before * after * after)
+    np.testing.assert_allclose(unscaled, exact_second_derivatives(weights(), x).sum(1), atol=1e-4)

@@ -170,7 +170,7 @@ class ColumnAlgebra:
                 common = Atom(atom.value, (), atom.weight if atom.is_stopped else None, atom.is_stopped)
                 groups[common].append((atom._replace(weight=None) if atom.is_stopped else atom, coefficient))
             else:
-                parts.append(builder(mul, self._finished(atom, atom.value), coefficient))
+                parts.append(builder.scaled(self._finished(atom, atom.value), coefficient))
         for common, atoms in groups.items():
             weights = list(dict.fromkeys([None, *(atom.weight for atom, _ in atoms)]))
             if operator := operator_of(Term(x.partial, weights.index(x.weight), number) for x, number in atoms):

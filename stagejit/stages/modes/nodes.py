@@ -1,5 +1,6 @@
 """The nodes that stand for derivatives until a mode has been chosen, and the builder that the passes share."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -8,6 +9,7 @@ import numpy as np
 from stagejit.ir.graph import Graph, Node, Value
 from stagejit.ir.primitive import Attrs, Family, Primitive
 from stagejit.ir.types import TAPE, Type
+from stagejit.ops.arithmetic import mul
 from stagejit.ops.shaping import broadcast
 from stagejit.stages.modes.operators import Direction
 from stagejit.stages.passes import Simplifier
@@ -135,6 +137,14 @@ class TargetBuilder(Simplifier):
         row = np.zeros(target.shape[direction.row_axes :], target.dtype)
         row.flat[direction.column] = 1
         return self(broadcast, row, shape=target.shape)
+
+    def scaled(self, x: Value, coefficient: float) -> Value:
+        """`x` times a number that may be a product of the program's constants, and so lie outside the dtype's range."""
+        size, limits = abs(coefficient), np.finfo(x.dtype)
+        if 0 < size < float(limits.tiny) or float(limits.max) < size < math.inf:
+            root = math.sqrt(size)
+            return self.scaled(self.scaled(x, root), coefficient / root)
+        return self(mul, x, coefficient)
 
     def node_of(self, value: Value) -> Node | None:
         return self.nodes[self.positions[value]] if value in self.positions else None

@@ -115,9 +115,9 @@ class TaylorSweeps:
         for coefficient, terms in sorted(by_coefficient.items(), key=lambda item: item[0] < 0):
             term = reduce(partial(builder, add), terms)
             if total is None:
-                total = builder(mul, term, coefficient)
+                total = builder.scaled(term, coefficient)
             else:
-                total = builder(add if coefficient > 0 else sub, total, builder(mul, term, abs(coefficient)))
+                total = builder(add if coefficient > 0 else sub, total, builder.scaled(term, abs(coefficient)))
         return total
 
     # One derivative of one value
