@@ -3,6 +3,7 @@
 import io
 import math
 import re
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -307,3 +308,28 @@ def test_constants_whose_product_does_not_fit_the_dtype_still_scale_a_derivative
     assert modes_of(compiled.compiled)[0].startswith("forward")
     unscaled = found.numpy().astype(float) / (before * after * after)
     np.testing.assert_allclose(unscaled, exact_second_derivatives(weights(), x).sum(1), atol=1e-4)
+
+
+def test_chunks_of_rows_run_one_after_another_so_that_they_bound_the_memory():
+    def fn(params, x):
+        return sj.func.vmap(sj.func.laplacian(lambda point: network(params, point)), chunk_size=120)(x)
+
+    compiled, x = on_hits(fn, "numpy"), sj.tensor(normal(ROWS, 3))
+    assert_close(compiled(weights(), x), exact_second_derivatives(weights(), x).sum(1))
+    assert all(mode.startswith("forward") for mode in modes_of(compiled.compiled))
+    rows = re.findall(rf"\[(120|80), {WIDTH}\] = matmul", str(compiled.compiled.graph_for(weights(), x)))
+    assert [size for size, _ in groupby(rows)] == ["120", "80"]
+
+
+def test_chunks_of_a_jacobian_run_one_after_another_beside_forward_sweeps():
+    def fn(params, x):
+        def residuals(first):
+            return laplacian_by_tape([first, *params[1:]], x).reshape(20, -1).sum(1)
+
+        return sj.func.jacobian(residuals, chunk_size=13)(params[0])
+
+    compiled, x = on_hits(fn, "numpy"), sj.tensor(normal(ROWS, 3))
+    assert_close(compiled(weights(), x), fn(weights(), x))
+    assert modes_of(compiled.compiled)[0].startswith("forward")
+    passes = re.findall(rf"\[(13|7), {ROWS}, {WIDTH}\] = ", str(compiled.compiled.graph_for(weights(), x)))
+    assert [size for size, _ in groupby(passes)] == ["13", "7"]

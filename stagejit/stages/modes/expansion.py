@@ -1,6 +1,7 @@
 """Turns the nodes that stand for derivatives into ordinary ones: forward sweeps, or reverse passes over those."""
 
-from collections.abc import Collection, Sequence
+from bisect import bisect
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -69,20 +70,40 @@ def plan(graph: Graph) -> tuple[SweepPlan, dict[int, Operator], dict[Value, int]
     return plan_sweeps(set(operators.values())), operators, numbers
 
 
-def _layer_by_layer(graph: Graph) -> Graph:
+def _chunks(graph: Graph, swept: dict[Value, int]) -> dict[Value, int]:
+    """For each node's first result, the highest number of a `swept` target that leads to it.
+
+    A node that no such target leads to goes with its earliest user.
+    """
+    reached = dict(swept)
+    for node in graph.nodes:
+        if numbers := [reached[x] for x in (*node.operands, *node.outputs) if x in reached]:
+            reached.update(dict.fromkeys(node.outputs, max(numbers)))
+    last, needed_in, chunks = max(swept.values(), default=0), dict[Value, int](), {}
+    for node in reversed(graph.nodes):
+        chunk = chunks[node.output] = reached.get(node.output, min(needed_in.get(x, last) for x in node.outputs))
+        for x in node.operands:
+            needed_in[x] = min(chunk, needed_in.get(x, last))
+    return chunks
+
+
+def _layer_by_layer(graph: Graph, swept: dict[Value, int], reverse_pass_of: Callable[[Value], int]) -> Graph:
     """Orders the nodes by how many matrix products lead to them.
 
     Sweeps are built one after another, with a product between each one's loops. In this order, the loops of all
     sweeps through one layer come together, and so they fuse and read the layer's slopes once.
+
+    A program that works in chunks does so to bound its memory. So the work on one target comes before that on the
+    next, and the reverse passes stay in order too.
     """
     if any(node.primitive.runs_in_python for node in graph.nodes):  # whose side effects must keep their order
         return graph
     depths: dict[Value, int] = {}
-    places = {}
+    chunks, places = _chunks(graph, swept), {}
     for node in graph.nodes:
         depth, is_product = max(depths.get(x, 0) for x in node.operands), node.family is Family.CONTRACTION
         depths.update(dict.fromkeys(node.outputs, depth + is_product))
-        places[node.output] = depth, is_product
+        places[node.output] = chunks[node.output], reverse_pass_of(node.output), depth, is_product
     return replace(graph, nodes=tuple(sorted(graph.nodes, key=lambda node: places[node.output])))
 
 
@@ -91,6 +112,7 @@ def expand(graph: Graph, targets: dict[Value, int], results: Collection[int], bu
     builder = _BudgetedBuilder(graph, budget)
     planned, operators, numbers = plan(graph)
     sweeps = TaylorSweeps(builder, planned.separate)
+    pass_ends: list[int] = []  # the position after each reverse pass
 
     def step(node: Node, operands: list[Value], is_pinned: bool) -> Sequence[Value]:
         if node.primitive is differential:
@@ -100,7 +122,12 @@ def expand(graph: Graph, targets: dict[Value, int], results: Collection[int], bu
             return [sweeps.named(found, operands[0], operator)]
         if node.primitive is gradient:
             gradients = _reverse_pass(builder, BackwardPass.of(operands, **node.attrs))
+            pass_ends.append(len(builder.nodes))
             return [builder.append(copy, (x,), {}) for x in gradients] if is_pinned else gradients
         return builder.copy_node(node, operands, is_pinned)
 
-    return _layer_by_layer(remove_dead_code(builder.finish(builder.rebuild(graph, targets, results, step))))
+    expanded = remove_dead_code(builder.finish(builder.rebuild(graph, targets, results, step)))
+    directions = {each for operator in operators.values() for term in operator for each in term.partial}
+    swept = {builder.targets[each.target]: each.target for each in directions}
+    boundaries = pass_ends[:-1]  # what follows the last pass may fuse with it
+    return _layer_by_layer(expanded, swept, lambda x: bisect(boundaries, builder.positions[x]))
