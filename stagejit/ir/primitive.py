@@ -145,6 +145,7 @@ class Primitive:
     is_identity: its result is its one operand, with the same derivatives.
     stops_gradient: its result is its one operand, with no derivatives.
     has_poles: its slope is infinite at some finite operands, as that of a square root is at 0.
+    is_unbounded: its result grows without bound when its operand does, unlike that of `tanh` or a comparison.
     selects: each element of its result is one of its operands' elements, so the others get no gradient.
     differs_forward: at some points its higher derivatives differ between forward and reverse mode.
     is_linear: it is linear in all its floating-point operands together, as a sum or a movement is.
@@ -176,6 +177,7 @@ class Primitive:
     is_identity: bool = False
     stops_gradient: bool = False
     has_poles: bool = False
+    is_unbounded: bool = False
     selects: bool = False
     differs_forward: bool = False
     is_linear: bool = False

@@ -140,7 +140,7 @@ def _sign_body(b: BodyBuilder, x: Scalar) -> Scalar:
 
 
 sign = elementwise("sign", np.sign, flat, body=_sign_body, cost=4)
-abs_ = elementwise("abs", np.absolute, lambda g, _out, x: g * sign(x))
+abs_ = elementwise("abs", np.absolute, lambda g, _out, x: g * sign(x), is_unbounded=True)
 
 
 def _share(g: Any, loses: Any, x: Any, y: Any) -> Any:
@@ -195,6 +195,7 @@ integer_power: Primitive = elementwise(
         by_squaring(lambda p, q: b("mul", p, q), x, exponent) if exponent else b.literal(1, x.dtype)
     ),
     tangent=_integer_power_tangent,
+    is_unbounded=True,
     cost=2,
     examples=tuple(Example(((3, 5),), {"exponent": exponent}) for exponent in (0, 1, 2, 5)),
 )

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from stagejit.errors import DerivativeOrderError, GradientError
 from stagejit.ir.graph import Node, Value
+from stagejit.ir.primitive import Family
 from stagejit.ir.types import BOOL, Type
-from stagejit.ops.calls import custom_gradient
 from stagejit.ops.masking import Mask, Role, role_of
 from stagejit.ops.tangent_masks import Tangent
 from stagejit.stages.activity import backward_path, downstream
@@ -81,7 +81,7 @@ def forward_variant(stage: Stage, request: ForwardRequest) -> Variant | None:
             f"{number} time(s). Pass nderivs={number}, or nderivs=None for any order."
         )
     for node in path:
-        if node.primitive is custom_gradient:
+        if node.family is Family.CALL and not node.primitive.runs_in_python:  # a traced custom backward
             _refuse_detached_cotangents(node, active)
     is_differentiated = request.order > 1 or request.recorded is not None
     if is_differentiated and number != nderivs and any(role_of(node.primitive) is Role.READS for node in path):

@@ -16,7 +16,7 @@ from stagejit.ir.graph import Graph, Node, Value
 from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Shape, Type
-from stagejit.ops.arithmetic import abs_, add, integer_power, mul, stop_gradient
+from stagejit.ops.arithmetic import add, mul, stop_gradient
 from stagejit.ops.movement import concatenate, permuted, sliced
 from stagejit.ops.shaping import broadcast, constant_of, filled, reshaped
 from stagejit.stages.modes.nodes import TargetBuilder, differential, gradient
@@ -110,7 +110,7 @@ def guarded_values(graph: Graph, results: Collection[int]) -> set[Value]:
             continue
         elif not bounded.isdisjoint(node.outputs):
             bounded.update(node.operands)
-        elif not (primitive.is_linear or primitive.stops_gradient or primitive is integer_power or primitive is abs_):
+        elif not (primitive.is_linear or primitive.stops_gradient or primitive.is_unbounded):
             bounded.update(x for at, x in enumerate(node.operands) if at not in primitive.linear_in)
     return masked | bounded
 
