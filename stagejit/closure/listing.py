@@ -33,7 +33,7 @@ def _body(printer: Printer, graph: Graph, fused: bool) -> Iterator[str]:
             count += 1
 
 
-def _stage_lines(
+def stage_lines(
     printer: Printer, stage: Stage, captured: dict[int, str], lowered: bool
 ) -> tuple[list[str], Sequence[Value]]:
     """The lines of one stage, and the inputs and outputs of the graph that they print.
@@ -62,7 +62,7 @@ def stage_listing(replay: Replay, lowered: bool) -> Listing:
         if each.operand is None or each.operand >= replay.traced.argument_count
     }
     for stage, variant in replay.compiled.stage.full_stages():
-        own, slots = _stage_lines(printer, stage, captured, lowered)
+        own, slots = stage_lines(printer, stage, captured, lowered)
         lines += own
         saved, takes = [slots[slot] for slot in stage.saved], variant.takes if variant else ()
         captured = {i: f" from {printer.name(saved[at])}" for i, at in enumerate(takes) if at < len(saved)}

@@ -56,6 +56,7 @@ class Chains:
             passed.append(fact := taken)
         self._note_if_handed_on(fact, chain)
         is_new_entry = len(passed) == len(chain.links) and type(fact.value) is dict and chain.use is not Use.READ
+        is_new_entry &= not self._findings.guards_writes
         if self._findings.can_affect_result(fact, chain.use) if len(passed) > len(chain.links) else not is_new_entry:
             self._findings.guarded.update(passed)
             self._findings.explore(fact)

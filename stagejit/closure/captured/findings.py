@@ -43,9 +43,11 @@ class Findings:
     """The facts of one search, and its queue of work.
 
     `explore` only queues a fact. `settle` empties the queue, and calls `open_fact` to look inside each fact's value.
+    With `guards_writes`, state that the code only writes to, such as a log, is guarded as if it were read.
     """
 
-    def __init__(self, open_fact: Callable[[Fact], None]) -> None:
+    def __init__(self, open_fact: Callable[[Fact], None], guards_writes: bool = False) -> None:
+        self.guards_writes = guards_writes
         self.guarded: set[Fact] = set()
         self.work: deque[Callable[[], Any]] = deque()
         self.visited: dict[int, Visited] = {}  # by `id`
@@ -147,7 +149,7 @@ class Findings:
         Those are remembered, so that a trace which is given up can be undone.
         """
         value = fact.value
-        if use is Use.READ or is_a(value, Tensor | np.ndarray | Stateful):
+        if use is Use.READ or self.guards_writes or is_a(value, Tensor | np.ndarray | Stateful):
             return True
         if use is Use.COUNT:
             self.written += [fact] if is_plain(value) else []

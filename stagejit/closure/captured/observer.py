@@ -32,7 +32,7 @@ from stagejit.closure.captured.frames import (
 from stagejit.closure.captured.hazards import Hazard, UnguardableError
 from stagejit.closure.captured.libraries import Author, author_of_function, author_of_module, forget_authors
 from stagejit.closure.captured.messages import is_only_raised, is_only_shown
-from stagejit.closure.captured.search import Search
+from stagejit.closure.captured.search import Policy, Search
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.errors import user_line
 from stagejit.holders import closure_cells, is_a
@@ -67,8 +67,8 @@ def _reads_a_whole_namespace(frame: FrameType) -> bool:
 class Observer:
     """A `Listener` for one trace."""
 
-    def __init__(self) -> None:
-        search = Search(self._note_function)
+    def __init__(self, policy: Policy | None = None) -> None:
+        search = Search(self._note_function, policy or Policy())
         self.findings, self._attributes, self._chains = search.findings, search.attributes, search.chains
         self.base: FrameType | None = None  # the frame that calls the traced function
         self.hazard: str | None = None  # the first hazard that was found, with its line

@@ -59,11 +59,21 @@ def _is_libraries_own(function: FunctionType) -> bool:
     return module is not None and own_dict(module).get(function.__name__) is function
 
 
+class Policy:
+    """What differs between the front ends that search. The methods here do what `sj.compile` needs."""
+
+    guards_writes = False  # whether state that the code only writes to, such as a log, is guarded too
+
+    def adopts(self, value: Any, path: str, findings: Findings) -> bool:
+        """Whether the front end guards what is inside this object, so that the search leaves it closed."""
+        return False
+
+
 class Search:
     """One search. The observer gives names to `chains` and `attributes`, and `findings.settle()` then follows them."""
 
-    def __init__(self, on_function: Callable[[FunctionType], None]) -> None:
-        self.findings = Findings(self._open)
+    def __init__(self, on_function: Callable[[FunctionType], None], policy: Policy) -> None:
+        self.findings, self._policy = Findings(self._open, policy.guards_writes), policy
         self.attributes = Attributes(self.findings, on_function)
         self.chains = Chains(self.findings, self.attributes)
         self._originals, self._on_function = self.findings.originals, on_function
@@ -142,11 +152,13 @@ class Search:
         if id(value) in self.findings.visited:
             return
         visited = self.findings.visited[id(value)] = Visited(value, path, is_guarded_by_name(value))
+        if self._policy.adopts(value, path, self.findings):
+            return self.attributes.await_mentions(visited, self._public_names(value))
         self.findings.guard_setting(settings.implied_by((value if is_a(value, type) else type(value)).__module__))
         if visited.is_guarded_by_name:
             self.attributes.visit_by_name(visited)
         elif not is_a(value, type):  # a user may have put attributes on a library's object or module
-            public = [name for name in self._originals.attributes(value) if not str(name).startswith("_")]
+            public = self._public_names(value)
             self.attributes.await_mentions(visited, [*public, *["grad"] * contents.is_torch_leaf(value)])
             if users_classes(type(value)):  # such as a subclass of `DataFrame`
                 self._visit(type(value), path, False)
@@ -155,6 +167,9 @@ class Search:
             self._visit_function(visited)
         elif not (is_a(value, type | ModuleType) or self._visit_wrapper(value, path)):
             self._visit_object(visited, is_in_library)
+
+    def _public_names(self, value: Any) -> list[str]:
+        return [name for name in self._originals.attributes(value) if not str(name).startswith("_")]
 
     def _visit_function(self, visited: Visited) -> None:
         function, path, author = visited.value, visited.path, author_of_function(visited.value)

@@ -69,10 +69,12 @@ def _is_data(value: Any) -> bool:
 class CapturedState:
     """The state that one trace reads. The facts are complete once the function from `watched` has been traced."""
 
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], observer: Observer | None = None
+    ) -> None:
         self.facts: list[Fact] = []
         self.flags: list[tuple[Fact, Any]] = []  # the booleans that the trace set, which each replay sets again
-        self._observer = Observer()
+        self._observer = observer or Observer()
         self._draws = [
             Fact(None, x, Link.CONTENT, generator_content, generator_content(x), name, snapshot=Snapshot(x))
             for name, x in global_generators().items()

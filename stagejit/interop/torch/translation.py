@@ -49,8 +49,8 @@ def _known_divisor(size: Any, shape_env: Any) -> Any:
 class Translation(Tracer):
     """A trace whose operands have types but no data. Its symbols and numbers stand for expressions in Dynamo's."""
 
-    def __init__(self, narrowing: Mapping[Any, Any]) -> None:
-        super().__init__()
+    def __init__(self, narrowing: Mapping[Any, Any], may_defer: bool = False) -> None:
+        super().__init__(may_defer=may_defer)
         self._narrowing = narrowing
         self.symbols: list[Any] = []  # for each of our symbolic sizes, the expression that it stands for
         self.numbers: list[Any] = []  # the other symbolic numbers, which become arguments of the stage

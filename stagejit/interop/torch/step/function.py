@@ -1,0 +1,214 @@
+"""The function that `stagejit.torch.compile` returns: its cache, and the choice between replaying, recording and neither."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, update_wrapper
+from types import MethodType
+from typing import Any
+
+import torch
+
+from stagejit.backends.counters import TOTALS
+from stagejit.closure.cache import MOST_KEPT
+from stagejit.closure.guards import Miss
+from stagejit.closure.listing import Listing
+from stagejit.closure.profile import Profile
+from stagejit.closure.signature import static_key
+from stagejit.eager.interception import INTERCEPTOR
+from stagejit.errors import TracingError
+from stagejit.interop.torch.fallback import reason_of
+from stagejit.interop.torch.step import reports
+from stagejit.interop.torch.step.events import checked_at
+from stagejit.interop.torch.step.guards import active_mode, describe, settings
+from stagejit.interop.torch.step.optimisers import global_hook_count
+from stagejit.interop.torch.step.planning import Plan, plan
+from stagejit.interop.torch.step.recorder import users_line
+from stagejit.interop.torch.step.replay import ReplayWriter, Undo
+from stagejit.interop.torch.step.tracing import Refusal, Trace, Tracing
+from stagejit.interop.torch.threads import follow_thread_count, share_threads
+from stagejit.trees import flatten
+
+# How many times a step may be recorded, for one signature and in all. It earns one more for every so many hits.
+_TRACES_PER_SIGNATURE, _TRACES_IN_ALL, _HITS_PER_TRACE = 8, 24, 100
+_EARLY_REFUSALS = (
+    2  # a step's first calls may fill caches and create state, so this many refusals in a row are forgiven
+)
+_RECORDING = threading.Lock()  # Python's hook for watching calls serves one recording at a time
+
+
+class _Entry:
+    """A trace in the cache. It is compiled when a call first passes its guards, which many traces never see."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.failure: str | None = None  # why it couldn't be compiled
+
+    @cached_property
+    def plan(self) -> Plan:
+        return plan(self.trace.recording)
+
+    @cached_property
+    def replay(self) -> Callable[..., Any] | None:
+        try:
+            share_threads()
+            return ReplayWriter(self.trace.recording, self.plan, self.trace.flags).function()
+        except Exception as error:
+            self.failure = f"it couldn't be compiled: {reason_of(error)}"
+            return None
+
+    def externals(self, leaves: Sequence[Any]) -> Any:
+        """The tensors that the replay runs on, or a `Miss`."""
+        return self.trace.check_state() or self.trace.find_externals(leaves)
+
+
+@dataclass
+class _Family:
+    """What is known of the calls that have one signature."""
+
+    entries: list[_Entry] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    traces: int = 0
+    early_refusals: int = 0
+
+
+def _signature(leaves: Sequence[Any], tree: Any) -> Any:
+    described = [describe(x) if isinstance(x, torch.Tensor) else (static_key(x),) for x in leaves]
+    return tree, settings(), global_hook_count(), *described
+
+
+class CompiledStep:
+    """Records its function once for each signature and state, and replays it as native code after that."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        update_wrapper(self, fn, updated=())
+        self.hits = 0  # how many calls were replayed
+        self.misses = 0  # how many calls were recorded
+        self._families: dict[Any, _Family] = {}
+        self._strangers: dict[int, torch.Tensor] = {}
+        self._retraces: deque[str] = deque(maxlen=MOST_KEPT)
+        self._fallbacks: Counter[str] = Counter()
+        self._has_warned = False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):
+            self._fallbacks["disabled by STAGEJIT_DISABLE"] += 1
+            return self.__wrapped__(*args, **kwargs)
+        if mode := active_mode() or (INTERCEPTOR.get() and "one of stagejit's own transforms"):
+            if _RECORDING.locked():  # another compiled step is calling this one, and records it as part of itself
+                return self.__wrapped__(*args, **kwargs)
+            return self._eagerly(f"it is called under {mode}", args, kwargs)
+        leaves, tree = flatten((args, kwargs))
+        signature = _signature(leaves, tree)
+        family = self._families.get(signature) or _Family()
+        reason = "the sizes, the types or the values of the arguments changed" if self._families else None
+        for entry in family.entries:
+            if type(result := entry.externals(leaves)) is not Miss:
+                if entry.replay is None:
+                    return self._eagerly(str(entry.failure), args, kwargs)
+                undo = Undo()
+                try:
+                    follow_thread_count()
+                    result = entry.replay(result, undo)
+                except Exception as error:  # as for an index out of range, which PyTorch should report itself
+                    if not undo.is_possible:
+                        raise
+                    result = error
+                if not isinstance(result, Miss | Exception):
+                    self.hits += 1
+                    family.early_refusals = 0
+                    return result
+                undo.restore()
+                if isinstance(result, Exception):
+                    self._fallbacks[f"the compiled code raised {reason_of(result)}"] += 1
+                    return self.__wrapped__(*args, **kwargs)
+            reason = result.reason
+        return self._on_miss(signature, family, reason, args, kwargs)
+
+    def _on_miss(self, signature: Any, family: _Family, reason: str | None, args: Any, kwargs: Any) -> Any:
+        for refusal in family.refusals:
+            if refusal.check_state() is None:
+                return self._eagerly(refusal.reason, args, kwargs)
+        earned = self.hits // _HITS_PER_TRACE
+        if family.traces >= _TRACES_PER_SIGNATURE + earned or self.misses >= _TRACES_IN_ALL + earned:
+            # A trace that checks values has to run before it can miss, which would slow every eager call.
+            family.entries = [x for x in family.entries if not any(map(checked_at, x.trace.recording.events))]
+            return self._eagerly(f"it keeps being retraced: {self._retraces[-1]}", args, kwargs)
+        if not _RECORDING.acquire(blocking=False):
+            self._fallbacks["another thread was recording a step"] += 1
+            return self.__wrapped__(*args, **kwargs)
+        try:
+            result, outcome = Tracing(self.__wrapped__, args, kwargs, self._strangers).run()
+        finally:
+            _RECORDING.release()
+        self._families[signature] = family
+        self._retraces.extend([reason] if reason and (family.entries or not family.traces) else [])
+        self.misses, family.traces = self.misses + 1, family.traces + 1
+        TOTALS.traces += 1
+        if isinstance(outcome, Trace):
+            family.entries, family.early_refusals = [_Entry(outcome), *family.entries][:MOST_KEPT], 0
+        elif outcome.may_be_initialising and family.early_refusals < _EARLY_REFUSALS:
+            family.early_refusals += 1
+            self._retraces.append(outcome.reason)
+        else:
+            family.refusals.append(outcome)
+            self._retraces.append(outcome.reason)
+            self._note_fallback(outcome.reason)
+        return result
+
+    def _note_fallback(self, reason: str) -> None:
+        self._fallbacks[reason] += 1
+        if not self._has_warned:
+            self._has_warned = True
+            name = getattr(self.__wrapped__, "__name__", "the step")
+            warnings.warn(f"{users_line()}: {name} runs eagerly: {reason}", RuntimeWarning, 1)
+
+    def _eagerly(self, reason: str, args: Any, kwargs: Any) -> Any:
+        self._note_fallback(reason)
+        return self.__wrapped__(*args, **kwargs)
+
+    def _entries(self) -> Iterator[_Entry]:
+        for family in list(self._families.values()):
+            yield from family.entries
+
+    def _plan_for(self, args: Any, kwargs: Any) -> Plan:
+        leaves, tree = flatten((args, kwargs))
+        for entry in self._families.get(_signature(leaves, tree), _Family()).entries:
+            if type(entry.externals(leaves)) is not Miss and entry.replay is not None:
+                return entry.plan
+        raise TracingError("this call has no trace. Recording one runs the step, so call the step first")
+
+    def graph_for(self, /, *args: Any, **kwargs: Any) -> str:
+        """The listing of what a call with these arguments would run. It needs an earlier call, and changes nothing."""
+        return reports.listing(self._plan_for(args, kwargs))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Time, FLOPs and bytes for each kernel of the compiled parts that `graph_for` lists. It changes nothing."""
+        return reports.profile(self._plan_for(args, kwargs))
+
+    def jit_debug_info(self) -> str:
+        """The counters, the share of each trace that is compiled, the reason for each retrace, and every fallback."""
+        lines = [f"hits: {self.hits}", f"misses: {self.misses}"]
+        for number, entry in enumerate(self._entries()):
+            summary = reports.summary(entry.plan) if entry.replay else [entry.failure]
+            lines += [f"trace {number}", *(f"  {line}" for line in summary)]
+        lines += [f"retrace: {reason}" for reason in self._retraces]
+        lines += [f"fallback to eager, {count} call(s): {reason}" for reason, count in self._fallbacks.items()]
+        return Listing("\n".join(lines))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts with no traces, which hold on to the tensors of the original."""
+        return CompiledStep, (self.__wrapped__,)
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.__wrapped__!r}>"

@@ -1,0 +1,101 @@
+"""The guards on a step's tensors and on PyTorch's modes. Those on its Python state come from `state.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from stagejit.closure.guards import miss_if
+from stagejit.closure.source import Source, listed
+from stagejit.interop.torch.records import Ref
+from stagejit.interop.torch.step.events import Recording
+
+_CLASSES = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether it is a dense tensor on the CPU, whose memory holds its values as they are."""
+    is_dense = type(tensor) in _CLASSES and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and not (tensor.is_quantized or tensor.is_inference())
+
+
+def describe(tensor: torch.Tensor) -> Any:
+    """All that a recording may depend on, apart from the tensor's values, its `.grad` and its place in memory."""
+    if not is_ordinary(tensor):
+        return None
+    has_hooks = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj()
+    return type(tensor), layout, tensor.is_leaf, has_hooks, tensor.requires_grad
+
+
+def settings() -> tuple[Any, ...]:
+    """The settings that decide which operators a step runs."""
+    return torch.is_grad_enabled(), torch.get_default_dtype()
+
+
+def active_mode() -> str | None:
+    """The mode of PyTorch's that is on, if it is one that must see or change each operator."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+        return "a dispatch or function mode"
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "torch.func or forward mode"
+    if torch._C._is_any_autocast_enabled() or torch.is_inference_mode_enabled():
+        return "autocast or inference mode"
+    if torch.is_anomaly_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(True):
+        return "anomaly detection or hooks on saved tensors"
+    if torch._C._get_tracing_state() or torch._C._current_graph_task_id() != -1:
+        return "torch.jit.trace or a backward pass"
+    return None
+
+
+def shares_memory(written: Sequence[torch.Tensor], tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the storage of one of `written`, which are among `tensors`, overlaps that of another tensor."""
+    targets = set(map(id, written))
+    storages = [(x.untyped_storage(), id(x) in targets) for x in tensors if x.numel()]
+    end = end_of_written = 0
+    for start, size, is_written in sorted((x.data_ptr(), x.nbytes(), flag) for x, flag in storages):
+        if start < (end if is_written else end_of_written):
+            return True
+        end = max(end, start + size)
+        end_of_written = start + size if is_written else end_of_written
+    return False
+
+
+def tensor_guard(recording: Recording, captured: Collection[int]) -> Callable[[Sequence[Any]], Any]:
+    """Generates the function from a call's flattened arguments to its externals, in order, or else to a `Miss`.
+
+    `captured` has the `id` of each tensor that the step can reach through its Python state.
+    """
+    source, externals = Source("externals", "leaves"), recording.externals
+    names: dict[Ref, str] = {}
+    for ref, external in externals.items():
+        places = [f"leaves[{at}]" for at in external.positions]
+        places += [source.constant(external.tensor)] if external.is_captured else []
+        # An owner that comes later is compared with its `.grad` below.
+        name = names[ref] = source.assign(places[0] if places else f"{names[external.grad_of[0]]}.grad")
+        reason = f"{external.path} changed"
+        for place in places[1:]:
+            miss_if(source, f"{name} is not {place}", "other arguments are the same tensor")
+        if not external.positions:  # the call's signature describes the arguments
+            expected = source.constant(external.description)
+            miss_if(source, f"{name} is None or {source.call(describe, name)} != {expected}", reason)
+        if not external.is_captured:
+            miss_if(source, f"id({name}) in {source.constant(captured)}", f"{external.path} is also captured")
+        if external.offset is not None:
+            miss_if(source, f"{name}.storage_offset() != {external.offset}", reason)
+        if external.has_no_grad:
+            miss_if(source, f"{name}.is_leaf and {name}.grad is not None", f"{external.path}.grad changed")
+    for ref, external in externals.items():
+        for owner in external.grad_of:
+            miss_if(source, f"{names[owner]}.grad is not {names[ref]}", f"{externals[owner].path}.grad changed")
+    source.line(f"tensors = {listed(list(names.values()))}")
+    if not all(x.is_captured for x in externals.values()):
+        miss_if(source, f"len(set(map(id, tensors))) != {len(names)}", "other arguments are the same tensor")
+    if written := [name for ref, name in names.items() if ref in recording.written]:
+        miss_if(
+            source, source.call(shares_memory, listed(written), "tensors"), "a tensor that it updates shares memory"
+        )
+    source.line("return tensors")
+    return source.build()

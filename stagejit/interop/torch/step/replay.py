@@ -1,0 +1,241 @@
+"""Generates the function that runs a plan on a call's tensors, and leaves its effects as the step would.
+
+A check of a tensor's values may fail halfway. So until the last check, each effect is entered in an `Undo`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagejit.backends.cpu.executable import CpuExecutable
+from stagejit.closure.guards import miss_if
+from stagejit.closure.source import Source, listed
+from stagejit.holders import put_attribute
+from stagejit.interop.torch.layouts import has_strides, memory_order
+from stagejit.interop.torch.records import Ref
+from stagejit.interop.torch.step import optimisers
+from stagejit.interop.torch.step.events import (
+    Number,
+    OptimiserStep,
+    Recording,
+    SetGrads,
+    Spent,
+    ValueCheck,
+    checked_at,
+    root_of,
+)
+from stagejit.interop.torch.step.planning import Allocation, InPyTorch, Part, Plan, Step
+from stagejit.interop.torch.step.recorder import content_of
+from stagejit.ops.movement import inverse
+from stagejit.trees import unflatten
+
+
+class Undo:
+    """What a replay has changed so far. Once `is_possible` is false, it has changed something that isn't listed."""
+
+    def __init__(self) -> None:
+        self.is_possible = True
+        self._restorers: list[tuple[Callable[[Any], Any], Any]] = []
+
+    def save_tensor(self, tensor: torch.Tensor) -> None:
+        self._restorers.append((tensor.copy_, tensor.clone()))
+
+    def save_generator(self, generator: torch.Generator) -> None:
+        self._restorers.append((generator.set_state, generator.get_state()))
+
+    def restore(self) -> None:
+        for restore, saved in self._restorers:
+            restore(saved)
+
+
+class _Freed(torch.autograd.Function):
+    """Returns a tensor that requires grad, and that can't be differentiated since its graph has been freed."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        raise RuntimeError("Trying to backward through the graph a second time: the compiled step has freed it")
+
+
+_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+def _laid_out(tensor: torch.Tensor, ref: Ref) -> torch.Tensor:
+    """The tensor with the recorded strides, on which the views that follow rely."""
+    return tensor if has_strides(tensor, ref.strides) else _allocated(ref).copy_(tensor)
+
+
+def _allocated(ref: Ref) -> torch.Tensor:
+    return torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype)
+
+
+def _has_check(step: Step) -> bool:
+    if isinstance(step, InPyTorch):
+        return bool(checked_at(step.operation))
+    return isinstance(step, ValueCheck) or (isinstance(step, Part) and bool(step.checks))
+
+
+class ReplayWriter:
+    """Writes `replay(tensors, undo)`, which gives the step's result or a `Miss`. `tensors` are the externals."""
+
+    def __init__(self, recording: Recording, plan: Plan, flags: Sequence[tuple[Any, str, bool]]) -> None:
+        self._recording, self._plan, self._flags = recording, plan, flags
+        self._source = Source("replay", "tensors, undo")
+        self._given = dict(zip(recording.externals, self._source.unpack("tensors", len(recording.externals))))
+        self._names: dict[Ref, str] = {}  # the variable of each tensor so far, none of which requires grad
+        self._arrays: dict[Ref, str] = {}
+        self._saved: set[Any] = set()
+        self._checks_remain = False
+
+    def function(self) -> Callable[..., Any]:
+        source, steps = self._source, self._plan.steps
+        last_check = max((at for at, step in enumerate(steps) if _has_check(step)), default=-1)
+        for at, step in enumerate(steps):
+            self._checks_remain = at < last_check or (at == last_check and not isinstance(step, Part))
+            self._write(step)
+        source.line("undo.is_possible = False")
+        externals = self._recording.externals
+        if risen := [self._given[ref] for ref, x in externals.items() for _ in range(x.version_rise)]:
+            source.line(source.call(torch.autograd.graph.increment_version, listed(risen)))
+        for ref, external in externals.items():
+            if external.requires_grad is not None:
+                source.line(f"{self._given[ref]}.requires_grad_({external.requires_grad})")
+        for holder, name, value in self._flags:
+            source.line(source.call(put_attribute, source.constant(holder), repr(name), repr(value)))
+        results = {id(x): source.assign(self._result(x)) for x in self._recording.results}
+        leaves = listed([results[id(x)] for x in self._recording.results])
+        source.line(f"return {source.call(unflatten, source.constant(self._recording.tree), f'iter({leaves})')}")
+        return source.build()
+
+    def _result(self, result: Any) -> str:
+        if isinstance(result, Number):
+            return f"{self._tensor(result.ref)}.item()"
+        if isinstance(result, Spent):
+            return self._source.call(_Freed.apply, self._tensor(result.ref), self._source.constant(_ANCHOR))
+        return self._visible(result) if isinstance(result, Ref) else self._source.constant(result)
+
+    def _write(self, step: Step) -> None:
+        source = self._source
+        if isinstance(step, Part):
+            self._write_part(step)
+        elif isinstance(step, InPyTorch):
+            self._write_operation(step)
+        elif isinstance(step, Allocation):
+            self._names[step.ref] = source.assign(source.call(_allocated, source.constant(step.ref)))
+        elif isinstance(step, ValueCheck):
+            self._write_check(step, source.call(content_of, self._tensor(step.ref)))
+        elif isinstance(step, SetGrads):
+            source.line("undo.is_possible = False")
+            for owner, grad in step.grads.items():
+                source.line(f"{self._given[owner]}.grad = {grad and self._visible(grad)}")
+        else:
+            assert isinstance(step, OptimiserStep)
+            source.line(source.call(optimisers.step, source.constant(step.optimiser)))
+
+    # Values
+
+    def _visible(self, ref: Ref) -> str:
+        """The tensor as the user gets it, which for an external is the very object."""
+        return self._given.get(ref) or self._tensor(ref)
+
+    def _tensor(self, ref: Ref) -> str:
+        source = self._source
+        if ref in self._names:
+            pass
+        elif ref in self._given:  # a write through `.data` raises no version counter; they are all raised at the end
+            self._names[ref] = source.assign(
+                self._given[ref] + (".data" if ref in self._recording.written else ".detach()")
+            )
+        elif ref in self._arrays:
+            order = memory_order(ref.shape, ref.strides)
+            permute = "" if order == sorted(order) else f".permute({inverse(order)})"
+            tensor = source.call(torch.from_numpy, self._arrays.pop(ref)) + permute
+            self._names[ref] = source.assign(tensor)
+        else:
+            assert ref.view_of is not None and ref not in self._plan.gradients
+            self._bind(ref.view_of.result, source.assign(self._call(ref.view_of)))
+        return self._names[ref]
+
+    def _array(self, root: Ref) -> str:
+        order = memory_order(root.shape, root.strides)
+        if root in self._arrays and order == sorted(order):
+            return self._arrays[root]
+        return f"{self._tensor(root)}.numpy()"
+
+    def _bind(self, value: Any, expression: str) -> None:
+        if isinstance(value, Ref):
+            self._names.setdefault(value, expression)
+        elif isinstance(value, tuple | list):
+            for position, item in enumerate(value):
+                self._bind(item, f"{expression}[{position}]")
+
+    def _expression(self, value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(self._expression, value))}]"
+        return self._tensor(value) if isinstance(value, Ref) else self._source.constant(value)
+
+    def _call(self, call: Any) -> str:
+        named = [f"{key}={self._expression(x)}" for key, x in call.kwargs.items()]
+        return self._source.call(call.op, *map(self._expression, call.args), *named)
+
+    # Steps
+
+    def _before_writing(self, refs: Sequence[Ref]) -> None:
+        for root in [root_of(ref, self._plan.gradients) for ref in refs]:
+            if root in self._given and root not in self._saved:
+                self._saved.add(root)
+                save = f"undo.save_tensor({self._tensor(root)})"
+                self._source.line(save if self._checks_remain else "undo.is_possible = False")
+
+    def _write_check(self, check: ValueCheck, content: str) -> None:
+        differs = f"{content} != {self._source.constant(check.expected)}"
+        miss_if(self._source, differs, f"{check.line}: a value that Python reads from a tensor changed")
+
+    def _write_part(self, part: Part) -> None:
+        source, stage = self._source, part.compiled.stage
+        if isinstance(executable := part.compiled.built(), CpuExecutable):
+            executable.plan()  # so that a failure to compile comes before any effect
+        inputs = [source.assign(self._array(ref)) for ref in part.inputs]
+        slots = [*inputs, *source.unpack(source.call(executable.run, *inputs), len(stage.graph.outputs))]
+        # Each result needs memory of its own, even if the stage found it equal to an input or to another result.
+        results = [
+            source.assign(source.call(np.array, slots[slot], "order='C'"))
+            if slot < len(inputs) or slot in stage.results[:at]
+            else slots[slot]
+            for at, slot in enumerate(stage.results)
+        ]
+        for check in part.checks:
+            self._write_check(check, f"{results.pop(0)}.tobytes()")
+        self._arrays.update(zip(part.made, results))
+        self._before_writing(part.written)
+        for ref, array in zip(part.written, results[len(part.made) :]):
+            source.line(f"{self._array(ref)}[...] = {array}")
+
+    def _write_operation(self, step: InPyTorch) -> None:
+        source, operation = self._source, step.operation
+        if operation.generator is not None and operation.generator._cdata not in self._saved:
+            self._saved.add(operation.generator._cdata)
+            source.line(f"undo.save_generator({source.constant(operation.generator)})")
+        self._before_writing(operation.written)
+        self._take_results(operation.result, source.assign(self._call(operation)), checked_at(operation))
+
+    def _take_results(self, recorded: Any, name: str, line: str | None) -> None:
+        """Binds an operator's results. If `line` is given, their sizes or the numbers among them depend on data."""
+        source, reason = self._source, f"{line}: a size or a value that depends on data changed"
+        if isinstance(recorded, tuple | list):
+            for position, item in enumerate(recorded):
+                self._take_results(item, f"{name}[{position}]", line)
+        elif isinstance(recorded, Ref):
+            if line:
+                miss_if(source, f"{name}.shape != {recorded.shape}", reason)
+            if recorded not in self._names:
+                self._names[recorded] = source.assign(source.call(_laid_out, name, source.constant(recorded)))
+        elif recorded is not None:
+            miss_if(source, f"{name} != {source.constant(recorded)}", reason)

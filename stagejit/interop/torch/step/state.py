@@ -1,0 +1,217 @@
+"""The Python state that a step reads, found by the same search as for `sj.compile` (`closure/captured/`).
+
+Three things differ. A tensor is an input, so only its identity is guarded here. The step really runs while it is
+watched, so it is never stopped. And a replay must leave all state as the step would, so logs and counters are guarded
+like anything else: a step that changes one fails its own guards, and isn't replayed.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from stagejit.closure.captured.bytecode import Chain, Use, reads_of
+from stagejit.closure.captured.facts import Fact, Link
+from stagejit.closure.captured.findings import Findings
+from stagejit.closure.captured.frames import is_side_task
+from stagejit.closure.captured.hazards import USE_OUR_GENERATOR, UnguardableError
+from stagejit.closure.captured.libraries import Author, author_of_module
+from stagejit.closure.captured.observer import Observer
+from stagejit.closure.captured.search import Policy
+from stagejit.closure.captured.state import CapturedState
+from stagejit.closure.captured.watching import CannotWatchError, run_watched
+from stagejit.closure.guards import Miss
+from stagejit.closure.source import Source
+from stagejit.holders import closure_cells, is_a, is_plain
+from stagejit.interop.torch.step import optimisers
+from stagejit.interop.torch.step.events import leaves_of
+from stagejit.interop.torch.step.recorder import users_line
+from stagejit.trees import argument_paths, flatten
+
+# TorchScript runs these without calling an operator.
+_UNSEEN_IN_SCRIPTS = ("prim::tolist", "prim::Print", "prim::SetAttr", "aten::manual_seed", "prim::grad", "prim::fork")
+_SCRIPTS = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
+
+
+def _script_attributes(module: Any) -> list[Any]:
+    return [value for _, value in torch._C._jit_debug_module_iterators(module)["named_attributes_r"]]
+
+
+def _script_summary(module: Any) -> Any:
+    """A scripted module keeps its attributes, and those of its children, in C++."""
+    leaves = flatten(_script_attributes(module))[0]
+    return [x if is_plain(x) else id(x) for x in leaves if not isinstance(x, torch.ScriptModule)]
+
+
+class _TorchPolicy(Policy):
+    guards_writes = True
+
+    def __init__(self) -> None:
+        self.tensors: dict[int, tuple[torch.Tensor, str]] = {}  # by `id`, each with its path
+        self.objects: list[Any] = []  # the optimisers and the generators
+
+    def adopts(self, value: Any, path: str, findings: Findings) -> bool:
+        if is_a(value, torch.Tensor):
+            self.tensors[id(value)] = value, path
+        elif is_a(value, torch.Generator):
+            self.objects.append(value)
+        elif optimisers.is_stock(value):
+            self.objects.append(value)
+            findings.guard_content(value, optimisers.summary_of, path)
+            self._add_tensors(optimisers.parameters_of(value), f"a parameter of {path}")
+        elif is_a(value, _SCRIPTS):
+            self._adopt_script(value, path, findings)
+        else:
+            return False
+        return True
+
+    def _add_tensors(self, values: Any, path: str) -> None:
+        for tensor in leaves_of(values, torch.Tensor):
+            self.tensors.setdefault(id(tensor), (tensor, path))
+
+    def _adopt_script(self, script: Any, path: str, findings: Findings) -> None:
+        methods = [script]
+        if is_a(script, torch.jit.ScriptModule):
+            methods = [script._c._get_method(name) for name in script._c._method_names()]
+            for name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"):
+                findings.guard_value(script, Link.ATTRIBUTE, name, f"{path}.{name}")
+        if not is_a(script, torch.jit.ScriptFunction):
+            module = script.owner if is_a(script, torch.ScriptMethod) else script._c
+            findings.guard_content(module, _script_summary, path)
+            self._add_tensors(_script_attributes(module), f"an attribute of {path}")
+        for graph in [method.inlined_graph for method in methods]:
+            if kind := next((kind for kind in _UNSEEN_IN_SCRIPTS if graph.findNode(kind)), None):
+                raise UnguardableError(f"it can reach {path}, whose TorchScript uses {kind}")
+
+
+def _names_stored(code: CodeType, *kinds: str) -> list[str]:
+    return [step.argval for step in dis.get_instructions(code) if step.opname in kinds]
+
+
+class _StepObserver(Observer):
+    def _stop(self, reason: str, frame: FrameType) -> None:
+        self.refusal = reason
+
+    def _calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
+        if builtin is torch.is_grad_enabled:  # it is guarded as it was at the start of the call
+            return
+        if (problem := self._problem_of(builtin)) and not any(map(is_side_task, self._callers(frame))):
+            self.hazard = self.hazard or f"{users_line()}: {problem}"
+        super()._calls(frame, builtin)
+
+    @staticmethod
+    def _problem_of(builtin: BuiltinFunctionType) -> str | None:
+        if builtin is print:
+            return "it prints, which a replay would not"
+        if is_a(builtin.__self__, torch.Generator):
+            return "it seeds a random generator, or reads or sets its state; do that outside the step"
+        module = builtin.__module__
+        if isinstance(module, str) and module in sys.modules and author_of_module(module) is Author.USER:
+            return f"it calls {module}.{builtin.__name__}, compiled code that may use a tensor's memory directly"
+        return None
+
+    def _entered_library(self, frame: FrameType) -> None:
+        if frame.f_code.co_qualname in ("Optimizer.state_dict", "Optimizer.load_state_dict", "Optimizer.__getstate__"):
+            self.hazard = self.hazard or f"{users_line()}: it copies an optimiser's state; do that outside the step"
+        super()._entered_library(frame)
+
+    def _read_code(self, code: CodeType, namespace: dict[str, Any], builtins: dict[str, Any]) -> None:
+        super()._read_code(code, namespace, builtins)
+        for name in sorted({*reads_of(code).stored_attributes, *_names_stored(code, "DELETE_ATTR")}):
+            self._attributes.mention_optional(name)
+        for name in _names_stored(code, "STORE_GLOBAL", "DELETE_GLOBAL"):
+            self._chains.follow_global(namespace, builtins, Chain(name, True, (), Use.READ))
+
+    def _read_function(self, function: FunctionType) -> None:
+        super()._read_function(function)
+        cells = closure_cells(function)
+        for name in cells.keys() & _names_stored(function.__code__, "STORE_DEREF", "DELETE_DEREF"):
+            self._chains.follow_cell(cells[name], Chain(name, False, (), Use.READ))
+
+
+class StepState(CapturedState):
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._policy = _TorchPolicy()
+        leaves, tree = flatten((args, kwargs))
+        hidden = [None if isinstance(x, torch.Tensor) else x for x in leaves]
+        super().__init__(fn, tuple(hidden), {}, _StepObserver(self._policy))
+        self._draws = [fact for fact in self._draws if fact.holder is not torch.default_generator]
+        for leaf, path in zip(leaves, argument_paths(tree)):
+            if isinstance(leaf, np.ndarray):
+                self._observer.findings.guard_inside(leaf, path)
+        self._observer.findings.settle()
+
+    @property
+    def tensors(self) -> dict[int, tuple[torch.Tensor, str]]:
+        """The tensors that the search has found, by `id`, each with its path."""
+        return self._policy.tensors
+
+    def has_found(self, value: Any) -> bool:
+        """Whether the guards ensure that a later call reaches this optimiser or generator."""
+        if isinstance(value, torch.Generator):  # an operator is given another Python object for the same generator
+            known = [x for x in (torch.default_generator, *self._policy.objects) if isinstance(x, torch.Generator)]
+            return any(x._cdata == value._cdata for x in known)
+        return any(x is value for x in self._policy.objects)
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        """Makes the call exactly once, and watches it if Python allows that."""
+        observer, results = self._observer, []
+        observer.base = sys._getframe()
+        try:
+            run_watched(observer, partial(_append_result, results, call))
+        except CannotWatchError as error:
+            observer.refusal = str(error)
+        finally:
+            observer.base = None
+        try:
+            self._guard_caches()
+            observer.finish()
+        except UnguardableError as error:
+            observer.refusal = observer.refusal or observer.located(str(error))
+        self.facts = observer.findings.facts
+        return results[0] if results else call()
+
+    def hazard(self) -> str | None:
+        hazard = super().hazard()
+        return hazard and hazard.replace(USE_OUR_GENERATOR, "draw with PyTorch's functions instead")
+
+    def checker(self) -> Callable[[], Miss | None]:
+        source = Source("state", "")
+        if found := self.guard(source):
+            path = next(iter(found.values()))[1]
+            self._observer.refusal = self._observer.located(f"it can reach {path}, which is one of stagejit's tensors")
+        source.line("return None")
+        return source.build()
+
+    def lasting_change(self, check: Callable[[], Miss | None]) -> str | None:
+        """Describes a change that the step made to its state and that a replay wouldn't make, if there is one.
+
+        A replay does set booleans, as `model.train()` does. Those are put in `flags`.
+        """
+        changed = self.changed()
+        flags = [
+            (x, x.fetch()) for x in changed if x.link is Link.ATTRIBUTE and type(x.value) is type(x.fetch()) is bool
+        ]
+        for fact, _ in flags:
+            fact.restore()
+        miss = check()
+        for fact, value in flags:
+            Fact(None, fact.holder, fact.link, fact.key, value, fact.path).restore()
+        self.flags = flags
+        # The guards take an equal container for the same one. A cache that has been filled has no guard yet.
+        filled = [f"{x.path} changed" for x in changed if x in self._filled_caches]
+        if reason := miss.reason if miss else next(iter(filled), None):
+            path = reason.removesuffix(" changed")
+            return self._observer.located(f"it changes Python state, such as {path}, which a replay would not")
+        return None
+
+
+def _append_result(results: list[Any], call: Callable[[], Any]) -> None:
+    results.append(call())

@@ -1,0 +1,157 @@
+"""Runs a step once in PyTorch, and makes of that run either a trace or the reason why it can't be replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from stagejit.closure.guards import Miss
+from stagejit.holders import is_plain
+from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
+from stagejit.interop.torch.step.events import Number, OptimiserStep, Recording, Spent, checked_at
+from stagejit.interop.torch.step.guards import active_mode, describe, settings, shares_memory, tensor_guard
+from stagejit.interop.torch.step.interception import Interception
+from stagejit.interop.torch.step.optimisers import recording_steps
+from stagejit.interop.torch.step.recorder import Recorder
+from stagejit.interop.torch.step.state import StepState
+from stagejit.trees import argument_paths, flatten, is_changed
+
+
+class Trace(NamedTuple):
+    recording: Recording
+    check_state: Callable[[], Miss | None]
+    find_externals: Callable[[Sequence[Any]], Any]
+    flags: list[tuple[Any, str, bool]]  # the boolean attributes that the step sets
+
+
+class Refusal(NamedTuple):
+    reason: str
+    check_state: Callable[[], Miss | None]  # gives None if the Python state would lead down this path again
+    may_be_initialising: bool  # whether the next call may well do better
+
+
+class Tracing:
+    """One run of a step.
+
+    `strangers` has the tensors that earlier runs used although no guard leads to them, by `id`, and gains this run's.
+    One that comes up again is held by compiled code, as a constant of TorchScript is, and counts as captured. One that
+    doesn't was made by code that we couldn't see.
+    """
+
+    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, strangers: dict[int, torch.Tensor]) -> None:
+        self._fn, self._call, self._strangers = fn, (args, kwargs), strangers
+        self._leaves, self._tree = flatten(self._call)
+        self._code = getattr(getattr(fn, "__func__", fn), "__code__", None)
+        self._recorder = Recorder()
+        self._interception = Interception(self._recorder, self._code)
+        self._state = StepState(fn, args, kwargs)
+        self._settings = settings()
+        self._has_new_strangers = False
+
+    def run(self) -> tuple[Any, Trace | Refusal]:
+        recorder, state = self._recorder, self._state
+        recorder.attempt(self._add_arguments)
+        args, kwargs = self._call
+        # TorchScript's optimiser may fuse operators into kernels that bypass the dispatcher.
+        with torch.jit.optimized_execution(False), recording_steps(recorder), recorder, self._interception:
+            result = state.run(partial(self._fn, *args, **kwargs))
+        check = state.checker()
+        change = state.lasting_change(check)
+        reason = recorder.refusal or state.hazard() or change or self._problem_of(result)
+        if reason:
+            is_early = bool(change) or self._has_new_strangers or state.may_be_initialising()
+            return result, Refusal(reason, state.unchanged_part(), is_early)
+        recording = recorder.recording
+        for external in recording.externals.values():
+            external.tensor = external.tensor if external.is_captured else None
+        flags = [(fact.holder, fact.key, value) for fact, value in state.flags]
+        return result, Trace(recording, check, tensor_guard(recording, dict(state.tensors)), flags)
+
+    def _add_arguments(self) -> None:
+        for position, (leaf, path) in enumerate(zip(self._leaves, argument_paths(self._tree))):
+            if isinstance(leaf, torch.Tensor):
+                external = self._recorder.recording.externals[self._recorder.ref(leaf)]
+                external.positions.append(position)
+                external.path = path
+
+    def _problem_of(self, result: Any) -> str | None:
+        """Completes the recording, and gives the reason if it can't be replayed."""
+        try:
+            self._add_results(result)
+            self._recorder.flush_grads()
+            self._complete_externals()
+            self._check_events()
+            if is_changed(self._call, self._leaves, self._tree):
+                raise LeftToPyTorchError("it changes a list or a dict that it was passed")
+            if settings() != self._settings or active_mode():
+                raise LeftToPyTorchError("it leaves one of PyTorch's settings changed")
+        except Exception as error:
+            line = f"{self._code.co_filename}:{self._code.co_firstlineno}: " if self._code else ""
+            return line + reason_of(error)
+        return self._late_check()
+
+    def _add_results(self, result: Any) -> None:
+        recorder, recording = self._recorder, self._recorder.recording
+        leaves, recording.tree = flatten(result)
+        numbers = {id(number): ref for number, ref in self._interception.numbers}
+        if not numbers.keys() <= set(map(id, leaves)):
+            raise LeftToPyTorchError("it computes with a tensor's item(); return the tensor instead")
+        for leaf in leaves:
+            if isinstance(leaf, torch.Tensor):
+                ref = recorder.ref(leaf)
+                recorder.require_unchanged(ref)
+                if leaf.requires_grad and ref not in recording.externals:
+                    if leaf.grad_fn not in self._interception.spent_nodes:
+                        raise LeftToPyTorchError("it returns a tensor that requires grad; detach() it")
+                    recording.results.append(Spent(ref))
+                else:
+                    recording.results.append(ref)
+            elif is_plain(leaf):
+                recording.results.append(Number(numbers[id(leaf)]) if id(leaf) in numbers else leaf)
+            else:
+                raise LeftToPyTorchError(f"it returns a {type(leaf).__name__}; return tensors in tuples or dicts")
+
+    def _complete_externals(self) -> None:
+        recording, found, strangers = self._recorder.recording, self._state.tensors, {}
+        for external in recording.externals.values():
+            tensor = external.tensor
+            if id(tensor) in found:
+                external.is_captured, external.path = True, found[id(tensor)][1]
+            elif external.grad_of and not external.positions:
+                external.path = f"{recording.externals[external.grad_of[0]].path}.grad"
+            elif not external.positions:
+                external.is_captured, strangers[id(tensor)] = True, tensor
+            *_, is_leaf, has_hooks, required_grad = external.description
+            if has_hooks or describe(tensor)[:-1] != external.description[:-1]:
+                raise LeftToPyTorchError(f"{external.path} has a hook, or the step changes its shape or its history")
+            if not is_leaf:
+                raise LeftToPyTorchError(f"{external.path} has a history on PyTorch's tape; detach() it")
+            if tensor.is_neg() or tensor.is_conj():
+                raise LeftToPyTorchError(f"{external.path} is a negated or a conjugated view")
+            external.version_rise = tensor._version - external.version
+            external.requires_grad = None if tensor.requires_grad == required_grad else tensor.requires_grad
+        self._has_new_strangers = not strangers.keys() <= self._strangers.keys()
+        self._strangers.clear()
+        self._strangers.update(strangers)
+        if self._has_new_strangers:
+            raise LeftToPyTorchError("it uses a tensor that is neither captured nor the result of an operator")
+        tensors = {ref: external.tensor for ref, external in recording.externals.items()}
+        if shares_memory([tensors[ref] for ref in recording.written], list(tensors.values())):
+            raise LeftToPyTorchError("it writes to a tensor that shares its memory with another from outside the step")
+
+    def _check_events(self) -> None:
+        optimisers = [x.optimiser for x in self._recorder.recording.events if isinstance(x, OptimiserStep)]
+        if not all(map(self._state.has_found, [*optimisers, *self._recorder.generators])):
+            raise LeftToPyTorchError("it makes an optimiser or a random generator; make it outside the step")
+
+    def _late_check(self) -> str | None:
+        """A replay whose check fails has to be undone, which an optimiser's step can't be."""
+        has_stepped = False
+        for event in self._recorder.recording.events:
+            has_stepped |= isinstance(event, OptimiserStep)
+            if has_stepped and (line := checked_at(event)):
+                return f"{line}: it depends on a tensor's values after the optimiser's step; return the tensor instead"
+        return None

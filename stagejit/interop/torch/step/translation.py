@@ -1,0 +1,137 @@
+"""Builds the graph of one compiled part of a step, with the lowerings that the Dynamo back end uses.
+
+A backward pass is translated in one of two ways. If our tape mirrors PyTorch's, it becomes an inner gradient of ours,
+for which the compiler picks the mode. Otherwise the operators that PyTorch's engine ran are translated like any others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from stagejit.eager.context import GradMode, no_grad
+from stagejit.eager.grad import grad
+from stagejit.eager.handle import read, write
+from stagejit.eager.tensor import wrap
+from stagejit.interop.torch.fallback import LeftToPyTorchError
+from stagejit.interop.torch.operators import VIEWS
+from stagejit.interop.torch.operators.table import cast, full
+from stagejit.interop.torch.records import Ref
+from stagejit.interop.torch.step.events import Backward, Operation, Tracking, ValueCheck, leaves_of, root_of
+from stagejit.interop.torch.translation import Translation
+from stagejit.stages.modes.nodes import BackwardPass
+
+
+class TapesDifferError(Exception):
+    """Our tape can't stand in for PyTorch's, for the reason that is the message."""
+
+
+class PartTranslation(Translation):
+    """The operands that it adds are roots, and it takes each view of them itself, so that a write reaches all.
+
+    gradients: the results of the backward passes that we take ourselves. Each is a root, however PyTorch laid it out.
+    blanks: the roots that are uninitialised and have no memory yet. It is shared with the other parts.
+    """
+
+    def __init__(self, gradients: Collection[Ref], blanks: set[Ref], may_defer: bool) -> None:
+        super().__init__({}, may_defer)
+        self._gradients, self._blanks = gradients, blanks
+        self.made: dict[Ref, None] = {}  # the roots that it computes
+        self.written: dict[Ref, None] = {}  # the roots that it writes to
+        self.checks: list[tuple[ValueCheck, Any]] = []
+        self.operator_count = 0
+        self._line = ""  # where the step ran the backward pass that is being translated
+
+    def root(self, ref: Ref) -> Ref:
+        return root_of(ref, self._gradients)
+
+    def can_reach(self, ref: Ref) -> bool:
+        """Whether we support its dtype, and each view that leads to it."""
+        while ref.view_of is not None and ref not in self._gradients:
+            if ref.problem or ref.view_of.op not in VIEWS:
+                return False
+            ref = ref.view_of.args[0]
+        return not ref.problem
+
+    def tensor(self, ref: Ref, is_tracked: bool = False) -> Any:
+        if ref in self.tensors:
+            pass
+        elif self.root(ref) is not ref:
+            assert isinstance(ref.view_of, Operation)
+            self.apply(ref.view_of, is_tracked)
+        elif ref in self._blanks:
+            self.tensors[ref], self.made[ref] = full(0, self.type_of(ref)), None
+            self._blanks.remove(ref)
+        else:
+            self._add_operand(ref, False)
+        return self.tensors[ref]
+
+    def distinct(self, data: Any) -> Any:
+        """A constant that becomes a leaf gets a value in the graph too, so that its gradients get a choice of mode."""
+        return super().distinct(self.value(data))
+
+    def _in_graph(self, backward: BackwardPass) -> BackwardPass:
+        backward = super()._in_graph(backward)
+        self.builder.origin = self.builder.origin._replace(line=self._line)
+        return backward
+
+    def mirror(self, tracking: Mapping[Ref, Tracking]) -> None:
+        """Gives each tensor the place on our tape that it has on PyTorch's, or raises if it has another."""
+        for ref, expected in tracking.items():
+            tensor = self.tensor(ref, True)
+            if expected is Tracking.LEAF and not tensor.requires_grad:
+                tensor.requires_grad_()
+            elif expected is Tracking.NONE and tensor.requires_grad and tensor.is_leaf:
+                tensor.requires_grad_(False)
+            actual = (
+                Tracking.NONE if not tensor.requires_grad else Tracking.LEAF if tensor.is_leaf else Tracking.COMPUTED
+            )
+            if actual is not expected:
+                raise TapesDifferError("a gradient passes through code that runs in PyTorch")
+
+    def apply(self, operation: Operation, is_tracked: bool) -> None:
+        """Translates one operator. `is_tracked` says that a later backward pass of ours may go through it."""
+        for ref in operation.operands:
+            self.tensor(ref, is_tracked)
+        if is_tracked:
+            self.mirror(operation.tracking)
+        if operation.is_view and operation.result is None:
+            return
+        before = [read(self.tensors[ref]).data for ref in operation.written]
+        try:
+            with GradMode(is_tracked and operation.grad_enabled):
+                self._apply(operation)
+        except Exception as error:
+            if any(read(self.tensors[ref]).data is not x for ref, x in zip(operation.written, before)):
+                raise
+            raise LeftToPyTorchError(str(error).partition("\n")[0] or type(error).__name__) from None
+        if not operation.is_view:
+            self.operator_count += 1
+            self.written |= dict.fromkeys(map(self.root, operation.written))
+            self.made |= dict.fromkeys(x for x in leaves_of(operation.result, Ref) if x not in operation.written)
+
+    def add_check(self, check: ValueCheck) -> None:
+        self.checks.append((check, self.value_of(self.tensor(check.ref))))
+
+    def add_backward(self, backward: Backward, new: Collection[Ref]) -> None:
+        """`new` has the gradients that the pass made. It may also return a tensor that it was given."""
+        self.mirror(backward.tracking)
+        self._line = backward.line
+        if not (wanted := [x for x in backward.gradients if x.is_added or x.result in new]):
+            return
+        outputs = [self.tensors[ref] for ref in backward.outputs]
+        cotangents = [None if ref is None else self.tensors[ref] for ref in backward.cotangents]
+        targets = [self.tensors[x.target] for x in wanted]
+        found = grad(
+            outputs, targets, cotangents, retain_graph=True, create_graph=backward.create_graph, allow_unused=True
+        )
+        for (_, ref, is_added), gradient in zip(wanted, found):
+            type = self.type_of(ref)
+            # Where PyTorch gives zeros, our rules may give no gradient at all.
+            gradient = full(0, type) if gradient is None else cast(gradient, type.dtype)
+            if is_added:
+                with no_grad():
+                    write(self.tensor(ref), read(self.tensor(ref) + gradient))
+                self.written[self.root(ref)] = None
+            else:
+                self.tensors[ref], self.made[ref] = wrap(read(gradient)), None
