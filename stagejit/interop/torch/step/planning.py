@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from stagejit.closure.compiled_stage import CompiledStage
@@ -47,7 +48,7 @@ class Part:
     """One native call. Its results are the checked values, then the `made` roots, then the `written` ones."""
 
     compiled: CompiledStage
-    inputs: list[Ref]
+    inputs: list[Ref | np.ndarray]
     checks: list[ValueCheck]
     made: list[Ref]  # each comes with its axes in the order of its strides
     written: list[Ref]  # the roots from before the part that it writes to
@@ -106,7 +107,11 @@ class _Planner:
         self._last_use = {root_of(ref, self._gradients): at for at, refs in enumerate(uses) for ref in refs}
         self._steps: list[Step] = []
         self._blanks: set[Ref] = set()
-        self._part = PartTranslation(self._gradients, self._blanks, may_defer)
+        self._targets = {x.target for each in self._events if isinstance(each, Backward) for x in each.gradients}
+        self._part = self._new_part()
+
+    def _new_part(self) -> PartTranslation:
+        return PartTranslation(self._gradients, self._targets, self._blanks, self._may_defer)
 
     def _drop_engine_operations(self) -> None:
         dropped = [x for x in self._events if isinstance(x, Operation) and x.is_in_backward]
@@ -200,7 +205,7 @@ class _Planner:
 
     def _close(self, at: int) -> None:
         """Ends the open part before the event at this position."""
-        part, self._part = self._part, PartTranslation(self._gradients, self._blanks, self._may_defer)
+        part, self._part = self._part, self._new_part()
         self._count += part.operator_count
 
         def is_needed(ref: Ref) -> bool:
@@ -217,10 +222,8 @@ class _Planner:
         with intercepting(None):
             graph, modes = choose_modes(part.builder.finish(values), ())
             graph = remove_dead_code(graph)
-            if any(x.operand is None for x in part.inputs):
-                raise LeftToPyTorchError("an operator needs an input that is computed in Python")
             used = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
-            inputs = {value: ref for value, ref in zip(graph.inputs, part.refs, strict=True) if value in used}
+            inputs = {x: part.sources[traced] for x, traced in zip(graph.inputs, part.builder.inputs) if x in used}
             stage = Stage(replace(graph, inputs=tuple(inputs)), [False] * len(inputs), _OPTIONS)
         checks = [check for check, _ in part.checks]
         self._steps.append(Part(CompiledStage(stage), list(inputs.values()), checks, made, written, modes))

@@ -202,7 +202,7 @@ class ReplayWriter:
         source, stage = self._source, part.compiled.stage
         if isinstance(executable := part.compiled.built(), CpuExecutable):
             executable.plan()  # so that a failure to compile comes before any effect
-        inputs = [source.assign(self._array(ref)) for ref in part.inputs]
+        inputs = [source.assign(self._array(x)) if isinstance(x, Ref) else source.constant(x) for x in part.inputs]
         slots = [*inputs, *source.unpack(source.call(executable.run, *inputs), len(stage.graph.outputs))]
         # Each result needs memory of its own, even if the stage found it equal to an input or to another result.
         results = [

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable
+from contextlib import _GeneratorContextManager
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any
@@ -68,6 +69,10 @@ class _TorchPolicy(Policy):
             self._add_tensors(optimisers.parameters_of(value), f"a parameter of {path}")
         elif is_a(value, _SCRIPTS):
             self._adopt_script(value, path, findings)
+        elif is_a(value, _GeneratorContextManager) and "func" in vars(value):
+            # As a decorator it makes a new generator for each call, and never takes from the one that it holds.
+            for name in ("func", "args", "kwds"):
+                findings.guard_value(value, Link.ATTRIBUTE, name, path)
         else:
             return False
         return True

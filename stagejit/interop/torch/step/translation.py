@@ -9,9 +9,12 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from stagejit.eager.context import GradMode, no_grad
+import numpy as np
+
+from stagejit.eager.context import GradMode, enable_grad, no_grad
 from stagejit.eager.grad import grad
 from stagejit.eager.handle import read, write
+from stagejit.eager.tape import record
 from stagejit.eager.tensor import wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.operators import VIEWS
@@ -19,6 +22,9 @@ from stagejit.interop.torch.operators.table import cast, full
 from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step.events import Backward, Operation, Tracking, ValueCheck, leaves_of, root_of
 from stagejit.interop.torch.translation import Translation
+from stagejit.ir.graph import Constant, Value
+from stagejit.ir.types import Type
+from stagejit.ops.arithmetic import copy
 from stagejit.stages.modes.nodes import BackwardPass
 
 
@@ -30,12 +36,15 @@ class PartTranslation(Translation):
     """The operands that it adds are roots, and it takes each view of them itself, so that a write reaches all.
 
     gradients: the results of the backward passes that we take ourselves. Each is a root, however PyTorch laid it out.
+    targets: the tensors by which those passes differentiate.
     blanks: the roots that are uninitialised and have no memory yet. It is shared with the other parts.
     """
 
-    def __init__(self, gradients: Collection[Ref], blanks: set[Ref], may_defer: bool) -> None:
+    def __init__(self, gradients: Collection[Ref], targets: Collection[Ref], blanks: set[Ref], may_defer: bool) -> None:
         super().__init__({}, may_defer)
-        self._gradients, self._blanks = gradients, blanks
+        self._gradients, self._targets, self._blanks = gradients, targets, blanks
+        self._places: dict[Ref, Any] = {}  # the edge of each target that isn't a leaf
+        self.sources: dict[Value, Ref | np.ndarray] = {}  # what each input of the graph is
         self.made: dict[Ref, None] = {}  # the roots that it computes
         self.written: dict[Ref, None] = {}  # the roots that it writes to
         self.checks: list[tuple[ValueCheck, Any]] = []
@@ -64,11 +73,25 @@ class PartTranslation(Translation):
             self._blanks.remove(ref)
         else:
             self._add_operand(ref, False)
+            self.sources[self.initial[ref]] = ref
         return self.tensors[ref]
 
     def distinct(self, data: Any) -> Any:
-        """A constant that becomes a leaf gets a value in the graph too, so that its gradients get a choice of mode."""
-        return super().distinct(self.value(data))
+        """A constant that becomes a leaf is made an input of the graph, so that its gradients get a choice of mode."""
+        if isinstance(data, np.ndarray | np.generic | Constant):
+            array = np.array(data.array if isinstance(data, Constant) else data, order="C")
+            self.sources[data := self.builder.input(Type(array.dtype, array.shape))] = array
+        return super().distinct(data)
+
+    def _give_own_place(self, ref: Ref) -> None:
+        """A lowering may return its operand, as that of `clone` does, where PyTorch makes a new place on the tape.
+
+        That matters if a gradient is taken by the result, or if the result would pass for a leaf.
+        """
+        tensor = self.tensors[ref]
+        if tensor.requires_grad and (ref in self._targets or tensor.is_leaf):
+            tensor._var = record(copy, read(tensor))
+            self._places[ref] = tensor._var.edge
 
     def _in_graph(self, backward: BackwardPass) -> BackwardPass:
         backward = super()._in_graph(backward)
@@ -101,6 +124,8 @@ class PartTranslation(Translation):
         try:
             with GradMode(is_tracked and operation.grad_enabled):
                 self._apply(operation)
+                for ref in leaves_of(operation.result, Ref) if is_tracked and operation.grad_enabled else ():
+                    self._give_own_place(ref)
         except Exception as error:
             if any(read(self.tensors[ref]).data is not x for ref, x in zip(operation.written, before)):
                 raise
@@ -122,6 +147,8 @@ class PartTranslation(Translation):
         outputs = [self.tensors[ref] for ref in backward.outputs]
         cotangents = [None if ref is None else self.tensors[ref] for ref in backward.cotangents]
         targets = [self.tensors[x.target] for x in wanted]
+        if any(not x.is_leaf and read(x).edge != self._places.get(y.target) for x, y in zip(targets, wanted)):
+            raise TapesDifferError("it takes a gradient by a view whose base has been written to")
         found = grad(
             outputs, targets, cotangents, retain_graph=True, create_graph=backward.create_graph, allow_unused=True
         )
@@ -135,3 +162,5 @@ class PartTranslation(Translation):
                 self.written[self.root(ref)] = None
             else:
                 self.tensors[ref], self.made[ref] = wrap(read(gradient)), None
+                with enable_grad():
+                    self._give_own_place(ref)
