@@ -1,4 +1,4 @@
-"""The function that `stagejit.torch.compile` returns: its cache, and the choice between replaying, recording and neither."""
+"""The function that `stagejit.torch.compile` returns. It replays a call, records it, or runs it eagerly."""
 
 from __future__ import annotations
 

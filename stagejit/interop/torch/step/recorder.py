@@ -147,11 +147,11 @@ class Recorder(TorchDispatchMode):
             self.recording.externals[ref] = External(tensor, describe(tensor), tensor._version)
             return ref
         # Autograd makes shallow copies of tensors without calling an operator, as when it unpacks a saved one.
+        layout = ref.dtype, ref.shape, ref.strides, tensor.storage_offset()
         for other, twin in relatives[:-1]:
-            if (other.dtype, other.shape, other.strides) == (ref.dtype, ref.shape, ref.strides):
-                if twin.storage_offset() == tensor.storage_offset():
-                    ref.view_of = Operation(aten.detach.default, (other,), {}, ref, False, is_view=True)
-                    return ref
+            if (other.dtype, other.shape, other.strides, twin.storage_offset()) == layout:
+                ref.view_of = Operation(aten.detach.default, (other,), {}, ref, False, is_view=True)
+                return ref
         raise LeftToPyTorchError("it uses a view that no operator has taken")
 
     def pin_offset(self, tensor: torch.Tensor) -> None:
@@ -220,9 +220,8 @@ class Recorder(TorchDispatchMode):
         if not isinstance(op, torch._ops.OpOverload) or any(True for _ in leaves_of(args, torch.ScriptObject)):
             raise LeftToPyTorchError(f"{op} can't be replayed")
         tensors = list(leaves_of((args, kwargs), torch.Tensor))
-        if str(kwargs.get("device")) == "meta" or (tensors and all(x.is_meta for x in tensors)):
-            if str(kwargs.get("device", "meta")) == "meta":
-                return None  # it only works out a shape
+        if str(kwargs.get("device") or (tensors and tensors[0].device)) == "meta":
+            return None  # it only works out a shape
         if op is aten.lift_fresh.default and not self.is_known(args[0]):  # a literal, which becomes a constant
             return Operation(aten.clone.default, (args[0].clone(),), {}, None, False, users_line()), None
         if op is aten._local_scalar_dense.default:

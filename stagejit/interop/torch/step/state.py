@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagejit.closure.captured.bytecode import Chain, Use, reads_of
+from stagejit.closure.captured.bytecode import Chain, Use
 from stagejit.closure.captured.facts import Fact, Link
 from stagejit.closure.captured.findings import Findings
 from stagejit.closure.captured.frames import is_side_task
@@ -30,12 +30,20 @@ from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.captured.watching import CannotWatchError, run_watched
 from stagejit.closure.guards import Miss
 from stagejit.closure.source import Source
-from stagejit.holders import closure_cells, is_a, is_plain
+from stagejit.holders import ABSENT, closure_cells, is_a, is_plain
 from stagejit.interop.torch.step import optimisers
 from stagejit.interop.torch.step.events import leaves_of
 from stagejit.interop.torch.step.recorder import users_line
 from stagejit.trees import argument_paths, flatten
 
+# PyTorch's functions that read what isn't guarded, since `_TorchPolicy` has adopted the object that holds it.
+_READING_ADOPTED = {
+    **dict.fromkeys(
+        ["Optimizer.state_dict", "Optimizer.load_state_dict", "Optimizer.__getstate__"],
+        "it copies an optimiser's state; do that outside the step",
+    ),
+    "Interpreter.run": "it interprets an FX graph; call its GraphModule instead",
+}
 # TorchScript runs these without calling an operator.
 _UNSEEN_IN_SCRIPTS = ("prim::tolist", "prim::Print", "prim::SetAttr", "aten::manual_seed", "prim::grad", "prim::fork")
 _SCRIPTS = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
@@ -73,8 +81,8 @@ class _TorchPolicy(Policy):
             # As a decorator it makes a new generator for each call, and never takes from the one that it holds.
             for name in ("func", "args", "kwds"):
                 findings.guard_value(value, Link.ATTRIBUTE, name, path)
-        else:
-            return False
+        else:  # a `GraphModule` runs the code that was generated from its graph, and that code is watched
+            return is_a(value, torch.fx.Graph)
         return True
 
     def _add_tensors(self, values: Any, path: str) -> None:
@@ -123,14 +131,14 @@ class _StepObserver(Observer):
         return None
 
     def _entered_library(self, frame: FrameType) -> None:
-        if frame.f_code.co_qualname in ("Optimizer.state_dict", "Optimizer.load_state_dict", "Optimizer.__getstate__"):
-            self.hazard = self.hazard or f"{users_line()}: it copies an optimiser's state; do that outside the step"
+        if problem := _READING_ADOPTED.get(frame.f_code.co_qualname):
+            self.hazard = self.hazard or f"{users_line()}: {problem}"
         super()._entered_library(frame)
 
     def _read_code(self, code: CodeType, namespace: dict[str, Any], builtins: dict[str, Any]) -> None:
         super()._read_code(code, namespace, builtins)
-        for name in sorted({*reads_of(code).stored_attributes, *_names_stored(code, "DELETE_ATTR")}):
-            self._attributes.mention_optional(name)
+        for name in _names_stored(code, "STORE_ATTR", "DELETE_ATTR"):
+            self._attributes.mention(name)
         for name in _names_stored(code, "STORE_GLOBAL", "DELETE_GLOBAL"):
             self._chains.follow_global(namespace, builtins, Chain(name, True, (), Use.READ))
 
@@ -212,6 +220,8 @@ class StepState(CapturedState):
         self.flags = flags
         # The guards take an equal container for the same one. A cache that has been filled has no guard yet.
         filled = [f"{x.path} changed" for x in changed if x in self._filled_caches]
+        added = [x for x in self._observer.findings.stores(self._observer.stored_attributes) if x.value is ABSENT]
+        filled += [f"{x.path} changed" for x in added]
         if reason := miss.reason if miss else next(iter(filled), None):
             path = reason.removesuffix(" changed")
             return self._observer.located(f"it changes Python state, such as {path}, which a replay would not")
