@@ -35,6 +35,7 @@ class Members:
 
     def __init__(self, members: list[Any]) -> None:
         self._members, self._key = members, static_key(members)
+        self.is_empty = not members
 
     def __call__(self, container: Any) -> bool:
         now = members_of(container)

@@ -13,6 +13,7 @@ import numpy as np
 
 from stagejit.closure.captured.contents import (
     CacheEntries,
+    Members,
     SpecialMethods,
     array_content,
     generator_content,
@@ -26,7 +27,7 @@ from stagejit.closure.guards import Miss, guard_static, miss_if
 from stagejit.closure.signature import Static, static_key
 from stagejit.closure.source import Source
 from stagejit.eager.tensor import Tensor
-from stagejit.holders import ABSENT, SEQUENCES, builtin_base, is_a, is_plain, item_of, own_dict
+from stagejit.holders import ABSENT, CONTAINERS, SEQUENCES, builtin_base, is_a, is_plain, item_of, own_dict
 from stagejit.trees import Tree, argument_paths, flatten
 
 _MOST_FACTS_OF_A_PATH = 500  # the facts that are found first are those that decide the first branches
@@ -274,6 +275,8 @@ def _content_differs(source: Source, fact: Fact, holder: str) -> str:
         return f"tuple({_own_dict(source, fact, holder)}) != {source.constant(fact.value)}"
     if type(fact.key) is SpecialMethods:
         return f"len({holder}) != {source.constant(fact.key)}.count and not {source.call(fact.key, holder)}"
+    if type(fact.key) is Members and fact.key.is_empty and type(fact.holder) in CONTAINERS:
+        return holder  # a PyTorch module has a dozen empty dicts of hooks
     if fact.key is type:
         return f"type({holder}) is not {source.constant(fact.value)}"
     if fact.key is array_content and type(fact.holder) is np.ndarray:  # common enough to be worth inlining

@@ -46,7 +46,7 @@ def first_stage(
     eagerly_saved: the storages that eager code saves for the backward pass.
     exposed: the storages that code outside the compiled segments can reach, and so may write to.
     """
-    graph = remove_dead_code(translation.builder.finish(list(outputs.values())))
+    graph = remove_dead_code(translation.graph(list(outputs.values())))
     used = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
     inputs = {value: source for value, source in zip(graph.inputs, translation.inputs) if value in used}
     graph, count = replace(graph, inputs=tuple(inputs)), len(inputs)

@@ -24,7 +24,7 @@ from stagejit.eager.tensor import Tensor, shape_of, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.operators import DRAWS, DTYPES, LOWERINGS, VIEWS
 from stagejit.interop.torch.records import CPU, SYMBOLIC, Call, CapturedNode, Ref, example_size, refs_in
-from stagejit.ir.graph import Value
+from stagejit.ir.graph import Graph, Value
 from stagejit.ir.sizes import symbol, symbols_in
 from stagejit.ir.types import Type
 from stagejit.modes import errstate
@@ -191,6 +191,9 @@ class Translation(Tracer):
     def updated(self) -> list[Ref]:
         """The operands that the segment writes to. Only batch norm's running statistics can be among them."""
         return [ref for ref in self.refs if read(self.tensors[ref]).data is not self.initial[ref]]
+
+    def graph(self, outputs: Sequence[Value]) -> Graph:
+        return self.builder.finish(outputs)
 
     def value_of(self, tensor: Tensor) -> Value:
         """The tensor's value in the graph. If it doesn't require grad, a gradient stop makes that so in the graph."""

@@ -24,6 +24,10 @@ class Tracking(Enum):
     COMPUTED = auto()
 
 
+def tracking_of(tensor: Any) -> Tracking:
+    return Tracking.NONE if not tensor.requires_grad else Tracking.LEAF if tensor.is_leaf else Tracking.COMPUTED
+
+
 @dataclass(eq=False)
 class Operation(Call):
     """A call of an ATen operator."""
@@ -115,6 +119,7 @@ class Recording:
     externals: dict[Ref, External] = field(default_factory=dict)
     written: set[Ref] = field(default_factory=set)  # the externals that the operations write to
     results: list[Any] = field(default_factory=list)  # each a `Ref`, a `Number`, a `Spent` or a constant
+    differentiable: set[Ref] = field(default_factory=set)  # the results that PyTorch's tape can differentiate
     tree: Tree | None = None
     needs_engine: str | None = None  # why the backward passes can't be taken by our own rules
 

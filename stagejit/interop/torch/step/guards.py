@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,8 +21,22 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return is_dense and not (tensor.is_quantized or tensor.is_inference())
 
 
-def describe(tensor: torch.Tensor) -> Any:
+class Description(NamedTuple):
     """All that a recording may depend on, apart from the tensor's values, its `.grad` and its place in memory."""
+
+    kind: type
+    layout: tuple[Any, ...]
+    is_leaf: bool
+    has_hooks: bool
+    requires_grad: bool
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.kind is torch.nn.Parameter and self.requires_grad
+
+
+def describe(tensor: torch.Tensor) -> Any:
+    """The fields of a `Description`, as a plain tuple, which is faster to make. None if the tensor isn't ordinary."""
     if not is_ordinary(tensor):
         return None
     has_hooks = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.records import Ref
-from stagejit.interop.torch.step.events import Backward, Gradient, leaves_of
-from stagejit.interop.torch.step.recorder import Recorder, tracking_of, users_line
+from stagejit.interop.torch.step.events import Backward, Gradient, leaves_of, tracking_of
+from stagejit.interop.torch.step.recorder import Recorder, users_line
 from stagejit.interop.torch.step.returned import is_only_returned
 
 _is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
@@ -55,7 +55,7 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None else [value] if isinstance(value, torch.Tensor) else list(value)
 
 
-def _nodes_behind(outputs: Iterable[torch.Tensor], seen: dict[Any, None]) -> Iterator[Any]:
+def nodes_behind(outputs: Iterable[torch.Tensor], seen: dict[Any, None]) -> Iterator[Any]:
     """The nodes of PyTorch's tape that these tensors depend on, apart from those already `seen`."""
     pending = [x.grad_fn for x in outputs]
     while pending:
@@ -141,6 +141,7 @@ class Interception(TorchFunctionMode):
         if not hasattr(torch.overrides, "redispatch_function"):
             recorder.refuse("this version of PyTorch can't show what a backward pass runs")
             return function(*args, **kwargs)
+        recorder.has_passes = True
         is_method = function is torch.Tensor.backward  # which calls `torch.autograd.backward`
         finish = None if is_method else self._recorder.attempt(self._start_pass, function, args, kwargs)
         recorder.open_passes += not is_method
@@ -156,6 +157,14 @@ class Interception(TorchFunctionMode):
             self._recorder.attempt(finish, result)
         return result
 
+    def check_nodes(self, outputs: Iterable[torch.Tensor]) -> None:
+        """Our rules stand in only for PyTorch's own derivative formulas."""
+        externals = self._recorder.recording.externals.values()
+        self._checked_nodes |= dict.fromkeys(x.tensor.grad_fn for x in externals)  # what lies behind isn't the step's
+        for node in nodes_behind(outputs, self._checked_nodes):
+            if isinstance(node, BackwardCFunction) or not _BUILT_IN_NODE.fullmatch(type(node).__name__):
+                self._recorder.needs_engine(f"it goes through {type(node).__name__}")
+
     def _start_pass(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
         """Notes what the pass will use, and gives the function that adds its event once it has run."""
         recorder, accumulates = self._recorder, function is torch.autograd.backward
@@ -167,14 +176,12 @@ class Interception(TorchFunctionMode):
             raise LeftToPyTorchError("it gives a backward pass something other than tensors")
         if any(map(_is_wrapper, everything)) and not accumulates:
             return recorder.needs_engine("it uses torch.func")
-        for node in _nodes_behind(outputs, self._checked_nodes):
-            if isinstance(node, BackwardCFunction) or not _BUILT_IN_NODE.fullmatch(type(node).__name__):
-                recorder.needs_engine(f"it goes through {type(node).__name__}")
+        self.check_nodes(outputs)
         retains = create_graph if kwargs.get("retain_graph") is None else kwargs["retain_graph"]
         if not retains:
-            list(_nodes_behind(outputs, self.spent_nodes))
+            list(nodes_behind(outputs, self.spent_nodes))
         if accumulates:
-            leaves = [node.variable for node in _nodes_behind(outputs, {}) if type(node).__name__ == "AccumulateGrad"]
+            leaves = [node.variable for node in nodes_behind(outputs, {}) if type(node).__name__ == "AccumulateGrad"]
             targets = list({id(x): x for x in targets or [*leaves, *(x for x in outputs if x.is_leaf)]}.values())
             for target in targets:
                 recorder.note_grad_read(target)

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from stagejit.closure.compiled_stage import CompiledStage
-from stagejit.eager.interception import intercepting
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
+from stagejit.interop.torch.first_stage import FirstStage, first_stage
 from stagejit.interop.torch.layouts import memory_order
 from stagejit.interop.torch.operators import LOWERINGS
-from stagejit.interop.torch.records import Ref
+from stagejit.interop.torch.records import CPU, Ref
 from stagejit.interop.torch.step.events import (
     Backward,
     Event,
@@ -31,16 +31,16 @@ from stagejit.interop.torch.step.events import (
     root_of,
 )
 from stagejit.interop.torch.step.translation import PartTranslation, TapesDifferError
-from stagejit.stages.modes.choice import choose_modes
+from stagejit.ir.graph import Value
 from stagejit.stages.modes.nodes import CannotDeferError
 from stagejit.stages.passes import remove_dead_code
 from stagejit.stages.stage import Options, Stage
+from stagejit.tracing.records import Input
 
 aten = torch.ops.aten
 
 _ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _READING_ONLY_A_LAYOUT = (aten.rand_like.default, aten.randn_like.default, aten.randint_like.default)
-_OPTIONS = Options(nderivs=0, backend="cpu")
 
 
 @dataclass(eq=False)
@@ -53,6 +53,7 @@ class Part:
     made: list[Ref]  # each comes with its axes in the order of its strides
     written: list[Ref]  # the roots from before the part that it writes to
     modes: tuple[str, ...]
+    on_tape: FirstStage | None = None  # how to run it as a node of PyTorch's tape, if its results are differentiable
 
 
 class Allocation(NamedTuple):
@@ -85,6 +86,8 @@ def plan(recording: Recording) -> Plan:
         except Exception as error:
             reason = str(error) if isinstance(error, TapesDifferError) else reason_of(error)
             break
+    if recording.differentiable:
+        raise LeftToPyTorchError(f"it returns a tensor that requires grad, and {reason}")
     return _Planner(recording, reason or "a derivative couldn't be deferred", False).plan()
 
 
@@ -103,6 +106,7 @@ class _Planner:
         else:
             self._drop_engine_operations()
         self._last_pass = max((at for at, x in enumerate(self._events) if isinstance(x, Backward)), default=-1)
+        self._last_pass = len(self._events) if recording.differentiable else self._last_pass
         uses = [*map(_refs_of, self._events), list(leaves_of(recording.results, Ref))]
         self._last_use = {root_of(ref, self._gradients): at for at, refs in enumerate(uses) for ref in refs}
         self._steps: list[Step] = []
@@ -111,7 +115,8 @@ class _Planner:
         self._part = self._new_part()
 
     def _new_part(self) -> PartTranslation:
-        return PartTranslation(self._gradients, self._targets, self._blanks, self._may_defer)
+        sources = self._recording.externals if self._recording.differentiable else ()
+        return PartTranslation(self._gradients, self._targets, self._blanks, sources, self._may_defer)
 
     def _drop_engine_operations(self) -> None:
         dropped = [x for x in self._events if isinstance(x, Operation) and x.is_in_backward]
@@ -213,17 +218,31 @@ class _Planner:
 
         made = list(filter(is_needed, part.made))
         written = [ref for ref in part.written if ref not in part.made and is_needed(ref)]
+        differentiable = self._recording.differentiable
         with part.running():
-            values = [value for _, value in part.checks]
-            values += [part.value_of(part.tensors[x].transpose(memory_order(x.shape, x.strides))) for x in made]
-            values += [part.value_of(part.tensors[ref]) for ref in written]
-        if not values:
+            tensors = {x: part.tensors[x].transpose(memory_order(x.shape, x.strides)) for x in made}
+            tensors |= {ref: part.tensors[ref] for ref in written}
+            outputs = {replace(check.ref): value for check, value in part.checks}
+            outputs |= {ref: part.value_of(x if ref in differentiable else x.detach()) for ref, x in tensors.items()}
+        if not outputs:
             return
-        with intercepting(None):
-            graph, modes = choose_modes(part.builder.finish(values), ())
-            graph = remove_dead_code(graph)
-            used = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
-            inputs = {x: part.sources[traced] for x, traced in zip(graph.inputs, part.builder.inputs) if x in used}
-            stage = Stage(replace(graph, inputs=tuple(inputs)), [False] * len(inputs), _OPTIONS)
-        checks = [check for check, _ in part.checks]
-        self._steps.append(Part(CompiledStage(stage), list(inputs.values()), checks, made, written, modes))
+        on_tape = None
+        if differentiable.isdisjoint(made):
+            compiled, inputs = _plain_stage(part, list(outputs.values()))
+        else:
+            # Eager code saves most parameters for its backward pass. Any other tensor may be written to before that.
+            parameters = {ref.storage for ref, x in self._recording.externals.items() if x.description.is_parameter}
+            exposed = {ref.storage for ref in (*part.refs, *outputs)}
+            on_tape = first_stage(part, outputs, parameters, exposed, Options(backend="cpu"), CPU)
+            compiled, inputs = on_tape.usual.convention.compiled, on_tape.inputs
+        checks, sources = [check for check, _ in part.checks], list(map(part.source_of, inputs))
+        self._steps.append(Part(compiled, sources, checks, made, written, part.modes, on_tape))
+
+
+def _plain_stage(part: PartTranslation, outputs: list[Value]) -> tuple[CompiledStage, list[Input]]:
+    """A stage from which no other is derived, and the inputs that it reads."""
+    graph = remove_dead_code(part.graph(outputs))
+    used = {*graph.outputs, *(operand for node in graph.nodes for operand in node.operands)}
+    inputs = {value: given for value, given in zip(graph.inputs, part.inputs, strict=True) if value in used}
+    stage = Stage(replace(graph, inputs=tuple(inputs)), [False] * len(inputs), Options(nderivs=0, backend="cpu"))
+    return CompiledStage(stage), list(inputs.values())

@@ -25,13 +25,13 @@ from stagejit.interop.torch.step.events import (
     Operation,
     Recording,
     SetGrads,
-    Tracking,
     ValueCheck,
     leaves_of,
     mapped,
     root_of,
+    tracking_of,
 )
-from stagejit.interop.torch.step.guards import describe, is_ordinary
+from stagejit.interop.torch.step.guards import Description, describe, is_ordinary
 
 aten = torch.ops.aten
 
@@ -53,10 +53,6 @@ def users_line() -> str:
     ):
         frame = frame.f_back
     return line_of(frame)
-
-
-def tracking_of(tensor: torch.Tensor) -> Tracking:
-    return Tracking.NONE if not tensor.requires_grad else Tracking.LEAF if tensor.is_leaf else Tracking.COMPUTED
 
 
 def content_of(tensor: torch.Tensor) -> bytes:
@@ -92,6 +88,7 @@ class Recorder(TorchDispatchMode):
         self.refusal: str | None = None  # why the step can't be replayed, with its line
         self.is_paused = False
         self.open_passes = 0
+        self.has_passes = False
         self.unversioned: set[Ref] = set()  # the results of `.data`, writes to which autograd doesn't notice
         self.gradient_storages: set[int] = set()  # of the results of `autograd.grad`, which may share memory
         self.wrote_unversioned = False
@@ -144,7 +141,7 @@ class Recorder(TorchDispatchMode):
         ref = self._new_ref(tensor)
         first, *_ = relatives = self._by_storage[ref.storage]
         if first[0] is ref or first[0] in self.recording.externals:
-            self.recording.externals[ref] = External(tensor, describe(tensor), tensor._version)
+            self.recording.externals[ref] = External(tensor, Description(*describe(tensor)), tensor._version)
             return ref
         # Autograd makes shallow copies of tensors without calling an operator, as when it unpacks a saved one.
         layout = ref.dtype, ref.shape, ref.strides, tensor.storage_offset()

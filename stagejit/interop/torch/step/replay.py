@@ -15,6 +15,7 @@ from stagejit.backends.cpu.executable import CpuExecutable
 from stagejit.closure.guards import miss_if
 from stagejit.closure.source import Source, listed
 from stagejit.holders import put_attribute
+from stagejit.interop.torch.first_stage import FirstStage
 from stagejit.interop.torch.layouts import has_strides, memory_order
 from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step import optimisers
@@ -47,6 +48,10 @@ class Undo:
     def save_generator(self, generator: torch.Generator) -> None:
         self._restorers.append((generator.set_state, generator.get_state()))
 
+    def start_gradient(self, tensor: torch.Tensor) -> None:
+        self._restorers.append((tensor.requires_grad_, False))
+        tensor.requires_grad_()
+
     def restore(self) -> None:
         for restore, saved in self._restorers:
             restore(saved)
@@ -74,6 +79,12 @@ def _laid_out(tensor: torch.Tensor, ref: Ref) -> torch.Tensor:
 
 def _allocated(ref: Ref) -> torch.Tensor:
     return torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype)
+
+
+def _permuted(tensor: str, ref: Ref) -> str:
+    """A stage returns contiguous arrays, so a root with other strides is computed transposed, and permuted back."""
+    order = memory_order(ref.shape, ref.strides)
+    return tensor if order == sorted(order) else f"{tensor}.permute({inverse(order)})"
 
 
 def _has_check(step: Step) -> bool:
@@ -154,10 +165,7 @@ class ReplayWriter:
                 self._given[ref] + (".data" if ref in self._recording.written else ".detach()")
             )
         elif ref in self._arrays:
-            order = memory_order(ref.shape, ref.strides)
-            permute = "" if order == sorted(order) else f".permute({inverse(order)})"
-            tensor = source.call(torch.from_numpy, self._arrays.pop(ref)) + permute
-            self._names[ref] = source.assign(tensor)
+            self._names[ref] = source.assign(_permuted(source.call(torch.from_numpy, self._arrays.pop(ref)), ref))
         else:
             assert ref.view_of is not None and ref not in self._plan.gradients
             self._bind(ref.view_of.result, source.assign(self._call(ref.view_of)))
@@ -200,6 +208,8 @@ class ReplayWriter:
 
     def _write_part(self, part: Part) -> None:
         source, stage = self._source, part.compiled.stage
+        if part.on_tape:
+            return self._write_part_on_tape(part, part.on_tape)
         if isinstance(executable := part.compiled.built(), CpuExecutable):
             executable.plan()  # so that a failure to compile comes before any effect
         inputs = [source.assign(self._array(x)) if isinstance(x, Ref) else source.constant(x) for x in part.inputs]
@@ -217,6 +227,29 @@ class ReplayWriter:
         self._before_writing(part.written)
         for ref, array in zip(part.written, results[len(part.made) :]):
             source.line(f"{self._array(ref)}[...] = {array}")
+
+    def _write_part_on_tape(self, part: Part, first: FirstStage) -> None:
+        source, convention = self._source, first.usual.convention
+        arrays = [source.constant(x) for x in part.inputs if not isinstance(x, Ref)]
+        refs = [(x, given.requires_grad) for x, given in zip(part.inputs, first.inputs) if isinstance(x, Ref)]
+        for ref in [ref for ref, flag in refs if flag and self._recording.externals[ref].requires_grad]:
+            source.line(f"undo.start_gradient({self._given[ref]})")
+        tensors = [self._given[ref] if flag else self._tensor(ref) for ref, flag in refs]
+        name = source.assign(source.call(first.usual.apply, listed(["()", *arrays]), *tensors))
+        named = dict(zip(convention.tensor_inputs, tensors))
+        named |= {slot: f"{name}[{at}]" for at, slot in enumerate(convention.tensor_outputs)}
+        results = [
+            source.assign(f"{named[slot]}.clone(memory_format={source.constant(torch.contiguous_format)})")
+            if slot in convention.tensor_inputs or slot in first.results[:at]
+            else named[slot]
+            for at, slot in enumerate(first.results)
+        ]
+        for check in part.checks:
+            self._write_check(check, source.call(content_of, results.pop(0)))
+        self._names |= {ref: source.assign(_permuted(result, ref)) for ref, result in zip(part.made, results)}
+        self._before_writing(part.written)
+        for ref, result in zip(part.written, results[len(part.made) :]):
+            source.line(f"{self._tensor(ref)}.copy_({result})")
 
     def _write_operation(self, step: InPyTorch) -> None:
         source, operation = self._source, step.operation

@@ -11,6 +11,7 @@ import dis
 import sys
 from collections.abc import Callable
 from contextlib import _GeneratorContextManager
+from dataclasses import Field
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any
@@ -46,6 +47,8 @@ _READING_ADOPTED = {
 }
 # TorchScript runs these without calling an operator.
 _UNSEEN_IN_SCRIPTS = ("prim::tolist", "prim::Print", "prim::SetAttr", "aten::manual_seed", "prim::grad", "prim::fork")
+# These only describe code that has been generated from them. That code is watched when it runs.
+_DEFINITIONS = (torch.fx.Graph, Field, torch.dtype, type(vars(Chain)["name"]))
 _SCRIPTS = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
 
 
@@ -81,8 +84,8 @@ class _TorchPolicy(Policy):
             # As a decorator it makes a new generator for each call, and never takes from the one that it holds.
             for name in ("func", "args", "kwds"):
                 findings.guard_value(value, Link.ATTRIBUTE, name, path)
-        else:  # a `GraphModule` runs the code that was generated from its graph, and that code is watched
-            return is_a(value, torch.fx.Graph)
+        else:
+            return is_a(value, _DEFINITIONS)
         return True
 
     def _add_tensors(self, values: Any, path: str) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,9 +13,10 @@ import torch
 from stagejit.closure.guards import Miss
 from stagejit.holders import is_plain
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
-from stagejit.interop.torch.step.events import Number, OptimiserStep, Recording, Spent, checked_at
+from stagejit.interop.torch.records import Ref
+from stagejit.interop.torch.step.events import Number, Operation, OptimiserStep, Recording, Spent, Tracking, checked_at
 from stagejit.interop.torch.step.guards import active_mode, describe, settings, shares_memory, tensor_guard
-from stagejit.interop.torch.step.interception import Interception
+from stagejit.interop.torch.step.interception import Interception, nodes_behind
 from stagejit.interop.torch.step.optimisers import recording_steps
 from stagejit.interop.torch.step.recorder import Recorder
 from stagejit.interop.torch.step.state import StepState
@@ -99,24 +102,53 @@ class Tracing:
         numbers = {id(number): ref for number, ref in self._interception.numbers}
         if not numbers.keys() <= set(map(id, leaves)):
             raise LeftToPyTorchError("it computes with a tensor's item(); return the tensor instead")
+        tensors = {recorder.ref(x): x for x in leaves if isinstance(x, torch.Tensor)}
+        differentiable = self._add_differentiable(tensors)
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor):
                 ref = recorder.ref(leaf)
                 recorder.require_unchanged(ref)
-                if leaf.requires_grad and ref not in recording.externals:
-                    if leaf.grad_fn not in self._interception.spent_nodes:
-                        raise LeftToPyTorchError("it returns a tensor that requires grad; detach() it")
-                    recording.results.append(Spent(ref))
-                else:
+                if not leaf.requires_grad or ref in recording.externals:
                     recording.results.append(ref)
+                else:
+                    recording.results.append(differentiable.get(ref) or Spent(ref))
             elif is_plain(leaf):
                 recording.results.append(Number(numbers[id(leaf)]) if id(leaf) in numbers else leaf)
             else:
                 raise LeftToPyTorchError(f"it returns a {type(leaf).__name__}; return tensors in tuples or dicts")
 
+    def _add_differentiable(self, results: dict[Ref, torch.Tensor]) -> dict[Ref, Ref]:
+        """Adds a copy of each result that can still be differentiated. The last part returns those on PyTorch's tape."""
+        recorder, recording, spent = self._recorder, self._recorder.recording, self._interception.spent_nodes
+        own = {ref: x for ref, x in results.items() if x.requires_grad and ref not in recording.externals}
+        live = {ref: x for ref, x in own.items() if x.grad_fn not in spent}
+        if not live:
+            return {}
+        self._interception.check_nodes(live.values())
+        if recorder.wrote_unversioned:
+            recorder.needs_engine("it writes to .data")
+        edges = {edge for node in nodes_behind(live.values(), {}) for edge in node.next_functions}
+        storages = Counter(ref.storage for ref in {*results, *recording.externals})
+        problems = [
+            recording.needs_engine,
+            any(x.is_leaf for x in live.values()) and "it returns a leaf that it made",
+            any((x.grad_fn, x.output_nr) in edges for x in live.values()) and "one result is computed from another",
+            any(storages[ref.storage] > 1 for ref in live) and "a result shares its memory with another tensor",
+            any(isinstance(x, OptimiserStep) for x in recording.events) and "it steps an optimiser",
+        ]
+        if problem := next(filter(None, problems), None):
+            raise LeftToPyTorchError(f"it returns a tensor that requires grad, and {problem}; detach() the tensor")
+        copies = {}
+        for ref in live:
+            copies[ref] = copy = replace(ref, view_of=None)
+            tracking = {ref: Tracking.COMPUTED}
+            recording.events.append(Operation(torch.ops.aten.clone.default, (ref,), {}, copy, True, tracking=tracking))
+        recording.differentiable = set(copies.values())
+        return copies
+
     def _complete_externals(self) -> None:
         recording, found, strangers = self._recorder.recording, self._state.tensors, {}
-        for external in recording.externals.values():
+        for ref, external in recording.externals.items():
             tensor = external.tensor
             if id(tensor) in found:
                 external.is_captured, external.path = True, found[id(tensor)][1]
@@ -127,7 +159,9 @@ class Tracing:
             *_, is_leaf, has_hooks, required_grad = external.description
             if has_hooks or describe(tensor)[:-1] != external.description[:-1]:
                 raise LeftToPyTorchError(f"{external.path} has a hook, or the step changes its shape or its history")
-            if not is_leaf:
+            if recording.differentiable and required_grad and not tensor.requires_grad:
+                raise LeftToPyTorchError(f"it stops {external.path} from requiring grad")
+            if not is_leaf and (self._recorder.has_passes or ref in recording.written):
                 raise LeftToPyTorchError(f"{external.path} has a history on PyTorch's tape; detach() it")
             if tensor.is_neg() or tensor.is_conj():
                 raise LeftToPyTorchError(f"{external.path} is a negated or a conjugated view")

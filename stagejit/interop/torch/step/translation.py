@@ -6,26 +6,38 @@ for which the compiler picks the mode. Otherwise the operators that PyTorch's en
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from stagejit.eager.context import GradMode, enable_grad, no_grad
+from stagejit.eager.dynamic import Formula
 from stagejit.eager.grad import grad
 from stagejit.eager.handle import read, write
+from stagejit.eager.interception import intercepting
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.operators import VIEWS
 from stagejit.interop.torch.operators.table import cast, full
 from stagejit.interop.torch.records import Ref
-from stagejit.interop.torch.step.events import Backward, Operation, Tracking, ValueCheck, leaves_of, root_of
+from stagejit.interop.torch.step.events import (
+    Backward,
+    Operation,
+    Tracking,
+    ValueCheck,
+    leaves_of,
+    root_of,
+    tracking_of,
+)
 from stagejit.interop.torch.translation import Translation
-from stagejit.ir.graph import Constant, Value
+from stagejit.ir.graph import Constant, Graph, Value
 from stagejit.ir.types import Type
 from stagejit.ops.arithmetic import copy
+from stagejit.stages.modes.choice import choose_modes
 from stagejit.stages.modes.nodes import BackwardPass
+from stagejit.tracing.records import Input
 
 
 class TapesDifferError(Exception):
@@ -38,13 +50,22 @@ class PartTranslation(Translation):
     gradients: the results of the backward passes that we take ourselves. Each is a root, however PyTorch laid it out.
     targets: the tensors by which those passes differentiate.
     blanks: the roots that are uninitialised and have no memory yet. It is shared with the other parts.
+    sources: the externals that PyTorch's tape may differentiate the step's results by.
     """
 
-    def __init__(self, gradients: Collection[Ref], targets: Collection[Ref], blanks: set[Ref], may_defer: bool) -> None:
+    def __init__(
+        self,
+        gradients: Collection[Ref],
+        targets: Collection[Ref],
+        blanks: set[Ref],
+        sources: Collection[Ref],
+        may_defer: bool,
+    ) -> None:
         super().__init__({}, may_defer)
         self._gradients, self._targets, self._blanks = gradients, targets, blanks
         self._places: dict[Ref, Any] = {}  # the edge of each target that isn't a leaf
-        self.sources: dict[Value, Ref | np.ndarray] = {}  # what each input of the graph is
+        self._sources, self._leaves = sources, set[Ref]()
+        self.modes: tuple[str, ...] = ()  # for the user: how each inner gradient is taken, and why
         self.made: dict[Ref, None] = {}  # the roots that it computes
         self.written: dict[Ref, None] = {}  # the roots that it writes to
         self.checks: list[tuple[ValueCheck, Any]] = []
@@ -73,14 +94,14 @@ class PartTranslation(Translation):
             self._blanks.remove(ref)
         else:
             self._add_operand(ref, False)
-            self.sources[self.initial[ref]] = ref
         return self.tensors[ref]
 
     def distinct(self, data: Any) -> Any:
         """A constant that becomes a leaf is made an input of the graph, so that its gradients get a choice of mode."""
         if isinstance(data, np.ndarray | np.generic | Constant):
             array = np.array(data.array if isinstance(data, Constant) else data, order="C")
-            self.sources[data := self.builder.input(Type(array.dtype, array.shape))] = array
+            data = self.builder.input(Type(array.dtype, array.shape))
+            self.inputs.append(Input(None, formula=Formula(np.asarray, (array,))))
         return super().distinct(data)
 
     def _give_own_place(self, ref: Ref) -> None:
@@ -102,15 +123,37 @@ class PartTranslation(Translation):
         """Gives each tensor the place on our tape that it has on PyTorch's, or raises if it has another."""
         for ref, expected in tracking.items():
             tensor = self.tensor(ref, True)
+            if ref in self._sources and expected is Tracking.COMPUTED:
+                expected = Tracking.LEAF  # its history lies outside the step
             if expected is Tracking.LEAF and not tensor.requires_grad:
-                tensor.requires_grad_()
+                self._make_leaf(ref)
             elif expected is Tracking.NONE and tensor.requires_grad and tensor.is_leaf:
                 tensor.requires_grad_(False)
-            actual = (
-                Tracking.NONE if not tensor.requires_grad else Tracking.LEAF if tensor.is_leaf else Tracking.COMPUTED
-            )
-            if actual is not expected:
+            if tracking_of(tensor) is not expected:
                 raise TapesDifferError("a gradient passes through code that runs in PyTorch")
+
+    def _make_leaf(self, ref: Ref) -> None:
+        if ref in self._leaves or (ref in self._sources and ref in self.written):
+            raise TapesDifferError("it makes a tensor require grad again, or after writing to it")
+        self._leaves.add(ref)
+        tensor = self.tensors[ref]
+        if ref in self._sources:  # it gets a second input, since what was computed from the first has no gradient
+            dtype, shape = self.type_of(ref)
+            tensor._var = self._input(self.refs.index(ref), np.empty((), dtype), shape, ref, tensor)
+        else:
+            tensor.requires_grad_()
+
+    def graph(self, outputs: Sequence[Value]) -> Graph:
+        sources = [value for value, each in zip(self.builder.inputs, self.inputs) if each.requires_grad]
+        with intercepting(None):
+            graph, self.modes = choose_modes(super().graph(outputs), sources)
+        return graph
+
+    def source_of(self, given: Input) -> Ref | np.ndarray:
+        if given.formula is None:
+            assert given.operand is not None
+            return self.refs[given.operand]
+        return given.formula.function(*given.formula.operands)
 
     def apply(self, operation: Operation, is_tracked: bool) -> None:
         """Translates one operator. `is_tracked` says that a later backward pass of ours may go through it."""

@@ -1,0 +1,112 @@
+"""A loss function or a module from `stagejit.torch.compile` gives results that PyTorch's tape can differentiate."""
+
+import copy
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from step_harness import compare, network, points, slope_loss
+from torch import nn
+
+import stagejit as sj
+import stagejit.torch
+
+
+def derivatives(value, inputs, orders=3):
+    found = [value]
+    for _ in range(orders):
+        gradients = torch.autograd.grad(found[-1], inputs, create_graph=True, materialize_grads=True)
+        found += [*gradients, sum(x.sin().sum() for x in gradients)]
+    return found
+
+
+def test_a_module_to_the_third_order():
+    model = network(nn.BatchNorm1d(8))
+    compiled = stagejit.torch.compile(copy.deepcopy(model))
+    calls = sj.counters().native_calls
+    for call in range(5):
+        x = points(call).requires_grad_()
+        expected, found = (
+            derivatives(each.train(call < 3)(2 * x).square().sum(), [x, *each.parameters()])
+            for each in (model, compiled)
+        )
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(compiled.state_dict(), model.state_dict())
+    assert compiled.hits == 3
+    assert sj.counters().native_calls >= calls + 3 * 4
+
+
+def test_a_loss_with_inner_gradients():
+    model = network()
+
+    def loss(x):
+        x.requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return slope.square().mean(), slope.detach()
+
+    compiled = stagejit.torch.compile(loss)
+    for call in range(3):
+        results = []
+        for each in (loss, compiled):
+            value, slope = each(x := points(call))
+            assert not slope.requires_grad
+            results.append([slope, *derivatives(value, [x, *model[0].parameters()], 2)])
+        torch.testing.assert_close(*results)
+    assert compiled.hits == 2
+
+
+def test_a_result_and_an_argument_may_be_written_to_before_the_backward_pass():
+    weight = nn.Parameter(points(9))
+    compiled = stagejit.torch.compile(lambda x: (weight * (x + 1)).sin() * 2)
+    for call in range(3):
+        y = compiled(x := points(call))
+        y += 1
+        x.zero_()
+        (found,) = torch.autograd.grad(y.sum(), weight)
+        torch.testing.assert_close(found, 2 * (points(call) + 1) * (weight * (points(call) + 1)).cos())
+    assert compiled.hits == 2
+
+
+def both(model, x):
+    y = model(x)
+    return y, y.sum()
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (both, "one result is computed from another"),
+        (lambda model, x: Doubled.apply(model(x)), "DoubledBackward"),
+        (lambda model, x: torch.special.i0(model(x)), "aten.i0"),
+    ],
+)
+def test_what_our_rules_cannot_differentiate(fn, reason):
+    compare(lambda: SimpleNamespace(step=partial(fn, network())), warning=reason)
+
+
+def test_a_compiled_loss_inside_a_compiled_step():
+    def build():
+        model = network()
+        loss = stagejit.torch.compile(partial(slope_loss, model))
+
+        def step(x):
+            model.zero_grad()
+            loss(x).backward()
+
+        return SimpleNamespace(step=step, model=model, loss=loss)
+
+    def between(program, call):
+        program.model[1] = nn.Sigmoid() if call == 3 else program.model[1]
+
+    compare(build, hits=4, between=between)

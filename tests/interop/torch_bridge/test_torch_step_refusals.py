@@ -1,0 +1,126 @@
+"""A step that can't be replayed runs eagerly, with one warning that gives the line and the reason."""
+
+import random
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from step_harness import compare, points, slope_loss, training
+
+LATEST = None
+
+
+def store_a_global(value):
+    global LATEST
+    LATEST = value
+
+
+def seeded(value):
+    torch.manual_seed(1)
+    return value * torch.rand(())
+
+
+def borrowed(value):
+    array = np.ones(1)
+    factor = torch.from_numpy(array)
+    array[0] = 2
+    return value * factor.sum()
+
+
+AFTER_THE_LOSS = {
+    "NumPy": lambda value, _: value * float(np.sin(value.detach().numpy())),
+    "makes text": lambda value, _: f"{value:.3f}" and value,
+    "it prints": lambda value, _: print("step") or value,
+    "clock": lambda value, _: value * (time.time() > 0),
+    "global generator of random": lambda value, _: value * (random.random() < 2),
+    "seeds": lambda value, _: seeded(value),
+    "ndarray": lambda value, _: borrowed(value),
+    "LATEST": lambda value, _: store_a_global(value.detach()) or value,
+    "log.history": lambda value, log: log.history.append(value.detach()) or value,
+    "log.table": lambda value, log: log.table.update(last=value.detach()) or value,
+    "retraced": lambda value, _: value / value.item(),
+    "keeps being": lambda value, _: value * torch.tensor([value.detach()]).sum(),
+    "being retraced": lambda value, _: value * torch.DoubleTensor([value.detach()]).sum(),
+    "a value that Python reads": lambda value, _: value * value.reshape(1).tolist()[0],
+}
+
+
+@pytest.mark.parametrize("reason", AFTER_THE_LOSS)
+def test_what_a_replay_could_not_repeat(reason):
+    def build():
+        log, after = SimpleNamespace(history=[], table={}), AFTER_THE_LOSS[reason]
+        return training(loss=lambda model, x: after(slope_loss(model, x), log))
+
+    compare(build, calls=10, warning=reason)
+
+
+def test_counters_and_attributes_stay_up_to_date():
+    def build():
+        log, count = SimpleNamespace(), 0
+
+        def step(x):
+            nonlocal count
+            count += 1
+            log.last = x + 1
+
+        return SimpleNamespace(step=step, log=log, count=lambda: count)
+
+    program = compare(build, warning="it changes Python state")
+    assert program.count() == 6
+    assert torch.equal(program.log.last, points(5) + 1)
+
+
+def test_an_attribute_that_is_only_written():
+    def build():
+        log = SimpleNamespace()
+
+        def step(x):
+            log.last = x + 1
+
+        return SimpleNamespace(step=step)
+
+    compare(build, warning="log.last")
+
+
+def test_a_scheduler_inside_the_step():
+    def build():
+        program = training()
+        inner, scheduler = program.step, torch.optim.lr_scheduler.ExponentialLR(program.optimiser, 0.5)
+        program.step = lambda x: [inner(x), scheduler.step()]
+        return program
+
+    compare(build, warning="it changes Python state")
+
+
+def test_a_branch_after_the_optimisers_step():
+    def build():
+        program = training()
+        inner = program.step
+        program.step = lambda x: bool(inner(x) > 1)
+        return program
+
+    compare(build, warning="after the optimiser's step")
+
+
+def test_a_hook_that_is_added_to_a_parameter():
+    def between(program, call):
+        if call == 3:
+            program.model[0].weight.register_hook(lambda gradient: 0 * gradient)
+
+    compare(training, hits=2, between=between, warning="has a hook")
+
+
+def test_a_tensor_that_no_operator_made():
+    def loss(model, x):
+        return slope_loss(model, x * torch.frombuffer(bytearray([1, 2]), dtype=torch.uint8))
+
+    compare(lambda: training(loss=loss), warning="neither captured")
+
+
+def test_a_changed_argument():
+    def step(batch):
+        batch["y"] = batch["x"] + 1
+
+    compare(lambda: SimpleNamespace(step=step), arguments=lambda call: [{"x": points(call)}], warning="a dict")
