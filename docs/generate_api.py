@@ -1,5 +1,6 @@
 """Writes docs/api.md from the public names' signatures and docstrings."""
 
+import ast
 import inspect
 import re
 from collections.abc import Iterator
@@ -77,6 +78,16 @@ def _listed(title: str, intro: str, kind: type) -> list[str]:
     return [f"## {title}", "", f"{intro}: {', '.join(calls)}.", ""]
 
 
+def _torch_table() -> Iterator[str]:
+    """`stagejit.torch` imports PyTorch, which may be absent, so its one function is read from the source."""
+    module = ast.parse(Path(sj.__file__).with_name("torch.py").read_text("utf-8"))
+    yield from [*_table("`stagejit.torch`", "Import it by this name. See [torch.md](torch.md).", {})][:-1]
+    for function in [x for x in module.body if isinstance(x, ast.FunctionDef)]:
+        call = f"{function.name}({', '.join(x.arg for x in function.args.args)})"
+        yield f"| `{call}` | {ast.get_docstring(function).splitlines()[0]} |"
+    yield ""
+
+
 def page() -> str:
     lines = [HEADER]
     for title, (module, guide) in MODULES.items():
@@ -88,6 +99,7 @@ def page() -> str:
     lines += _table("`sj.Tensor`", intro, {x: y for x, y in _members(sj.Tensor).items() if x not in as_in_numpy})
     intro = "What `sj.compile` gives. `.hits` counts the calls that replayed a trace."
     lines += _table("A compiled function", intro, _members(CompiledFunction))
+    lines += _torch_table()
     for name, kind in (("nn.Module", sj.nn.Module), ("optim.Optimizer", sj.optim.Optimizer)):
         lines += _listed(f"`sj.{name}`", "Its methods behave as PyTorch's", kind)
     lines += _listed("`sj.random.Generator`", "Its methods behave as NumPy's", sj.random.Generator)

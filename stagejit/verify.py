@@ -70,7 +70,9 @@ def verify(
     packages = {cls.__module__.partition(".")[0] for leaf in leaves for cls in type(leaf).__mro__}
     make: Callable[..., Subject]
     function: Any
-    if bridges := sorted(packages & _BRIDGES.keys()):
+    if subject := getattr(fn, "_verified_by", None):  # a step from `stagejit.torch.compile`
+        make, function, own, inner = resolve_name(subject), fn, None, fn.__wrapped__  # type: ignore[attr-defined]
+    elif bridges := sorted(packages & _BRIDGES.keys()):
         make, function, own = resolve_name(_BRIDGES[bridges[0]]), fn, None
         inner = getattr(fn, "_orig_mod", fn)
     else:

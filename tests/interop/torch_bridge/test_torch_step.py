@@ -14,6 +14,8 @@ from torch import nn
 
 import stagejit as sj
 import stagejit.torch
+from stagejit.errors import TracingError
+from stagejit.interop.torch.operators import LOWERINGS
 
 OPTIMISERS = {
     "sgd": torch.optim.SGD,
@@ -255,6 +257,7 @@ LOSSES = {
     "clone": by_a_clone,
     "data": written_behind_autograd,
     "in place": in_place,
+    "repeated index": lambda model, x: x[:, :1].index_put((torch.tensor([1, 1]),), model(x)[:2]).square().sum(),
     "unknown operator": lambda model, x: slope_loss(lambda x: torch.special.i0(model(x)), x),
     "func": lambda model, x: torch.func.vmap(torch.func.hessian(lambda x: model(x).sum()))(x).square().sum(),
     "script": lambda model, x: slope_loss(lambda x: SCRIPT(model(x)), x),
@@ -264,7 +267,35 @@ LOSSES = {
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_kinds_of_loss(name):
-    compare(lambda: training(loss=LOSSES[name]), hits=4 if name == "script" else None)
+    compare(lambda: training(loss=LOSSES[name]))
+
+
+def test_a_third_derivative_of_layer_norm_is_pytorchs():
+    def loss(model, x):
+        x = x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)[0].square().sum()
+
+    program = compare(lambda: training(network(nn.LayerNorm(8)), loss, torch.optim.SGD), calls=3)
+    assert "as PyTorch ran them" in program.step.jit_debug_info()
+
+
+def test_verify_takes_a_step_and_changes_nothing():
+    program = training()
+    before = copy.deepcopy(program.model.state_dict())
+    report = sj.verify(stagejit.torch.compile(program.step), [points()])
+    assert report.nderivs == 0
+    assert not program.optimiser.state
+    assert len(program.optimiser.param_groups[0]["params"]) == 4
+    assert all(x.grad is None for x in program.model.parameters())
+    torch.testing.assert_close(program.model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_verify_finds_a_wrong_gradient_in_a_step(monkeypatch):
+    monkeypatch.setitem(LOWERINGS, torch.ops.aten.tanh.default, lambda out, x: np.tanh(x.detach()) + (x - x.detach()))
+    program = training(loss=lambda model, x: model(x).square().sum())
+    with pytest.raises(sj.VerificationError, match="grad"):
+        sj.verify(stagejit.torch.compile(program.step), [points()])
 
 
 def test_a_scripted_module_is_guarded():
@@ -343,7 +374,7 @@ def test_an_index_out_of_range_is_pytorchs_error():
 def test_a_listing_and_a_profile_change_nothing():
     program = training()
     step = stagejit.torch.compile(program.step)
-    with pytest.raises(sj.TracingError, match="call the step first"):
+    with pytest.raises(TracingError, match="call the step first"):
         step.graph_for(points())
     step(points())
     before = copy.deepcopy(program.model.state_dict())
@@ -358,7 +389,7 @@ def test_deepxde(monkeypatch):
 
     def build():
         line = dde.geometry.Interval(0, 1)
-        ends = dde.icbc.DirichletBC(line, np.sin, lambda _, on: on)
+        ends = dde.icbc.DirichletBC(line, lambda x: np.sin(x), lambda _, on: on)
         problem = dde.data.PDE(line, lambda x, y: dde.grad.hessian(y, x) + y, ends, num_domain=16, num_boundary=2)
         model = dde.Model(problem, dde.nn.FNN([1, 8, 1], "tanh", "Glorot normal").double())
         model.compile("adam", lr=1e-3, verbose=0)

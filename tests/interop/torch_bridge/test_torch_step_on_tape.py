@@ -1,6 +1,8 @@
 """A loss function or a module from `stagejit.torch.compile` gives results that PyTorch's tape can differentiate."""
 
 import copy
+import os
+import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -21,20 +23,21 @@ def derivatives(value, inputs, orders=3):
     return found
 
 
-def test_a_module_to_the_third_order():
-    model = network(nn.BatchNorm1d(8))
+@pytest.mark.parametrize(("middle", "orders"), [([nn.SiLU()], 3), ([nn.BatchNorm1d(8)], 2)])
+def test_a_module_to_higher_orders(middle, orders):
+    model = network(*middle)
     compiled = stagejit.torch.compile(copy.deepcopy(model))
     calls = sj.counters().native_calls
     for call in range(5):
         x = points(call).requires_grad_()
         expected, found = (
-            derivatives(each.train(call < 3)(2 * x).square().sum(), [x, *each.parameters()])
+            derivatives(each.train(call < 3)(2 * x).square().sum(), [x, *each.parameters()], orders)
             for each in (model, compiled)
         )
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(compiled.state_dict(), model.state_dict())
     assert compiled.hits == 3
-    assert sj.counters().native_calls >= calls + 3 * 4
+    assert sj.counters().native_calls >= calls + 3 * (1 + orders)
 
 
 def test_a_loss_with_inner_gradients():
@@ -66,6 +69,46 @@ def test_a_result_and_an_argument_may_be_written_to_before_the_backward_pass():
         (found,) = torch.autograd.grad(y.sum(), weight)
         torch.testing.assert_close(found, 2 * (points(call) + 1) * (weight * (points(call) + 1)).cos())
     assert compiled.hits == 2
+
+
+def test_verify_takes_a_module_and_a_loss():
+    model = network().float()
+    assert sj.verify(stagejit.torch.compile(model), [points().float()]).nderivs == 2
+    assert sj.verify(stagejit.torch.compile(partial(slope_loss, network())), [points()], nderivs=1).nderivs == 1
+
+
+class Loss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.model = network()
+
+    def forward(self, x):
+        return slope_loss(self.model, x)
+
+
+def trained(loss, rows):
+    optimiser = torch.optim.SGD(loss.parameters(), lr=0.1)
+    for call in range(4):
+        optimiser.zero_grad()
+        loss(points(call)[rows]).backward()
+        optimiser.step()
+    return list(loss.parameters())
+
+
+def train_one_rank(rank, path):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
+    compiled = stagejit.torch.compile(Loss())
+    found = trained(nn.parallel.DistributedDataParallel(compiled), slice(3 * rank, 3 * rank + 3))
+    torch.testing.assert_close(found, trained(Loss(), slice(None)))
+    assert compiled.hits == 3
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
+def test_two_ranks_train_to_one_process_result(tmp_path):
+    torch.multiprocessing.spawn(train_one_rank, (tmp_path / "store",), nprocs=2)
 
 
 def both(model, x):

@@ -86,6 +86,7 @@ class CompiledStep:
     """Records its function once for each signature and state, and replays it as native code after that."""
 
     __wrapped__: Callable[..., Any]
+    _verified_by = "stagejit.interop.torch.step.subject:StepSubject"
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         update_wrapper(self, fn, updated=())
@@ -174,7 +175,7 @@ class CompiledStep:
         self._note_fallback(reason)
         return self.__wrapped__(*args, **kwargs)
 
-    def _entries(self) -> Iterator[_Entry]:
+    def entries(self) -> Iterator[_Entry]:
         for family in list(self._families.values()):
             yield from family.entries
 
@@ -196,7 +197,7 @@ class CompiledStep:
     def jit_debug_info(self) -> str:
         """The counters, the share of each trace that is compiled, the reason for each retrace, and every fallback."""
         lines = [f"hits: {self.hits}", f"misses: {self.misses}"]
-        for number, entry in enumerate(self._entries()):
+        for number, entry in enumerate(self.entries()):
             summary = reports.summary(entry.plan) if entry.replay else [entry.failure]
             lines += [f"trace {number}", *(f"  {line}" for line in summary)]
         lines += [f"retrace: {reason}" for reason in self._retraces]

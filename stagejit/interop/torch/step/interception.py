@@ -175,7 +175,8 @@ class Interception(TorchFunctionMode):
         if not all(isinstance(x, torch.Tensor) for x in everything):
             raise LeftToPyTorchError("it gives a backward pass something other than tensors")
         if any(map(_is_wrapper, everything)) and not accumulates:
-            return recorder.needs_engine("it uses torch.func")
+            recorder.needs_engine("it uses torch.func")
+            return None
         self.check_nodes(outputs)
         retains = create_graph if kwargs.get("retain_graph") is None else kwargs["retain_graph"]
         if not retains:
@@ -191,7 +192,8 @@ class Interception(TorchFunctionMode):
             or torch._C._are_functorch_transforms_active()
             or (accumulates and not all(x.is_leaf for x in targets))
         ):
-            return recorder.needs_engine("it runs a batched, a nested or an accumulating pass of higher order")
+            recorder.needs_engine("it runs a batched, a nested or an accumulating pass of higher order")
+            return None
         if recorder.wrote_unversioned:
             recorder.needs_engine("it writes to .data before a backward pass")
         tracking = {recorder.ref(x): tracking_of(x) for x in (*everything, *targets)}

@@ -7,7 +7,7 @@ import torch
 from stagejit.interop.torch.step.function import CompiledStep
 
 _SHARED = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-_OF_THE_STEP = ("hits", "misses", "graph_for", "profile", "jit_debug_info", "__wrapped__")
+_OF_THE_STEP = ("hits", "misses", "graph_for", "profile", "jit_debug_info", "__wrapped__", "_verified_by")
 
 
 class CompiledModule(torch.nn.Module):
@@ -15,7 +15,7 @@ class CompiledModule(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
-        vars(self).update({name: vars(module)[name] for name in _SHARED}, _step=CompiledStep(module))
+        self.__dict__.update({name: vars(module)[name] for name in _SHARED}, _step=CompiledStep(module))
         self.training = module.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -37,7 +37,7 @@ class CompiledModule(torch.nn.Module):
         if "_step" in vars(self):
             setattr(self.__wrapped__, name, value)
         if "_step" not in vars(self) or name in vars(self):
-            vars(self)[name] = value
+            self.__dict__[name] = value
 
     def __getattr__(self, name: str) -> Any:
         if "_step" not in vars(self) or (name.startswith("__") and name not in _OF_THE_STEP):

@@ -102,7 +102,7 @@ def _fusable(optimiser: Any, group: dict[str, Any]) -> list[tuple[torch.Tensor, 
     numbers = group["lr"], *group["betas"], group["eps"], group["weight_decay"]
     if any(group[name] for name in _UNUSUAL) or not all(isinstance(x, float | int) for x in numbers):
         return None
-    found = []
+    found: list[tuple[torch.Tensor, ...]] = []
     for parameter in group["params"]:
         if (grad := parameter.grad) is None:
             continue

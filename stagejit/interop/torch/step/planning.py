@@ -6,6 +6,7 @@ doesn't depend on it, as a random draw usually doesn't, and otherwise ends it.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -40,6 +41,13 @@ from stagejit.tracing.records import Input
 aten = torch.ops.aten
 
 _ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+# From these orders on, PyTorch's formulas miss a term or treat a kink otherwise than ours (see docs/torch.md).
+_ORDER_OF_DIFFERENCE = {
+    **dict.fromkeys(["native_layer_norm.default", "native_batch_norm.default"], 3),
+    **dict.fromkeys(["_weight_norm_interface.default", "_prelu_kernel.default", "pow.Tensor_Tensor"], 2),
+    **dict.fromkeys(["std.correction", "std_mean.correction"], 2),
+}
+_PUTS = ("index_put.default", "index_copy.default", "scatter.src")  # in PyTorch, each value at a repeated index counts
 _READING_ONLY_A_LAYOUT = (aten.rand_like.default, aten.randn_like.default, aten.randint_like.default)
 
 
@@ -77,7 +85,7 @@ class Plan(NamedTuple):
 
 def plan(recording: Recording) -> Plan:
     """Takes the backward passes by our own rules if it can, and otherwise as PyTorch's engine ran them."""
-    reason = recording.needs_engine
+    reason = recording.needs_engine or _other_formula(recording)
     for may_defer in (True, False) if reason is None else ():
         try:
             return _Planner(recording, None, may_defer).plan()
@@ -89,6 +97,22 @@ def plan(recording: Recording) -> Plan:
     if recording.differentiable:
         raise LeftToPyTorchError(f"it returns a tensor that requires grad, and {reason}")
     return _Planner(recording, reason or "a derivative couldn't be deferred", False).plan()
+
+
+def _other_formula(recording: Recording) -> str | None:
+    """Names an operator for which our derivative may have another value than PyTorch's, at an order that is taken."""
+    order = 1 + sum(x.create_graph for x in recording.events if isinstance(x, Backward))  # it is at most this
+    for each in recording.events:
+        if isinstance(each, Operation) and not each.is_in_backward and set(each.tracking.values()) - {Tracking.NONE}:
+            name = str(each.op).removeprefix("aten.").replace("_.", ".")
+            if name in _PUTS and (name != "index_put.default" or not any(each.args[3:])):
+                values = [*leaves_of(each.args[1:], Ref)][-1]
+                differs = each.tracking[values] is not Tracking.NONE
+            else:
+                differs = order >= _ORDER_OF_DIFFERENCE.get(name, math.inf)
+            if differs:
+                return f"our derivative of {each.op} at {each.line} may differ from PyTorch's"
+    return None
 
 
 def _refs_of(event: Event) -> list[Ref]:
@@ -109,6 +133,8 @@ class _Planner:
         self._last_pass = len(self._events) if recording.differentiable else self._last_pass
         uses = [*map(_refs_of, self._events), list(leaves_of(recording.results, Ref))]
         self._last_use = {root_of(ref, self._gradients): at for at, refs in enumerate(uses) for ref in refs}
+        for grad in [x for each in self._events if isinstance(each, SetGrads) for x in each.grads.values() if x]:
+            self._last_use[root_of(grad, self._gradients)] = len(uses)  # the user can see it from then on
         self._steps: list[Step] = []
         self._blanks: set[Ref] = set()
         self._targets = {x.target for each in self._events if isinstance(each, Backward) for x in each.gradients}
@@ -195,7 +221,9 @@ class _Planner:
             ref.dtype.is_floating_point for ref in [*leaves_of(operation.result, Ref), *operation.written]
         )
         if at < self._last_pass and is_differentiable and set(operation.tracking.values()) - {Tracking.NONE}:
-            raise TapesDifferError(f"a gradient passes through {operation.op}, which runs in PyTorch")
+            raise TapesDifferError(
+                f"a gradient passes through {operation.op} at {operation.line}, which runs in PyTorch"
+            )
         reads, writes = (set(map(part.root, refs)) for refs in (operation.operands, operation.written))
         if reads & self._changed_by_part() or not writes.isdisjoint(part.refs):
             self._close(at)

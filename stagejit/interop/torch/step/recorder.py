@@ -222,7 +222,8 @@ class Recorder(TorchDispatchMode):
         if op is aten.lift_fresh.default and not self.is_known(args[0]):  # a literal, which becomes a constant
             return Operation(aten.clone.default, (args[0].clone(),), {}, None, False, users_line()), None
         if op is aten._local_scalar_dense.default:
-            return self.check_value(args[0])
+            self.check_value(args[0])
+            return None
         in_engine = torch._C._current_graph_task_id() != -1
         if in_engine and not self.open_passes:
             raise LeftToPyTorchError("it runs a backward pass from TorchScript or C++")
@@ -248,6 +249,8 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.inplace_view in op.tags:
             return self._reshaped_in_place(operation, result)
         self._note_writes(operation, args, kwargs)
+        if op is aten.native_batch_norm.default and not args[5]:  # its backward reads the statistics as they are then
+            self.unversioned.update(leaves_of(operation.args[3:5], Ref))
         if not (operation.written or operation.generator) and self._decompose(operation, args, kwargs, result):
             return
         fresh = [x for x in leaves_of(result, torch.Tensor) if not self.is_known(x)]

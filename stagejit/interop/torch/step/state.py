@@ -178,7 +178,7 @@ class StepState(CapturedState):
 
     def run(self, call: Callable[[], Any]) -> Any:
         """Makes the call exactly once, and watches it if Python allows that."""
-        observer, results = self._observer, []
+        observer, results = self._observer, list[Any]()
         observer.base = sys._getframe()
         try:
             run_watched(observer, partial(_append_result, results, call))

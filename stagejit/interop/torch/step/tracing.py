@@ -18,7 +18,7 @@ from stagejit.interop.torch.step.events import Number, Operation, OptimiserStep,
 from stagejit.interop.torch.step.guards import active_mode, describe, settings, shares_memory, tensor_guard
 from stagejit.interop.torch.step.interception import Interception, nodes_behind
 from stagejit.interop.torch.step.optimisers import recording_steps
-from stagejit.interop.torch.step.recorder import Recorder
+from stagejit.interop.torch.step.recorder import Recorder, users_line
 from stagejit.interop.torch.step.state import StepState
 from stagejit.trees import argument_paths, flatten, is_changed
 
@@ -92,7 +92,7 @@ class Tracing:
             if settings() != self._settings or active_mode():
                 raise LeftToPyTorchError("it leaves one of PyTorch's settings changed")
         except Exception as error:
-            line = f"{self._code.co_filename}:{self._code.co_firstlineno}: " if self._code else ""
+            line = f"{self._code.co_filename}:{self._code.co_firstlineno}: " if self._code else f"{users_line()}: "
             return line + reason_of(error)
         return self._late_check()
 
@@ -118,7 +118,7 @@ class Tracing:
                 raise LeftToPyTorchError(f"it returns a {type(leaf).__name__}; return tensors in tuples or dicts")
 
     def _add_differentiable(self, results: dict[Ref, torch.Tensor]) -> dict[Ref, Ref]:
-        """Adds a copy of each result that can still be differentiated. The last part returns those on PyTorch's tape."""
+        """Adds a copy of each result that can still be differentiated, which a replay puts on PyTorch's tape."""
         recorder, recording, spent = self._recorder, self._recorder.recording, self._interception.spent_nodes
         own = {ref: x for ref, x in results.items() if x.requires_grad and ref not in recording.externals}
         live = {ref: x for ref, x in own.items() if x.grad_fn not in spent}
