@@ -44,9 +44,10 @@ def test_a_learning_rate_is_read_at_run_time():
     compare(build, between=lambda program, call: call and program.scheduler.step())
 
 
+@pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
-def test_clipping(clip):
-    compare(lambda: training(before_update=lambda model: clip(model.parameters(), 0.01)))
+def test_clipping(clip, foreach):
+    compare(lambda: training(before_update=lambda model: clip(model.parameters(), 0.01, foreach=foreach)))
 
 
 def test_buffers_and_draws_follow_train_and_eval():
@@ -90,6 +91,16 @@ def test_replacing_a_parameters_data_or_a_layer():
             program.model[0].bias.data = torch.ones(8, dtype=torch.float64)
         if call == 3:
             program.model[1] = nn.Sigmoid()
+
+    compare(training, hits=4, between=between)
+
+
+def test_a_hook_on_all_modules():
+    def between(program, call):
+        if call == 2:
+            program.hook = nn.modules.module.register_module_forward_hook(lambda module, x, y: 2 * y)
+        if call == 4:
+            program.hook.remove()
 
     compare(training, hits=4, between=between)
 
@@ -260,6 +271,7 @@ LOSSES = {
     "repeated index": lambda model, x: x[:, :1].index_put((torch.tensor([1, 1]),), model(x)[:2]).square().sum(),
     "unknown operator": lambda model, x: slope_loss(lambda x: torch.special.i0(model(x)), x),
     "func": lambda model, x: torch.func.vmap(torch.func.hessian(lambda x: model(x).sum()))(x).square().sum(),
+    "batched": lambda model, x: torch.autograd.functional.jacobian(model, x, True, vectorize=True).square().sum(),
     "script": lambda model, x: slope_loss(lambda x: SCRIPT(model(x)), x),
     "hessian": lambda model, x: torch.autograd.functional.hessian(lambda x: model(x).sum(), x[0], True).square().sum(),
 }

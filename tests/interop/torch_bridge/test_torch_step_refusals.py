@@ -94,6 +94,22 @@ def test_a_scheduler_inside_the_step():
     compare(build, warning="it changes Python state")
 
 
+def test_a_learning_rate_that_is_set_for_the_step_alone():
+    def build():
+        program = training()
+        inner, (group,) = program.step, program.optimiser.param_groups
+
+        def step(x):
+            group["lr"] = 0.5
+            inner(x)
+            group["lr"] = 0.01
+
+        program.step = step
+        return program
+
+    compare(build, warning="an optimiser's settings")
+
+
 def test_a_branch_after_the_optimisers_step():
     def build():
         program = training()

@@ -79,6 +79,7 @@ class SetGrads(NamedTuple):
 
 class OptimiserStep(NamedTuple):
     optimiser: torch.optim.Optimizer
+    settings: Any  # a summary of its learning rate and the like, at the time of the step
 
 
 Event = Operation | ValueCheck | Backward | SetGrads | OptimiserStep

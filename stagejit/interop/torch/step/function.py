@@ -26,7 +26,6 @@ from stagejit.interop.torch.fallback import reason_of
 from stagejit.interop.torch.step import reports
 from stagejit.interop.torch.step.events import checked_at
 from stagejit.interop.torch.step.guards import active_mode, describe, settings
-from stagejit.interop.torch.step.optimisers import global_hook_count
 from stagejit.interop.torch.step.planning import Plan, plan
 from stagejit.interop.torch.step.recorder import users_line
 from stagejit.interop.torch.step.replay import ReplayWriter, Undo
@@ -79,7 +78,7 @@ class _Family:
 
 def _signature(leaves: Sequence[Any], tree: Any) -> Any:
     described = [describe(x) if isinstance(x, torch.Tensor) else (static_key(x),) for x in leaves]
-    return tree, settings(), global_hook_count(), *described
+    return tree, settings(), *described
 
 
 class CompiledStep:

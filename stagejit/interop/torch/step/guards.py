@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributions import Distribution
 
 from stagejit.closure.guards import miss_if
 from stagejit.closure.source import Source, listed
@@ -13,6 +15,12 @@ from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step.events import Recording
 
 _CLASSES = (torch.Tensor, torch.nn.Parameter)
+_GLOBAL_HOOKS = [
+    table
+    for module in ("torch.nn.modules.module", "torch.optim.optimizer")
+    for name, table in vars(import_module(module)).items()
+    if name.startswith("_global_") and name.endswith("_hooks")
+]
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -46,7 +54,8 @@ def describe(tensor: torch.Tensor) -> Any:
 
 def settings() -> tuple[Any, ...]:
     """The settings that decide which operators a step runs."""
-    return torch.is_grad_enabled(), torch.get_default_dtype()
+    hooks = [key for table in _GLOBAL_HOOKS for key in table]
+    return torch.is_grad_enabled(), torch.get_default_dtype(), Distribution._validate_args, *hooks
 
 
 def active_mode() -> str | None:

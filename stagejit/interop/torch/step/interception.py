@@ -97,7 +97,8 @@ class Interception(TorchFunctionMode):
         if name in _REFUSED:
             raise LeftToPyTorchError(_REFUSED[name])
         # Any call may read a tensor's shape or flags, or change them, so the tensor is described before it.
-        tensors = [x for x in map(_unwrapped, leaves_of((args, kwargs), torch.Tensor)) if not x.is_meta]
+        tensors = [*map(_unwrapped, leaves_of((args, kwargs), torch.Tensor))]
+        tensors = [x for x in tensors if not (x.is_meta or torch._C._functorch.is_legacy_batchedtensor(x))]
         for tensor in tensors:
             recorder.ref(tensor)
         if name.startswith("grad.") and not _is_wrapper(args[0]):

@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from stagejit.closure.signature import static_key
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.step.events import OptimiserStep
 from stagejit.interop.torch.step.recorder import Recorder
@@ -43,8 +44,9 @@ def summary_of(optimiser: Optimizer) -> Any:
     return list(map(id, parameters_of(optimiser))), _has_hooks(optimiser), is_replaced and id(step)
 
 
-def global_hook_count() -> int:
-    return len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks)
+def settings_of(optimiser: Optimizer) -> Any:
+    groups = [{**group, "params": list(map(id, group["params"]))} for group in optimiser.param_groups]
+    return static_key([list(group.items()) for group in groups])
 
 
 def _has_hooks(optimiser: Optimizer) -> bool:
@@ -59,10 +61,11 @@ def recording_steps(recorder: Recorder) -> Iterator[None]:
     def start(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if any(x is not None for x in (*args[1:], *kwargs.values())):
             raise LeftToPyTorchError("it gives the optimiser a closure; compile the closure instead")
-        if _has_hooks(optimiser) or global_hook_count() > 2 or optimiser.defaults.get("differentiable"):
+        has_global_hooks = len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) > 2  # besides these two
+        if _has_hooks(optimiser) or has_global_hooks or optimiser.defaults.get("differentiable"):
             raise LeftToPyTorchError("its optimiser has hooks, or is differentiable")
         recorder.flush_grads()
-        recorder.recording.events.append(OptimiserStep(optimiser))
+        recorder.recording.events.append(OptimiserStep(optimiser, settings_of(optimiser)))
         versions.update((x, x.tensor._version) for x in recorder.recording.externals.values())
         recorder.is_paused = True
 

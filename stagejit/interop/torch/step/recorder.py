@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from stagejit.closure.captured.frames import author_of_frame, line_of
 from stagejit.closure.captured.libraries import Author
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
-from stagejit.interop.torch.operators import DECOMPOSITIONS, DTYPES, VIEWS
+from stagejit.interop.torch.operators import DECOMPOSITIONS, DTYPES, LOWERINGS, VIEWS
 from stagejit.interop.torch.records import CPU, Ref
 from stagejit.interop.torch.step.events import (
     External,
@@ -35,8 +35,10 @@ from stagejit.interop.torch.step.guards import Description, describe, is_ordinar
 
 aten = torch.ops.aten
 
-# The first three return views without telling autograd. The last returns zeros that have no memory.
+# The unsafe operators return views without telling autograd. An efficient tensor of zeros has no memory.
 _RECORDED_AS = {
+    aten._is_all_true.default: aten.all.default,
+    aten._is_any_true.default: aten.any.default,
     aten._unsafe_view.default: aten.view.default,
     aten.unsafe_split.Tensor: aten.split.Tensor,
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
@@ -243,7 +245,10 @@ class Recorder(TorchDispatchMode):
 
     def _after(self, operation: Operation, states: Any, args: Any, kwargs: Any, result: Any) -> None:
         op = operation.op
-        if states and content_of(states[0].get_state()) != states[1]:
+        # Whether an operator such as `rrelu` draws depends on its data. One that we lower draws only for dropout.
+        if states and (
+            (op.namespace == "aten" and op not in LOWERINGS) or content_of(states[0].get_state()) != states[1]
+        ):
             operation.generator = states[0]
             self.generators.append(states[0])
         if torch.Tag.inplace_view in op.tags:

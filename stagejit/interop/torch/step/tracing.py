@@ -17,7 +17,7 @@ from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step.events import Number, Operation, OptimiserStep, Recording, Spent, Tracking, checked_at
 from stagejit.interop.torch.step.guards import active_mode, describe, settings, shares_memory, tensor_guard
 from stagejit.interop.torch.step.interception import Interception, nodes_behind
-from stagejit.interop.torch.step.optimisers import recording_steps
+from stagejit.interop.torch.step.optimisers import recording_steps, settings_of
 from stagejit.interop.torch.step.recorder import Recorder, users_line
 from stagejit.interop.torch.step.state import StepState
 from stagejit.trees import argument_paths, flatten, is_changed
@@ -177,8 +177,10 @@ class Tracing:
             raise LeftToPyTorchError("it writes to a tensor that shares its memory with another from outside the step")
 
     def _check_events(self) -> None:
-        optimisers = [x.optimiser for x in self._recorder.recording.events if isinstance(x, OptimiserStep)]
-        if not all(map(self._state.has_found, [*optimisers, *self._recorder.generators])):
+        steps = [x for x in self._recorder.recording.events if isinstance(x, OptimiserStep)]
+        if any(x.settings != settings_of(x.optimiser) for x in steps):
+            raise LeftToPyTorchError("it changes an optimiser's settings; do that outside the step")
+        if not all(map(self._state.has_found, [*(x.optimiser for x in steps), *self._recorder.generators])):
             raise LeftToPyTorchError("it makes an optimiser or a random generator; make it outside the step")
 
     def _late_check(self) -> str | None:
