@@ -54,11 +54,11 @@ def _problem(tensor: torch.Tensor) -> str | None:
     return None if tensor.dtype in DTYPES else f"the dtype {tensor.dtype} is not supported"
 
 
-def _makes_new_tensors(op: Any) -> bool:
+def makes_new_tensors(op: Any) -> bool:
     return op not in (aten._unsafe_view.default, *_UNSAFE_SPLITS) and not any(x.alias_info for x in op._schema.returns)
 
 
-def _with_eager_strides(result: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def with_eager_strides(result: Any, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Replaces each fake result whose strides differ from those that the real kernel gives."""
     tensors = [x for x in tree_leaves(result) if x is not None]
     if all(x.ndim < 2 for x in tensors) or len(orders := eager_orders(op, args, kwargs) or ()) != len(tensors):
@@ -121,8 +121,8 @@ class _Recorder(TorchDispatchMode):
         else:
             given = self.refs((args, kwargs))
         result = op(*args, **kwargs)
-        if op in LOWERINGS and _makes_new_tensors(op) and not any(ref.problem for ref in refs_in(given)):
-            result = _with_eager_strides(result, op, args, kwargs)
+        if op in LOWERINGS and makes_new_tensors(op) and not any(ref.problem for ref in refs_in(given)):
+            result = with_eager_strides(result, op, args, kwargs)
         if op is aten.detach.default and given[0][0] not in self.current.operands and not args[0].requires_grad:
             # PyTorch detaches a new tensor on its way to Python. That is the same tensor, and no gradient stop.
             self._refs[id(result)] = given[0][0], result

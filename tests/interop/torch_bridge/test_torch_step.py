@@ -217,10 +217,6 @@ def test_a_size_that_depends_on_data():
     assert "in PyTorch: aten.index" in program.step.jit_debug_info()
 
 
-def test_each_number_of_rows_has_its_trace():
-    compare(training, hits=3, arguments=lambda call: [points(call, 4 + call % 3)])
-
-
 class Reversal(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

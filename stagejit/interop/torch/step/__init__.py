@@ -3,6 +3,7 @@
 1. On a cache miss the step runs in PyTorch, and that run is the call's result. Meanwhile `recorder.py` lists its
    operators as events (`events.py`), `interception.py` adds what the dispatcher doesn't see, and `state.py` finds the
    Python state that it reads.
+   When sizes change, `rehearsal.py` records the step on fake tensors instead, with the symbols of `sizes.py`.
 2. When the guards (`guards.py`) first pass again, `planning.py` divides the events into compiled parts and operators
    that stay in PyTorch. `translation.py` builds each part's graph.
 3. `replay.py` generates the function that runs the plan and commits its effects. `optimisers.py` steps the optimiser.

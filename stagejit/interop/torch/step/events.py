@@ -121,6 +121,7 @@ class Recording:
     written: set[Ref] = field(default_factory=set)  # the externals that the operations write to
     results: list[Any] = field(default_factory=list)  # each a `Ref`, a `Number`, a `Spent` or a constant
     differentiable: set[Ref] = field(default_factory=set)  # the results that PyTorch's tape can differentiate
+    sizes: Any = None  # the `Sizes`, if some are symbolic
     tree: Tree | None = None
     needs_engine: str | None = None  # why the backward passes can't be taken by our own rules
 

@@ -25,9 +25,10 @@ from stagejit.errors import TracingError
 from stagejit.interop.torch.fallback import reason_of
 from stagejit.interop.torch.step import reports
 from stagejit.interop.torch.step.events import checked_at
-from stagejit.interop.torch.step.guards import active_mode, describe, settings
+from stagejit.interop.torch.step.guards import Description, active_mode, describe, settings
 from stagejit.interop.torch.step.planning import Plan, plan
-from stagejit.interop.torch.step.recorder import users_line
+from stagejit.interop.torch.step.recorder import Recorder, users_line
+from stagejit.interop.torch.step.rehearsal import rehearse
 from stagejit.interop.torch.step.replay import ReplayWriter, Undo
 from stagejit.interop.torch.step.tracing import Refusal, Trace, Tracing
 from stagejit.interop.torch.threads import follow_thread_count, share_threads
@@ -76,6 +77,21 @@ class _Family:
     early_refusals: int = 0
 
 
+@dataclass
+class _Kin:
+    """What is known of the calls whose signatures differ only in sizes. It begins with the first trace that is kept."""
+
+    shapes: dict[int, torch.Size]  # of that call's tensors, by their positions among the flattened arguments
+    varying: set[tuple[int, int]] = field(default_factory=set)  # each position and axis that has had another size
+    entries: list[_Entry] = field(default_factory=list)  # those with symbolic sizes
+    is_fixed: bool = False  # whether a rehearsal has failed
+
+
+def _without_sizes(signature: tuple[Any, ...]) -> Any:
+    tree, modes, *described = signature
+    return tree, modes, *(Description(*x).without_sizes() if x and len(x) > 1 else x for x in described)
+
+
 def _signature(leaves: Sequence[Any], tree: Any) -> Any:
     described = [describe(x) if isinstance(x, torch.Tensor) else (static_key(x),) for x in leaves]
     return tree, settings(), *described
@@ -92,6 +108,8 @@ class CompiledStep:
         self.hits = 0  # how many calls were replayed
         self.misses = 0  # how many calls were recorded
         self._families: dict[Any, _Family] = {}
+        self._kin: dict[Any, _Kin] = {}
+        self._fixed_sizes: list[str] = []  # the reason for each rehearsal that failed
         self._strangers: dict[int, torch.Tensor] = {}
         self._retraces: deque[str] = deque(maxlen=MOST_KEPT)
         self._fallbacks: Counter[str] = Counter()
@@ -108,31 +126,72 @@ class CompiledStep:
         leaves, tree = flatten((args, kwargs))
         signature = _signature(leaves, tree)
         family = self._families.get(signature) or _Family()
-        reason = "the sizes, the types or the values of the arguments changed" if self._families else None
-        for entry in family.entries:
-            if type(result := entry.externals(leaves)) is not Miss:
-                if entry.replay is None:
-                    return self._eagerly(str(entry.failure), args, kwargs)
-                undo = Undo()
-                try:
-                    follow_thread_count()
-                    result = entry.replay(result, undo)
-                except Exception as error:  # as for an index out of range, which PyTorch should report itself
-                    if not undo.is_possible:
-                        raise
-                    result = error
-                if not isinstance(result, Miss | Exception):
-                    self.hits += 1
-                    family.early_refusals = 0
-                    return result
-                undo.restore()
-                if isinstance(result, Exception):
-                    self._fallbacks[f"the compiled code raised {reason_of(result)}"] += 1
-                    return self.__wrapped__(*args, **kwargs)
-            reason = result.reason
-        return self._on_miss(signature, family, reason, args, kwargs)
+        result = self._replay(family.entries, leaves, args, kwargs)
+        if type(result) is Miss and (kin := self._kin.get(_without_sizes(signature))):
+            general = self._replay(kin.entries, leaves, args, kwargs)
+            if type(general) is Miss and not family.traces and self._generalise(kin, leaves, args, kwargs):
+                general = self._replay(kin.entries[:1], leaves, args, kwargs, is_hit=False)
+            result = result if type(general) is Miss else general
+        if type(result) is Miss:
+            return self._on_miss(signature, family, result.reason, args, kwargs)
+        family.early_refusals = 0
+        return result
 
-    def _on_miss(self, signature: Any, family: _Family, reason: str | None, args: Any, kwargs: Any) -> Any:
+    def _replay(self, entries: list[_Entry], leaves: list[Any], args: Any, kwargs: Any, is_hit: bool = True) -> Any:
+        """The call's result if one of these entries serves it, and otherwise a `Miss`."""
+        result = Miss("the sizes, the types or the values of the arguments changed" if self._families else "")
+        for entry in entries:
+            if type(result := entry.externals(leaves)) is Miss:
+                continue
+            if entry.replay is None:
+                return self._eagerly(str(entry.failure), args, kwargs)
+            undo, failure = Undo(), None
+            try:
+                follow_thread_count()
+                result = entry.replay(*result, undo)
+            except Exception as error:  # as for an index out of range, which PyTorch should report itself
+                if not undo.is_possible:
+                    raise
+                failure = f"the compiled code raised {reason_of(error)}"
+            if not failure and type(result) is not Miss:
+                self.hits += is_hit
+                return result
+            undo.restore()
+            if failure:
+                self._fallbacks[failure] += 1
+                return self.__wrapped__(*args, **kwargs)
+        return result
+
+    def _generalise(self, kin: _Kin, leaves: list[Any], args: Any, kwargs: Any) -> bool:
+        """Tries to add a trace in which each size is symbolic that has differed from the first trace's."""
+        if kin.is_fixed or len(kin.entries) >= _TRACES_PER_SIGNATURE:
+            return False
+        for at, first in kin.shapes.items():
+            kin.varying |= {(at, axis) for axis, size in enumerate(leaves[at].shape) if size != first[axis]}
+        varying = {
+            at: [(at, axis) in kin.varying and size > 1 for axis, size in enumerate(leaves[at].shape)]
+            for at in kin.shapes
+        }
+        varying = {at: axes for at, axes in varying.items() if any(axes)}
+        if not varying or not _RECORDING.acquire(blocking=False):
+            return False
+        try:
+            outcome = rehearse(self.__wrapped__, args, kwargs, varying, self._strangers)
+        finally:
+            _RECORDING.release()
+        entry = None if isinstance(outcome, str) else _Entry(outcome)
+        if entry is None or entry.replay is None or type(entry.externals(leaves)) is Miss:
+            reason = (entry.failure or "the trace turned its own call away") if entry else outcome
+            kin.is_fixed = True
+            self._fixed_sizes.append(f"each set of sizes needs its own trace: {reason}")
+            return False
+        kin.entries = [entry, *kin.entries]
+        self.misses += 1
+        TOTALS.traces += 1
+        self._retraces.append("the sizes of the arguments changed, and those that did are now symbolic")
+        return True
+
+    def _on_miss(self, signature: Any, family: _Family, reason: str, args: Any, kwargs: Any) -> Any:
         for refusal in family.refusals:
             if refusal.check_state() is None:
                 return self._eagerly(refusal.reason, args, kwargs)
@@ -140,12 +199,13 @@ class CompiledStep:
         if family.traces >= _TRACES_PER_SIGNATURE + earned or self.misses >= _TRACES_IN_ALL + earned:
             # A trace that checks values has to run before it can miss, which would slow every eager call.
             family.entries = [x for x in family.entries if not any(map(checked_at, x.trace.recording.events))]
-            return self._eagerly(f"it keeps being retraced: {self._retraces[-1]}", args, kwargs)
+            cause = (self._fixed_sizes if self._fixed_sizes and not family.traces else self._retraces)[-1]
+            return self._eagerly(f"it keeps being retraced: {cause}", args, kwargs)
         if not _RECORDING.acquire(blocking=False):
             self._fallbacks["another thread was recording a step"] += 1
             return self.__wrapped__(*args, **kwargs)
         try:
-            result, outcome = Tracing(self.__wrapped__, args, kwargs, self._strangers).run()
+            result, outcome = Tracing(self.__wrapped__, args, kwargs, self._strangers, Recorder()).run()
         finally:
             _RECORDING.release()
         self._families[signature] = family
@@ -154,6 +214,8 @@ class CompiledStep:
         TOTALS.traces += 1
         if isinstance(outcome, Trace):
             family.entries, family.early_refusals = [_Entry(outcome), *family.entries][:MOST_KEPT], 0
+            shapes = {at: x.shape for at, x in enumerate(flatten((args, kwargs))[0]) if isinstance(x, torch.Tensor)}
+            self._kin.setdefault(_without_sizes(signature), _Kin(shapes))
         elif outcome.may_be_initialising and family.early_refusals < _EARLY_REFUSALS:
             family.early_refusals += 1
             self._retraces.append(outcome.reason)
@@ -175,12 +237,14 @@ class CompiledStep:
         return self.__wrapped__(*args, **kwargs)
 
     def entries(self) -> Iterator[_Entry]:
-        for family in list(self._families.values()):
+        for family in [*self._families.values(), *self._kin.values()]:
             yield from family.entries
 
     def _plan_for(self, args: Any, kwargs: Any) -> Plan:
         leaves, tree = flatten((args, kwargs))
-        for entry in self._families.get(_signature(leaves, tree), _Family()).entries:
+        signature = _signature(leaves, tree)
+        families = self._families.get(signature), self._kin.get(_without_sizes(signature))
+        for entry in [entry for family in families if family for entry in family.entries]:
             if type(entry.externals(leaves)) is not Miss and entry.replay is not None:
                 return entry.plan
         raise TracingError("this call has no trace. Recording one runs the step, so call the step first")
@@ -200,6 +264,7 @@ class CompiledStep:
             summary = reports.summary(entry.plan) if entry.replay else [entry.failure]
             lines += [f"trace {number}", *(f"  {line}" for line in summary)]
         lines += [f"retrace: {reason}" for reason in self._retraces]
+        lines += self._fixed_sizes
         lines += [f"fallback to eager, {count} call(s): {reason}" for reason, count in self._fallbacks.items()]
         return Listing("\n".join(lines))
 

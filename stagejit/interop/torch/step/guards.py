@@ -23,9 +23,9 @@ _GLOBAL_HOOKS = [
 ]
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
+def _is_ordinary(tensor: torch.Tensor, classes: Collection[type]) -> bool:
     """Whether it is a dense tensor on the CPU, whose memory holds its values as they are."""
-    is_dense = type(tensor) in _CLASSES and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    is_dense = type(tensor) in classes and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
     return is_dense and not (tensor.is_quantized or tensor.is_inference())
 
 
@@ -38,14 +38,18 @@ class Description(NamedTuple):
     has_hooks: bool
     requires_grad: bool
 
+    def without_sizes(self) -> Description:
+        dtype, shape, _, *bits = self.layout
+        return self._replace(layout=(dtype, len(shape), *bits))
+
     @property
     def is_parameter(self) -> bool:
         return self.kind is torch.nn.Parameter and self.requires_grad
 
 
-def describe(tensor: torch.Tensor) -> Any:
+def describe(tensor: torch.Tensor, classes: Collection[type] = _CLASSES) -> Any:
     """The fields of a `Description`, as a plain tuple, which is faster to make. None if the tensor isn't ordinary."""
-    if not is_ordinary(tensor):
+    if not _is_ordinary(tensor, classes):
         return None
     has_hooks = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
     layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj()
@@ -87,12 +91,14 @@ def shares_memory(written: Sequence[torch.Tensor], tensors: Sequence[torch.Tenso
 
 
 def tensor_guard(recording: Recording, captured: Collection[int]) -> Callable[[Sequence[Any]], Any]:
-    """Generates the function from a call's flattened arguments to its externals, in order, or else to a `Miss`.
+    """Generates the function from a call's arguments to its externals and its symbols' values, or to a `Miss`.
 
     `captured` has the `id` of each tensor that the step can reach through its Python state.
     """
     source, externals = Source("externals", "leaves"), recording.externals
     names: dict[Ref, str] = {}
+    sizes = source.assign(source.call(recording.sizes.values, "leaves") if recording.sizes else "()")
+    miss_if(source, f"{sizes} is None", "the sizes of the arguments changed")
     for ref, external in externals.items():
         places = [f"leaves[{at}]" for at in external.positions]
         places += [source.constant(external.tensor)] if external.is_captured else []
@@ -101,7 +107,8 @@ def tensor_guard(recording: Recording, captured: Collection[int]) -> Callable[[S
         reason = f"{external.path} changed"
         for place in places[1:]:
             miss_if(source, f"{name} is not {place}", "other arguments are the same tensor")
-        if not external.positions:  # the call's signature describes the arguments
+        # The call's signature describes the arguments, except for their sizes if some of those vary.
+        if not external.positions or (recording.sizes and not any(isinstance(x, torch.SymInt) for x in ref.shape)):
             expected = source.constant(external.description)
             miss_if(source, f"{name} is None or {source.call(describe, name)} != {expected}", reason)
         if not external.is_captured:
@@ -120,5 +127,5 @@ def tensor_guard(recording: Recording, captured: Collection[int]) -> Callable[[S
         miss_if(
             source, source.call(shares_memory, listed(written), "tensors"), "a tensor that it updates shares memory"
         )
-    source.line("return tensors")
+    source.line(f"return tensors, {sizes}")
     return source.build()

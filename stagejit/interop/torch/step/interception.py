@@ -14,7 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from stagejit.interop.torch.fallback import LeftToPyTorchError
+from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step.events import Backward, Gradient, leaves_of, tracking_of
 from stagejit.interop.torch.step.recorder import Recorder, users_line
@@ -94,6 +94,9 @@ class Interception(TorchFunctionMode):
 
     def _before(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
         recorder = self._recorder
+        if recorder.is_rehearsal and (name in _READING or name.endswith("shrink")):
+            # On symbolic sizes PyTorch decomposes `hardshrink` and `softshrink`, and loses their derivative formulas.
+            raise LeftToPyTorchError(f"it calls {name}")
         if name in _REFUSED:
             raise LeftToPyTorchError(_REFUSED[name])
         # Any call may read a tensor's shape or flags, or change them, so the tensor is described before it.
@@ -131,7 +134,7 @@ class Interception(TorchFunctionMode):
     def _number(self, tensor: torch.Tensor, read: Callable[..., float]) -> float:
         copy = tensor.detach().clone()  # since the step may write to the tensor before it returns
         with _disable_current_modes():
-            number = read(copy)
+            number = float("nan") if self._recorder.is_rehearsal else read(copy)
         self._recorder.attempt(lambda: self.numbers.append((number, self._recorder.ref(copy))))
         return number
 
@@ -149,8 +152,8 @@ class Interception(TorchFunctionMode):
         try:
             with self:  # hooks and `autograd.Function`s run Python inside the pass, which must be seen too
                 result = torch.overrides.redispatch_function(function, types, args, kwargs)
-        except Exception:
-            recorder.refuse("it catches an error from a backward pass")
+        except Exception as error:
+            recorder.refuse(f"a backward pass raised {reason_of(error)}")
             raise
         finally:
             recorder.open_passes -= not is_method

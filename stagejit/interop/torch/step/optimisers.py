@@ -7,7 +7,7 @@ step runs a dozen operators for each parameter, so in the usual case PyTorch's f
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -53,6 +53,13 @@ def _has_hooks(optimiser: Optimizer) -> bool:
     return bool(optimiser._optimizer_step_pre_hooks or optimiser._optimizer_step_post_hooks)
 
 
+def leave_out_parameters(optimiser: Optimizer, stack: ExitStack) -> None:
+    """Makes the optimiser's step do nothing, until the stack is closed."""
+    for group in optimiser.param_groups:
+        stack.callback(group.__setitem__, "params", group["params"])
+        group["params"] = []
+
+
 @contextmanager
 def recording_steps(recorder: Recorder) -> Iterator[None]:
     """In this block, the step of a stock optimiser is recorded as one event, and its operators are not."""
@@ -68,6 +75,8 @@ def recording_steps(recorder: Recorder) -> Iterator[None]:
         recorder.recording.events.append(OptimiserStep(optimiser, settings_of(optimiser)))
         versions.update((x, x.tensor._version) for x in recorder.recording.externals.values())
         recorder.is_paused = True
+        if recorder.is_rehearsal:
+            leave_out_parameters(optimiser, stack)
 
     def before(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if is_stock(optimiser) and recorder.is_on_this_thread:
@@ -79,8 +88,9 @@ def recording_steps(recorder: Recorder) -> Iterator[None]:
             for external, version in versions.items():
                 external.version += external.tensor._version - version
             recorder.is_paused = False
+            stack.close()
 
-    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+    with ExitStack() as stack, register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
         yield
     if recorder.is_paused:
         recorder.refuse("it catches an error from its optimiser")

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from stagejit.closure.compiled_stage import CompiledStage
+from stagejit.eager.dynamic import Formula
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.first_stage import FirstStage, first_stage
 from stagejit.interop.torch.layouts import memory_order
@@ -32,10 +32,11 @@ from stagejit.interop.torch.step.events import (
     root_of,
 )
 from stagejit.interop.torch.step.translation import PartTranslation, TapesDifferError
-from stagejit.ir.graph import Value
+from stagejit.ir.graph import Value, is_symbolic
 from stagejit.stages.modes.nodes import CannotDeferError
 from stagejit.stages.passes import remove_dead_code
 from stagejit.stages.stage import Options, Stage
+from stagejit.tracing.effects import Assumption
 from stagejit.tracing.records import Input
 
 aten = torch.ops.aten
@@ -51,16 +52,26 @@ _PUTS = ("index_put.default", "index_copy.default", "scatter.src")  # in PyTorch
 _READING_ONLY_A_LAYOUT = (aten.rand_like.default, aten.randn_like.default, aten.randint_like.default)
 
 
+class PartSizes(NamedTuple):
+    """What a part needs of the sizes that vary, each as an expression in PyTorch's symbols."""
+
+    symbols: list[Any]  # for each of our own symbols
+    examples: tuple[int, ...]  # their values in the recorded call, or nothing if the stage doesn't take them
+    numbers: list[Any]
+    assumptions: list[Assumption]
+
+
 @dataclass(eq=False)
 class Part:
     """One native call. Its results are the checked values, then the `made` roots, then the `written` ones."""
 
     compiled: CompiledStage
-    inputs: list[Ref | np.ndarray]
+    inputs: list[Ref | Formula]
     checks: list[ValueCheck]
     made: list[Ref]  # each comes with its axes in the order of its strides
     written: list[Ref]  # the roots from before the part that it writes to
     modes: tuple[str, ...]
+    sizes: PartSizes
     on_tape: FirstStage | None = None  # how to run it as a node of PyTorch's tape, if its results are differentiable
 
 
@@ -263,8 +274,11 @@ class _Planner:
             exposed = {ref.storage for ref in (*part.refs, *outputs)}
             on_tape = first_stage(part, outputs, parameters, exposed, Options(backend="cpu"), CPU)
             compiled, inputs = on_tape.usual.convention.compiled, on_tape.inputs
-        checks, sources = [check for check, _ in part.checks], list(map(part.source_of, inputs))
-        self._steps.append(Part(compiled, sources, checks, made, written, part.modes, on_tape))
+        sources: list[Any] = [x.formula if x.operand is None else part.refs[x.operand] for x in inputs]
+        examples = tuple(part.sizes) if is_symbolic(compiled.stage.graph) else ()
+        sizes = PartSizes(part.symbols, examples, part.numbers, part.assumptions)
+        checks = [check for check, _ in part.checks]
+        self._steps.append(Part(compiled, sources, checks, made, written, part.modes, sizes, on_tape))
 
 
 def _plain_stage(part: PartTranslation, outputs: list[Value]) -> tuple[CompiledStage, list[Input]]:

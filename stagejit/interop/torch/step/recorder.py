@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from stagejit.closure.captured.frames import author_of_frame, line_of
 from stagejit.closure.captured.libraries import Author
@@ -31,7 +31,7 @@ from stagejit.interop.torch.step.events import (
     root_of,
     tracking_of,
 )
-from stagejit.interop.torch.step.guards import Description, describe, is_ordinary
+from stagejit.interop.torch.step.guards import Description, describe
 
 aten = torch.ops.aten
 
@@ -58,8 +58,9 @@ def users_line() -> str:
 
 
 def content_of(tensor: torch.Tensor) -> bytes:
-    dense = tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
-    return dense.view(torch.uint8).numpy().tobytes()
+    with _disable_current_modes():
+        dense = tensor.detach().reshape(-1).clone(memory_format=torch.contiguous_format)
+        return dense.view(torch.uint8).numpy().tobytes()
 
 
 @cache
@@ -83,6 +84,7 @@ def _decomposition(op: Any) -> Any:
 
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
+    is_rehearsal = False  # whether it runs on fake tensors, as in `rehearsal.py`
 
     def __init__(self) -> None:
         super().__init__()
@@ -126,11 +128,20 @@ class Recorder(TorchDispatchMode):
     def is_known(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._refs
 
+    def describe(self, tensor: torch.Tensor) -> Any:
+        return describe(tensor)
+
+    def _storage_of(self, tensor: torch.Tensor) -> int:
+        return tensor.untyped_storage()._cdata
+
+    def _add_external(self, ref: Ref, tensor: torch.Tensor) -> None:
+        self.recording.externals[ref] = External(tensor, Description(*self.describe(tensor)), tensor._version)
+
     def _new_ref(self, tensor: torch.Tensor) -> Ref:
-        if not is_ordinary(tensor):
+        if self.describe(tensor) is None:
             raise LeftToPyTorchError("it uses a tensor that is not a plain dense one on the CPU")
         problem = None if tensor.dtype in DTYPES else f"the dtype {tensor.dtype} is not supported"
-        storage = tensor.untyped_storage()._cdata
+        storage = self._storage_of(tensor)
         ref = Ref(tensor.dtype, tuple(tensor.shape), tensor.stride(), storage, CPU, problem)
         self._refs[id(tensor)] = ref, tensor
         self._by_storage.setdefault(storage, []).append((ref, tensor))
@@ -143,7 +154,7 @@ class Recorder(TorchDispatchMode):
         ref = self._new_ref(tensor)
         first, *_ = relatives = self._by_storage[ref.storage]
         if first[0] is ref or first[0] in self.recording.externals:
-            self.recording.externals[ref] = External(tensor, Description(*describe(tensor)), tensor._version)
+            self._add_external(ref, tensor)
             return ref
         # Autograd makes shallow copies of tensors without calling an operator, as when it unpacks a saved one.
         layout = ref.dtype, ref.shape, ref.strides, tensor.storage_offset()
@@ -195,16 +206,19 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             if not self.is_recording or getattr(op, "namespace", None) == "profiler":
-                return op(*args, **kwargs)
+                return self._run(op, args, kwargs)
             operation, states = self.attempt(self._before, op, args, kwargs) or (None, None)
             try:
-                result = op(*args, **kwargs)
-            except Exception:
-                self.refuse(f"it catches an error from {op}")  # if it doesn't, the recording is dropped anyway
+                result = self._run(op, args, kwargs)
+            except Exception as error:  # this reason is shown only if the step catches the error, or is a rehearsal
+                self.refuse(f"{op} raised {reason_of(error)}")
                 raise
             if operation:
                 self.attempt(self._after, operation, states, args, kwargs, result)
             return result
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return op(*args, **kwargs)
 
     def attempt(self, function: Any, *args: Any) -> Any:
         """Does a piece of the recording. No failure of ours may disturb the step, so each becomes a refusal."""
@@ -297,7 +311,7 @@ class Recorder(TorchDispatchMode):
         decomposition = _decomposition(operation.op)
         if decomposition is None or not isinstance(result, torch.Tensor) or self.is_known(result):
             return False
-        if any(ref.problem for ref in operation.operands) or result.untyped_storage()._cdata in self._by_storage:
+        if any(ref.problem for ref in operation.operands) or self._storage_of(result) in self._by_storage:
             return False
         events, was_decomposing = self.recording.events, self._is_decomposing
         for ref, tracking in operation.tracking.items():  # an empty view, whose only use is to carry the tracking

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from stagejit.backends.cpu.executable import CpuExecutable
-from stagejit.closure.guards import miss_if
+from stagejit.closure.formulas import Formulas
+from stagejit.closure.guards import Miss, miss_if
 from stagejit.closure.source import Source, listed
 from stagejit.holders import put_attribute
 from stagejit.interop.torch.first_stage import FirstStage
 from stagejit.interop.torch.layouts import has_strides, memory_order
-from stagejit.interop.torch.records import Ref
+from stagejit.interop.torch.records import SYMBOLIC, Ref
 from stagejit.interop.torch.step import optimisers
 from stagejit.interop.torch.step.events import (
     Number,
@@ -72,13 +73,13 @@ class _Freed(torch.autograd.Function):
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 
-def _laid_out(tensor: torch.Tensor, ref: Ref) -> torch.Tensor:
+def _laid_out(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     """The tensor with the recorded strides, on which the views that follow rely."""
-    return tensor if has_strides(tensor, ref.strides) else _allocated(ref).copy_(tensor)
+    return tensor if has_strides(tensor, strides) else _allocated(tensor.shape, strides, tensor.dtype).copy_(tensor)
 
 
-def _allocated(ref: Ref) -> torch.Tensor:
-    return torch.empty_strided(ref.shape, ref.strides, dtype=ref.dtype)
+def _allocated(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype)
 
 
 def _permuted(tensor: str, ref: Ref) -> str:
@@ -94,19 +95,22 @@ def _has_check(step: Step) -> bool:
 
 
 class ReplayWriter:
-    """Writes `replay(tensors, undo)`, which gives the step's result or a `Miss`. `tensors` are the externals."""
+    """Writes `replay(externals, sizes, undo)`, which gives the step's result or a `Miss`."""
 
     def __init__(self, recording: Recording, plan: Plan, flags: Sequence[tuple[Any, str, bool]]) -> None:
         self._recording, self._plan, self._flags = recording, plan, flags
-        self._source = Source("replay", "tensors, undo")
+        self._source = Source("replay", "tensors, sizes, undo")
         self._given = dict(zip(recording.externals, self._source.unpack("tensors", len(recording.externals))))
         self._names: dict[Ref, str] = {}  # the variable of each tensor so far, none of which requires grad
         self._arrays: dict[Ref, str] = {}
         self._saved: set[Any] = set()
+        self._computed: dict[Part, list[str]] = {}  # each part's sizes, and then its inputs that are formulas
         self._checks_remain = False
 
     def function(self) -> Callable[..., Any]:
         source, steps = self._source, self._plan.steps
+        for part in [step for step in steps if isinstance(step, Part)]:
+            self._write_sizes(part)
         last_check = max((at for at, step in enumerate(steps) if _has_check(step)), default=-1)
         for at, step in enumerate(steps):
             self._checks_remain = at < last_check or (at == last_check and not isinstance(step, Part))
@@ -139,7 +143,7 @@ class ReplayWriter:
         elif isinstance(step, InPyTorch):
             self._write_operation(step)
         elif isinstance(step, Allocation):
-            self._names[step.ref] = source.assign(source.call(_allocated, source.constant(step.ref)))
+            self._names[step.ref] = source.assign(source.call(_allocated, *self._layout(step.ref)))
         elif isinstance(step, ValueCheck):
             self._write_check(step, source.call(content_of, self._tensor(step.ref)))
         elif isinstance(step, SetGrads):
@@ -187,7 +191,15 @@ class ReplayWriter:
     def _expression(self, value: Any) -> str:
         if isinstance(value, list | tuple):
             return f"[{', '.join(map(self._expression, value))}]"
+        if isinstance(value, SYMBOLIC):
+            return self._evaluated(value.node.expr, value.node.pytype)
         return self._tensor(value) if isinstance(value, Ref) else self._source.constant(value)
+
+    def _evaluated(self, expression: Any, kind: type) -> str:
+        return self._source.call(kind, self._source.call(self._recording.sizes.evaluator(expression), "*sizes"))
+
+    def _layout(self, ref: Ref) -> list[str]:
+        return [*map(self._expression, (ref.shape, ref.strides, ref.dtype))]
 
     def _call(self, call: Any) -> str:
         named = [f"{key}={self._expression(x)}" for key, x in call.kwargs.items()]
@@ -202,6 +214,20 @@ class ReplayWriter:
                 save = f"undo.save_tensor({self._tensor(root)})"
                 self._source.line(save if self._checks_remain else "undo.is_possible = False")
 
+    def _write_sizes(self, part: Part) -> None:
+        """Computes and checks all that a part needs of the sizes. A miss must come before the first effect."""
+        source, reason = self._source, "a size is outside the compiled range"
+        formulas = Formulas(source, Miss(reason))
+        names = [f"n{number}" for number in range(len(part.sizes.symbols))]
+        for name, symbol in zip(names, part.sizes.symbols):
+            source.line(f"{name} = {self._evaluated(symbol, int)}")
+            miss_if(source, f"{name} < 2", reason)
+        formulas.numbers = {at: source.assign(self._expression(x)) for at, x in enumerate(part.sizes.numbers)}
+        for assumption in part.sizes.assumptions:
+            miss_if(source, f"{'not ' * assumption.holds}{formulas.name(assumption.formula)}", reason)
+        arrays = [formulas.name(x) for x in part.inputs if not isinstance(x, Ref)]
+        self._computed[part] = [source.assign(listed(names if part.sizes.examples else [])), *arrays]
+
     def _write_check(self, check: ValueCheck, content: str) -> None:
         differs = f"{content} != {self._source.constant(check.expected)}"
         miss_if(self._source, differs, f"{check.line}: a value that Python reads from a tensor changed")
@@ -212,8 +238,12 @@ class ReplayWriter:
             return self._write_part_on_tape(part, part.on_tape)
         if isinstance(executable := part.compiled.built(), CpuExecutable):
             executable.plan()  # so that a failure to compile comes before any effect
-        inputs = [source.assign(self._array(x)) if isinstance(x, Ref) else source.constant(x) for x in part.inputs]
-        slots = [*inputs, *source.unpack(source.call(executable.run, *inputs), len(stage.graph.outputs))]
+        sizes, *arrays = self._computed[part]
+        inputs = [source.assign(self._array(x)) if isinstance(x, Ref) else arrays.pop(0) for x in part.inputs]
+        slots = [
+            *inputs,
+            *source.unpack(source.call(executable.run, *inputs, f"sizes={sizes}"), len(stage.graph.outputs)),
+        ]
         # Each result needs memory of its own, even if the stage found it equal to an input or to another result.
         results = [
             source.assign(source.call(np.array, slots[slot], "order='C'"))
@@ -230,12 +260,11 @@ class ReplayWriter:
 
     def _write_part_on_tape(self, part: Part, first: FirstStage) -> None:
         source, convention = self._source, first.usual.convention
-        arrays = [source.constant(x) for x in part.inputs if not isinstance(x, Ref)]
         refs = [(x, given.requires_grad) for x, given in zip(part.inputs, first.inputs) if isinstance(x, Ref)]
         for ref in [ref for ref, flag in refs if flag and self._recording.externals[ref].requires_grad]:
             source.line(f"undo.start_gradient({self._given[ref]})")
         tensors = [self._given[ref] if flag else self._tensor(ref) for ref, flag in refs]
-        name = source.assign(source.call(first.usual.apply, listed(["()", *arrays]), *tensors))
+        name = source.assign(source.call(first.usual.apply, listed(self._computed[part]), *tensors))
         named = dict(zip(convention.tensor_inputs, tensors))
         named |= {slot: f"{name}[{at}]" for at, slot in enumerate(convention.tensor_outputs)}
         results = [
@@ -269,6 +298,6 @@ class ReplayWriter:
             if line:
                 miss_if(source, f"{name}.shape != {recorded.shape}", reason)
             if recorded not in self._names:
-                self._names[recorded] = source.assign(source.call(_laid_out, name, source.constant(recorded)))
+                self._names[recorded] = source.assign(source.call(_laid_out, name, self._expression(recorded.strides)))
         elif recorded is not None:
             miss_if(source, f"{name} != {source.constant(recorded)}", reason)

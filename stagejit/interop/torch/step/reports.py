@@ -10,6 +10,7 @@ from stagejit.closure.profile import KernelRow, Profile, profile_stages
 from stagejit.interop.torch.step.events import OptimiserStep
 from stagejit.interop.torch.step.planning import InPyTorch, Part, Plan
 from stagejit.ir.printer import Printer
+from stagejit.ir.sizes import substitute
 
 
 def _parts(plan: Plan) -> list[Part]:
@@ -34,11 +35,14 @@ def listing(plan: Plan) -> Listing:
 
 
 def profile(plan: Plan) -> Profile:
-    """Each part is listed as a stage. It runs on ones, and on zeros for integers, which are valid indices."""
+    """Each part is listed as a stage. It runs at the recorded sizes, on ones, and on zeros for integers."""
     rows: list[KernelRow] = []
     for number, part in enumerate(_parts(plan)):
-        arrays = [np.full(x.shape, x.dtype.kind == "f", x.dtype) for x in part.compiled.stage.graph.inputs]
-        rows += [row._replace(stage=number) for row in profile_stages(part.compiled.stage, arrays, ()).kernels]
+        sizes = part.sizes.examples
+        arrays = [
+            np.full(substitute(x.shape, sizes), x.dtype.kind == "f", x.dtype) for x in part.compiled.stage.graph.inputs
+        ]
+        rows += [row._replace(stage=number) for row in profile_stages(part.compiled.stage, arrays, sizes).kernels]
     return Profile(tuple(rows))
 
 

@@ -1,8 +1,8 @@
 """The Python state that a step reads, found by the same search as for `sj.compile` (`closure/captured/`).
 
 Three things differ. A tensor is an input, so only its identity is guarded here. The step really runs while it is
-watched, so it is never stopped. And a replay must leave all state as the step would, so logs and counters are guarded
-like anything else: a step that changes one fails its own guards, and isn't replayed.
+watched, so only a rehearsal is ever stopped. And a replay must leave all state as the step would, so logs and counters
+are guarded like anything else: a step that changes one fails its own guards, and isn't replayed.
 """
 
 from __future__ import annotations
@@ -112,14 +112,22 @@ def _names_stored(code: CodeType, *kinds: str) -> list[str]:
 
 
 class _StepObserver(Observer):
+    def __init__(self, policy: Policy, may_stop: bool) -> None:
+        super().__init__(policy)
+        self._may_stop = may_stop
+
     def _stop(self, reason: str, frame: FrameType) -> None:
         self.refusal = reason
+        if self._may_stop:
+            super()._stop(reason, frame)
 
     def _calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
         if builtin is torch.is_grad_enabled:  # it is guarded as it was at the start of the call
             return
         if (problem := self._problem_of(builtin)) and not any(map(is_side_task, self._callers(frame))):
             self.hazard = self.hazard or f"{users_line()}: {problem}"
+            if self._may_stop:
+                self._stop(self.hazard, frame)
         super()._calls(frame, builtin)
 
     @staticmethod
@@ -153,11 +161,11 @@ class _StepObserver(Observer):
 
 
 class StepState(CapturedState):
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], may_stop: bool) -> None:
         self._policy = _TorchPolicy()
         leaves, tree = flatten((args, kwargs))
         hidden = [None if isinstance(x, torch.Tensor) else x for x in leaves]
-        super().__init__(fn, tuple(hidden), {}, _StepObserver(self._policy))
+        super().__init__(fn, tuple(hidden), {}, _StepObserver(self._policy, may_stop))
         self._draws = [fact for fact in self._draws if fact.holder is not torch.default_generator]
         for leaf, path in zip(leaves, argument_paths(tree)):
             if isinstance(leaf, np.ndarray):
@@ -185,7 +193,7 @@ class StepState(CapturedState):
         except CannotWatchError as error:
             observer.refusal = str(error)
         finally:
-            observer.base = None
+            observer.base, self.facts = None, observer.findings.facts
         try:
             self._guard_caches()
             observer.finish()

@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from stagejit.interop.torch.step.events import Operation, leaves_of, mapped
 from stagejit.interop.torch.step.function import CompiledStep
+from stagejit.interop.torch.step.optimisers import leave_out_parameters
 from stagejit.interop.torch.step.planning import InPyTorch
 from stagejit.interop.torch.subject import TorchSubject
 from stagejit.verification.report import Report
@@ -75,9 +76,7 @@ class StepSubject(TorchSubject):
 
             def disarm(optimiser: torch.optim.Optimizer) -> None:
                 self._optimisers.add(optimiser)
-                for group in optimiser.param_groups:
-                    stack.callback(group.__setitem__, "params", group["params"])
-                    group["params"] = []
+                leave_out_parameters(optimiser, stack)
 
             for optimiser in self._optimisers:
                 disarm(optimiser)

@@ -15,7 +15,7 @@ from stagejit.holders import is_plain
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step.events import Number, Operation, OptimiserStep, Recording, Spent, Tracking, checked_at
-from stagejit.interop.torch.step.guards import active_mode, describe, settings, shares_memory, tensor_guard
+from stagejit.interop.torch.step.guards import active_mode, settings, shares_memory, tensor_guard
 from stagejit.interop.torch.step.interception import Interception, nodes_behind
 from stagejit.interop.torch.step.optimisers import recording_steps, settings_of
 from stagejit.interop.torch.step.recorder import Recorder, users_line
@@ -44,18 +44,20 @@ class Tracing:
     doesn't was made by code that we couldn't see.
     """
 
-    def __init__(self, fn: Callable[..., Any], args: Any, kwargs: Any, strangers: dict[int, torch.Tensor]) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], args: Any, kwargs: Any, strangers: dict[int, torch.Tensor], recorder: Recorder
+    ) -> None:
         self._fn, self._call, self._strangers = fn, (args, kwargs), strangers
         self._leaves, self._tree = flatten(self._call)
         self._code = getattr(getattr(fn, "__func__", fn), "__code__", None)
-        self._recorder = Recorder()
+        self._recorder = recorder
         self._interception = Interception(self._recorder, self._code)
-        self._state = StepState(fn, args, kwargs)
+        self.state = StepState(fn, args, kwargs, recorder.is_rehearsal)
         self._settings = settings()
         self._has_new_strangers = False
 
     def run(self) -> tuple[Any, Trace | Refusal]:
-        recorder, state = self._recorder, self._state
+        recorder, state = self._recorder, self.state
         recorder.attempt(self._add_arguments)
         args, kwargs = self._call
         # TorchScript's optimiser may fuse operators into kernels that bypass the dispatcher.
@@ -147,7 +149,7 @@ class Tracing:
         return copies
 
     def _complete_externals(self) -> None:
-        recording, found, strangers = self._recorder.recording, self._state.tensors, {}
+        recording, found, strangers = self._recorder.recording, self.state.tensors, {}
         for ref, external in recording.externals.items():
             tensor = external.tensor
             if id(tensor) in found:
@@ -157,7 +159,7 @@ class Tracing:
             elif not external.positions:
                 external.is_captured, strangers[id(tensor)] = True, tensor
             *_, is_leaf, has_hooks, required_grad = external.description
-            if has_hooks or describe(tensor)[:-1] != external.description[:-1]:
+            if has_hooks or self._recorder.describe(tensor)[:-1] != external.description[:-1]:
                 raise LeftToPyTorchError(f"{external.path} has a hook, or the step changes its shape or its history")
             if recording.differentiable and required_grad and not tensor.requires_grad:
                 raise LeftToPyTorchError(f"it stops {external.path} from requiring grad")
@@ -173,14 +175,16 @@ class Tracing:
         if self._has_new_strangers:
             raise LeftToPyTorchError("it uses a tensor that is neither captured nor the result of an operator")
         tensors = {ref: external.tensor for ref, external in recording.externals.items()}
-        if shares_memory([tensors[ref] for ref in recording.written], list(tensors.values())):
+        if not self._recorder.is_rehearsal and shares_memory(
+            [tensors[ref] for ref in recording.written], list(tensors.values())
+        ):
             raise LeftToPyTorchError("it writes to a tensor that shares its memory with another from outside the step")
 
     def _check_events(self) -> None:
         steps = [x for x in self._recorder.recording.events if isinstance(x, OptimiserStep)]
         if any(x.settings != settings_of(x.optimiser) for x in steps):
             raise LeftToPyTorchError("it changes an optimiser's settings; do that outside the step")
-        if not all(map(self._state.has_found, [*(x.optimiser for x in steps), *self._recorder.generators])):
+        if not all(map(self.state.has_found, [*(x.optimiser for x in steps), *self._recorder.generators])):
             raise LeftToPyTorchError("it makes an optimiser or a random generator; make it outside the step")
 
     def _late_check(self) -> str | None:

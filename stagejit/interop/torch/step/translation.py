@@ -149,12 +149,6 @@ class PartTranslation(Translation):
             graph, self.modes = choose_modes(super().graph(outputs), sources)
         return graph
 
-    def source_of(self, given: Input) -> Ref | np.ndarray:
-        if given.formula is None:
-            assert given.operand is not None
-            return self.refs[given.operand]
-        return given.formula.function(*given.formula.operands)
-
     def apply(self, operation: Operation, is_tracked: bool) -> None:
         """Translates one operator. `is_tracked` says that a later backward pass of ours may go through it."""
         for ref in operation.operands:
