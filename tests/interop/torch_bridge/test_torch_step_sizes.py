@@ -1,6 +1,6 @@
 """A step whose arguments change in size gets one trace for all sizes, where it can."""
 
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +15,7 @@ def rows(call):
     return [points(call, (4, 9, 5, 17, 6, 40, 7, 3)[call])]
 
 
-@pytest.mark.parametrize("middle", [list, lambda: [nn.BatchNorm1d(8)], lambda: [nn.Dropout(0.3), nn.GELU()]])
+@pytest.mark.parametrize("middle", [list, lambda: [nn.Dropout(0.3), nn.GELU()]])
 def test_rows(middle):
     program = compare(lambda: training(network(*middle()), optimiser=torch.optim.SGD), 8, 6, rows)
     assert program.step.misses == 2
@@ -56,7 +56,7 @@ def test_a_failed_rehearsal_changes_nothing(factor, reason):
         return slope_loss(model, x) * factor(x)
 
     def build():
-        return training(network(nn.BatchNorm1d(8).eval(), nn.Dropout()), loss, torch.optim.SGD)
+        return training(network(nn.BatchNorm1d(8), nn.Dropout()), loss, torch.optim.SGD)
 
     program = compare(build, 6, 3, lambda call: rows(call % 3))
     assert reason in program.step.jit_debug_info()
@@ -75,6 +75,14 @@ def test_a_rehearsal_takes_back_its_changes_to_python_state():
 
     program = compare(build, 3, 0, rows)
     assert [x.item() for x in program.log] == [rows(1)[0].sum().item()]
+
+
+def test_a_rehearsal_leaves_no_fake_tensor_in_a_cache():
+    def build():
+        ramp = cache(lambda count: torch.arange(count))
+        return SimpleNamespace(step=lambda x: x[:4, 0] * ramp(5 if x.shape[0] > 8 else 4)[:4])
+
+    compare(build, 6, 2, lambda call: rows(call // 3))
 
 
 def test_a_differentiable_loss():

@@ -237,7 +237,8 @@ class CompiledStep:
         return self.__wrapped__(*args, **kwargs)
 
     def entries(self) -> Iterator[_Entry]:
-        for family in [*self._families.values(), *self._kin.values()]:
+        families: list[_Family | _Kin] = [*self._families.values(), *self._kin.values()]
+        for family in families:
             yield from family.entries
 
     def _plan_for(self, args: Any, kwargs: Any) -> Plan:

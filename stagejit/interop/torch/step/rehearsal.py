@@ -7,8 +7,9 @@ after which each set of sizes gets a trace of its own.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,7 +27,21 @@ from stagejit.interop.torch.step.sizes import Sizes
 from stagejit.interop.torch.step.tracing import Refusal, Trace, Tracing
 from stagejit.trees import flatten, unflatten
 
+_NEEDS_A_NUMBER = "it needs a size as a plain number, as len() and batch norm do; use .shape[0] for len()"
 _QUERIES = ("sym_", "is_", "size.", "stride.", "numel.", "dim.")  # fake tensors answer these through the dispatcher
+
+
+@contextmanager
+def _unprofiled() -> Iterator[None]:
+    """On Python 3.11 a profile function watches the step. Fake tensors run much Python, none of it the user's."""
+    watcher = sys.getprofile() if sys.version_info < (3, 12) else None
+    if watcher:
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if watcher:
+            sys.setprofile(watcher)
 
 
 class _FakeRecorder(Recorder):
@@ -87,8 +102,10 @@ class _FakeRecorder(Recorder):
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is torch.ops.aten.lift_fresh.default or op.namespace == "profiler":
             return op(*args, **kwargs)
+        if not self.recording.sizes.is_general:
+            self.refuse(_NEEDS_A_NUMBER)
         args, kwargs = mapped(self._twin, (args, kwargs), torch.Tensor)
-        with self._mode:
+        with _unprofiled(), self._mode:
             result = op(*args, **kwargs)
             if op in LOWERINGS and result is not None and makes_new_tensors(op):
                 result = with_eager_strides(result, op, args, kwargs)
@@ -111,7 +128,8 @@ def rehearse(
         leaves[position] = fake.requires_grad_(real.requires_grad)
     recorder = _FakeRecorder(mode)
     recorder.recording.sizes = sizes
-    tracing = Tracing(fn, *unflatten(tree, iter(leaves)), dict(strangers), recorder)
+    fake_args, fake_kwargs = unflatten(tree, iter(leaves))
+    tracing = Tracing(fn, fake_args, fake_kwargs, dict(strangers), recorder)
     try:
         # Composite operators that are written in C++ would fix the sizes.
         with recorder.undo, enable_python_dispatcher():
@@ -119,9 +137,9 @@ def rehearse(
     except (Exception, StopTracing) as error:
         return recorder.refusal or tracing.state.hazard() or reason_of(error)
     finally:
-        tracing.state.restore(logs_too=True)
+        tracing.state.undo()
     if isinstance(outcome, Refusal):
         return outcome.reason
     if line := next(filter(None, map(checked_at, outcome.recording.events)), None):
         return f"{line}: a size or a number depends on data"
-    return outcome if sizes.is_general else "it needs a size as a plain number, as len() does; use .shape[0]"
+    return outcome if sizes.is_general else _NEEDS_A_NUMBER

@@ -46,7 +46,7 @@ class Sizes:
     @property
     def is_general(self) -> bool:
         """It isn't if the step has needed one of the sizes as a plain number, as `len` and `range` do."""
-        return all(self.environment.replace(x).free_symbols for x in self._symbols)
+        return all(x.free_symbols for x in self.environment.replacements.values())
 
     def evaluator(self, expression: Any) -> Callable[..., Any]:
         """The function from the symbols' values to that of the expression."""

@@ -202,6 +202,16 @@ class StepState(CapturedState):
         self.facts = observer.findings.facts
         return results[0] if results else call()
 
+    def undo(self) -> None:
+        """Takes back all that a rehearsal changed, so that none of its fake tensors stays in the user's state."""
+        findings = self._observer.findings
+        for fact in list(findings.stores(self._observer.stored_attributes)):
+            fact.restore()
+        self.restore(logs_too=True)
+        for cached, _, misses in findings.caches:
+            if cached.cache_info().misses != misses:
+                cached.cache_clear()
+
     def hazard(self) -> str | None:
         hazard = super().hazard()
         return hazard and hazard.replace(USE_OUR_GENERATOR, "draw with PyTorch's functions instead")
