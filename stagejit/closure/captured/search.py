@@ -68,6 +68,10 @@ class Policy:
         """Whether the front end guards what is inside this object, so that the search leaves it closed."""
         return False
 
+    def hides_private_attributes(self, value: Any) -> bool:
+        """Whether an adopted object's private attributes go unguarded even if the code mentions their names."""
+        return True
+
 
 class Search:
     """One search. The observer gives names to `chains` and `attributes`, and `findings.settle()` then follows them."""
@@ -153,7 +157,9 @@ class Search:
             return
         visited = self.findings.visited[id(value)] = Visited(value, path, is_guarded_by_name(value))
         if self._policy.adopts(value, path, self.findings):
-            return self.attributes.await_mentions(visited, self._public_names(value))
+            is_hiding = self._policy.hides_private_attributes(value)
+            names = self._public_names(value) if is_hiding else self._originals.attributes(value)
+            return self.attributes.await_mentions(visited, names)
         self.findings.guard_setting(settings.implied_by((value if is_a(value, type) else type(value)).__module__))
         if visited.is_guarded_by_name:
             self.attributes.visit_by_name(visited)

@@ -391,6 +391,20 @@ def test_a_listing_and_a_profile_change_nothing():
     torch.testing.assert_close(program.model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("holder", [lambda x: x.model[0].weight, lambda x: x.optimiser], ids=["parameter", "optimiser"])
+def test_a_private_attribute_that_is_added_and_changed(holder):
+    def build():
+        program = training(loss=lambda model, x: model(x).sum() * getattr(tagged, "_scale", 1.0))
+        tagged = holder(program)
+        return program
+
+    def between(program, call):
+        if call in (2, 4):
+            holder(program)._scale = -float(call)
+
+    compare(build, hits=3, between=between)
+
+
 def test_deepxde(monkeypatch):
     monkeypatch.setenv("DDE_BACKEND", "pytorch")
     dde = pytest.importorskip("deepxde")

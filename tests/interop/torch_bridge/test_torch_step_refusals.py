@@ -140,3 +140,37 @@ def test_a_changed_argument():
         batch["y"] = batch["x"] + 1
 
     compare(lambda: SimpleNamespace(step=step), arguments=lambda call: [{"x": points(call)}], warning="a dict")
+
+
+def tagged(x, weight=2.0):
+    x.weight = weight
+    return x
+
+
+def test_an_argument_with_attributes():
+    def arguments(call):
+        return [tagged(points(call), call) if call > 1 else points(call)]
+
+    def step(x):
+        return x * getattr(x, "weight", 1)
+
+    compare(lambda: SimpleNamespace(step=step), hits=1, arguments=arguments, warning="attributes of its own")
+
+
+def with_a_grad(x):
+    x = x.clone().requires_grad_()
+    x.sin().sum().backward()
+    return x.requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (lambda x: 2 * tagged(x), "attributes of its own"),
+        (lambda x: tagged(2 * x), "a new tensor with"),
+        (with_a_grad, "a new tensor with"),
+        (lambda x: torch.nn.Parameter(2 * x, requires_grad=False), "a new Parameter"),
+    ],
+)
+def test_what_a_tensor_carries_besides_its_values(step, reason):
+    compare(lambda: SimpleNamespace(step=step), warning=reason)

@@ -29,6 +29,11 @@ def _is_ordinary(tensor: torch.Tensor, classes: Collection[type]) -> bool:
     return is_dense and not (tensor.is_quantized or tensor.is_inference())
 
 
+def has_attributes(tensor: torch.Tensor) -> bool:
+    """Whether Python code has put attributes on it. Those of a rehearsal's fake tensor are PyTorch's own."""
+    return bool(tensor.__dict__) and type(tensor) in _CLASSES
+
+
 class Description(NamedTuple):
     """All that a recording may depend on, apart from the tensor's values, its `.grad` and its place in memory."""
 
@@ -36,6 +41,7 @@ class Description(NamedTuple):
     layout: tuple[Any, ...]
     is_leaf: bool
     has_hooks: bool
+    has_attributes: bool
     requires_grad: bool
 
     def without_sizes(self) -> Description:
@@ -53,7 +59,7 @@ def describe(tensor: torch.Tensor, classes: Collection[type] = _CLASSES) -> Any:
         return None
     has_hooks = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
     layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj()
-    return type(tensor), layout, tensor.is_leaf, has_hooks, tensor.requires_grad
+    return type(tensor), layout, tensor.is_leaf, has_hooks, has_attributes(tensor), tensor.requires_grad
 
 
 def settings() -> tuple[Any, ...]:

@@ -26,6 +26,7 @@ from stagejit.interop.torch.step.recorder import Recorder
 
 _UNUSUAL = ("amsgrad", "capturable", "differentiable", "fused")
 _FLOATS = (torch.float32, torch.float64)
+_SCHEDULERS_ATTRIBUTES = {"step", "_opt_called"}  # by these a scheduler learns whether the optimiser has stepped
 
 
 def is_stock(value: Any) -> bool:
@@ -38,10 +39,11 @@ def parameters_of(optimiser: Optimizer) -> list[torch.Tensor]:
 
 
 def summary_of(optimiser: Optimizer) -> Any:
-    """What a recording assumes of an optimiser: the parameters that `zero_grad` visits, and that it has no hooks."""
+    """What a recording assumes: the parameters that `zero_grad` visits, no hooks, and the names of the attributes."""
     step = vars(optimiser).get("step")
     is_replaced = step is not None and not hasattr(step, "_wrapped_by_lr_sched")
-    return list(map(id, parameters_of(optimiser))), _has_hooks(optimiser), is_replaced and id(step)
+    names = vars(optimiser).keys() - _SCHEDULERS_ATTRIBUTES
+    return list(map(id, parameters_of(optimiser))), _has_hooks(optimiser), is_replaced and id(step), names
 
 
 def settings_of(optimiser: Optimizer) -> Any:

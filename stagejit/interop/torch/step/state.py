@@ -72,6 +72,7 @@ class _TorchPolicy(Policy):
     def adopts(self, value: Any, path: str, findings: Findings) -> bool:
         if is_a(value, torch.Tensor):
             self.tensors[id(value)] = value, path
+            findings.guard_attribute_names(value, path)  # the step may ask for one that is added later
         elif is_a(value, torch.Generator):
             self.objects.append(value)
         elif optimisers.is_stock(value):
@@ -87,6 +88,10 @@ class _TorchPolicy(Policy):
         else:
             return is_a(value, _DEFINITIONS)
         return True
+
+    def hides_private_attributes(self, value: Any) -> bool:
+        """Libraries tag parameters and optimisers with private attributes of their own."""
+        return not (is_a(value, torch.Tensor) or optimisers.is_stock(value))
 
     def _add_tensors(self, values: Any, path: str) -> None:
         for tensor in leaves_of(values, torch.Tensor):

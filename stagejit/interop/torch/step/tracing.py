@@ -15,7 +15,7 @@ from stagejit.holders import is_plain
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step.events import Number, Operation, OptimiserStep, Recording, Spent, Tracking, checked_at
-from stagejit.interop.torch.step.guards import active_mode, settings, shares_memory, tensor_guard
+from stagejit.interop.torch.step.guards import active_mode, has_attributes, settings, shares_memory, tensor_guard
 from stagejit.interop.torch.step.interception import Interception, nodes_behind
 from stagejit.interop.torch.step.optimisers import recording_steps, settings_of
 from stagejit.interop.torch.step.recorder import Recorder, users_line
@@ -34,6 +34,12 @@ class Refusal(NamedTuple):
     reason: str
     check_state: Callable[[], Miss | None]  # gives None if the Python state would lead down this path again
     may_be_initialising: bool  # whether the next call may well do better
+
+
+def _is_bare(tensor: torch.Tensor) -> bool:
+    """Whether it has nothing but its values, which are all that a replay gives a new tensor."""
+    has_grad = (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None
+    return not (has_grad or has_attributes(tensor) or type(tensor) is torch.nn.Parameter)
 
 
 class Tracing:
@@ -110,6 +116,8 @@ class Tracing:
             if isinstance(leaf, torch.Tensor):
                 ref = recorder.ref(leaf)
                 recorder.require_unchanged(ref)
+                if ref not in recording.externals and not _is_bare(leaf):
+                    raise LeftToPyTorchError("it returns a new Parameter, or a new tensor with a .grad or attributes")
                 if not leaf.requires_grad or ref in recording.externals:
                     recording.results.append(ref)
                 else:
@@ -158,7 +166,9 @@ class Tracing:
                 external.path = f"{recording.externals[external.grad_of[0]].path}.grad"
             elif not external.positions:
                 external.is_captured, strangers[id(tensor)] = True, tensor
-            *_, is_leaf, has_hooks, required_grad = external.description
+            *_, is_leaf, has_hooks, had_attributes, required_grad = external.description
+            if (had_attributes or has_attributes(tensor)) and not external.is_captured:
+                raise LeftToPyTorchError(f"{external.path} has attributes of its own; pass them as arguments")
             if has_hooks or self._recorder.describe(tensor)[:-1] != external.description[:-1]:
                 raise LeftToPyTorchError(f"{external.path} has a hook, or the step changes its shape or its history")
             if recording.differentiable and required_grad and not tensor.requires_grad:
