@@ -405,6 +405,16 @@ def test_a_private_attribute_that_is_added_and_changed(holder):
     compare(build, hits=3, between=between)
 
 
+def test_the_lengths_of_packed_sequences_are_guarded():
+    def step(x, lengths):
+        return 2 * nn.utils.rnn.pack_padded_sequence(x, lengths).data
+
+    def arguments(call):
+        return [points(call), torch.tensor([2 + call // 3, 1])]
+
+    compare(lambda: SimpleNamespace(step=step), hits=4, arguments=arguments)
+
+
 def test_deepxde(monkeypatch):
     monkeypatch.setenv("DDE_BACKEND", "pytorch")
     dde = pytest.importorskip("deepxde")

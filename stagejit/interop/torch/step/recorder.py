@@ -240,6 +240,8 @@ class Recorder(TorchDispatchMode):
         if op is aten._local_scalar_dense.default:
             self.check_value(args[0])
             return None
+        if op is aten._pack_padded_sequence.default:  # no tag says that the lengths decide the sizes of its results
+            self.check_value(args[1])
         in_engine = torch._C._current_graph_task_id() != -1
         if in_engine and not self.open_passes:
             raise LeftToPyTorchError("it runs a backward pass from TorchScript or C++")
