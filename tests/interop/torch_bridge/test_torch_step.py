@@ -415,6 +415,16 @@ def test_the_lengths_of_packed_sequences_are_guarded():
     compare(lambda: SimpleNamespace(step=step), hits=4, arguments=arguments)
 
 
+def test_a_hook_on_the_node_that_accumulates_a_gradient():
+    def build():
+        program = training(optimiser=torch.optim.SGD)
+        program.node = torch.autograd.graph.get_gradient_edge(program.model[0].weight).node
+        program.node.register_prehook(lambda gradients: (3 * gradients[0],))
+        return program
+
+    compare(build, calls=3)
+
+
 def test_deepxde(monkeypatch):
     monkeypatch.setenv("DDE_BACKEND", "pytorch")
     dde = pytest.importorskip("deepxde")

@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from stagejit.closure.captured.libraries import package_of
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step.events import Backward, Gradient, leaves_of, tracking_of
@@ -49,6 +50,10 @@ def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while _is_wrapper(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def _is_pytorchs(frame: FrameType) -> bool:
+    return package_of(frame.f_globals.get("__name__")) == "torch"
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -97,6 +102,9 @@ class Interception(TorchFunctionMode):
         if recorder.is_rehearsal and (name in _READING or name.endswith("shrink")):
             # On symbolic sizes PyTorch decomposes `hardshrink` and `softshrink`, and loses their derivative formulas.
             raise LeftToPyTorchError(f"it calls {name}")
+        if torch._C._current_graph_task_id() != -1 and not (recorder.is_rehearsal and _is_pytorchs(caller)):
+            # Only this shows a hook on a node of the tape. In a rehearsal, PyTorch's own formulas run Python too.
+            recorder.needs_engine("a backward pass runs Python code")
         if name in _REFUSED:
             raise LeftToPyTorchError(_REFUSED[name])
         # Any call may read a tensor's shape or flags, or change them, so the tensor is described before it.
