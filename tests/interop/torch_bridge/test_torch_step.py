@@ -24,6 +24,7 @@ OPTIMISERS = {
     "adam with decay": partial(torch.optim.Adam, weight_decay=0.1, maximize=True),
     "amsgrad": partial(torch.optim.Adam, amsgrad=True),
     "adamw": torch.optim.AdamW,
+    "foreach": partial(torch.optim.AdamW, foreach=True),
     "rmsprop": torch.optim.RMSprop,
 }
 
@@ -423,6 +424,13 @@ def test_a_hook_on_the_node_that_accumulates_a_gradient():
         return program
 
     compare(build, calls=3)
+
+
+def test_a_foreach_operator_raises_version_counters():
+    def step(x, y):
+        torch._foreach_lerp_([x], [y], 0.1)
+
+    compare(lambda: SimpleNamespace(step=step), arguments=lambda call: [points(call), points(call + 9)])
 
 
 def test_deepxde(monkeypatch):

@@ -75,6 +75,12 @@ def _written(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 
 @cache
+def _loses_version_rises(op: Any) -> bool:
+    """A foreach operator leaves the version counters to the operators that it calls, which skip them under a mode."""
+    return isinstance(op, torch._ops.OpOverload) and op.name().startswith("aten::_foreach_")
+
+
+@cache
 def _decomposition(op: Any) -> Any:
     """Autograd decomposes a composite operator before it gets here, except inside another decomposition."""
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
@@ -206,10 +212,10 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
             if not self.is_recording or getattr(op, "namespace", None) == "profiler":
-                return self._run(op, args, kwargs)
+                return self._run_with_versions(op, args, kwargs)
             operation, states = self.attempt(self._before, op, args, kwargs) or (None, None)
             try:
-                result = self._run(op, args, kwargs)
+                result = self._run_with_versions(op, args, kwargs)
             except Exception as error:  # this reason is shown only if the step catches the error, or is a rehearsal
                 self.refuse(f"{op} raised {reason_of(error)}")
                 raise
@@ -219,6 +225,12 @@ class Recorder(TorchDispatchMode):
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
+
+    def _run_with_versions(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = self._run(op, args, kwargs)
+        if _loses_version_rises(op):
+            torch.autograd.graph.increment_version(list(leaves_of(_written(op, args, kwargs), torch.Tensor)))
+        return result
 
     def attempt(self, function: Any, *args: Any) -> Any:
         """Does a piece of the recording. No failure of ours may disturb the step, so each becomes a refusal."""
