@@ -26,6 +26,7 @@ OPTIMISERS = {
     "adamw": torch.optim.AdamW,
     "foreach": partial(torch.optim.AdamW, foreach=True),
     "rmsprop": torch.optim.RMSprop,
+    "adafactor": torch.optim.Adafactor,
 }
 
 
@@ -431,6 +432,11 @@ def test_a_foreach_operator_raises_version_counters():
         torch._foreach_lerp_([x], [y], 0.1)
 
     compare(lambda: SimpleNamespace(step=step), arguments=lambda call: [points(call), points(call + 9)])
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_that_adam_is_given_twice():
+    compare(lambda: training(optimiser=lambda parameters, lr: torch.optim.Adam(2 * list(parameters), lr)), calls=3)
 
 
 def test_deepxde(monkeypatch):

@@ -31,7 +31,7 @@ _SCHEDULERS_ATTRIBUTES = {"step", "_opt_called"}  # by these a scheduler learns 
 
 def is_stock(value: Any) -> bool:
     """Whether it is one of PyTorch's own optimisers. Any other is recorded like the rest of the step."""
-    return issubclass(type(value), Optimizer) and type(value).__module__.startswith("torch.optim.")
+    return issubclass(type(value), Optimizer) and f"{type(value).__module__}.".startswith("torch.optim.")
 
 
 def parameters_of(optimiser: Optimizer) -> list[torch.Tensor]:
@@ -131,7 +131,8 @@ def _fusable(optimiser: Any, group: dict[str, Any]) -> list[tuple[torch.Tensor, 
         if dtype not in _FLOATS or state["step"].dtype not in _FLOATS:
             return None
         found.append((*tensors, state["step"]))
-    return found
+    # Adam's own step counts and updates a repeated parameter twice in turn, and the kernel would count twice first.
+    return found if len({id(x[0]) for x in found}) == len(found) else None
 
 
 def _fused_adam(group: dict[str, Any], parameters: Any, grads: Any, means: Any, squares: Any, counts: Any) -> None:
