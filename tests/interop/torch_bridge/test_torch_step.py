@@ -439,6 +439,27 @@ def test_a_parameter_that_adam_is_given_twice():
     compare(lambda: training(optimiser=lambda parameters, lr: torch.optim.Adam(2 * list(parameters), lr)), calls=3)
 
 
+def is_an_integer(value):
+    return isinstance(value, int)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        lambda x: isinstance(x.shape[0], int),
+        lambda x: is_an_integer(x.size(0)),
+        lambda x: type(x) is torch.Tensor,
+        lambda x: f"{x.shape[0]}".isdigit(),
+    ],
+)
+def test_code_that_could_tell_a_rehearsal_from_a_call(test):
+    def build():
+        return SimpleNamespace(step=lambda x: x * (2 if test(x) else 3))
+
+    program = compare(build, calls=4, hits=2, arguments=lambda call: [points(call, 4 + call // 2)])
+    assert "the class or the text of a size" in program.step.jit_debug_info()
+
+
 def test_deepxde(monkeypatch):
     monkeypatch.setenv("DDE_BACKEND", "pytorch")
     dde = pytest.importorskip("deepxde")

@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from stagejit.closure.captured.bytecode import Chain, Use
+from stagejit.closure.captured.bytecode import Chain, Use, call_in_progress, steps_of
 from stagejit.closure.captured.facts import Fact, Link
 from stagejit.closure.captured.findings import Findings
-from stagejit.closure.captured.frames import is_side_task
+from stagejit.closure.captured.frames import author_of_frame, is_side_task
 from stagejit.closure.captured.hazards import USE_OUR_GENERATOR, UnguardableError
 from stagejit.closure.captured.libraries import Author, author_of_module
 from stagejit.closure.captured.observer import Observer
@@ -32,6 +32,7 @@ from stagejit.closure.captured.watching import CannotWatchError, run_watched
 from stagejit.closure.guards import Miss
 from stagejit.closure.source import Source
 from stagejit.holders import ABSENT, closure_cells, is_a, is_plain
+from stagejit.interop.torch.records import SYMBOLIC
 from stagejit.interop.torch.step import optimisers
 from stagejit.interop.torch.step.events import leaves_of
 from stagejit.interop.torch.step.recorder import users_line
@@ -49,6 +50,10 @@ _READING_ADOPTED = {
 _UNSEEN_IN_SCRIPTS = ("prim::tolist", "prim::Print", "prim::SetAttr", "aten::manual_seed", "prim::grad", "prim::fork")
 # These only describe code that has been generated from them. That code is watched when it runs.
 _DEFINITIONS = (torch.fx.Graph, Field, torch.dtype, type(vars(Chain)["name"]))
+# A rehearsal's symbolic size is no `int` and prints as a name, and its fake tensors have a class of their own.
+_SEES_A_STAND_IN = "it asks for the class or the text of a size, or for the exact class of a tensor"
+_SYMBOLS_AS_TEXT = ("SymInt.__repr__", "SymFloat.__repr__", "SymBool.__repr__")
+_NUMBER_CLASSES = {"int", "float", "bool", "Integral", "Real", "Number"}
 _SCRIPTS = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
 
 
@@ -116,27 +121,50 @@ def _names_stored(code: CodeType, *kinds: str) -> list[str]:
     return [step.argval for step in dis.get_instructions(code) if step.opname in kinds]
 
 
+def _may_test_a_size(frame: FrameType) -> bool:
+    """Whether the `isinstance` that the user's frame is calling may ask if a symbolic size is a number."""
+    if author_of_frame(frame) is not Author.USER:
+        return False
+    names = {step.value for step in call_in_progress(frame.f_code, frame.f_lasti) if type(step.value) is str}
+    if names.isdisjoint(_NUMBER_CLASSES):
+        return False
+    variables = [frame.f_locals.get(name) for name in names]
+    return bool(names & {"shape", "size", "numel"} or list(leaves_of(variables, SYMBOLIC)))
+
+
+def _line_of_exact_test(code: CodeType) -> int | None:
+    """A line such as `type(x) is Tensor`. Python doesn't report a call of `type`, so it is found in the bytecode."""
+    steps = steps_of(code)
+    lines = {step.line for step in steps if (step.name, step.value) == ("LOAD_GLOBAL", "type")}
+    return next((step.line for step in steps if step.line in lines and step.value in ("Tensor", "int")), None)
+
+
 class _StepObserver(Observer):
-    def __init__(self, policy: Policy, may_stop: bool) -> None:
+    def __init__(self, policy: Policy, is_rehearsal: bool) -> None:
         super().__init__(policy)
-        self._may_stop = may_stop
+        self._is_rehearsal = is_rehearsal
 
     def _stop(self, reason: str, frame: FrameType) -> None:
         self.refusal = reason
-        if self._may_stop:
+        if self._is_rehearsal:
             super()._stop(reason, frame)
 
     def _calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
         if builtin is torch.is_grad_enabled:  # it is guarded as it was at the start of the call
             return
-        if (problem := self._problem_of(builtin)) and not any(map(is_side_task, self._callers(frame))):
-            self.hazard = self.hazard or f"{users_line()}: {problem}"
-            if self._may_stop:
-                self._stop(self.hazard, frame)
+        if problem := self._problem_of(builtin, frame):
+            self._note_problem(problem, frame)
         super()._calls(frame, builtin)
 
-    @staticmethod
-    def _problem_of(builtin: BuiltinFunctionType) -> str | None:
+    def _note_problem(self, problem: str, frame: FrameType) -> None:
+        if not any(map(is_side_task, self._callers(frame))):
+            self.hazard = self.hazard or f"{users_line()}: {problem}"
+            if self._is_rehearsal:
+                self._stop(self.hazard, frame)
+
+    def _problem_of(self, builtin: BuiltinFunctionType, frame: FrameType) -> str | None:
+        if builtin is isinstance:
+            return _SEES_A_STAND_IN if self._is_rehearsal and _may_test_a_size(frame) else None
         if builtin is print:
             return "it prints, which a replay would not"
         if is_a(builtin.__self__, torch.Generator):
@@ -149,10 +177,14 @@ class _StepObserver(Observer):
     def _entered_library(self, frame: FrameType) -> None:
         if problem := _READING_ADOPTED.get(frame.f_code.co_qualname):
             self.hazard = self.hazard or f"{users_line()}: {problem}"
+        if frame.f_code.co_qualname in _SYMBOLS_AS_TEXT and self._user_behind(frame.f_back or frame, False):
+            self._note_problem(_SEES_A_STAND_IN, frame)
         super()._entered_library(frame)
 
     def _read_code(self, code: CodeType, namespace: dict[str, Any], builtins: dict[str, Any]) -> None:
         super()._read_code(code, namespace, builtins)
+        if self._is_rehearsal and (line := _line_of_exact_test(code)):
+            self.hazard = self.hazard or f"{code.co_filename}:{line}: {_SEES_A_STAND_IN}"
         for name in _names_stored(code, "STORE_ATTR", "DELETE_ATTR"):
             self._attributes.mention(name)
         for name in _names_stored(code, "STORE_GLOBAL", "DELETE_GLOBAL"):
@@ -166,11 +198,13 @@ class _StepObserver(Observer):
 
 
 class StepState(CapturedState):
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], may_stop: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], is_rehearsal: bool
+    ) -> None:
         self._policy = _TorchPolicy()
         leaves, tree = flatten((args, kwargs))
         hidden = [None if isinstance(x, torch.Tensor) else x for x in leaves]
-        super().__init__(fn, tuple(hidden), {}, _StepObserver(self._policy, may_stop))
+        super().__init__(fn, tuple(hidden), {}, _StepObserver(self._policy, is_rehearsal))
         self._draws = [fact for fact in self._draws if fact.holder is not torch.default_generator]
         for leaf, path in zip(leaves, argument_paths(tree)):
             if isinstance(leaf, np.ndarray):
