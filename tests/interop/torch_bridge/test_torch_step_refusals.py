@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from step_harness import compare, points, slope_loss, training
+from torch.utils.checkpoint import checkpoint
 
 LATEST = None
 
@@ -174,3 +175,35 @@ def with_a_grad(x):
 )
 def test_what_a_tensor_carries_besides_its_values(step, reason):
     compare(lambda: SimpleNamespace(step=step), warning=reason)
+
+
+def test_a_line_that_is_written_to_a_file(tmp_path):
+    def step(x):
+        file.write("step\n")
+        return x + 1
+
+    with open(tmp_path / "log", "w") as file:
+        compare(lambda: SimpleNamespace(step=step), warning="writes to a file")
+    assert (tmp_path / "log").read_text() == 12 * "step\n"
+
+
+def test_a_setting_that_is_left_changed():
+    def step(x):
+        torch.backends.mkldnn.enabled = False
+        return x + 1
+
+    def between(program, call):
+        torch.backends.mkldnn.enabled = True
+
+    try:
+        compare(lambda: SimpleNamespace(step=step), between=between, warning="settings changed")
+    finally:
+        torch.backends.mkldnn.enabled = True
+
+
+@pytest.mark.parametrize("preserves", [False, True])
+def test_checkpointing(preserves):
+    def loss(model, x):
+        return checkpoint(model, x, use_reentrant=False, preserve_rng_state=preserves).square().sum()
+
+    compare(lambda: training(loss=loss), calls=3, warning="preserve_rng_state=False" if preserves else None)

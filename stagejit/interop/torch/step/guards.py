@@ -65,7 +65,8 @@ def describe(tensor: torch.Tensor, classes: Collection[type] = _CLASSES) -> Any:
 def settings() -> tuple[Any, ...]:
     """The settings that decide which operators a step runs."""
     hooks = [key for table in _GLOBAL_HOOKS for key in table]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), Distribution._validate_args, *hooks
+    kernels = torch.are_deterministic_algorithms_enabled(), torch._C._get_mkldnn_enabled()
+    return torch.is_grad_enabled(), torch.get_default_dtype(), Distribution._validate_args, *kernels, *hooks
 
 
 def active_mode() -> str | None:

@@ -8,6 +8,7 @@ are guarded like anything else: a step that changes one fails its own guards, an
 from __future__ import annotations
 
 import dis
+import io
 import sys
 from collections.abc import Callable
 from contextlib import _GeneratorContextManager
@@ -121,6 +122,11 @@ def _names_stored(code: CodeType, *kinds: str) -> list[str]:
     return [step.argval for step in dis.get_instructions(code) if step.opname in kinds]
 
 
+def _writes_a_file(builtin: BuiltinFunctionType) -> bool:
+    is_file = is_a(builtin.__self__, io.IOBase) and not is_a(builtin.__self__, io.StringIO | io.BytesIO)
+    return is_file and builtin.__name__ in ("write", "writelines")
+
+
 def _may_test_a_size(frame: FrameType) -> bool:
     """Whether the `isinstance` that the user's frame is calling may ask if a symbolic size is a number."""
     if author_of_frame(frame) is not Author.USER:
@@ -167,7 +173,11 @@ class _StepObserver(Observer):
             return _SEES_A_STAND_IN if self._is_rehearsal and _may_test_a_size(frame) else None
         if builtin is print:
             return "it prints, which a replay would not"
+        if _writes_a_file(builtin) and author_of_frame(frame) is Author.USER:
+            return "it writes to a file, which a replay would not"
         if is_a(builtin.__self__, torch.Generator):
+            if any(x.f_globals.get("__name__") == "torch.utils.checkpoint" for x in self._callers(frame)):
+                return "its checkpoint saves the generator's state; pass preserve_rng_state=False if it draws nothing"
             return "it seeds a random generator, or reads or sets its state; do that outside the step"
         module = builtin.__module__
         if isinstance(module, str) and module in sys.modules and author_of_module(module) is Author.USER:
