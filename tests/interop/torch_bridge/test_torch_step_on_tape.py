@@ -40,6 +40,49 @@ def test_a_module_to_higher_orders(middle, orders):
     assert sj.counters().native_calls >= calls + 3 * (1 + orders)
 
 
+class Scaled(nn.Sequential):
+    """It has state that only its own methods convert and load."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(2, 1))
+        self.scale = torch.ones(1)
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, state):
+        self.scale = state
+
+    def _apply(self, fn, recurse=True):
+        self.scale = fn(self.scale)
+        return super()._apply(fn, recurse)
+
+    def forward(self, x):
+        return self[0](x) * self.scale
+
+
+def test_a_compiled_module_passes_everything_on_to_the_original():
+    compiled = stagejit.torch.compile(module := Scaled())
+    parent, visited = nn.Sequential(compiled), []
+    parent.load_state_dict({**parent.state_dict(), "0._extra_state": torch.tensor([3.0])})
+    parent.double().apply(visited.append)
+    torch.testing.assert_close(module.scale, torch.tensor([3.0], dtype=torch.float64))
+    assert visited == [module[0], module, parent]
+    module.eval()
+    assert not compiled.training
+    assert (len(compiled), list(compiled)) == (1, [module[0]])
+    for call in range(2):
+        torch.testing.assert_close(parent(points(call)), module(points(call)))
+    assert compiled.hits == 1
+    del compiled.scale
+    assert not hasattr(module, "scale")
+
+
+def test_parametrizing_a_compiled_module_is_refused():
+    with pytest.raises(TypeError, match="before you compile"):
+        nn.utils.parametrizations.weight_norm(stagejit.torch.compile(nn.Linear(2, 1)))
+
+
 def test_a_loss_with_inner_gradients():
     model = network()
 
