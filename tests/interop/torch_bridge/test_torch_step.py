@@ -301,6 +301,13 @@ def test_verify_takes_a_step_and_changes_nothing():
     torch.testing.assert_close(program.model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_verify_allows_for_rounding_in_a_returned_number(dtype):
+    torch.manual_seed(0)
+    inner = training(network().to(dtype)).step
+    sj.verify(stagejit.torch.compile(lambda x: inner(x).item()), [points(0, 50).to(dtype)])
+
+
 def test_verify_finds_a_wrong_gradient_in_a_step(monkeypatch):
     monkeypatch.setitem(LOWERINGS, torch.ops.aten.tanh.default, lambda out, x: np.tanh(x.detach()) + (x - x.detach()))
     program = training(loss=lambda model, x: model(x).square().sum())

@@ -41,7 +41,7 @@ class StepSubject(TorchSubject):
         loss_fn: Callable[..., Any] | None,
         report: Report,
     ) -> None:
-        self._original = step.__wrapped__
+        self._original, self._given_arguments = step.__wrapped__, (args, kwargs)
         self._optimisers: set[torch.optim.Optimizer] = set()
         self._has_gradients_only = self._returned_tracked = False
         self._step = CompiledStep(self._original)  # the checks' own, so that they use up none of the user's traces
@@ -91,11 +91,19 @@ class StepSubject(TorchSubject):
     def _call(self, replaced: dict[int, torch.Tensor]) -> Any:
         with self._without_updates():
             returned = super()._call(replaced)
+        # A plain number would have to match exactly, and the `.item()` of a loss differs by rounding.
+        returned = mapped(self._as_tensor, returned, float) if list(leaves_of(returned, float)) else returned
         self._returned_tracked = any(x.requires_grad for x in leaves_of(returned, torch.Tensor))
         if not self._has_gradients_only:
             return returned
         grads = {f"{name}.grad": x.grad for name, x in self._captured.items() if x.is_leaf and x.grad is not None}
         return {"returned": mapped(torch.Tensor.detach, returned, torch.Tensor), **grads}
+
+    def _as_tensor(self, number: float) -> torch.Tensor:
+        """Its dtype sets the tolerance, so it is that of the least precise tensor that the step uses."""
+        tensors = [*leaves_of(self._given_arguments, torch.Tensor), *self._captured.values()]
+        dtypes = [x.dtype for x in tensors if x.is_floating_point()]
+        return torch.tensor(number, dtype=min(dtypes, key=lambda x: x.itemsize, default=torch.float64))
 
     def compiled(self, point: Point, sweep: Sweep) -> Orders:
         self._function = self._step
