@@ -348,7 +348,8 @@ def test_a_returned_number_needs_no_guard():
 
         def step(x):
             loss = inner(x)
-            return {"loss": loss.item(), "twice": float(2 * loss)}
+            half = (loss / 2).item()
+            return {"loss": loss.item(), "twice": float(2 * loss), "half": half}
 
         program.step = step
         return program

@@ -207,3 +207,12 @@ def test_checkpointing(preserves):
         return checkpoint(model, x, use_reentrant=False, preserve_rng_state=preserves).square().sum()
 
     compare(lambda: training(loss=loss), calls=3, warning="preserve_rng_state=False" if preserves else None)
+
+
+def test_a_number_that_is_returned_and_also_used():
+    def step(x):
+        total = x.sum().item()
+        y = x * total
+        return y, total
+
+    compare(lambda: SimpleNamespace(step=step), calls=10, warning="keeps being retraced")

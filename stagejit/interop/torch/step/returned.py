@@ -1,24 +1,44 @@
 """Tells from the bytecode whether a number goes straight to `return`, as in `return loss.item(), other`."""
 
 import dis
+from collections.abc import Sequence
 from types import FrameType
 
 _BUILDERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 _HARMLESS = ("LOAD_", "PUSH_NULL", "PRECALL", "CALL", "KW_NAMES", "BINARY_OP", "EXTENDED_ARG", "NOP")
+_READING_VARIABLES = {"locals", "vars", "eval", "exec"}
 
 
 def is_only_returned(frame: FrameType) -> bool:
-    """Whether the result of the call that `frame` is making stays on the stack, unread, until it is returned.
+    """Whether the result of the call that `frame` is making is returned unread, from the stack or from a variable.
 
     An operator that replaces it by another number isn't noticed here. The caller checks that the very object is among
     the results.
     """
-    steps = [step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti]
-    current = [step for step in dis.get_instructions(frame.f_code) if step.offset <= frame.f_lasti][-1]
-    if current.opname == "PRECALL":  # Python 3.11 makes some calls from the instruction before `CALL`
-        current, *steps = steps
-    if current.opname != "CALL":
+    steps = list(dis.get_instructions(frame.f_code))
+    at = max(at for at, step in enumerate(steps) if step.offset <= frame.f_lasti)
+    at += steps[at].opname == "PRECALL"  # Python 3.11 makes some calls from the instruction before `CALL`
+    if steps[at].opname != "CALL":
         return False
+    if steps[at + 1].opname != "STORE_FAST":
+        return _returns_the_top(steps[at + 1 :])
+    uses = [other for other, step in enumerate(steps) if other != at + 1 and steps[at + 1].argval in _variables(step)]
+    if not uses or not _READING_VARIABLES.isdisjoint(frame.f_code.co_names):
+        return False
+    return all(_is_single_load(steps[use]) and _returns_the_top(steps[use + 1 :]) for use in uses)
+
+
+def _variables(step: dis.Instruction) -> tuple[str, ...]:
+    """The local variables that it uses. From Python 3.13 on, one instruction may use two."""
+    return () if "_FAST" not in step.opname else step.argval if isinstance(step.argval, tuple) else (step.argval,)
+
+
+def _is_single_load(step: dis.Instruction) -> bool:
+    return step.opname.startswith("LOAD_FAST") and len(_variables(step)) == 1
+
+
+def _returns_the_top(steps: Sequence[dis.Instruction]) -> bool:
+    """Whether these instructions leave the value on top of the stack unread until they return it."""
     above = 0  # how many values lie above it on the stack
     for step, following in zip(steps, [*steps[1:], steps[-1]]):
         if step.opname == "RETURN_VALUE" or (step.opname in _BUILDERS and following.opname == "RETURN_VALUE"):
