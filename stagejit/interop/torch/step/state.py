@@ -158,6 +158,10 @@ class _StepObserver(Observer):
     def _calls(self, frame: FrameType, builtin: BuiltinFunctionType) -> None:
         if builtin is torch.is_grad_enabled:  # it is guarded as it was at the start of the call
             return
+        if builtin is isinstance and self._is_rehearsal:
+            if _may_test_a_size(frame):
+                self._note_problem(_SEES_A_STAND_IN, frame)
+            return  # the base class would find it harmless, and report no more of its calls
         if problem := self._problem_of(builtin, frame):
             self._note_problem(problem, frame)
         super()._calls(frame, builtin)
@@ -169,8 +173,6 @@ class _StepObserver(Observer):
                 self._stop(self.hazard, frame)
 
     def _problem_of(self, builtin: BuiltinFunctionType, frame: FrameType) -> str | None:
-        if builtin is isinstance:
-            return _SEES_A_STAND_IN if self._is_rehearsal and _may_test_a_size(frame) else None
         if builtin is print:
             return "it prints, which a replay would not"
         if _writes_a_file(builtin) and author_of_frame(frame) is Author.USER:
