@@ -1,5 +1,6 @@
 """A step that can't be replayed runs eagerly, with one warning that gives the line and the reason."""
 
+import itertools
 import random
 import time
 from types import SimpleNamespace
@@ -216,3 +217,11 @@ def test_a_number_that_is_returned_and_also_used():
         return y, total
 
     compare(lambda: SimpleNamespace(step=step), calls=10, warning="keeps being retraced")
+
+
+def test_several_values_that_no_guard_can_follow():
+    def build():
+        both = [itertools.count(), itertools.count()]
+        return SimpleNamespace(step=lambda x: x * sum(map(next, both)))
+
+    compare(build, warning="the iterator")

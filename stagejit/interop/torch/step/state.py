@@ -10,7 +10,7 @@ from __future__ import annotations
 import dis
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import _GeneratorContextManager
 from dataclasses import Field
 from functools import partial
@@ -150,6 +150,14 @@ class _StepObserver(Observer):
         super().__init__(policy)
         self._is_rehearsal = is_rehearsal
 
+    def add_roots(self, roots: Iterable[tuple[Any, str]]) -> None:
+        try:
+            for value, path in roots:
+                self.findings.guard_inside(value, path)
+            self.findings.settle()
+        except UnguardableError as error:
+            self.refusal = self.refusal or self.located(str(error))
+
     def _stop(self, reason: str, frame: FrameType) -> None:
         self.refusal = reason
         if self._is_rehearsal:
@@ -216,12 +224,10 @@ class StepState(CapturedState):
         self._policy = _TorchPolicy()
         leaves, tree = flatten((args, kwargs))
         hidden = [None if isinstance(x, torch.Tensor) else x for x in leaves]
-        super().__init__(fn, tuple(hidden), {}, _StepObserver(self._policy, is_rehearsal))
+        observer = _StepObserver(self._policy, is_rehearsal)
+        super().__init__(fn, tuple(hidden), {}, observer)
         self._draws = [fact for fact in self._draws if fact.holder is not torch.default_generator]
-        for leaf, path in zip(leaves, argument_paths(tree)):
-            if isinstance(leaf, np.ndarray):
-                self._observer.findings.guard_inside(leaf, path)
-        self._observer.findings.settle()
+        observer.add_roots(x for x in zip(leaves, argument_paths(tree)) if isinstance(x[0], np.ndarray))
 
     @property
     def tensors(self) -> dict[int, tuple[torch.Tensor, str]]:
