@@ -468,6 +468,24 @@ def test_code_that_could_tell_a_rehearsal_from_a_call(test):
     assert "the class or the text of a size" in program.step.jit_debug_info()
 
 
+@torch.library.custom_op("stagejit_step_tests::sine", mutates_args=())
+def sine(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(np.sin(x.numpy()))
+
+
+def keep_the_operand(ctx, inputs, output):
+    ctx.save_for_backward(*inputs)
+
+
+sine.register_autograd(lambda ctx, gradient: gradient * ctx.saved_tensors[0].cos(), setup_context=keep_the_operand)
+
+
+@pytest.mark.parametrize("operator", [sine, torch.ops.stagejit_step_tests.sine], ids=["definition", "overloads"])
+def test_a_custom_operator_runs_in_pytorch(operator):
+    program = compare(lambda: training(loss=lambda model, x: operator(model(x)).sum()), calls=3)
+    assert "in PyTorch: stagejit_step_tests.sine" in program.step.jit_debug_info()
+
+
 def test_deepxde(monkeypatch):
     monkeypatch.setenv("DDE_BACKEND", "pytorch")
     dde = pytest.importorskip("deepxde")

@@ -55,6 +55,8 @@ _DEFINITIONS = (torch.fx.Graph, Field, torch.dtype, type(vars(Chain)["name"]))
 _SEES_A_STAND_IN = "it asks for the class or the text of a size, or for the exact class of a tensor"
 _SYMBOLS_AS_TEXT = ("SymInt.__repr__", "SymFloat.__repr__", "SymBool.__repr__")
 _NUMBER_CLASSES = {"int", "float", "bool", "Integral", "Real", "Number"}
+# A replay calls an operator again, so nothing that the operator holds needs a guard.
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
 _SCRIPTS = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
 
 
@@ -92,7 +94,7 @@ class _TorchPolicy(Policy):
             for name in ("func", "args", "kwds"):
                 findings.guard_value(value, Link.ATTRIBUTE, name, path)
         else:
-            return is_a(value, _DEFINITIONS)
+            return is_a(value, _DEFINITIONS + _OPERATORS)
         return True
 
     def hides_private_attributes(self, value: Any) -> bool:
