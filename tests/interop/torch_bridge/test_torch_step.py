@@ -486,6 +486,19 @@ def test_a_custom_operator_runs_in_pytorch(operator):
     assert "in PyTorch: stagejit_step_tests.sine" in program.step.jit_debug_info()
 
 
+def test_the_dtype_of_a_gradient_is_guarded():
+    def build():
+        model = nn.Linear(2, 1, bias=False).double()
+        return SimpleNamespace(step=lambda x: model.zero_grad() or model(x.round()).sum().backward(), model=model)
+
+    def between(program, call):
+        if call == 2:
+            program.model.zero_grad()
+            program.model.weight.grad_dtype = torch.float32
+
+    compare(build, calls=4, hits=2, between=between)
+
+
 def test_deepxde(monkeypatch):
     monkeypatch.setenv("DDE_BACKEND", "pytorch")
     dde = pytest.importorskip("deepxde")

@@ -58,7 +58,8 @@ def describe(tensor: torch.Tensor, classes: Collection[type] = _CLASSES) -> Any:
     if not _is_ordinary(tensor, classes):
         return None
     has_hooks = bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
-    layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj()
+    grad_dtype = tensor.grad_dtype if tensor.is_leaf else tensor.dtype
+    layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg(), tensor.is_conj(), grad_dtype
     return type(tensor), layout, tensor.is_leaf, has_hooks, has_attributes(tensor), tensor.requires_grad
 
 

@@ -169,8 +169,10 @@ class Tracing:
             *_, is_leaf, has_hooks, had_attributes, required_grad = external.description
             if (had_attributes or has_attributes(tensor)) and not external.is_captured:
                 raise LeftToPyTorchError(f"{external.path} has attributes of its own; pass them as arguments")
-            if has_hooks or self._recorder.describe(tensor)[:-1] != external.description[:-1]:
-                raise LeftToPyTorchError(f"{external.path} has a hook, or the step changes its shape or its history")
+            if has_hooks:
+                raise LeftToPyTorchError(f"{external.path} has a hook")
+            if self._recorder.describe(tensor)[:-1] != external.description[:-1]:
+                raise LeftToPyTorchError(f"it changes the shape, history, hooks or attributes of {external.path}")
             if recording.differentiable and required_grad and not tensor.requires_grad:
                 raise LeftToPyTorchError(f"it stops {external.path} from requiring grad")
             if not is_leaf and (self._recorder.has_passes or ref in recording.written):
