@@ -123,7 +123,9 @@ def meta_adam():
 def force_program(model, energy):
     """`energy(numbers, positions)` takes molecules of one size."""
     frames = [[frame for frame in batch if len(frame) == 9][:8] for batch in molecule_batches()]
-    arrays = [[np.stack([frame.arrays[key] for frame in batch]) for key in ("numbers", "positions")] for batch in frames]
+    arrays = [
+        [np.stack([frame.arrays[key] for frame in batch]) for key in ("numbers", "positions")] for batch in frames
+    ]
 
     def loss(batch):
         numbers, positions = batch[0], batch[1].clone().requires_grad_()

@@ -113,7 +113,7 @@ class Signature(NamedTuple):
     @staticmethod
     def of(args: tuple[Any, ...], kwargs: dict[str, Any], describe: Callable[[Any], Any] = kind_of) -> Signature:
         leaves, tree = flatten((args, kwargs))
-        return Signature(tree, _dict_keys(tree), tuple(map(describe, leaves)), GRAD_ENABLED.get())
+        return Signature(tree, dict_keys(tree), tuple(map(describe, leaves)), GRAD_ENABLED.get())
 
     @property
     def arrays(self) -> list[ArrayKind]:
@@ -152,10 +152,10 @@ class Signature(NamedTuple):
         return None if self.grad_enabled == earlier.grad_enabled else "the grad mode changed"
 
 
-def _dict_keys(tree: Tree | None) -> Hashable:
+def dict_keys(tree: Tree | None) -> Hashable:
     if tree is None:
         return None
-    return tree.keys and static_key(tree.keys), tuple([_dict_keys(child) for child in tree.children if child])
+    return tree.keys and static_key(tree.keys), tuple([dict_keys(child) for child in tree.children if child])
 
 
 def _aspects(before: ArrayKind | Static, now: ArrayKind | Static) -> str:

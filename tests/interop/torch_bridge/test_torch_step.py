@@ -216,7 +216,7 @@ def test_a_size_that_depends_on_data():
         return [x]
 
     program = compare(lambda: training(loss=lambda m, x: slope_loss(m, x[x[:, 0] > 0])), hits=4, arguments=arguments)
-    assert "in PyTorch: aten.index" in program.step.jit_debug_info()
+    assert "in PyTorch: aten.nonzero" in program.step.jit_debug_info()
 
 
 class Reversal(torch.autograd.Function):

@@ -86,16 +86,6 @@ def test_an_attribute_that_is_only_written():
     compare(build, warning="log.last")
 
 
-def test_a_scheduler_inside_the_step():
-    def build():
-        program = training()
-        inner, scheduler = program.step, torch.optim.lr_scheduler.ExponentialLR(program.optimiser, 0.5)
-        program.step = lambda x: [inner(x), scheduler.step()]
-        return program
-
-    compare(build, warning="it changes Python state")
-
-
 def test_a_learning_rate_that_is_set_for_the_step_alone():
     def build():
         program = training()

@@ -10,6 +10,8 @@ from torch import nn
 
 import stagejit.torch
 
+WHOLE = int  # under this name, only the comparison with a real run can notice a test for it
+
 
 def rows(call):
     return [points(call, (4, 9, 5, 17, 6, 40, 7, 3)[call])]
@@ -49,7 +51,12 @@ def test_one_row_has_its_own_trace():
 
 
 @pytest.mark.parametrize(
-    ("factor", "reason"), [(len, "as a plain number"), (lambda x: 1 + bool(x.abs().sum() > 0), "__bool__")]
+    ("factor", "reason"),
+    [
+        (lambda x: sum(range(len(x))), "as a plain number"),
+        (lambda x: 1 + (x[0] < 99).tolist()[0], "reads a tensor's values"),
+        (lambda x: 1 + isinstance(SimpleNamespace(count=len(x)).count, WHOLE), "another path"),
+    ],
 )
 def test_a_failed_rehearsal_changes_nothing(factor, reason):
     def loss(model, x):
@@ -92,3 +99,121 @@ def test_a_differentiable_loss():
         found, expected = (torch.autograd.grad(each(*rows(call)), model[0].weight) for each in (compiled, loss))
         torch.testing.assert_close(found, expected)
     assert (compiled.hits, compiled.misses) == (3, 2)
+
+
+def masked_residual(model, x):
+    x = x.detach().requires_grad_()
+    inside, values = x[:, 0] > -0.5, x.new_zeros(len(x), 1)
+    values[inside] = model(x[inside])
+    (slope,) = torch.autograd.grad(values.sum(), x, create_graph=True)
+    return slope.square().mean() + (values[inside] - x[inside][:, :1]).square().mean()
+
+
+def neighbour_energy(model, x):
+    start, end = ((x[:, None] - x).square().sum(-1) < 2).triu(1).nonzero().T
+    return slope_loss(model, x[start] - x[end])
+
+
+def many_rows(call):
+    return [points(call, (20, 29, 25, 17, 36, 40, 27, 33)[call])]
+
+
+SERVED_BY_ONE_TRACE = {
+    "len": lambda model, x: slope_loss(model, x * torch.ones(len(x), 1)) / len(x),
+    "branch": lambda model, x: slope_loss(model, x) * (2 if x.abs().max() < 99 else 3),
+    "number": lambda model, x: slope_loss(model, x) * int((x < 99).long().max()),
+    "validation": lambda model, x: -torch.distributions.Normal(model(x), 1.0).log_prob(x).mean(),
+    "mask": masked_residual,
+    "neighbours": neighbour_energy,
+    "masked_select": lambda model, x: model(x).masked_select(x[:, :1] > 0).square().mean(),
+    "unique": lambda model, x: model(x).mean() * (4 * x[:, 0]).round().unique(return_counts=True)[1].double().std(),
+}
+
+
+@pytest.mark.parametrize("loss", SERVED_BY_ONE_TRACE.values(), ids=SERVED_BY_ONE_TRACE)
+def test_lengths_values_and_sizes_from_data(loss):
+    assert compare(lambda: training(loss=loss), 8, 6, many_rows).step.misses == 2
+
+
+def test_a_mask_varies_while_the_arguments_keep_their_size():
+    program = compare(lambda: training(loss=neighbour_energy), 8, 6, lambda call: [points(call, 20)])
+    assert "as PyTorch ran them" not in program.step.jit_debug_info()
+
+
+def test_a_mask_that_selects_one_row_or_none_undoes_the_call():
+    def arguments(call):
+        x = -points(call, 12).abs()
+        x[: (5, 7, 6, 1, 0, 8)[call], 0] *= -1
+        return [x]
+
+    def loss(model, x):
+        return model(x)[x[:, 0] > 0].square().sum()
+
+    compare(lambda: training(network(nn.Dropout(), nn.BatchNorm1d(8)), loss, torch.optim.SGD), 6, 2, arguments)
+
+
+def test_a_mask_that_is_written_to_between_its_uses():
+    def loss(model, x):
+        mask = x[:, 0] > 0
+        first = model(x[mask]).sum()
+        mask.logical_not_()
+        return first * model(x[mask]).sum()
+
+    compare(lambda: training(loss=loss), 8, 6, many_rows)
+
+
+def test_a_value_that_a_symbolic_trace_assumed_changes():
+    def loss(model, x):
+        return slope_loss(model, x) * (2 if x[0, 0] > 0 else 3)
+
+    def arguments(call):
+        (x,) = many_rows(call)
+        x[0, 0] = 1 if call < 4 else -1
+        return [x]
+
+    compare(lambda: training(loss=loss), 8, 4, arguments)
+
+
+def test_batch_norm():
+    compare(lambda: training(network(nn.BatchNorm1d(8)), optimiser=torch.optim.SGD), 8, 6, rows)
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(2, 8), nn.Linear(4, 1)
+
+    def forward(self, x, repeats: int = 2, scale: float | None = None):
+        shape = list(x.shape[:-1])
+        shape.append(2)
+        hidden = self.first(x).reshape(shape + [4])  # noqa: RUF005, since TorchScript has no unpacking
+        for count in range(repeats):
+            hidden = torch.sin(hidden) * (count + 1)
+        if scale is not None:
+            hidden = hidden * scale
+        if len(x) > 99:
+            raise ValueError("too many rows")
+        left, right = hidden.unbind(1)
+        return self.last(torch.einsum("ij,ij->ij", left, right)) / x.size(0) + torch.ones(len(x), 1, dtype=x.dtype)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_serves_all_sizes_and_takes_our_derivative_rules():
+    def loss(model, x):
+        return slope_loss(model, x) + model(x, 1, scale=0.5).sum()
+
+    program = compare(lambda: training(torch.jit.script(Scripted().double()), loss), 8, 6, rows)
+    assert "as PyTorch ran them" not in program.step.jit_debug_info()
+    with pytest.raises(torch.jit.Error, match="too many rows"):
+        program.step(points(0, 100))
+
+
+def test_a_call_with_a_wrong_shape_leaves_the_other_sizes_free():
+    model = network()
+    step = stagejit.torch.compile(lambda x: model(x).detach())
+    step(points())
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        step(torch.ones(5, 3).double())
+    for call in range(8):
+        torch.testing.assert_close(step(*rows(call)), model(*rows(call)).detach())
+    assert step.hits >= 6

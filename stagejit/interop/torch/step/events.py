@@ -38,6 +38,7 @@ class Operation(Call):
     generator: torch.Generator | None = None  # the one that it drew from
     is_view: bool = False
     is_in_backward: bool = False  # whether the autograd engine ran it
+    late_sizes: list[tuple[int, int, int]] = field(default_factory=list)  # each symbol's number, result and axis
 
     @property
     def operands(self) -> list[Ref]:
@@ -79,7 +80,8 @@ class SetGrads(NamedTuple):
 
 class OptimiserStep(NamedTuple):
     optimiser: torch.optim.Optimizer
-    settings: Any  # a summary of its learning rate and the like, at the time of the step
+    settings: Any  # a summary of its learning rate and the like, as the step leaves them
+    scheduler: Any = None  # if there is one, it is the optimiser's scheduler that steps
 
 
 Event = Operation | ValueCheck | Backward | SetGrads | OptimiserStep
@@ -126,16 +128,19 @@ class Recording:
     needs_engine: str | None = None  # why the backward passes can't be taken by our own rules
 
 
+def has_free_size(op: Any, args: Any) -> bool:
+    """Whether the size of the operator's result may depend on data. `args` holds tensors or `Ref`s."""
+    if op is torch.ops.aten.index.Tensor:
+        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+    return op.namespace not in ("aten", "prim") or torch.Tag.dynamic_output_shape in op.tags
+
+
 def checked_at(event: Event) -> str | None:
     """The event's line, if a replay must check that its outcome is the recorded one, since that depends on data."""
     if not isinstance(event, Operation):
         return event.line if isinstance(event, ValueCheck) else None
-    op, gives_number = event.op, any(True for _ in leaves_of(event.result, int | float | complex))
-    is_plain_index = op is torch.ops.aten.index.Tensor and all(
-        x.dtype in (torch.int32, torch.int64) for x in leaves_of(event.args[1], Ref)
-    )
-    has_free_size = op.namespace != "aten" or (torch.Tag.dynamic_output_shape in op.tags and not is_plain_index)
-    return event.line if gives_number or has_free_size else None
+    gives_number = any(True for _ in leaves_of(event.result, int | float | complex))
+    return event.line if gives_number or has_free_size(event.op, event.args) else None
 
 
 def root_of(ref: Ref, roots: Collection[Ref] = ()) -> Ref:

@@ -16,29 +16,30 @@ import torch
 
 from stagejit.backends.counters import TOTALS
 from stagejit.closure.cache import MOST_KEPT
+from stagejit.closure.compile import is_importable
 from stagejit.closure.guards import Miss
 from stagejit.closure.listing import Listing
 from stagejit.closure.profile import Profile
-from stagejit.closure.signature import static_key
+from stagejit.closure.signature import dict_keys, static_key
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.errors import TracingError
 from stagejit.interop.torch.fallback import reason_of
 from stagejit.interop.torch.step import reports
-from stagejit.interop.torch.step.events import checked_at
+from stagejit.interop.torch.step.events import Operation, checked_at, has_free_size
 from stagejit.interop.torch.step.guards import Description, active_mode, describe, settings
 from stagejit.interop.torch.step.planning import Plan, plan
 from stagejit.interop.torch.step.recorder import Recorder, users_line
 from stagejit.interop.torch.step.rehearsal import rehearse
-from stagejit.interop.torch.step.replay import ReplayWriter, Undo
+from stagejit.interop.torch.step.replay import SIZE_FROM_DATA_CHANGED, ReplayWriter, Undo
 from stagejit.interop.torch.step.tracing import Refusal, Trace, Tracing
 from stagejit.interop.torch.threads import follow_thread_count, share_threads
 from stagejit.trees import flatten
 
 # How many times a step may be recorded, for one signature and in all. It earns one more for every so many hits.
 _TRACES_PER_SIGNATURE, _TRACES_IN_ALL, _HITS_PER_TRACE = 8, 24, 100
-_EARLY_REFUSALS = (
-    2  # a step's first calls may fill caches and create state, so this many refusals in a row are forgiven
-)
+# A step's first calls may fill caches and create state, so this many refusals in a row are forgiven.
+_EARLY_REFUSALS = 2
+_FAILED_REHEARSALS = 2  # one may fail by chance, as when two unrelated sizes are equal
 _RECORDING = threading.Lock()  # Python's hook for watching calls serves one recording at a time
 
 
@@ -62,6 +63,10 @@ class _Entry:
             self.failure = f"it couldn't be compiled: {reason_of(error)}"
             return None
 
+    @cached_property
+    def has_sizes_from_data(self) -> bool:
+        return any(isinstance(x, Operation) and has_free_size(x.op, x.args) for x in self.trace.recording.events)
+
     def externals(self, leaves: Sequence[Any]) -> Any:
         """The tensors that the replay runs on, or a `Miss`."""
         return self.trace.check_state() or self.trace.find_externals(leaves)
@@ -71,30 +76,40 @@ class _Entry:
 class _Family:
     """What is known of the calls that have one signature."""
 
+    kin: _Kin
     entries: list[_Entry] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
     traces: int = 0
-    early_refusals: int = 0
 
 
 @dataclass
 class _Kin:
-    """What is known of the calls whose signatures differ only in sizes. It begins with the first trace that is kept."""
+    """What is known of the calls whose signatures differ only in sizes."""
 
-    shapes: dict[int, torch.Size]  # of that call's tensors, by their positions among the flattened arguments
-    varying: set[tuple[int, int]] = field(default_factory=set)  # each position and axis that has had another size
+    guides: list[Trace] = field(default_factory=list)  # the traces that no rehearsal has repeated, newest first
+    varying: set[tuple[int, int]] = field(default_factory=set)  # each position and axis that has had two sizes
     entries: list[_Entry] = field(default_factory=list)  # those with symbolic sizes
-    is_fixed: bool = False  # whether a rehearsal has failed
+    failures: int = 0  # how many rehearsals have failed
+    refusals: list[Refusal] = field(default_factory=list)
+    early_refusals: int = 0
+
+    def varying_axes(self, shapes: dict[int, torch.Size], leaves: Sequence[Any]) -> dict[int, list[bool]]:
+        """Flags each axis that has varied, or that differs between these shapes and these arguments."""
+        flags = {
+            at: [(at, axis) in self.varying or size != leaves[at].shape[axis] for axis, size in enumerate(shape)]
+            for at, shape in shapes.items()
+        }
+        return {at: axes for at, axes in flags.items() if any(axes)}
 
 
 def _without_sizes(signature: tuple[Any, ...]) -> Any:
-    tree, modes, *described = signature
-    return tree, modes, *(Description(*x).without_sizes() if x and len(x) > 1 else x for x in described)
+    structure, modes, *described = signature
+    return structure, modes, *(Description(*x).without_sizes() if x and len(x) > 1 else x for x in described)
 
 
 def _signature(leaves: Sequence[Any], tree: Any) -> Any:
     described = [describe(x) if isinstance(x, torch.Tensor) else (static_key(x),) for x in leaves]
-    return tree, settings(), *described
+    return (tree, dict_keys(tree)), settings(), *described
 
 
 class CompiledStep:
@@ -125,30 +140,36 @@ class CompiledStep:
             return self._eagerly(f"it is called under {mode}", args, kwargs)
         leaves, tree = flatten((args, kwargs))
         signature = _signature(leaves, tree)
-        family = self._families.get(signature) or _Family()
+        family = self._families.get(signature) or _Family(self._kin.get(_without_sizes(signature)) or _Kin())
         result = self._replay(family.entries, leaves, args, kwargs)
-        if type(result) is Miss and (kin := self._kin.get(_without_sizes(signature))):
+        if type(result) is Miss:
+            kin = family.kin
             general = self._replay(kin.entries, leaves, args, kwargs)
-            if type(general) is Miss and not family.traces and self._generalise(kin, leaves, args, kwargs):
+            has_new_sizes = not family.traces or result.reason.endswith(SIZE_FROM_DATA_CHANGED)
+            if type(general) is Miss and has_new_sizes and self._generalise(kin, leaves, args, kwargs):
                 general = self._replay(kin.entries[:1], leaves, args, kwargs, is_hit=False)
-            result = result if type(general) is Miss else general
+            if type(general) is not Miss:
+                result = general
+                # These would run up to the size that they can't serve, on nearly every call.
+                family.entries = [x for x in family.entries if not x.has_sizes_from_data]
         if type(result) is Miss:
             return self._on_miss(signature, family, result.reason, args, kwargs)
-        family.early_refusals = 0
+        family.kin.early_refusals = 0
         return result
 
     def _replay(self, entries: list[_Entry], leaves: list[Any], args: Any, kwargs: Any, is_hit: bool = True) -> Any:
         """The call's result if one of these entries serves it, and otherwise a `Miss`."""
         result = Miss("the sizes, the types or the values of the arguments changed" if self._families else "")
         for entry in entries:
-            if type(result := entry.externals(leaves)) is Miss:
+            if type(found := entry.externals(leaves)) is Miss:
+                result = result if result.reason.endswith(SIZE_FROM_DATA_CHANGED) else found
                 continue
             if entry.replay is None:
                 return self._eagerly(str(entry.failure), args, kwargs)
             undo, failure = Undo(), None
             try:
                 follow_thread_count()
-                result = entry.replay(*result, undo)
+                result = entry.replay(*found, undo)
             except Exception as error:  # as for an index out of range, which PyTorch should report itself
                 if not undo.is_possible:
                     raise
@@ -156,6 +177,8 @@ class CompiledStep:
             if not failure and type(result) is not Miss:
                 self.hits += is_hit
                 return result
+            if not undo.is_possible:
+                raise RuntimeError(f"the compiled step stopped after its updates had begun: {result.reason}")
             undo.restore()
             if failure:
                 self._fallbacks[failure] += 1
@@ -163,36 +186,39 @@ class CompiledStep:
         return result
 
     def _generalise(self, kin: _Kin, leaves: list[Any], args: Any, kwargs: Any) -> bool:
-        """Tries to add a trace in which each size is symbolic that has differed from the first trace's."""
-        if kin.is_fixed or len(kin.entries) >= _TRACES_PER_SIGNATURE:
+        """Tries to add a trace like an earlier call's, in which each size that has varied is symbolic."""
+        if kin.failures >= _FAILED_REHEARSALS or len(kin.entries) >= _TRACES_PER_SIGNATURE:
             return False
-        for at, first in kin.shapes.items():
-            kin.varying |= {(at, axis) for axis, size in enumerate(leaves[at].shape) if size != first[axis]}
-        varying = {
-            at: [(at, axis) in kin.varying and size > 1 for axis, size in enumerate(leaves[at].shape)]
-            for at in kin.shapes
-        }
-        varying = {at: axes for at, axes in varying.items() if any(axes)}
-        if not varying or not _RECORDING.acquire(blocking=False):
+        earlier = next((x for x in kin.guides if x.check_state() is None), None)
+        if earlier is None:
             return False
+        guide = earlier.guide
+        varying = kin.varying_axes(guide.shapes, leaves)
+        pairs = [x for at, shape in guide.shapes.items() for x in zip(shape, leaves[at].shape)]
+        if any(old != new and min(old, new) < 2 for old, new in pairs) or not _RECORDING.acquire(blocking=False):
+            return False
+        kin.guides = [x for x in kin.guides if x is not earlier]
         try:
-            outcome = rehearse(self.__wrapped__, args, kwargs, varying, self._strangers)
+            outcome = rehearse(self.__wrapped__, (args, kwargs), guide, varying, self._strangers)
         finally:
             _RECORDING.release()
         entry = None if isinstance(outcome, str) else _Entry(outcome)
-        if entry is None or entry.replay is None or type(entry.externals(leaves)) is Miss:
-            reason = (entry.failure or "the trace turned its own call away") if entry else outcome
-            kin.is_fixed = True
-            self._fixed_sizes.append(f"each set of sizes needs its own trace: {reason}")
+        if entry is None or entry.replay is None:
+            kin.failures += 1
+            self._fixed_sizes.append(f"each set of sizes needs its own trace: {entry.failure if entry else outcome}")
             return False
+        self._fixed_sizes.clear()
+        kin.varying |= {(at, axis) for at, axes in varying.items() for axis, varies in enumerate(axes) if varies}
         kin.entries = [entry, *kin.entries]
         self.misses += 1
         TOTALS.traces += 1
-        self._retraces.append("the sizes of the arguments changed, and those that did are now symbolic")
+        self._retraces.append("some sizes changed, and those are now symbolic")
         return True
 
     def _on_miss(self, signature: Any, family: _Family, reason: str, args: Any, kwargs: Any) -> Any:
-        for refusal in family.refusals:
+        kin = family.kin
+        shared = kin.refusals if len(kin.refusals) > _EARLY_REFUSALS else []  # then the sizes are hardly the cause
+        for refusal in [*family.refusals, *shared]:
             if refusal.check_state() is None:
                 return self._eagerly(refusal.reason, args, kwargs)
         earned = self.hits // _HITS_PER_TRACE
@@ -208,19 +234,19 @@ class CompiledStep:
             result, outcome = Tracing(self.__wrapped__, args, kwargs, self._strangers, Recorder()).run()
         finally:
             _RECORDING.release()
-        self._families[signature] = family
+        self._families[signature], self._kin[_without_sizes(signature)] = family, kin
         self._retraces.extend([reason] if reason and (family.entries or not family.traces) else [])
         self.misses, family.traces = self.misses + 1, family.traces + 1
         TOTALS.traces += 1
         if isinstance(outcome, Trace):
-            family.entries, family.early_refusals = [_Entry(outcome), *family.entries][:MOST_KEPT], 0
-            shapes = {at: x.shape for at, x in enumerate(flatten((args, kwargs))[0]) if isinstance(x, torch.Tensor)}
-            self._kin.setdefault(_without_sizes(signature), _Kin(shapes))
-        elif outcome.may_be_initialising and family.early_refusals < _EARLY_REFUSALS:
-            family.early_refusals += 1
+            family.entries = [_Entry(outcome), *family.entries][:MOST_KEPT]
+            kin.guides, kin.early_refusals = [outcome, *kin.guides][:_TRACES_PER_SIGNATURE], 0
+        elif outcome.may_be_initialising and kin.early_refusals < _EARLY_REFUSALS:
+            kin.early_refusals += 1
             self._retraces.append(outcome.reason)
         else:
             family.refusals.append(outcome)
+            kin.refusals.append(outcome)
             self._retraces.append(outcome.reason)
             self._note_fallback(outcome.reason)
         return result
@@ -265,16 +291,16 @@ class CompiledStep:
             summary = reports.summary(entry.plan) if entry.replay else [entry.failure]
             lines += [f"trace {number}", *(f"  {line}" for line in summary)]
         lines += [f"retrace: {reason}" for reason in self._retraces]
-        lines += self._fixed_sizes
+        lines += dict.fromkeys(self._fixed_sizes)
         lines += [f"fallback to eager, {count} call(s): {reason}" for reason, count in self._fallbacks.items()]
         return Listing("\n".join(lines))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts with no traces, which hold on to the tensors of the original."""
-        return CompiledStep, (self.__wrapped__,)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickles by name where pickle would find it again. Any other copy starts with no traces."""
+        return self.__wrapped__.__qualname__ if is_importable(self) else (CompiledStep, (self.__wrapped__,))
 
     def __repr__(self) -> str:
         return f"<compiled {self.__wrapped__!r}>"

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.distributions import Distribution
+from torch.utils._device import DeviceContext
 
 from stagejit.closure.guards import miss_if
 from stagejit.closure.source import Source, listed
-from stagejit.interop.torch.records import Ref
+from stagejit.interop.torch.records import CPU, Ref
 from stagejit.interop.torch.step.events import Recording
 
 _CLASSES = (torch.Tensor, torch.nn.Parameter)
@@ -72,7 +73,9 @@ def settings() -> tuple[Any, ...]:
 
 def active_mode() -> str | None:
     """The mode of PyTorch's that is on, if it is one that must see or change each operator."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack():
+    modes = torch.overrides._get_current_function_mode_stack()
+    # `set_default_device("cpu")`, which libraries call when they are imported, is a mode that changes nothing.
+    if torch._C._len_torch_dispatch_stack() or any(type(x) is not DeviceContext or x.device != CPU for x in modes):
         return "a dispatch or function mode"
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "torch.func or forward mode"

@@ -18,7 +18,7 @@ from stagejit.closure.captured.libraries import package_of
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step.events import Backward, Gradient, leaves_of, tracking_of
-from stagejit.interop.torch.step.recorder import Recorder, users_line
+from stagejit.interop.torch.step.recorder import Recorder, unprofiled, users_frame, users_line
 from stagejit.interop.torch.step.returned import is_only_returned
 
 _is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
@@ -38,6 +38,7 @@ _FROM_SEQUENCES = ("tensor", "as_tensor", "asarray", "new_tensor", "new")
 # These read the memory of their integer operands in C++, before any operator reaches the dispatcher.
 _READING_INTEGERS = ("tensor_split", "ctc_loss", "lstm", "gru", "rnn_tanh", "rnn_relu", "_pad_packed_sequence")
 _BUILT_IN_NODE = re.compile(r"\w+Backward\d+|AccumulateGrad|CopySlices|CopyBackwards")
+_ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _ZERO_GRADS = {inspect.unwrap(kind.zero_grad).__code__ for kind in (torch.optim.Optimizer, torch.nn.Module)}
 
 
@@ -52,8 +53,13 @@ def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _is_pytorchs(frame: FrameType) -> bool:
-    return package_of(frame.f_globals.get("__name__")) == "torch"
+def _is_under_users_code(frame: FrameType | None) -> bool:
+    """Whether the backward pass has called code that isn't PyTorch's, on the way to this frame."""
+    while frame is not None and frame.f_code is not _ENGINE:
+        if package_of(frame.f_globals.get("__name__")) not in ("torch", "stagejit", "contextlib"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -84,12 +90,16 @@ class Interception(TorchFunctionMode):
         kwargs, recorder = kwargs or {}, self._recorder
         if not recorder.is_recording:
             return function(*args, **kwargs)
+        if torch._C._current_graph_task_id() == -1:
+            with unprofiled():
+                recorder.guide.note_call(users_frame(), (args, kwargs))
         if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
             return self._backward(function, types, args, kwargs)
         name, caller = _name_of(function), sys._getframe(1)
         if name in ("item", "__float__") and self._is_result(args[0], caller):
             return self._number(args[0], function)
-        self._recorder.attempt(self._before, name, args, kwargs, caller)
+        with unprofiled():
+            recorder.attempt(self._before, name, args, kwargs, caller)
         result = function(*args, **kwargs)
         if name == "data.__get__":
             self._recorder.attempt(lambda: recorder.unversioned.add(recorder.ref(_unwrapped(result))))
@@ -99,12 +109,11 @@ class Interception(TorchFunctionMode):
 
     def _before(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> None:
         recorder = self._recorder
-        if recorder.is_rehearsal and (name in _READING or name.endswith("shrink")):
+        if recorder.is_rehearsal and name.endswith("shrink"):
             # On symbolic sizes PyTorch decomposes `hardshrink` and `softshrink`, and loses their derivative formulas.
             raise LeftToPyTorchError(f"it calls {name}")
-        if torch._C._current_graph_task_id() != -1 and not (recorder.is_rehearsal and _is_pytorchs(caller)):
-            # Only this shows a hook on a node of the tape. In a rehearsal, PyTorch's own formulas run Python too.
-            recorder.needs_engine("a backward pass runs Python code")
+        if torch._C._current_graph_task_id() != -1 and _is_under_users_code(caller):
+            recorder.needs_engine("a backward pass runs Python code")  # only this shows a hook on a node of the tape
         if name in _REFUSED:
             raise LeftToPyTorchError(_REFUSED[name])
         # Any call may read a tensor's shape or flags, or change them, so the tensor is described before it.

@@ -51,6 +51,13 @@ def settings_of(optimiser: Optimizer) -> Any:
     return static_key([list(group.items()) for group in groups])
 
 
+def require_settings_kept(recorder: Recorder, optimiser: Optimizer) -> None:
+    """Raises if the step's own code has changed the settings since the optimiser or its scheduler last stepped."""
+    steps = [x for x in recorder.recording.events if isinstance(x, OptimiserStep) and x.optimiser is optimiser]
+    if steps and steps[-1].settings != settings_of(optimiser):
+        raise LeftToPyTorchError("it changes an optimiser's settings; do that outside the step")
+
+
 def _has_hooks(optimiser: Optimizer) -> bool:
     return bool(optimiser._optimizer_step_pre_hooks or optimiser._optimizer_step_post_hooks)
 
@@ -73,6 +80,7 @@ def recording_steps(recorder: Recorder) -> Iterator[None]:
         has_global_hooks = len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) > 2  # besides these two
         if _has_hooks(optimiser) or has_global_hooks or optimiser.defaults.get("differentiable"):
             raise LeftToPyTorchError("its optimiser has hooks, or is differentiable")
+        require_settings_kept(recorder, optimiser)
         recorder.flush_grads()
         recorder.recording.events.append(OptimiserStep(optimiser, settings_of(optimiser)))
         versions.update((x, x.tensor._version) for x in recorder.recording.externals.values())

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from types import FrameType
 from typing import Any
@@ -26,12 +28,14 @@ from stagejit.interop.torch.step.events import (
     Recording,
     SetGrads,
     ValueCheck,
+    has_free_size,
     leaves_of,
     mapped,
     root_of,
     tracking_of,
 )
 from stagejit.interop.torch.step.guards import Description, describe
+from stagejit.interop.torch.step.guide import Guide
 
 aten = torch.ops.aten
 
@@ -44,17 +48,42 @@ _RECORDED_AS = {
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
     aten._efficientzerotensor.default: aten.zeros.default,
 }
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
 _UNKNOWN = object()
 
 
-def users_line() -> str:
-    """`file:line` of the innermost frame that is neither ours nor PyTorch's."""
+def users_frame() -> FrameType:
+    """The innermost frame that is neither ours nor PyTorch's."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back is not None and (
         author_of_frame(frame) is not Author.USER or frame.f_code.co_filename[0] == "<"
     ):
         frame = frame.f_back
-    return line_of(frame)
+    return frame
+
+
+def users_line() -> str:
+    return line_of(users_frame())
+
+
+@contextmanager
+def unprofiled() -> Iterator[None]:
+    """On Python 3.11 a profile function watches the step, and would slow down code that isn't the user's."""
+    watcher = sys.getprofile() if sys.version_info < (3, 12) else None
+    if watcher:
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if watcher:
+            sys.setprofile(watcher)
+
+
+def is_answered_by_data(op: Any, args: Any) -> bool:
+    """Whether fake tensors can't give the operator's result, or can't give its size."""
+    return isinstance(op, torch._ops.OpOverload) and (
+        torch.Tag.data_dependent_output in op.tags or has_free_size(op, args)
+    )
 
 
 def content_of(tensor: torch.Tensor) -> bytes:
@@ -94,7 +123,7 @@ class Recorder(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.recording = Recording()
+        self.recording, self.guide = Recording(), Guide()
         self.refusal: str | None = None  # why the step can't be replayed, with its line
         self.is_paused = False
         self.open_passes = 0
@@ -107,6 +136,7 @@ class Recorder(TorchDispatchMode):
         self._by_storage: dict[int, list[tuple[Ref, torch.Tensor]]] = {}
         self._borrowed: dict[int, tuple[torch.Tensor, bytes]] = {}  # by storage, the tensors on an ndarray's memory
         self._grads: dict[Ref, Any] = {}  # for each external whose `.grad` was used, what a replay has set it to
+        self._positions: dict[int, dict[Ref, Any]] = {}  # by storage, where each mask that has indexed is true
         self._is_decomposing = False
         self._thread = threading.get_ident()
 
@@ -178,6 +208,10 @@ class Recorder(TorchDispatchMode):
         self.require_unchanged(ref := self.ref(tensor))
         self.recording.events.append(ValueCheck(ref, content_of(tensor), users_line()))
 
+    def _check_number(self, tensor: torch.Tensor) -> None:
+        """The step is about to read the tensor's one element."""
+        self.check_value(tensor)
+
     def require_unchanged(self, ref: Ref) -> None:
         if (borrowed := self._borrowed.get(ref.storage)) and content_of(borrowed[0]) != borrowed[1]:
             raise LeftToPyTorchError("it writes to an ndarray that shares its memory with a tensor")
@@ -210,9 +244,15 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():
+        # An operator from outside ATen may be written in Python, and read state that needs a guard.
+        with (
+            torch._C.DisableTorchFunction(),
+            unprofiled() if getattr(op, "namespace", None) == "aten" else nullcontext(),
+        ):
             if not self.is_recording or getattr(op, "namespace", None) == "profiler":
                 return self._run_with_versions(op, args, kwargs)
+            if op in _INDEXING and (op is aten.index.Tensor or args[2].ndim):  # one value is put by a plain `where`
+                args = (args[0], self._without_masks(args[0], args[1]), *args[2:])
             operation, states = self.attempt(self._before, op, args, kwargs) or (None, None)
             try:
                 result = self._run_with_versions(op, args, kwargs)
@@ -224,7 +264,31 @@ class Recorder(TorchDispatchMode):
             return result
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        if self.is_recording and is_answered_by_data(op, args):
+            self.guide.answers[users_line(), op].append(mapped(lambda x: [*x.shape], result, torch.Tensor))
+        return result
+
+    def _without_masks(self, tensor: torch.Tensor, indices: list[Any]) -> list[Any]:
+        """Replaces each mask by the positions where it is true, as PyTorch's own kernels do.
+
+        Then only `nonzero` runs in PyTorch, and no gradient passes through that.
+        """
+        expanded: list[Any] = []
+        for index in indices:
+            if index is None or index.dtype != torch.bool:
+                expanded.append(index)
+            elif not index.ndim or index.shape != tensor.shape[len(expanded) :][: index.ndim]:
+                return indices  # for PyTorch to report
+            elif (mask := self.attempt(self.ref, index)) is None:
+                return indices
+            else:
+                known = self._positions.setdefault(mask.storage, {})
+                if mask not in known:
+                    with self:
+                        known[mask] = aten.unbind.int(aten.nonzero.default(index), 1)
+                expanded += known[mask]
+        return expanded
 
     def _run_with_versions(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = self._run(op, args, kwargs)
@@ -250,7 +314,7 @@ class Recorder(TorchDispatchMode):
         if op is aten.lift_fresh.default and not self.is_known(args[0]):  # a literal, which becomes a constant
             return Operation(aten.clone.default, (args[0].clone(),), {}, None, False, users_line()), None
         if op is aten._local_scalar_dense.default:
-            self.check_value(args[0])
+            self._check_number(args[0])
             return None
         if op is aten._pack_padded_sequence.default:  # no tag says that the lengths decide the sizes of its results
             self.check_value(args[1])
@@ -314,6 +378,7 @@ class Recorder(TorchDispatchMode):
                 raise LeftToPyTorchError(f"{operation.op} resizes its result")
             if ref.storage in self._borrowed:
                 raise LeftToPyTorchError("it writes to a tensor that shares its memory with an ndarray")
+            self._positions.pop(ref.storage, None)
             if ref.storage in self.gradient_storages and not operation.is_in_backward:
                 self.needs_engine("it writes to a result of autograd.grad")
             self.wrote_unversioned |= root_of(ref, self.unversioned) in self.unversioned

@@ -1,47 +1,47 @@
 """Records a step for sizes that vary, by a *rehearsal*: a run on fake tensors, which have symbolic sizes and no data.
 
 PyTorch's symbols note each assumption that the step or an operator makes of a size, and those become guards. Unlike a
-run on real tensors, a rehearsal is not the call's result. It changes nothing, and is abandoned at the first obstacle,
-after which each set of sizes gets a trace of its own.
+run on real tensors, a rehearsal is not the call's result. It repeats an earlier call (`guide.py`), changes nothing, and
+is abandoned at the first obstacle, after which each set of sizes gets a trace of its own.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import builtins
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import wraps
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from stagejit.closure.captured.observer import StopTracing
 from stagejit.interop.torch.capture import makes_new_tensors, with_eager_strides
 from stagejit.interop.torch.fallback import reason_of
 from stagejit.interop.torch.operators import LOWERINGS
-from stagejit.interop.torch.step.events import checked_at, mapped
+from stagejit.interop.torch.step.events import Operation, ValueCheck, leaves_of, mapped
 from stagejit.interop.torch.step.guards import describe
-from stagejit.interop.torch.step.recorder import Recorder
+from stagejit.interop.torch.step.guide import Guide
+from stagejit.interop.torch.step.recorder import Recorder, content_of, is_answered_by_data, users_line
 from stagejit.interop.torch.step.sizes import Sizes
 from stagejit.interop.torch.step.tracing import Refusal, Trace, Tracing
 from stagejit.trees import flatten, unflatten
 
-_NEEDS_A_NUMBER = "it needs a size as a plain number, as len() and batch norm do; use .shape[0] for len()"
+aten = torch.ops.aten
+
+_NEEDS_A_NUMBER = "it needs a size as a plain number, as range() does"
 _QUERIES = ("sym_", "is_", "size.", "stride.", "numel.", "dim.")  # fake tensors answer these through the dispatcher
+_len = len
 
 
-@contextmanager
-def _unprofiled() -> Iterator[None]:
-    """On Python 3.11 a profile function watches the step. Fake tensors run much Python, none of it the user's."""
-    watcher = sys.getprofile() if sys.version_info < (3, 12) else None
-    if watcher:
-        sys.setprofile(None)
-    try:
-        yield
-    finally:
-        if watcher:
-            sys.setprofile(watcher)
+@wraps(len)
+def _symbolic_len(value: Any, /) -> Any:
+    """Python's own `len` would turn a fake tensor's length into a plain number."""
+    return value.__len__() if type(value) is FakeTensor else _len(value)
 
 
 class _FakeRecorder(Recorder):
@@ -49,9 +49,11 @@ class _FakeRecorder(Recorder):
 
     is_rehearsal = True
 
-    def __init__(self, mode: FakeTensorMode) -> None:
+    def __init__(self, mode: FakeTensorMode, sizes: Sizes, guide: Guide) -> None:
         super().__init__()
-        self._mode = mode
+        self._mode, self.recording.sizes = mode, sizes
+        self._answers = {key: answers[::-1] for key, answers in guide.answers.items()}  # the next one is last
+        self._late_sizes: list[tuple[int, int, int]] = []  # those of the operator that ran last
         self._twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the `id` of the real one, which is first
         self._originals: dict[int, torch.Tensor] = {}  # by the `id` of the twin
         self.undo = ExitStack()
@@ -62,6 +64,18 @@ class _FakeRecorder(Recorder):
 
     def check_value(self, tensor: torch.Tensor) -> None:
         self.refuse("it reads a tensor's values")
+
+    def _answers_for(self, op: Any) -> list[Any]:
+        if not (answers := self._answers.get((users_line(), op))):
+            self.refuse(f"it needs the values of a tensor for {op}")
+        assert answers is not None
+        return answers
+
+    def _check_number(self, tensor: torch.Tensor) -> None:
+        number = self._answers_for(aten._local_scalar_dense.default)[-1]
+        with torch.utils._python_dispatch._disable_current_modes():
+            expected = content_of(torch.tensor(number, dtype=tensor.dtype))
+        self.recording.events.append(ValueCheck(self.ref(tensor), expected, users_line()))
 
     def pin_offset(self, tensor: torch.Tensor) -> None:
         self.refuse("it depends on where a tensor lies in memory")
@@ -94,29 +108,68 @@ class _FakeRecorder(Recorder):
         is_query = getattr(op, "namespace", None) == "prim" or op.__name__.startswith(_QUERIES)
         if not is_query:
             return super().__torch_dispatch__(op, types, args, kwargs)
-        if op is torch.ops.aten.is_nonzero.default:
-            self.refuse("it reads a tensor's values")
+        if op is aten.is_nonzero.default:
+            return bool(self.__torch_dispatch__(aten._local_scalar_dense.default, types, args))
         with torch._C.DisableTorchFunction():
             return self._run(op, args, kwargs or {})
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op is torch.ops.aten.lift_fresh.default or op.namespace == "profiler":
+        if op is aten.lift_fresh.default or op.namespace == "profiler":
             return op(*args, **kwargs)
         if not self.recording.sizes.is_general:
             self.refuse(_NEEDS_A_NUMBER)
+        answer = self._answers_for(op).pop() if is_answered_by_data(op, args) else None
+        if torch.Tag.data_dependent_output in op.tags:
+            return answer
         args, kwargs = mapped(self._twin, (args, kwargs), torch.Tensor)
-        with _unprofiled(), self._mode:
+        with self._mode, self._mode.shape_env.ignore_fresh_unbacked_symbols():
             result = op(*args, **kwargs)
-            if op in LOWERINGS and result is not None and makes_new_tensors(op):
+            if answer is not None:
+                result = self._with_late_sizes(result, answer)
+            elif op in LOWERINGS and result is not None and makes_new_tensors(op):
                 result = with_eager_strides(result, op, args, kwargs)
         return mapped(lambda x: self._originals.get(id(x), x), result, torch.Tensor)
 
+    def _with_late_sizes(self, result: Any, answer: Any) -> Any:
+        """Gives each size that depends on data a symbol whose example is the guide's size.
+
+        PyTorch's own symbols for such sizes have no example, so most operators can't decide anything about them.
+        """
+        shapes = iter([answer] if isinstance(result, torch.Tensor) else [x for x in answer if isinstance(x, list)])
+        count = 0
+
+        def replaced(tensor: torch.Tensor) -> torch.Tensor:
+            nonlocal count
+            shape, count = next(shapes), count + 1
+            if not free_unbacked_symbols(tensor):
+                return tensor
+            for axis, size in enumerate(tensor.shape):
+                if not free_unbacked_symbols(size):
+                    shape = [*shape[:axis], size, *shape[axis + 1 :]]
+                elif shape[axis] > 1:
+                    number, late = self.recording.sizes.late_size(shape[axis])
+                    self._late_sizes.append((number, count - 1, axis))
+                    shape = [*shape[:axis], late, *shape[axis + 1 :]]
+            return torch.empty(shape, dtype=tensor.dtype)
+
+        return mapped(replaced, result, torch.Tensor)
+
+    def _after(self, operation: Operation, *details: Any) -> None:
+        operation.late_sizes, self._late_sizes = self._late_sizes, []
+        super()._after(operation, *details)
+        if any(True for _ in leaves_of(operation.result, torch.SymInt | torch.SymFloat | torch.SymBool)):
+            self.refuse(f"{operation.op} gives a number that depends on data")
+
 
 def rehearse(
-    fn: Callable[..., Any], args: Any, kwargs: Any, varying: Mapping[int, Sequence[bool]], strangers: dict[int, Any]
+    fn: Callable[..., Any],
+    call: tuple[Any, Any],
+    guide: Guide,
+    varying: Mapping[int, Sequence[bool]],
+    strangers: dict[int, Any],
 ) -> Trace | str:
     """The trace, or the reason why there is none. `varying` flags the axes of some of the flattened arguments."""
-    sizes, (leaves, tree) = Sizes(), flatten((args, kwargs))
+    sizes, (leaves, tree) = Sizes(), flatten(call)
     mode, given = FakeTensorMode(shape_env=sizes.environment), list(leaves)
     for position, axes in varying.items():
         real = given[position]
@@ -124,15 +177,14 @@ def rehearse(
         if not is_plain or sum(x is real for x in given) > 1:
             return "an argument whose size changes isn't contiguous, has a history, or is passed twice"
         with mode:
-            fake = torch.empty(sizes.shape_for(position, real.shape, axes), dtype=real.dtype)
+            fake = torch.empty(sizes.shape_for(position, guide.shapes[position], real.shape, axes), dtype=real.dtype)
         leaves[position] = fake.requires_grad_(real.requires_grad)
-    recorder = _FakeRecorder(mode)
-    recorder.recording.sizes = sizes
+    recorder = _FakeRecorder(mode, sizes, guide)
     fake_args, fake_kwargs = unflatten(tree, iter(leaves))
     tracing = Tracing(fn, fake_args, fake_kwargs, dict(strangers), recorder)
     try:
         # Composite operators that are written in C++ would fix the sizes.
-        with recorder.undo, enable_python_dispatcher():
+        with recorder.undo, enable_python_dispatcher(), patch.object(builtins, "len", _symbolic_len):
             _, outcome = tracing.run()
     except (Exception, StopTracing) as error:
         return recorder.refusal or tracing.state.hazard() or reason_of(error)
@@ -140,6 +192,6 @@ def rehearse(
         tracing.state.undo()
     if isinstance(outcome, Refusal):
         return outcome.reason
-    if line := next(filter(None, map(checked_at, outcome.recording.events)), None):
-        return f"{line}: a size or a number depends on data"
-    return outcome if sizes.is_general else _NEEDS_A_NUMBER
+    if line := outcome.guide.line_of_difference(guide):
+        return f"{line}: it takes another path on tensors without data"
+    return outcome if sizes.is_general and sizes.is_in_order else _NEEDS_A_NUMBER

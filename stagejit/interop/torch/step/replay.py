@@ -1,11 +1,13 @@
 """Generates the function that runs a plan on a call's tensors, and leaves its effects as the step would.
 
-A check of a tensor's values may fail halfway. So until the last check, each effect is entered in an `Undo`.
+A check of a tensor's values may fail halfway, and an operator may raise. So until the last of those, each effect is
+entered in an `Undo`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -27,13 +29,15 @@ from stagejit.interop.torch.step.events import (
     SetGrads,
     Spent,
     ValueCheck,
-    checked_at,
+    leaves_of,
     root_of,
 )
 from stagejit.interop.torch.step.planning import Allocation, InPyTorch, Part, Plan, Step
 from stagejit.interop.torch.step.recorder import content_of
 from stagejit.ops.movement import inverse
 from stagejit.trees import unflatten
+
+SIZE_FROM_DATA_CHANGED = "a size that depends on data changed"
 
 
 class Undo:
@@ -82,16 +86,18 @@ def _allocated(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype)
     return torch.empty_strided(shape, strides, dtype=dtype)
 
 
+def _tensors_in(result: Any) -> list[torch.Tensor]:
+    return list(leaves_of(result, torch.Tensor))
+
+
 def _permuted(tensor: str, ref: Ref) -> str:
     """A stage returns contiguous arrays, so a root with other strides is computed transposed, and permuted back."""
     order = memory_order(ref.shape, ref.strides)
     return tensor if order == sorted(order) else f"{tensor}.permute({inverse(order)})"
 
 
-def _has_check(step: Step) -> bool:
-    if isinstance(step, InPyTorch):
-        return bool(checked_at(step.operation))
-    return isinstance(step, ValueCheck) or (isinstance(step, Part) and bool(step.checks))
+def _finds_sizes(step: Step) -> bool:
+    return isinstance(step, InPyTorch) and bool(step.operation.late_sizes)
 
 
 class ReplayWriter:
@@ -105,16 +111,18 @@ class ReplayWriter:
         self._arrays: dict[Ref, str] = {}
         self._saved: set[Any] = set()
         self._computed: dict[Part, list[str]] = {}  # each part's sizes, and then its inputs that are formulas
-        self._checks_remain = False
+        self._may_fail = False
 
     def function(self) -> Callable[..., Any]:
         source, steps = self._source, self._plan.steps
-        for part in [step for step in steps if isinstance(step, Part)]:
-            self._write_sizes(part)
-        last_check = max((at for at, step in enumerate(steps) if _has_check(step)), default=-1)
+        self._write_known_sizes(steps)
+        undoable = list(takewhile(lambda step: not isinstance(step, SetGrads | OptimiserStep), steps))
+        last = max((at for at, x in enumerate(undoable) if isinstance(x, Part | InPyTorch | ValueCheck)), default=-1)
         for at, step in enumerate(steps):
-            self._checks_remain = at < last_check or (at == last_check and not isinstance(step, Part))
+            self._may_fail = at < last or (at == last and not isinstance(step, Part))  # a part writes after it has run
             self._write(step)
+            if _finds_sizes(step):
+                self._write_known_sizes(steps[at + 1 :])
         source.line("undo.is_possible = False")
         externals = self._recording.externals
         if risen := [self._given[ref] for ref, x in externals.items() for _ in range(x.version_rise)]:
@@ -152,13 +160,24 @@ class ReplayWriter:
                 source.line(f"{self._given[owner]}.grad = {grad and self._visible(grad)}")
         else:
             assert isinstance(step, OptimiserStep)
-            source.line(source.call(optimisers.step, source.constant(step.optimiser)))
+            source.line("undo.is_possible = False")
+            if step.scheduler:
+                source.line(f"{source.constant(step.scheduler)}.step()")
+            else:
+                source.line(source.call(optimisers.step, source.constant(step.optimiser)))
 
     # Values
 
     def _visible(self, ref: Ref) -> str:
         """The tensor as the user gets it, which for an external is the very object."""
-        return self._given.get(ref) or self._tensor(ref)
+        if ref in self._given:
+            return self._given[ref]
+        if ref.view_of is None or root_of(ref, self._plan.gradients) not in self._recording.written:
+            return self._tensor(ref)
+        # The view is taken again, since one of `.data` wouldn't share the external's version counter.
+        view, base = ref.view_of, ref.view_of.args[0]
+        taken = self._call(view, f"{self._visible(base)}.detach()")
+        return taken if view.result is ref else f"{taken}[{list(view.result).index(ref)}]"
 
     def _tensor(self, ref: Ref) -> str:
         source = self._source
@@ -201,9 +220,11 @@ class ReplayWriter:
     def _layout(self, ref: Ref) -> list[str]:
         return [*map(self._expression, (ref.shape, ref.strides, ref.dtype))]
 
-    def _call(self, call: Any) -> str:
+    def _call(self, call: Any, first: str | None = None) -> str:
+        """`first` replaces the first argument."""
+        given = [first, *map(self._expression, call.args[1:])] if first else map(self._expression, call.args)
         named = [f"{key}={self._expression(x)}" for key, x in call.kwargs.items()]
-        return self._source.call(call.op, *map(self._expression, call.args), *named)
+        return self._source.call(call.op, *given, *named)
 
     # Steps
 
@@ -212,10 +233,16 @@ class ReplayWriter:
             if root in self._given and root not in self._saved:
                 self._saved.add(root)
                 save = f"undo.save_tensor({self._tensor(root)})"
-                self._source.line(save if self._checks_remain else "undo.is_possible = False")
+                self._source.line(save if self._may_fail else "undo.is_possible = False")
+
+    def _write_known_sizes(self, steps: Sequence[Step]) -> None:
+        """A miss must come while the call can be undone, so each part's sizes are checked as soon as they are known."""
+        for step in takewhile(lambda step: not _finds_sizes(step), steps):
+            if isinstance(step, Part):
+                self._write_sizes(step)
 
     def _write_sizes(self, part: Part) -> None:
-        """Computes and checks all that a part needs of the sizes. A miss must come before the first effect."""
+        """Computes and checks all that a part needs of the sizes."""
         source, reason = self._source, "a size is outside the compiled range"
         formulas = Formulas(source, Miss(reason))
         names = [f"n{number}" for number in range(len(part.sizes.symbols))]
@@ -286,18 +313,23 @@ class ReplayWriter:
             self._saved.add(operation.generator._cdata)
             source.line(f"undo.save_generator({source.constant(operation.generator)})")
         self._before_writing(operation.written)
-        self._take_results(operation.result, source.assign(self._call(operation)), checked_at(operation))
+        name = source.assign(self._call(operation))
+        for number, position, axis in operation.late_sizes:
+            size = f"{source.call(_tensors_in, name)}[{position}].shape[{axis}]"
+            is_served = source.call(self._recording.sizes.bind, "sizes", str(number), size)
+            miss_if(source, f"not {is_served}", f"{operation.line}: {SIZE_FROM_DATA_CHANGED}")
+        self._take_results(operation.result, name, operation.line)
 
-    def _take_results(self, recorded: Any, name: str, line: str | None) -> None:
-        """Binds an operator's results. If `line` is given, their sizes or the numbers among them depend on data."""
-        source, reason = self._source, f"{line}: a size or a value that depends on data changed"
+    def _take_results(self, recorded: Any, name: str, line: str) -> None:
+        """Binds an operator's results. Native code trusts their sizes, so those are checked for every operator."""
+        source = self._source
         if isinstance(recorded, tuple | list):
             for position, item in enumerate(recorded):
                 self._take_results(item, f"{name}[{position}]", line)
         elif isinstance(recorded, Ref):
-            if line:
-                miss_if(source, f"{name}.shape != {recorded.shape}", reason)
+            differs = f"{name}.shape != tuple({self._expression(recorded.shape)})"
+            miss_if(source, differs, f"{line}: {SIZE_FROM_DATA_CHANGED}")
             if recorded not in self._names:
                 self._names[recorded] = source.assign(source.call(_laid_out, name, self._expression(recorded.strides)))
         elif recorded is not None:
-            miss_if(source, f"{name} != {source.constant(recorded)}", reason)
+            miss_if(source, f"{name} != {source.constant(recorded)}", f"{line}: a value that depends on data changed")

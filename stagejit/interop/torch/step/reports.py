@@ -19,7 +19,7 @@ def _parts(plan: Plan) -> list[Part]:
 
 def _in_pytorch(step: InPyTorch | OptimiserStep) -> str:
     if isinstance(step, OptimiserStep):
-        return f"in PyTorch: the step of {type(step.optimiser).__name__}"
+        return f"in PyTorch: the step of {type(step.scheduler or step.optimiser).__name__}"
     return f"in PyTorch: {step.operation.op} at {step.operation.line}: {step.reason}"
 
 

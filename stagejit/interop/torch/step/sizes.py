@@ -1,4 +1,8 @@
-"""The sizes of a step's arguments that vary between calls, as PyTorch's symbols, and the code that evaluates them."""
+"""The sizes of a step that vary between calls, as PyTorch's symbols, and the code that evaluates them.
+
+An argument's sizes are known when a call starts. A *late* size is that of a result such as `nonzero`'s, and is known
+only once the replay has run that operator.
+"""
 
 from __future__ import annotations
 
@@ -15,66 +19,113 @@ from torch.utils._sympy.printers import PythonPrinter
 
 
 class Sizes:
-    """Equal sizes share a symbol, so a call that the trace serves must have them equal too."""
+    """The symbols are numbered: first the arguments', and then the late ones in the order of their operators."""
 
     def __init__(self) -> None:
         self.environment = ShapeEnv()
-        self._by_example: dict[int, Any] = {}
         self._symbols: list[Any] = []
-        self._places: list[
-            list[tuple[int, int]]
-        ] = []  # for each symbol, the arguments' positions and axes that have it
+        self._of_arguments: dict[tuple[int, int], Any] = {}  # each size, by its two known values
+        self._places: list[list[tuple[int, int]]] = []  # for each of those, the positions and axes that have it
         self._fixed: list[tuple[int, int, int]] = []  # the other axes of those arguments, each with its size
 
-    def shape_for(self, position: int, shape: Sequence[int], varying: Sequence[bool]) -> list[Any]:
-        """The symbolic shape of the argument at this position. Sizes 0 and 1 stay fixed, since they broadcast."""
+    def _new_size(self, example: int) -> Any:
+        source = ConstantSource(f"size{len(self._symbols)}")
+        self._symbols.append(self.environment.create_symbol(example, source, DimDynamic.DYNAMIC))
+        return self.environment.create_symintnode(self._symbols[-1], hint=example)
+
+    def shape_for(self, position: int, example: Sequence[int], other: Sequence[int], varying: Sequence[bool]) -> Any:
+        """The symbolic shape of the argument at this position, given its shapes in two calls.
+
+        Sizes that are equal in both calls share a symbol. Sizes 0 and 1 stay fixed, since they broadcast.
+        """
         sizes: list[Any] = []
-        for axis, (size, varies) in enumerate(zip(shape, varying)):
-            if not varies or size < 2:
-                self._fixed.append((position, axis, size))
-                sizes.append(size)
+        for axis, (known, varies) in enumerate(zip(zip(example, other), varying)):
+            if not varies or known[0] < 2:
+                self._fixed.append((position, axis, known[0]))
+                sizes.append(known[0])
                 continue
-            if size not in self._by_example:
-                source = ConstantSource(f"size{len(self._symbols)}")
-                self._symbols.append(self.environment.create_symbol(size, source, DimDynamic.DYNAMIC))
-                self._by_example[size] = self.environment.create_symintnode(self._symbols[-1], hint=size)
+            if known not in self._of_arguments:
+                self._of_arguments[known] = self._new_size(known[0])
                 self._places.append([])
-            self._places[list(self._by_example).index(size)].append((position, axis))
-            sizes.append(self._by_example[size])
+            self._places[list(self._of_arguments).index(known)].append((position, axis))
+            sizes.append(self._of_arguments[known])
         return sizes
+
+    def late_size(self, example: int) -> tuple[int, Any]:
+        """The number of a new symbol, and the size that it stands for."""
+        return len(self._symbols), self._new_size(example)
 
     @property
     def is_general(self) -> bool:
-        """It isn't if the step has needed one of the sizes as a plain number, as `len` and `range` do."""
+        """It isn't if the step has needed one of the sizes as a plain number, as `range` does."""
         return all(x.free_symbols for x in self.environment.replacements.values())
 
-    def evaluator(self, expression: Any) -> Callable[..., Any]:
-        """The function from the symbols' values to that of the expression."""
+    def _last_symbol(self, expression: Any) -> int:
+        return max(map(self._symbols.index, expression.free_symbols), default=-1)
+
+    @cached_property
+    def _earliest(self) -> dict[Any, Any]:
+        """Of two equal symbols PyTorch keeps either. This maps the one that it kept to the one that is known first."""
+        return {self.environment.replace(x): x for x in reversed(self._symbols)}
+
+    def _in_earliest(self, expression: Any) -> Any:
+        return expression.xreplace({x: y for x, y in self._earliest.items() if x.is_Symbol})
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether no size has been replaced by an expression in sizes that are known only later."""
+        known = [max(number, len(self._places) - 1) for number in range(len(self._symbols))]
+        replaced = [self._in_earliest(self.environment.replace(x)) for x in self._symbols]
+        return all(self._last_symbol(x) <= last for x, last in zip(replaced, known))
+
+    def _function(self, expression: Any) -> Callable[..., Any]:
         text = f"lambda {', '.join(map(str, self._symbols))}: {PythonPrinter().doprint(expression)}"
         return eval(text, {"math": math, "torch": torch})
 
+    def evaluator(self, expression: Any) -> Callable[..., Any]:
+        """The function from the symbols' values to that of the expression."""
+        return self._function(self._in_earliest(self.environment.replace(sympy.sympify(expression))))
+
     @cached_property
-    def _holds(self) -> Callable[..., Any]:
-        """All that has been assumed of the symbols. Translating may assume more, so this is made only after that."""
+    def _tests(self) -> list[list[Callable[..., Any]]]:
+        """For each symbol, the assumptions that it is the last one needed for.
+
+        Translating may assume more, so this is made only after that.
+        """
         environment = self.environment
         assumed = [guard.expr for guard in environment.guards]
-        assumed += [sympy.Eq(x, y, evaluate=False) for x, y in environment.replacements.items() if x in self._symbols]
         assumed += [x.expr for each in environment.deferred_runtime_asserts.values() for x in each]
         for symbol in self._symbols:
             bounds = environment.var_to_range[symbol]
             assumed.append(sympy.Ge(symbol, max(2, bounds.lower), evaluate=False))
             assumed += [sympy.Le(symbol, bounds.upper, evaluate=False)] if bounds.upper.is_Integer else []
-        tests = [self.evaluator(x) for x in dict.fromkeys(assumed)]
-        return lambda *values: all(test(*values) for test in tests)
+        assumed = [x for x in assumed if x.free_symbols <= set(self._symbols)]  # see `_FakeRecorder._with_late_sizes`
+        assumed += [self._in_earliest(x) for x in assumed]
+        for symbol in self._symbols:
+            assumed.append(sympy.Eq(symbol, self._in_earliest(environment.replace(symbol)), evaluate=False))
+        tests: list[list[Callable[..., Any]]] = [[] for _ in self._symbols]
+        for each in dict.fromkeys(assumed):
+            if each.free_symbols:
+                tests[self._last_symbol(each)].append(self._function(each))
+        return tests
 
-    def values(self, leaves: Sequence[Any]) -> list[int] | None:
+    def _admits(self, values: list[Any], number: int) -> bool:
+        try:
+            return all(test(*values) for test in self._tests[number])
+        except ArithmeticError:
+            return False
+
+    def bind(self, values: list[Any], number: int, size: int) -> bool:
+        """Enters a late size among the symbols' values, and tells whether the trace serves it."""
+        values[number] = size
+        return self._admits(values, number)
+
+    def values(self, leaves: Sequence[Any]) -> list[Any] | None:
         """The symbols' values for a call with these flattened arguments, or None if the trace doesn't serve it."""
-        values = [leaves[position].shape[axis] for (position, axis), *_ in self._places]
-        expected = [(*place, value) for places, value in zip(self._places, values) for place in places]
+        known = [leaves[position].shape[axis] for (position, axis), *_ in self._places]
+        expected = [(*place, value) for places, value in zip(self._places, known) for place in places]
         for position, axis, size in [*expected, *self._fixed]:
             if leaves[position].shape[axis] != size or not leaves[position].is_contiguous():
                 return None
-        try:
-            return values if self._holds(*values) else None
-        except ArithmeticError:
-            return None
+        values = [*known, *[None] * (len(self._symbols) - len(known))]
+        return values if all(self._admits(values, number) for number in range(len(known))) else None

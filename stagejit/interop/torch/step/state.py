@@ -34,7 +34,7 @@ from stagejit.closure.guards import Miss
 from stagejit.closure.source import Source
 from stagejit.holders import ABSENT, closure_cells, is_a, is_plain
 from stagejit.interop.torch.records import SYMBOLIC
-from stagejit.interop.torch.step import optimisers
+from stagejit.interop.torch.step import optimisers, schedulers
 from stagejit.interop.torch.step.events import leaves_of
 from stagejit.interop.torch.step.recorder import users_line
 from stagejit.trees import argument_paths, flatten
@@ -44,6 +44,10 @@ _READING_ADOPTED = {
     **dict.fromkeys(
         ["Optimizer.state_dict", "Optimizer.load_state_dict", "Optimizer.__getstate__"],
         "it copies an optimiser's state; do that outside the step",
+    ),
+    **dict.fromkeys(
+        ["LRScheduler.get_last_lr", "LRScheduler.state_dict", "LRScheduler.load_state_dict"],
+        "it reads or sets a scheduler's state; do that outside the step",
     ),
     "Interpreter.run": "it interprets an FX graph; call its GraphModule instead",
 }
@@ -57,6 +61,7 @@ _SYMBOLS_AS_TEXT = ("SymInt.__repr__", "SymFloat.__repr__", "SymBool.__repr__")
 _NUMBER_CLASSES = {"int", "float", "bool", "Integral", "Real", "Number"}
 # A replay calls an operator again, so nothing that the operator holds needs a guard.
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
+_TREE_EXTENSIONS = ("optree._C", "tree._tree")  # these only take containers apart and put them together
 _SCRIPTS = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
 
 
@@ -75,7 +80,7 @@ class _TorchPolicy(Policy):
 
     def __init__(self) -> None:
         self.tensors: dict[int, tuple[torch.Tensor, str]] = {}  # by `id`, each with its path
-        self.objects: list[Any] = []  # the optimisers and the generators
+        self.objects: list[Any] = []  # the optimisers, the schedulers and the generators
 
     def adopts(self, value: Any, path: str, findings: Findings) -> bool:
         if is_a(value, torch.Tensor):
@@ -87,6 +92,9 @@ class _TorchPolicy(Policy):
             self.objects.append(value)
             findings.guard_content(value, optimisers.summary_of, path)
             self._add_tensors(optimisers.parameters_of(value), f"a parameter of {path}")
+        elif schedulers.is_stock(value):
+            self.objects.append(value)
+            self._adopt_scheduler(value, path, findings)
         elif is_a(value, _SCRIPTS):
             self._adopt_script(value, path, findings)
         elif is_a(value, _GeneratorContextManager) and "func" in vars(value):
@@ -99,11 +107,19 @@ class _TorchPolicy(Policy):
 
     def hides_private_attributes(self, value: Any) -> bool:
         """Libraries tag parameters and optimisers with private attributes of their own."""
-        return not (is_a(value, torch.Tensor) or optimisers.is_stock(value))
+        return not (is_a(value, torch.Tensor) or optimisers.is_stock(value) or schedulers.is_stock(value))
 
     def _add_tensors(self, values: Any, path: str) -> None:
         for tensor in leaves_of(values, torch.Tensor):
             self.tensors.setdefault(id(tensor), (tensor, path))
+
+    def _adopt_scheduler(self, scheduler: Any, path: str, findings: Findings) -> None:
+        """Notes how its step finds the state that it changes, since code that runs after it may read that state."""
+        findings.guard_value(scheduler, Link.ATTRIBUTE, "optimizer", f"{path}.optimizer")
+        for group in scheduler.optimizer.param_groups:
+            findings.originals.items(group)
+        for part in getattr(scheduler, "_schedulers", ()):
+            findings.guard_inside(part, f"a part of {path}")
 
     def _adopt_script(self, script: Any, path: str, findings: Findings) -> None:
         methods = [script]
@@ -192,12 +208,14 @@ class _StepObserver(Observer):
                 return "its checkpoint saves the generator's state; pass preserve_rng_state=False if it draws nothing"
             return "it seeds a random generator, or reads or sets its state; do that outside the step"
         module = builtin.__module__
-        if isinstance(module, str) and module in sys.modules and author_of_module(module) is Author.USER:
+        is_users = isinstance(module, str) and module in sys.modules and author_of_module(module) is Author.USER
+        if is_users and module not in _TREE_EXTENSIONS:
             return f"it calls {module}.{builtin.__name__}, compiled code that may use a tensor's memory directly"
         return None
 
     def _entered_library(self, frame: FrameType) -> None:
-        if problem := _READING_ADOPTED.get(frame.f_code.co_qualname):
+        problem = _READING_ADOPTED.get(frame.f_code.co_qualname)
+        if problem and (frame.f_back or frame).f_globals is not vars(torch.optim.lr_scheduler):
             self.hazard = self.hazard or f"{users_line()}: {problem}"
         if frame.f_code.co_qualname in _SYMBOLS_AS_TEXT and self._user_behind(frame.f_back or frame, False):
             self._note_problem(_SEES_A_STAND_IN, frame)
@@ -237,7 +255,7 @@ class StepState(CapturedState):
         return self._policy.tensors
 
     def has_found(self, value: Any) -> bool:
-        """Whether the guards ensure that a later call reaches this optimiser or generator."""
+        """Whether the guards ensure that a later call reaches this optimiser, scheduler or generator."""
         if isinstance(value, torch.Generator):  # an operator is given another Python object for the same generator
             known = [x for x in (torch.default_generator, *self._policy.objects) if isinstance(x, torch.Generator)]
             return any(x._cdata == value._cdata for x in known)

@@ -2,7 +2,7 @@
 
 If its results can be differentiated, it is checked like any other function on PyTorch's tensors. If instead it fills
 `.grad`, those gradients are compared with eager's, along with its results. An optimiser's step is PyTorch's own code
-on both sides, so it is given no parameters for as long as each run lasts.
+on both sides, so it is given no parameters for as long as each run lasts, and its scheduler stands still.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from stagejit.interop.torch.step.events import Operation, leaves_of, mapped
 from stagejit.interop.torch.step.function import CompiledStep
 from stagejit.interop.torch.step.optimisers import leave_out_parameters
 from stagejit.interop.torch.step.planning import InPyTorch
+from stagejit.interop.torch.step.schedulers import diverting_steps
 from stagejit.interop.torch.subject import TorchSubject
 from stagejit.verification.report import Report
 from stagejit.verification.subject import Orders, Point, Sweep
@@ -72,7 +73,7 @@ class StepSubject(TorchSubject):
 
     @contextmanager
     def _without_updates(self) -> Iterator[Callable[[torch.optim.Optimizer], None]]:
-        with ExitStack() as stack:
+        with ExitStack() as stack, diverting_steps(lambda *_: None):
 
             def disarm(optimiser: torch.optim.Optimizer) -> None:
                 self._optimisers.add(optimiser)

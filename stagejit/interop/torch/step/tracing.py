@@ -14,11 +14,14 @@ from stagejit.closure.guards import Miss
 from stagejit.holders import is_plain
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.records import Ref
+from stagejit.interop.torch.step import schedulers
 from stagejit.interop.torch.step.events import Number, Operation, OptimiserStep, Recording, Spent, Tracking, checked_at
 from stagejit.interop.torch.step.guards import active_mode, has_attributes, settings, shares_memory, tensor_guard
+from stagejit.interop.torch.step.guide import Guide
 from stagejit.interop.torch.step.interception import Interception, nodes_behind
-from stagejit.interop.torch.step.optimisers import recording_steps, settings_of
+from stagejit.interop.torch.step.optimisers import recording_steps, require_settings_kept
 from stagejit.interop.torch.step.recorder import Recorder, users_line
+from stagejit.interop.torch.step.scripts import interpreting_scripts
 from stagejit.interop.torch.step.state import StepState
 from stagejit.trees import argument_paths, flatten, is_changed
 
@@ -28,6 +31,7 @@ class Trace(NamedTuple):
     check_state: Callable[[], Miss | None]
     find_externals: Callable[[Sequence[Any]], Any]
     flags: list[tuple[Any, str, bool]]  # the boolean attributes that the step sets
+    guide: Guide
 
 
 class Refusal(NamedTuple):
@@ -40,6 +44,11 @@ def _is_bare(tensor: torch.Tensor) -> bool:
     """Whether it has nothing but its values, which are all that a replay gives a new tensor."""
     has_grad = (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None
     return not (has_grad or has_attributes(tensor) or type(tensor) is torch.nn.Parameter)
+
+
+def _has_lost_a_tensor(result: torch.Tensor) -> bool:
+    """Whether a node behind the result saves a tensor. A pass frees only those, and leaves other nodes usable."""
+    return any(name.startswith("_raw_saved_") for node in nodes_behind([result], {}) for name in dir(type(node)))
 
 
 class Tracing:
@@ -66,8 +75,8 @@ class Tracing:
         recorder, state = self._recorder, self.state
         recorder.attempt(self._add_arguments)
         args, kwargs = self._call
-        # TorchScript's optimiser may fuse operators into kernels that bypass the dispatcher.
-        with torch.jit.optimized_execution(False), recording_steps(recorder), recorder, self._interception:
+        scheduling = schedulers.diverting_steps(partial(schedulers.record_step, recorder))
+        with interpreting_scripts(recorder), scheduling, recording_steps(recorder), recorder, self._interception:
             result = state.run(partial(self._fn, *args, **kwargs))
         check = state.checker()
         change = state.lasting_change(check)
@@ -76,10 +85,11 @@ class Tracing:
             is_early = bool(change) or self._has_new_strangers or state.may_be_initialising()
             return result, Refusal(reason, state.unchanged_part(), is_early)
         recording = recorder.recording
+        recorder.guide.finish([x for x in recording.results if is_plain(x) and not isinstance(x, Number | Spent)])
         for external in recording.externals.values():
             external.tensor = external.tensor if external.is_captured else None
         flags = [(fact.holder, fact.key, value) for fact, value in state.flags]
-        return result, Trace(recording, check, tensor_guard(recording, dict(state.tensors)), flags)
+        return result, Trace(recording, check, tensor_guard(recording, dict(state.tensors)), flags, recorder.guide)
 
     def _add_arguments(self) -> None:
         for position, (leaf, path) in enumerate(zip(self._leaves, argument_paths(self._tree))):
@@ -87,6 +97,7 @@ class Tracing:
                 external = self._recorder.recording.externals[self._recorder.ref(leaf)]
                 external.positions.append(position)
                 external.path = path
+                self._recorder.guide.shapes[position] = leaf.shape
 
     def _problem_of(self, result: Any) -> str | None:
         """Completes the recording, and gives the reason if it can't be replayed."""
@@ -132,6 +143,8 @@ class Tracing:
         recorder, recording, spent = self._recorder, self._recorder.recording, self._interception.spent_nodes
         own = {ref: x for ref, x in results.items() if x.requires_grad and ref not in recording.externals}
         live = {ref: x for ref, x in own.items() if x.grad_fn not in spent}
+        if not all(_has_lost_a_tensor(x) for ref, x in own.items() if ref not in live):
+            raise LeftToPyTorchError("it returns a tensor that can be differentiated a second time; detach() it")
         if not live:
             return {}
         self._interception.check_nodes(live.values())
@@ -194,10 +207,12 @@ class Tracing:
 
     def _check_events(self) -> None:
         steps = [x for x in self._recorder.recording.events if isinstance(x, OptimiserStep)]
-        if any(x.settings != settings_of(x.optimiser) for x in steps):
-            raise LeftToPyTorchError("it changes an optimiser's settings; do that outside the step")
-        if not all(map(self.state.has_found, [*(x.optimiser for x in steps), *self._recorder.generators])):
-            raise LeftToPyTorchError("it makes an optimiser or a random generator; make it outside the step")
+        for optimiser in {x.optimiser for x in steps}:
+            require_settings_kept(self._recorder, optimiser)
+        if not all(
+            map(self.state.has_found, [*(x.scheduler or x.optimiser for x in steps), *self._recorder.generators])
+        ):
+            raise LeftToPyTorchError("it makes an optimiser, a scheduler or a generator; make it outside the step")
 
     def _late_check(self) -> str | None:
         """A replay whose check fails has to be undone, which an optimiser's step can't be."""
