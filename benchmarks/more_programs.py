@@ -36,7 +36,6 @@ def laplace():
     from neurodiffeq.conditions import DirichletBVP2D
     from neurodiffeq.networks import FCNN
 
-    torch.set_default_device(None)  # importing neurodiffeq sets a default device
     net = FCNN(n_input_units=2, n_output_units=1, hidden_units=(32, 32, 32))
     walls = DirichletBVP2D(
         x_min=0, x_min_val=lambda y: torch.sin(np.pi * y), x_max=1, x_max_val=lambda y: 0,

@@ -54,7 +54,7 @@ def test_one_row_has_its_own_trace():
     ("factor", "reason"),
     [
         (lambda x: sum(range(len(x))), "as a plain number"),
-        (lambda x: 1 + (x[0] < 99).tolist()[0], "reads a tensor's values"),
+        (lambda x: 1 + (x[0] < 99).tolist()[0], "needs the values of a tensor"),
         (lambda x: 1 + isinstance(SimpleNamespace(count=len(x)).count, WHOLE), "another path"),
     ],
 )
@@ -119,7 +119,7 @@ def many_rows(call):
 
 
 SERVED_BY_ONE_TRACE = {
-    "len": lambda model, x: slope_loss(model, x * torch.ones(len(x), 1)) / len(x),
+    "len": lambda model, x: slope_loss(model, x * torch.ones(len(x), 1)) / len(x) ** 0.5,
     "branch": lambda model, x: slope_loss(model, x) * (2 if x.abs().max() < 99 else 3),
     "number": lambda model, x: slope_loss(model, x) * int((x < 99).long().max()),
     "validation": lambda model, x: -torch.distributions.Normal(model(x), 1.0).log_prob(x).mean(),
@@ -174,8 +174,21 @@ def test_a_value_that_a_symbolic_trace_assumed_changes():
     compare(lambda: training(loss=loss), 8, 4, arguments)
 
 
-def test_batch_norm():
-    compare(lambda: training(network(nn.BatchNorm1d(8)), optimiser=torch.optim.SGD), 8, 6, rows)
+@pytest.mark.parametrize("is_training", [True, False])
+@pytest.mark.parametrize("by_engine", [False, True])
+def test_layers_whose_formulas_need_plain_sizes(is_training, by_engine):
+    def loss(model, x):
+        value = slope_loss(lambda x: model(x).abs(), x)
+        if by_engine:
+            value.register_hook(lambda gradient: gradient)
+        return value
+
+    def build():
+        model = network(nn.BatchNorm1d(8), nn.Linear(8, 16), nn.GLU())
+        nn.init.uniform_(model[1].weight)
+        return training(model.train(is_training), loss, torch.optim.SGD)
+
+    assert ("as PyTorch ran them" in compare(build, 8, 6, rows).step.jit_debug_info()) == by_engine
 
 
 class Scripted(nn.Module):

@@ -127,6 +127,11 @@ class Recording:
     tree: Tree | None = None
     needs_engine: str | None = None  # why the backward passes can't be taken by our own rules
 
+    @property
+    def highest_order(self) -> int:
+        """No derivative that the step takes has a higher order than this."""
+        return 1 + sum(x.create_graph for x in self.events if isinstance(x, Backward))
+
 
 def has_free_size(op: Any, args: Any) -> bool:
     """Whether the size of the operator's result may depend on data. `args` holds tensors or `Ref`s."""

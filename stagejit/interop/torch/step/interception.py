@@ -90,7 +90,8 @@ class Interception(TorchFunctionMode):
         kwargs, recorder = kwargs or {}, self._recorder
         if not recorder.is_recording:
             return function(*args, **kwargs)
-        if torch._C._current_graph_task_id() == -1:
+        # Arithmetic on a symbolic size comes here too, as `sym_float` does.
+        if torch._C._current_graph_task_id() == -1 and not _name_of(function).startswith("sym_"):
             with unprofiled():
                 recorder.guide.note_call(users_frame(), (args, kwargs))
         if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):

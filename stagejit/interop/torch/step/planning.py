@@ -112,7 +112,7 @@ def plan(recording: Recording) -> Plan:
 
 def _other_formula(recording: Recording) -> str | None:
     """Names an operator for which our derivative may have another value than PyTorch's, at an order that is taken."""
-    order = 1 + sum(x.create_graph for x in recording.events if isinstance(x, Backward))  # it is at most this
+    order = recording.highest_order
     for each in recording.events:
         if isinstance(each, Operation) and not each.is_in_backward and set(each.tracking.values()) - {Tracking.NONE}:
             name = str(each.op).removeprefix("aten.").replace("_.", ".")

@@ -266,7 +266,8 @@ class Recorder(TorchDispatchMode):
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
         if self.is_recording and is_answered_by_data(op, args):
-            self.guide.answers[users_line(), op].append(mapped(lambda x: [*x.shape], result, torch.Tensor))
+            asked = aten.nonzero.default if op is aten.masked_select.default else op  # as its stand-in will ask
+            self.guide.answers[users_line(), asked].append(mapped(lambda x: [*x.shape], result, torch.Tensor))
         return result
 
     def _without_masks(self, tensor: torch.Tensor, indices: list[Any]) -> list[Any]:

@@ -26,8 +26,9 @@ from stagejit.interop.torch.operators import LOWERINGS
 from stagejit.interop.torch.step.events import Operation, ValueCheck, leaves_of, mapped
 from stagejit.interop.torch.step.guards import describe
 from stagejit.interop.torch.step.guide import Guide
-from stagejit.interop.torch.step.recorder import Recorder, content_of, is_answered_by_data, users_line
+from stagejit.interop.torch.step.recorder import Recorder, content_of, is_answered_by_data, unprofiled, users_line
 from stagejit.interop.torch.step.sizes import Sizes
+from stagejit.interop.torch.step.stand_ins import standing_in
 from stagejit.interop.torch.step.tracing import Refusal, Trace, Tracing
 from stagejit.trees import flatten, unflatten
 
@@ -110,8 +111,11 @@ class _FakeRecorder(Recorder):
             return super().__torch_dispatch__(op, types, args, kwargs)
         if op is aten.is_nonzero.default:
             return bool(self.__torch_dispatch__(aten._local_scalar_dense.default, types, args))
-        with torch._C.DisableTorchFunction():
-            return self._run(op, args, kwargs or {})
+        # This must never refuse: C++ asks in places where an exception would end the process.
+        with torch._C.DisableTorchFunction(), unprofiled():
+            args = mapped(self._twin, args, torch.Tensor)
+            with self._mode:
+                return op(*args, **kwargs or {})
 
     def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is aten.lift_fresh.default or op.namespace == "profiler":
@@ -184,7 +188,7 @@ def rehearse(
     tracing = Tracing(fn, fake_args, fake_kwargs, dict(strangers), recorder)
     try:
         # Composite operators that are written in C++ would fix the sizes.
-        with recorder.undo, enable_python_dispatcher(), patch.object(builtins, "len", _symbolic_len):
+        with recorder.undo, enable_python_dispatcher(), standing_in(), patch.object(builtins, "len", _symbolic_len):
             _, outcome = tracing.run()
     except (Exception, StopTracing) as error:
         return recorder.refusal or tracing.state.hazard() or reason_of(error)
@@ -192,6 +196,9 @@ def rehearse(
         tracing.state.undo()
     if isinstance(outcome, Refusal):
         return outcome.reason
+    names = [str(x.op) for x in outcome.recording.events if isinstance(x, Operation)]
+    if outcome.recording.highest_order > 2 and any("batch_norm" in name for name in names):
+        return "PyTorch's third derivative of batch norm misses a term, which its stand-in has"
     if line := outcome.guide.line_of_difference(guide):
         return f"{line}: it takes another path on tensors without data"
     return outcome if sizes.is_general and sizes.is_in_order else _NEEDS_A_NUMBER
