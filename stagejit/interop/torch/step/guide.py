@@ -28,6 +28,7 @@ class Guide:
         # For a line and an operator, the result of each call in turn, with its shape in the place of a tensor.
         self.answers: defaultdict[tuple[str, Any], list[Any]] = defaultdict(list)
         self.path: list[Any] = []  # each place where the user's code called PyTorch, with the arguments, and the result
+        self.passes_run_python = False  # whether a backward pass may have run the user's code
         self._numbers: dict[int, tuple[int, torch.Tensor]] = {}  # by `id`; the tensors stay alive until `finish`
         self._place: Any = None
 

@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from types import CodeType, FrameType
 from typing import Any
 
@@ -90,13 +91,13 @@ class Interception(TorchFunctionMode):
         kwargs, recorder = kwargs or {}, self._recorder
         if not recorder.is_recording:
             return function(*args, **kwargs)
-        # Arithmetic on a symbolic size comes here too, as `sym_float` does.
-        if torch._C._current_graph_task_id() == -1 and not _name_of(function).startswith("sym_"):
+        name, caller = _name_of(function), sys._getframe(1)
+        # Only a symbolic size brings `sym_float` here, and only a real tensor brings `.device`.
+        if torch._C._current_graph_task_id() == -1 and not (name.startswith("sym_") or name.endswith(".__get__")):
             with unprofiled():
                 recorder.guide.note_call(users_frame(), (args, kwargs))
         if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
             return self._backward(function, types, args, kwargs)
-        name, caller = _name_of(function), sys._getframe(1)
         if name in ("item", "__float__") and self._is_result(args[0], caller):
             return self._number(args[0], function)
         with unprofiled():
@@ -168,7 +169,8 @@ class Interception(TorchFunctionMode):
         finish = None if is_method else self._recorder.attempt(self._start_pass, function, args, kwargs)
         recorder.open_passes += not is_method
         try:
-            with self:  # hooks and `autograd.Function`s run Python inside the pass, which must be seen too
+            # Hooks and `autograd.Function`s run Python inside the pass, which must be seen too.
+            with self, nullcontext() if recorder.passes_need_watching else unprofiled():
                 result = torch.overrides.redispatch_function(function, types, args, kwargs)
         except Exception as error:
             recorder.refuse(f"a backward pass raised {reason_of(error)}")

@@ -119,6 +119,8 @@ def _other_formula(recording: Recording) -> str | None:
             if name in _PUTS and (name != "index_put.default" or not any(each.args[3:])):
                 values = [*leaves_of(each.args[1:], Ref)][-1]
                 differs = each.tracking[values] is not Tracking.NONE
+            elif name == "pow.Tensor_Tensor" and each.tracking[each.args[1]] is Tracking.NONE:
+                differs = False  # only the mixed derivative does
             else:
                 differs = order >= _ORDER_OF_DIFFERENCE.get(name, math.inf)
             if differs:

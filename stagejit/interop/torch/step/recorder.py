@@ -120,6 +120,7 @@ def _decomposition(op: Any) -> Any:
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
     is_rehearsal = False  # whether it runs on fake tensors, as in `rehearsal.py`
+    passes_need_watching = True  # whether a backward pass may run the user's code, and so read state
 
     def __init__(self) -> None:
         super().__init__()

@@ -53,6 +53,7 @@ class _FakeRecorder(Recorder):
     def __init__(self, mode: FakeTensorMode, sizes: Sizes, guide: Guide) -> None:
         super().__init__()
         self._mode, self.recording.sizes = mode, sizes
+        self.passes_need_watching = guide.passes_run_python
         self._answers = {key: answers[::-1] for key, answers in guide.answers.items()}  # the next one is last
         self._late_sizes: list[tuple[int, int, int]] = []  # those of the operator that ran last
         self._twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # by the `id` of the real one, which is first
@@ -175,6 +176,7 @@ def rehearse(
     """The trace, or the reason why there is none. `varying` flags the axes of some of the flattened arguments."""
     sizes, (leaves, tree) = Sizes(), flatten(call)
     mode, given = FakeTensorMode(shape_env=sizes.environment), list(leaves)
+    mode.cache_enabled = False  # with symbolic sizes, its cache costs more than it saves
     for position, axes in varying.items():
         real = given[position]
         is_plain = type(real) is torch.Tensor and real.is_contiguous() and real.is_leaf and real.grad is None

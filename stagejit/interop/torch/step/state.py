@@ -61,7 +61,7 @@ _SYMBOLS_AS_TEXT = ("SymInt.__repr__", "SymFloat.__repr__", "SymBool.__repr__")
 _NUMBER_CLASSES = {"int", "float", "bool", "Integral", "Real", "Number"}
 # A replay calls an operator again, so nothing that the operator holds needs a guard.
 _OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket, torch.library.CustomOpDef)
-_TREE_EXTENSIONS = ("optree._C", "tree._tree")  # these only take containers apart and put them together
+_TREE_EXTENSIONS = ("optree", "optree._C", "tree._tree")  # these only take containers apart and put them together
 _SCRIPTS = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.ScriptMethod)
 
 
