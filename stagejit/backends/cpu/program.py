@@ -32,6 +32,9 @@ Linker = Callable[[Task, Member, int], tuple[int, Sequence[int]]]
 # A program of more cycles than this, about 30 ms, runs on a background thread, whose start then costs little. Even if
 # the estimate is 30 times too low, Ctrl-C is answered within a second.
 _LONG_CYCLES = 100_000_000
+# Beside an OpenMP team, a background thread has to start a second team, which competes with the first for the cores.
+# The library that owns the team doesn't answer Ctrl-C inside its operators either, so there the limit is higher.
+_TIMES_LONGER_IN_A_TEAM = 20
 _PROGRAMS_REMEMBERED = 64
 
 _KERNELS: WeakValueDictionary[Spec, jit.Kernel] = WeakValueDictionary()
@@ -74,10 +77,10 @@ def _live_sets(tasks: list[Task]) -> Iterator[list[Buffer]]:
         yield from steps if task.rows == 1 else [[*task.per_part, *(buffer for step in steps for buffer in step)]]
 
 
-def _estimated_cycles(tasks: list[Task], buffers: Iterable[Buffer]) -> float:
+def _estimated_cycles(tasks: list[Task], buffers: Iterable[Buffer], arena_bytes: int) -> float:
     """Estimates one thread's cycles. It adds a cycle for each byte, since the first touch of memory faults pages in."""
     work = sum(cycles(launch, host()) / task.parts for task in tasks for launch, _ in task.members)
-    return work + sum(most(buffer.nbytes) for buffer in buffers)
+    return work + arena_bytes + sum(most(buffer.nbytes) for buffer in buffers if not buffer.is_scratch)
 
 
 class Program:
@@ -100,7 +103,8 @@ class Program:
         self._calls = {member: (call, kernel.address) for (_, member), call, kernel in zip(steps, calls, kernels)}
 
         self.interpreter = driver.interpreter((kernels, link))
-        if _estimated_cycles(self.tasks, buffers) > _LONG_CYCLES:
+        limit = _LONG_CYCLES * (_TIMES_LONGER_IN_A_TEAM if self.workers and threads.POOL.is_in_team else 1)
+        if _estimated_cycles(self.tasks, buffers, self.arena_bytes) > limit:
             self.interpreter = driver.cancellable(self.interpreter, self.arena_bytes)
         pool = [threads.POOL.table.ctypes.data, threads.entry_points()[0]] if self.workers else [0, 0]
         words = _record(

@@ -38,6 +38,10 @@ class _Pool:
         self.size = self.chosen or min(available_cores(), MOST_THREADS)
         self.workers = 0
 
+    @property
+    def is_in_team(self) -> bool:
+        return bool(self.table[words.RUN_IN_TEAM])
+
     def join_team(self, runtime: ctypes.CDLL) -> None:
         """From now on, tasks run on the threads of this OpenMP runtime. Ours go to sleep, and no more are started."""
         functions = runtime.omp_get_thread_num, runtime.omp_get_num_threads, runtime.GOMP_parallel
