@@ -22,6 +22,7 @@ from stagejit.closure.captured.contents import (
 from stagejit.closure.captured.facts import Fact, Link, Snapshot, attribute_of, has_python_lookup
 from stagejit.closure.captured.hazards import USE_OUR_GENERATOR, UnguardableError
 from stagejit.closure.captured.observer import Observer, StopTracing
+from stagejit.closure.captured.tables import FactTables
 from stagejit.closure.captured.watching import CannotWatchError, run_watched
 from stagejit.closure.guards import Miss, guard_static, miss_if
 from stagejit.closure.signature import Static, static_key
@@ -211,6 +212,14 @@ class CapturedState:
         """Gives, for each tensor that was found, the variable that now holds it and its path."""
         return _guard(source, self.facts, self.keys)
 
+    def tabled_guard(self) -> Callable[[], bool]:
+        """A quicker check than `guard`'s, which may fail where that passes."""
+        tables, source = FactTables(self.facts), Source("untabled", "")
+        _guard(source, tables.others, self.keys)
+        source.line("return None")
+        check_others = source.build()
+        return lambda: tables.hold() and check_others() is None
+
     def unchanged_part(self) -> Callable[[], Miss | None]:
         """Guards the state that the trace left unchanged. While that passes, the function takes the same path."""
         changed = set(self.changed())
@@ -228,7 +237,7 @@ def _guard(source: Source, facts: Sequence[Fact], keys: frozenset[Tensor]) -> di
         if fact.link is Link.ITSELF and fact.length is None:
             names[fact] = source.constant(fact.holder)
             continue
-        holder = names[fact.parent] if fact.parent else source.constant(fact.holder)
+        holder = names[fact.parent] if fact.parent in names else source.constant(fact.holder)
         reason, value = f"{fact.path} changed", fact.value
         if fact.link in (Link.CONTENT, Link.NAMES):
             miss_if(source, _content_differs(source, fact, holder), reason)

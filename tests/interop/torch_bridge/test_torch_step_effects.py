@@ -118,3 +118,47 @@ def decorated(x):
 
 def test_a_decorated_step_is_pickled_by_name():
     assert pickle.loads(pickle.dumps(decorated)) is decorated
+
+
+def _another_namespace(settings):
+    settings.__dict__ = {**vars(settings), "scale": 5.0}
+
+
+CHANGES = {
+    "attribute": lambda settings: setattr(settings, "scale", 5.0),
+    "new attribute": lambda settings: setattr(settings, "shift", 1.0),
+    "namespace": _another_namespace,
+    "item": lambda settings: settings.terms.__setitem__(0, 7.0),
+    "length": lambda settings: settings.terms.append(7.0),
+    "key": lambda settings: settings.weights.update(other=2.0),
+    "order": lambda settings: settings.weights.update(first=settings.weights.pop("first")),
+    "empty": lambda settings: settings.extra.add(3.0),
+    "inside a tuple": lambda settings: settings.nested[0].append(4.0),
+}
+
+
+class Settings:
+    def __init__(self):
+        self.scale, self.terms, self.extra, self.nested = 2.0, [1.0], set(), ([1.0],)
+        self.weights = {"first": 1.0, "second": 3.0}
+
+    def factor(self):
+        total = sum(self.terms) + sum(self.extra) + sum(self.nested[0]) + getattr(self, "shift", 0)
+        return self.scale * total + sum(at * x for at, x in enumerate(self.weights.values()))
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_each_kind_of_change_to_captured_state_is_noticed(change):
+    def build():
+        settings = Settings()
+        return SimpleNamespace(step=lambda x: x * settings.factor(), settings=settings)
+
+    compare(build, 5, 3, between=lambda program, call: call == 3 and change(program.settings))
+
+
+def test_an_equal_container_needs_no_new_trace():
+    def build():
+        settings = Settings()
+        return SimpleNamespace(step=lambda x: x * settings.factor(), settings=settings)
+
+    compare(build, between=lambda program, call: setattr(program.settings, "terms", [1.0]))

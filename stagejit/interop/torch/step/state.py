@@ -32,7 +32,7 @@ from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.captured.watching import CannotWatchError, run_watched
 from stagejit.closure.guards import Miss
 from stagejit.closure.source import Source
-from stagejit.holders import ABSENT, closure_cells, is_a, is_plain
+from stagejit.holders import ABSENT, closure_cells, is_a
 from stagejit.interop.torch.records import SYMBOLIC
 from stagejit.interop.torch.step import optimisers, schedulers
 from stagejit.interop.torch.step.events import leaves_of
@@ -71,8 +71,19 @@ def _script_attributes(module: Any) -> list[Any]:
 
 def _script_summary(module: Any) -> Any:
     """A scripted module keeps its attributes, and those of its children, in C++."""
-    leaves = flatten(_script_attributes(module))[0]
-    return [x if is_plain(x) else id(x) for x in leaves if not isinstance(x, torch.ScriptModule)]
+    return list(map(_attribute_summary, _script_attributes(module)))
+
+
+def _attribute_summary(value: Any) -> Any:
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if isinstance(value, torch.Tensor):
+        return id(value)
+    if isinstance(value, torch.ScriptObject):  # each read gives another Python object, whose hash is the C++ address
+        return hash(value)
+    if isinstance(value, list | tuple | dict):
+        return list(map(_attribute_summary, value.items() if isinstance(value, dict) else value))
+    return repr(value)
 
 
 class _TorchPolicy(Policy):
@@ -299,7 +310,8 @@ class StepState(CapturedState):
             path = next(iter(found.values()))[1]
             self._observer.refusal = self._observer.located(f"it can reach {path}, which is one of stagejit's tensors")
         source.line("return None")
-        return source.build()
+        check_all, check_quickly = source.build(), self.tabled_guard()
+        return lambda: None if check_quickly() else check_all()
 
     def lasting_change(self, check: Callable[[], Miss | None]) -> str | None:
         """Describes a change that the step made to its state and that a replay wouldn't make, if there is one.
