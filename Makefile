@@ -10,7 +10,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor bench-sizes bench-deepxde \
-	bench-threads bench-launches bench-equations bench-orders
+	bench-threads bench-launches bench-equations bench-orders bench-programs
 
 .PHONY: help demo test lint bench bench-report $(BENCHMARKS) has-gpu test-gpu bench-gpu
 # Two installs would share one environment, and two benchmarks the same cores.
@@ -71,6 +71,10 @@ bench-sizes: $(VENV)/bench.stamp
 
 bench-deepxde: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/deepxde_burgers.py
+
+bench-programs: $(VENV)/programs.stamp
+	$(BIN)/python benchmarks/run_programs.py --inductor --json $(RESULTS)/programs.json
+	$(BIN)/python benchmarks/run_programs.py --inductor --source more_programs --json $(RESULTS)/more_programs.json
 
 bench-threads: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/threads.py --json $(RESULTS)/threads.json

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -115,7 +116,10 @@ def torch_library() -> SimpleNamespace:
 
 
 def torch_tape(workload: Workload, mode: str) -> Entry:
-    """Plain PyTorch under its own tape; `script` compiles the unit with TorchScript, and `stagejit` with us."""
+    """Plain PyTorch under its own tape.
+
+    `script` compiles the unit with TorchScript, `stagejit` compiles it with us, and `whole` gives us the full step.
+    """
     import torch
 
     grad = torch.autograd.grad
@@ -133,7 +137,8 @@ def torch_tape(workload: Workload, mode: str) -> Entry:
     chosen = scripted if mode == "script" else unit
     if mode == "stagejit":
         chosen = torch.compile(unit, backend="stagejit", fullgraph=True)
-    return Entry(tape_step(workload, lib, grad, chosen), torch.from_numpy)
+    step = tape_step(workload, lib, grad, chosen)
+    return Entry(import_module("stagejit.torch").compile(step) if mode == "whole" else step, torch.from_numpy)
 
 
 def torch_compile(workload: Workload, mode: str | None = None) -> Entry:
@@ -169,6 +174,7 @@ CONTESTANTS: dict[str, Callable[[Workload], Entry]] = {
     "sj-whole": partial(stagejit, mode="whole"),
     "sj-baseline": baseline,
     "sj-torch": partial(torch_tape, mode="stagejit"),
+    "sj-torch-whole": partial(torch_tape, mode="whole"),
     "torch-script": partial(torch_tape, mode="script"),
     "torch-compile": torch_compile,
     "jax-jit": jax_jit,

@@ -22,11 +22,11 @@ from stagejit.ops.formulas import body_of, evaluation_of, polynomial
 _POSITIVE, _INSIDE_UNIT = (0.3, 3.0), (-0.8, 0.8)
 
 
-def _costly(name: str, evaluate: Callable[..., Any], *rules: Callable[..., Any], **fields: Any) -> Primitive:
+def _costly(name: str, evaluate: Callable[..., Any], *rules: Callable[..., Any] | None, **fields: Any) -> Primitive:
     return elementwise(name, evaluate, *rules, cost=20, **fields)
 
 
-def _by_formula(name: str, formula: Callable[..., Any], *rules: Callable[..., Any], **fields: Any) -> Primitive:
+def _by_formula(name: str, formula: Callable[..., Any], *rules: Callable[..., Any] | None, **fields: Any) -> Primitive:
     return elementwise(name, evaluation_of(formula), *rules, body=body_of(formula), **fields)
 
 
@@ -195,6 +195,23 @@ logaddexp = elementwise(
         b("log1p", b("exp", b("select", b("eq", x, y), 0, b("neg", b("abs", b("sub", x, y)))))),
     ),
     cost=45,
+)
+
+# PyTorch's softplus, which is `x` itself above an `edge`, and its slope. Written with `where`, each order of derivative
+# would cost a dozen selections. At the edge the slope is taken from the left, and the curvature from the right.
+softplus = _by_formula(
+    "softplus",
+    lambda x, edge: np.where(x > edge, x, np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))),
+    lambda g, _out, x, edge: g * _softplus_gate(x, edge),
+    None,
+    cost=45,
+)
+_softplus_gate: Primitive = _costly(
+    "softplus_gate",
+    lambda x, edge: np.where(x > edge, 1, scipy.special.expit(x)),
+    lambda g, out, x, edge: g * (where(x >= edge, 0, out) * (1 - out)),
+    None,
+    body=lambda b, x, edge: b("select", b("lt", edge, x), 1, b("sigmoid", x)),
 )
 
 

@@ -39,7 +39,7 @@ USAGES = {
     **_each("add mul maximum minimum lt le eq ne overwrite gather", 2, "biuf"),
     **_each("sub floor_divide remainder pow matmul", 2, "iuf"),
     **_each("and or xor", 2, "biu"),
-    **_each("div hypot atan2 logaddexp", 2, "f"),
+    **_each("div hypot atan2 logaddexp softplus softplus_gate", 2, "f"),
     **_each("erfc gammaln", 1, "f"),
     **_each("bitcast", 1, "uf"),
     **_each("polygamma sinc", 1, "f", "order"),

@@ -66,7 +66,8 @@ def test_the_names_of_version_1():
         "argsort cholesky cofactor cumprod cumsum det eigh eigh_upper eigvalsh slogdet "
         "eigh_pair eigh_upper_pair slogdet_pair",
         (2,): "add and atan2 div eq floor_divide gather hypot le logaddexp lt matmul maximum minimum mul ne or "
-        "overwrite pow remainder sub xor copysign direction fmod gap gcd nextafter shift_left shift_right solve",
+        "overwrite pow remainder sub xor copysign direction fmod gap gcd nextafter shift_left shift_right solve "
+        "softplus softplus_gate",
         (2, "right"): "searchsorted",
         (3,): "where monomial",
         (6,): "resolvent",

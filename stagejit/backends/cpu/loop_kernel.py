@@ -89,6 +89,7 @@ class _Renderer:
             for at, each in enumerate(spec.body)
             if each.op == "parameter"
         }
+        self.hoisted: dict[int, list[Reg]] = {}  # the row offsets that are constant in the innermost loop, by operand
         self.failed = Variable(self.fn.const(BOOL, 0))
         self.reductions = [x for x in spec.stores if x.combine and spec.operands[x.operand].rows_from is None]
 
@@ -145,6 +146,9 @@ class _Renderer:
         for at, each in enumerate(spec.body):
             if each.op == "load" and spec.operands[int(each.immediate)].is_invariant:
                 self.values[at] = self._load(place, int(each.immediate), spec.lanes)
+        for index, operand in enumerate(spec.operands):
+            if operand.rows_from is not None and spec.operands[operand.rows_from].is_invariant:
+                self.hoisted[index] = self._row_offsets(place, index, spec.lanes)
         if not (totals and spec.blocked):
             with self._loop(place, level, 0, self.extents[level]) as point:
                 return self._point(point, totals)
@@ -200,19 +204,22 @@ class _Renderer:
         """One address for each lane, or a single one where the lanes are adjacent or all the same."""
         operand = self.spec.operands[index]
         first = self.pointers[index].offset(place.offsets[operand.walk])
-        rows = [] if operand.rows_from is None else self._addresses(place, operand.rows_from, lanes)
-        rows_differ = (
-            operand.rows_from is not None and self.spec.operands[operand.rows_from].spacing is not Spacing.SAME
-        )
-        if rows_differ and len(rows) == 1:
-            rows = [rows[0].offset(lane, 8) for lane in range(lanes)]
-        count = lanes if operand.spacing is Spacing.STRIDED or rows_differ else 1
+        offsets = [] if operand.rows_from is None else self.hoisted.get(index) or self._row_offsets(place, index, lanes)
+        count = lanes if operand.spacing is Spacing.STRIDED or len(offsets) > 1 else 1
         stride = self.strides[operand.walk][self.spec.vector_level]
         addresses = [first.offset(stride * lane) if lane else first for lane in range(count)]
-        if not rows:
+        if not offsets:
             return addresses
-        offsets = [self._row_offset(index, row) for row in rows]
         return [address.offset(offsets[lane % len(offsets)]) for lane, address in enumerate(addresses)]
+
+    def _row_offsets(self, place: _Place, index: int, lanes: int) -> list[Reg]:
+        """For an indirect operand, the offset of each lane's row, or a single one if the lanes share a row."""
+        source = self.spec.operands[index].rows_from
+        assert source is not None
+        rows = self._addresses(place, source, lanes)
+        if self.spec.operands[source].spacing is not Spacing.SAME and len(rows) == 1:
+            rows = [rows[0].offset(lane, 8) for lane in range(lanes)]
+        return [self._row_offset(index, row) for row in rows]
 
     def _row_offset(self, index: int, address: Reg) -> Reg:
         """The offset of an indexed row. An index out of range fails the call, and row 0 is used in its place."""

@@ -5,13 +5,15 @@ don't depend on one another, and can be checked from flat tables by loops that r
 ordinary guards decide, since they may accept an equal value, and they can say what changed.
 """
 
-from itertools import repeat
+from itertools import repeat, starmap
 from operator import getitem, is_
 from typing import Any
 
 from stagejit.closure.captured.contents import Members
 from stagejit.closure.captured.facts import Fact, Link, has_python_lookup
 from stagejit.holders import ABSENT, CONTAINERS, is_a, own_dict
+
+_KEYS: Any = type(dict[str, Any]().keys())
 
 
 class _Lookups:
@@ -46,7 +48,6 @@ class FactTables:
                 taken.add(fact)
             else:
                 self.others.append(fact)
-        self._key_views, self._forbidden = zip(*self._absent.values()) if self._absent else ((), ())
 
     def _namespace(self, holder: Any) -> Any:
         """The holder's `__dict__`. An object can be given another one, so that is checked too, except for a class."""
@@ -111,10 +112,7 @@ class FactTables:
                 and list(map(tuple, self._named)) == self._names
                 and all(map(is_, map(getattr, attributes.holders, attributes.keys, repeat(ABSENT)), attributes.values))
                 and list(map(len, self._sized)) == self._lengths
-                and all(map(_are_disjoint, self._key_views, self._forbidden))
+                and all(starmap(_KEYS.isdisjoint, self._absent.values()))
             )
         except (LookupError, ValueError):  # the second is for an empty closure cell
             return False
-
-
-_are_disjoint = type({}.keys()).isdisjoint

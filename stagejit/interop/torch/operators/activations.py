@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from stagejit import special
+from stagejit.eager.tape import record
+from stagejit.eager.tensor import operand, wrap
 from stagejit.interop.torch.operators.pointwise import pointwise, scaled
 from stagejit.interop.torch.operators.table import cast, full, lowers, with_flat_slope
 from stagejit.ir.types import Type
 from stagejit.nn.patches import sliced
+from stagejit.ops.transcendental import softplus
 
 NONE, MEAN = 0, 1  # ATen's codes for the reduction of a loss
 
@@ -45,11 +48,8 @@ def _elu(x: Any, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Any:
 
 @pointwise("softplus")
 def _softplus(x: Any, beta: Any = 1, threshold: Any = 20) -> Any:
-    """At the threshold PyTorch takes the slope from the left, and the curvature from the right."""
-    stretched, edge = scaled(x, beta), cast(threshold, x.dtype)
-    tangent = np.logaddexp(0, edge) + special.expit(edge) * (stretched - edge)
-    curve = np.where(stretched == edge, tangent, np.logaddexp(0, stretched))
-    return np.where(stretched > edge, x, scaled(curve, 1 / beta))
+    curve = wrap(record(softplus, operand(scaled(x, beta)), operand(cast(threshold, x.dtype))))
+    return scaled(curve, 1 / beta)
 
 
 @pointwise("gelu")

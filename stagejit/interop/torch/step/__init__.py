@@ -3,10 +3,13 @@
 1. On a cache miss the step runs in PyTorch, and that run is the call's result. Meanwhile `recorder.py` lists its
    operators as events (`events.py`), `interception.py` adds what the dispatcher doesn't see, and `state.py` finds the
    Python state that it reads.
-   When sizes change, `rehearsal.py` records the step on fake tensors instead, with the symbols of `sizes.py`.
+   `scripts.py` runs TorchScript so that it can be seen, and the steps of `optimisers.py` and `schedulers.py` are single
+   events.
+   When sizes change, `rehearsal.py` repeats an earlier call (`guide.py`) on fake tensors, with the symbols of
+   `sizes.py` and the compositions of `stand_ins.py`.
 2. When the guards (`guards.py`) first pass again, `planning.py` divides the events into compiled parts and operators
    that stay in PyTorch. `translation.py` builds each part's graph.
-3. `replay.py` generates the function that runs the plan and commits its effects. `optimisers.py` steps the optimiser.
+3. `replay.py` generates the function that runs the plan and commits its effects.
 
 `function.py` holds the cache, and decides when to record and when to run eagerly.
 """

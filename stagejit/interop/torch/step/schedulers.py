@@ -14,7 +14,9 @@ from stagejit.interop.torch.step import optimisers
 from stagejit.interop.torch.step.events import OptimiserStep
 from stagejit.interop.torch.step.recorder import Recorder
 
-_CLASSES = [x for x in vars(lr_scheduler).values() if isinstance(x, type) and issubclass(x, lr_scheduler.LRScheduler)]
+_CLASSES: list[Any] = [
+    x for x in vars(lr_scheduler).values() if isinstance(x, type) and issubclass(x, lr_scheduler.LRScheduler)
+]
 
 
 def is_stock(value: Any) -> bool:
