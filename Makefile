@@ -74,7 +74,7 @@ bench-deepxde: $(VENV)/bench.stamp
 
 bench-programs: $(VENV)/programs.stamp
 	$(BIN)/python benchmarks/run_programs.py --inductor --json $(RESULTS)/programs.json
-	$(BIN)/python benchmarks/run_programs.py --inductor --source more_programs --json $(RESULTS)/more_programs.json
+	$(BIN)/python benchmarks/run_programs.py --source more_programs --json $(RESULTS)/more_programs.json
 
 bench-threads: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/threads.py --json $(RESULTS)/threads.json

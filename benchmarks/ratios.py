@@ -41,6 +41,7 @@ COMPARISONS = (
     WHOLE,
     STAGED,
     TORCH,
+    Comparison("`sj-torch-whole` against `torch-eager`", "sj-torch-whole", ("torch-eager",)),
     Comparison("`sj-eager` against `torch-eager`", "sj-eager", ("torch-eager",)),
     Comparison("`sj-whole` against `jax-jit`", "sj-whole", ("jax-jit",)),
     Comparison("`sj-staged` against `torch-eager`", "sj-staged", ("torch-eager",)),

@@ -67,7 +67,8 @@ def inductor_step(side):
 
     def step(_batch):
         nonlocal graph
-        graph = graph or torch.compile(make_fx(loss_and_gradients, _error_on_data_dependent_ops=False)())
+        if graph is None:
+            graph = torch.compile(make_fx(loss_and_gradients, _error_on_data_dependent_ops=False)())
         with torch.no_grad():
             value, gradients = graph()
         for parameter, gradient in zip(side.params, gradients):
