@@ -53,6 +53,13 @@ def test_a_step_that_reads_its_scheduler(read, warning):
     compare(lambda: scheduled(SCHEDULERS["lambda"], read), warning=warning)
 
 
+@pytest.mark.parametrize(
+    "read", [lambda scheduler: scheduler.optimizer.param_groups[0]["lr"], lambda scheduler: scheduler._last_lr[0]]
+)
+def test_a_step_that_reads_a_learning_rate_before_it_first_drops(read):
+    compare(lambda: scheduled(lambda optimiser: lr_scheduler.StepLR(optimiser, 4), read), warning="steps a scheduler")
+
+
 def test_verify_leaves_the_scheduler_where_it_was():
     program = scheduled(SCHEDULERS["step"])
     sj.verify(stagejit.torch.compile(program.step), (points(),))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, partialmethod
 from typing import Any
@@ -10,6 +10,8 @@ from unittest.mock import patch
 
 from torch.optim import lr_scheduler
 
+from stagejit.closure.captured.facts import Fact
+from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.step import optimisers
 from stagejit.interop.torch.step.events import OptimiserStep
 from stagejit.interop.torch.step.recorder import Recorder
@@ -17,12 +19,25 @@ from stagejit.interop.torch.step.recorder import Recorder
 _CLASSES: list[Any] = [
     x for x in vars(lr_scheduler).values() if isinstance(x, type) and issubclass(x, lr_scheduler.LRScheduler)
 ]
+_PROGRESS = ("last_epoch", "_last_lr", "_step_count", "T_cur", "T_i")  # the attributes that their steps assign to
 
 
 def is_stock(value: Any) -> bool:
     """Whether it and its optimiser are PyTorch's own, and its step takes no argument."""
     kind = type(value)
     return kind in _CLASSES and kind is not lr_scheduler.ReduceLROnPlateau and optimisers.is_stock(value.optimizer)
+
+
+def require_unread(scheduler: Any, facts: Iterable[Fact]) -> None:
+    """Raises if the step's own code may read what the scheduler's step sets, even if that has not changed yet.
+
+    The guards run before a replay, so on the call in which the learning rate first drops they would still pass.
+    """
+    groups = set(map(id, scheduler.optimizer.param_groups))
+    for fact in facts:
+        is_progress = is_stock(fact.holder) and fact.holder.optimizer is scheduler.optimizer and fact.key in _PROGRESS
+        if is_progress or (id(fact.holder) in groups and fact.key == "lr"):
+            raise LeftToPyTorchError(f"it steps a scheduler and can read {fact.path}; do one of those outside the step")
 
 
 @contextmanager

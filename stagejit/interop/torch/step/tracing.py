@@ -210,6 +210,8 @@ class Tracing:
         steps = [x for x in self._recorder.recording.events if isinstance(x, OptimiserStep)]
         for optimiser in {x.optimiser for x in steps}:
             require_settings_kept(self._recorder, optimiser)
+        for scheduler in {x.scheduler for x in steps if x.scheduler}:
+            schedulers.require_unread(scheduler, self.state.facts)
         if not all(
             map(self.state.has_found, [*(x.scheduler or x.optimiser for x in steps), *self._recorder.generators])
         ):
