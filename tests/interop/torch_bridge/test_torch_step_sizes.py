@@ -230,3 +230,19 @@ def test_a_call_with_a_wrong_shape_leaves_the_other_sizes_free():
     for call in range(8):
         torch.testing.assert_close(step(*rows(call)), model(*rows(call)).detach())
     assert step.hits >= 6
+
+
+def test_a_rehearsal_guards_what_an_idle_hook_reads():
+    def build():
+        options = SimpleNamespace(scale=None)
+
+        def unpack(saved):
+            return saved if options.scale is None else saved * options.scale
+
+        def loss(model, x):
+            with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, unpack):
+                return model(x).sum()
+
+        return training(loss=loss, options=options)
+
+    compare(build, 5, 1, rows, lambda program, call: setattr(program.options, "scale", 2.0 if call > 2 else None))

@@ -178,6 +178,11 @@ class _StepObserver(Observer):
     def __init__(self, policy: Policy, is_rehearsal: bool) -> None:
         super().__init__(policy)
         self._is_rehearsal = is_rehearsal
+        self.passes_ran_python = False
+
+    def _entered_users(self, frame: FrameType) -> None:
+        self.passes_ran_python |= torch._C._current_graph_task_id() != -1
+        super()._entered_users(frame)
 
     def add_roots(self, roots: Iterable[tuple[Any, str]]) -> None:
         try:
@@ -255,7 +260,7 @@ class StepState(CapturedState):
         self._policy = _TorchPolicy()
         leaves, tree = flatten((args, kwargs))
         hidden = [None if isinstance(x, torch.Tensor) else x for x in leaves]
-        observer = _StepObserver(self._policy, is_rehearsal)
+        observer = self._step_observer = _StepObserver(self._policy, is_rehearsal)
         super().__init__(fn, tuple(hidden), {}, observer)
         self._draws = [fact for fact in self._draws if fact.holder is not torch.default_generator]
         observer.add_roots(x for x in zip(leaves, argument_paths(tree)) if isinstance(x[0], np.ndarray))
@@ -264,6 +269,11 @@ class StepState(CapturedState):
     def tensors(self) -> dict[int, tuple[torch.Tensor, str]]:
         """The tensors that the search has found, by `id`, each with its path."""
         return self._policy.tensors
+
+    @property
+    def passes_ran_python(self) -> bool:
+        """Whether a backward pass called the user's code. A hook that calls nothing of PyTorch's shows only here."""
+        return self._step_observer.passes_ran_python
 
     def has_found(self, value: Any) -> bool:
         """Whether the guards ensure that a later call reaches this optimiser, scheduler or generator."""

@@ -85,7 +85,7 @@ class Tracing:
             is_early = bool(change) or self._has_new_strangers or state.may_be_initialising()
             return result, Refusal(reason, state.unchanged_part(), is_early)
         recording = recorder.recording
-        recorder.guide.passes_run_python = recording.needs_engine is not None
+        recorder.guide.passes_run_python = recording.needs_engine is not None or state.passes_ran_python
         recorder.guide.finish([x for x in recording.results if is_plain(x) and not isinstance(x, Number | Spent)])
         for external in recording.externals.values():
             external.tensor = external.tensor if external.is_captured else None
