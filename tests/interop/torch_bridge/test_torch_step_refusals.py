@@ -215,3 +215,33 @@ def test_several_values_that_no_guard_can_follow():
         return SimpleNamespace(step=lambda x: x * sum(map(next, both)))
 
     compare(build, warning="the iterator")
+
+
+def test_a_mask_that_changes_through_its_ndarray():
+    def step(x):
+        flags = np.arange(6) < 3
+        mask = torch.from_numpy(flags)
+        first = x[mask].sum()
+        flags[:] = ~flags
+        return first, x[mask].sum()
+
+    compare(lambda: SimpleNamespace(step=step), 3, warning="changes a mask")
+
+
+def test_an_ndarray_on_the_memory_that_a_step_writes_to():
+    def build():
+        highest = torch.zeros((), dtype=torch.float64)
+        view = highest.numpy()
+
+        def step(x):
+            highest.clamp_(min=x.max())
+            return x * float(view)
+
+        return SimpleNamespace(step=step)
+
+    compare(build, 4, arguments=lambda call: [torch.full((2,), call - 2.0).double()], warning="shares its memory")
+
+
+def test_a_result_on_the_memory_of_an_ndarray():
+    array = np.ones(3)
+    compare(lambda: SimpleNamespace(step=lambda x: (x + 1, torch.from_numpy(array))), 3, warning="with an ndarray")

@@ -6,7 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
 from torch.distributions import Distribution
 from torch.utils._device import DeviceContext
 
@@ -99,6 +101,13 @@ def shares_memory(written: Sequence[torch.Tensor], tensors: Sequence[torch.Tenso
         end = max(end, start + size)
         end_of_written = start + size if is_written else end_of_written
     return False
+
+
+def overlaps(array: np.ndarray, tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether the array's memory overlaps the storage of one of these tensors."""
+    start, end = byte_bounds(array)
+    storages = [x.untyped_storage() for x in tensors]
+    return any(max(start, x.data_ptr()) < min(end, x.data_ptr() + x.nbytes()) for x in storages)
 
 
 def tensor_guard(recording: Recording, captured: Collection[int]) -> Callable[[Sequence[Any]], Any]:

@@ -137,7 +137,8 @@ class Recorder(TorchDispatchMode):
         self._by_storage: dict[int, list[tuple[Ref, torch.Tensor]]] = {}
         self._borrowed: dict[int, tuple[torch.Tensor, bytes]] = {}  # by storage, the tensors on an ndarray's memory
         self._grads: dict[Ref, Any] = {}  # for each external whose `.grad` was used, what a replay has set it to
-        self._positions: dict[int, dict[Ref, Any]] = {}  # by storage, where each mask that has indexed is true
+        # By storage, for each mask that has indexed a tensor: its content then, and the positions where it was true.
+        self._positions: dict[int, dict[Ref, tuple[bytes | None, Any]]] = {}
         self._is_decomposing = False
         self._thread = threading.get_ident()
 
@@ -213,6 +214,10 @@ class Recorder(TorchDispatchMode):
         """The step is about to read the tensor's one element."""
         self.check_value(tensor)
 
+    def is_borrowed(self, ref: Ref) -> bool:
+        """Whether the step made it on an ndarray's memory, which a replay replaces by a constant."""
+        return ref.storage in self._borrowed
+
     def require_unchanged(self, ref: Ref) -> None:
         if (borrowed := self._borrowed.get(ref.storage)) and content_of(borrowed[0]) != borrowed[1]:
             raise LeftToPyTorchError("it writes to an ndarray that shares its memory with a tensor")
@@ -286,10 +291,14 @@ class Recorder(TorchDispatchMode):
                 return indices
             else:
                 known = self._positions.setdefault(mask.storage, {})
+                content = None if self.is_rehearsal else content_of(index)
                 if mask not in known:
                     with self:
-                        known[mask] = aten.unbind.int(aten.nonzero.default(index), 1)
-                expanded += known[mask]
+                        known[mask] = content, aten.unbind.int(aten.nonzero.default(index), 1)
+                elif known[mask][0] != content:
+                    self.refuse("it changes a mask through an ndarray or another tensor on the same memory")
+                    return indices
+                expanded += known[mask][1]
         return expanded
 
     def _run_with_versions(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -378,7 +387,7 @@ class Recorder(TorchDispatchMode):
             tensor = next(x for x in leaves_of((args, kwargs), torch.Tensor) if self.ref(x) is ref)
             if (tuple(tensor.shape), tensor.stride()) != (ref.shape, ref.strides):
                 raise LeftToPyTorchError(f"{operation.op} resizes its result")
-            if ref.storage in self._borrowed:
+            if self.is_borrowed(ref):
                 raise LeftToPyTorchError("it writes to a tensor that shares its memory with an ndarray")
             self._positions.pop(ref.storage, None)
             if ref.storage in self.gradient_storages and not operation.is_in_backward:

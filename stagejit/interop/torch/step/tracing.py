@@ -8,18 +8,26 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from stagejit.closure.guards import Miss
-from stagejit.holders import is_plain
+from stagejit.holders import is_a, is_plain
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step import schedulers
 from stagejit.interop.torch.step.events import Number, Operation, OptimiserStep, Recording, Spent, Tracking, checked_at
-from stagejit.interop.torch.step.guards import active_mode, has_attributes, settings, shares_memory, tensor_guard
+from stagejit.interop.torch.step.guards import (
+    active_mode,
+    has_attributes,
+    overlaps,
+    settings,
+    shares_memory,
+    tensor_guard,
+)
 from stagejit.interop.torch.step.guide import Guide
 from stagejit.interop.torch.step.interception import Interception, nodes_behind
-from stagejit.interop.torch.step.optimisers import recording_steps, require_settings_kept
+from stagejit.interop.torch.step.optimisers import parameters_of, recording_steps, require_settings_kept
 from stagejit.interop.torch.step.recorder import Recorder, users_line
 from stagejit.interop.torch.step.scripts import interpreting_scripts
 from stagejit.interop.torch.step.state import StepState
@@ -107,6 +115,7 @@ class Tracing:
             self._recorder.flush_grads()
             self._complete_externals()
             self._check_events()
+            self._check_arrays()
             if is_changed(self._call, self._leaves, self._tree):
                 raise LeftToPyTorchError("it changes a list or a dict that it was passed")
             if settings() != self._settings or active_mode():
@@ -127,7 +136,8 @@ class Tracing:
         for leaf in leaves:
             if isinstance(leaf, torch.Tensor):
                 ref = recorder.ref(leaf)
-                recorder.require_unchanged(ref)
+                if recorder.is_borrowed(ref):
+                    raise LeftToPyTorchError("it returns a tensor that shares its memory with an ndarray; clone() it")
                 if ref not in recording.externals and not _is_bare(leaf):
                     raise LeftToPyTorchError("it returns a new Parameter, or a new tensor with a .grad or attributes")
                 if not leaf.requires_grad or ref in recording.externals:
@@ -216,6 +226,16 @@ class Tracing:
             map(self.state.has_found, [*(x.scheduler or x.optimiser for x in steps), *self._recorder.generators])
         ):
             raise LeftToPyTorchError("it makes an optimiser, a scheduler or a generator; make it outside the step")
+
+    def _check_arrays(self) -> None:
+        """An array's guard runs before a replay, so it can't notice what the replay itself writes to that memory."""
+        recording = self._recorder.recording
+        optimisers = {x.optimiser for x in recording.events if isinstance(x, OptimiserStep)}
+        written = [recording.externals[ref].tensor for ref in recording.written]
+        written += [x for optimiser in optimisers for x in parameters_of(optimiser)]
+        for fact in self.state.facts:
+            if is_a(fact.holder, np.ndarray) and not self._recorder.is_rehearsal and overlaps(fact.holder, written):
+                raise LeftToPyTorchError(f"it writes to a tensor that shares its memory with {fact.path}")
 
     def _late_check(self) -> str | None:
         """A replay whose check fails has to be undone, which an optimiser's step can't be."""
