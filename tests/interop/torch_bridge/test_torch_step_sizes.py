@@ -246,3 +246,10 @@ def test_a_rehearsal_guards_what_an_idle_hook_reads():
         return training(loss=loss, options=options)
 
     compare(build, 5, 1, rows, lambda program, call: setattr(program.options, "scale", 2.0 if call > 2 else None))
+
+
+def test_a_comparison_of_sizes_gives_a_real_bool():
+    def scaled(x, is_large):
+        return x * 2 if is_large is True else x + 1
+
+    compare(lambda: SimpleNamespace(step=lambda x: scaled(x, len(x) > 8)), 6, 3, rows)

@@ -7,12 +7,9 @@ is abandoned at the first obstacle, after which each set of sizes gets a trace o
 
 from __future__ import annotations
 
-import builtins
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import wraps
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -27,7 +24,7 @@ from stagejit.interop.torch.step.events import Operation, ValueCheck, leaves_of,
 from stagejit.interop.torch.step.guards import describe
 from stagejit.interop.torch.step.guide import Guide
 from stagejit.interop.torch.step.recorder import Recorder, content_of, is_answered_by_data, unprofiled, users_line
-from stagejit.interop.torch.step.sizes import Sizes
+from stagejit.interop.torch.step.sizes import Sizes, sizes_as_numbers
 from stagejit.interop.torch.step.stand_ins import standing_in
 from stagejit.interop.torch.step.tracing import Refusal, Trace, Tracing
 from stagejit.trees import flatten, unflatten
@@ -36,13 +33,6 @@ aten = torch.ops.aten
 
 _NEEDS_A_NUMBER = "it needs a size as a plain number, as range() does"
 _QUERIES = ("sym_", "is_", "size.", "stride.", "numel.", "dim.")  # fake tensors answer these through the dispatcher
-_len = len
-
-
-@wraps(len)
-def _symbolic_len(value: Any, /) -> Any:
-    """Python's own `len` would turn a fake tensor's length into a plain number."""
-    return value.__len__() if type(value) is FakeTensor else _len(value)
 
 
 class _FakeRecorder(Recorder):
@@ -190,7 +180,7 @@ def rehearse(
     tracing = Tracing(fn, fake_args, fake_kwargs, dict(strangers), recorder)
     try:
         # Composite operators that are written in C++ would fix the sizes.
-        with recorder.undo, enable_python_dispatcher(), standing_in(), patch.object(builtins, "len", _symbolic_len):
+        with recorder.undo, enable_python_dispatcher(), standing_in(), sizes_as_numbers():
             _, outcome = tracing.run()
     except (Exception, StopTracing) as error:
         return recorder.refusal or tracing.state.hazard() or reason_of(error)

@@ -6,16 +6,56 @@ only once the replay has run that operator.
 
 from __future__ import annotations
 
+import builtins
 import math
-from collections.abc import Callable, Sequence
-from functools import cached_property
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, wraps
+from itertools import product
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
+
+from stagejit.closure.captured.frames import author_of_frame
+from stagejit.closure.captured.libraries import Author
+
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+_len = len
+
+
+@wraps(len)
+def _symbolic_len(value: Any, /) -> Any:
+    """Python's own `len` would turn a fake tensor's length into a plain number."""
+    return value.__len__() if type(value) is FakeTensor else _len(value)
+
+
+def _deciding(compare: Callable[[Any, Any], Any], thread: int) -> Callable[[Any, Any], Any]:
+    """Gives the user's code a real `bool`, and so a guard. A symbolic one would fail `is True` without leaving one."""
+
+    def decided(size: Any, other: Any) -> Any:
+        result = compare(size, other)
+        is_open = type(result) is torch.SymBool and threading.get_ident() == thread
+        return bool(result) if is_open and author_of_frame(sys._getframe(1)) is Author.USER else result
+
+    return decided
+
+
+@contextmanager
+def sizes_as_numbers() -> Iterator[None]:
+    """In this block, Python code can get a symbolic size from `len`, and compare it as it would an `int`."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(builtins, "len", _symbolic_len))
+        for kind, name in product((torch.SymInt, torch.SymFloat), _COMPARISONS):
+            stack.enter_context(patch.object(kind, name, _deciding(getattr(kind, name), threading.get_ident())))
+        yield
 
 
 class Sizes:
