@@ -253,3 +253,21 @@ def test_a_comparison_of_sizes_gives_a_real_bool():
         return x * 2 if is_large is True else x + 1
 
     compare(lambda: SimpleNamespace(step=lambda x: scaled(x, len(x) > 8)), 6, 3, rows)
+
+
+def test_a_step_that_returns_a_count_and_its_batch_size():
+    def build():
+        program = training()
+        update = program.step
+
+        def step(x):
+            loss = update(x)
+            correct = (x > 0).sum().item()
+            return loss.item(), correct, len(x), 3
+
+        program.step = step
+        return program
+
+    compare(build, 5, 3, rows)
+    step = stagejit.torch.compile(lambda x: {"count": x.argmax().item()})
+    assert [type(step(points(call))["count"]) for call in range(2)] == [int, int]

@@ -121,7 +121,7 @@ class Recording:
     events: list[Event] = field(default_factory=list)
     externals: dict[Ref, External] = field(default_factory=dict)
     written: set[Ref] = field(default_factory=set)  # the externals that the operations write to
-    results: list[Any] = field(default_factory=list)  # each a `Ref`, a `Number`, a `Spent` or a constant
+    results: list[Any] = field(default_factory=list)  # each a `Ref`, a `Number`, a `Spent`, a size or a constant
     differentiable: set[Ref] = field(default_factory=set)  # the results that PyTorch's tape can differentiate
     sizes: Any = None  # the `Sizes`, if some are symbolic
     tree: Tree | None = None

@@ -20,7 +20,7 @@ from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
 from stagejit.interop.torch.records import Ref
 from stagejit.interop.torch.step.events import Backward, Gradient, leaves_of, tracking_of
 from stagejit.interop.torch.step.recorder import Recorder, unprofiled, users_frame, users_line
-from stagejit.interop.torch.step.returned import is_only_returned
+from stagejit.interop.torch.step.returned import Count, is_only_returned
 
 _is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 
@@ -98,7 +98,7 @@ class Interception(TorchFunctionMode):
                 recorder.guide.note_call(users_frame(), (args, kwargs))
         if function in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
             return self._backward(function, types, args, kwargs)
-        if name in ("item", "__float__") and self._is_result(args[0], caller):
+        if name in ("item", "__float__") and self._is_result(args[0], name, caller):
             return self._number(args[0], function)
         with unprofiled():
             recorder.attempt(self._before, name, args, kwargs, caller)
@@ -146,14 +146,17 @@ class Interception(TorchFunctionMode):
             for tensor in tensors:
                 self._recorder.check_value(_unwrapped(tensor))
 
-    def _is_result(self, tensor: torch.Tensor, caller: FrameType) -> bool:
-        is_float = not _is_wrapper(tensor) and tensor.is_floating_point()
-        return is_float and caller.f_code is self._code and is_only_returned(caller)
+    def _is_result(self, tensor: torch.Tensor, name: str, caller: FrameType) -> bool:
+        is_number = tensor.is_floating_point() or (name == "item" and tensor.dtype in (torch.int32, torch.int64))
+        return is_number and not _is_wrapper(tensor) and caller.f_code is self._code and is_only_returned(caller)
 
     def _number(self, tensor: torch.Tensor, read: Callable[..., float]) -> float:
         copy = tensor.detach().clone()  # since the step may write to the tensor before it returns
         with _disable_current_modes():
-            number = float("nan") if self._recorder.is_rehearsal else read(copy)
+            if copy.is_floating_point():
+                number = float("nan") if self._recorder.is_rehearsal else read(copy)
+            else:
+                number = Count(0 if self._recorder.is_rehearsal else read(copy))
         self._recorder.attempt(lambda: self.numbers.append((number, self._recorder.ref(copy))))
         return number
 

@@ -142,6 +142,8 @@ class ReplayWriter:
             return f"{self._tensor(result.ref)}.item()"
         if isinstance(result, Spent):
             return self._source.call(_Freed.apply, self._tensor(result.ref), self._source.constant(_ANCHOR))
+        if isinstance(result, torch.SymInt):
+            return self._expression(result)
         return self._visible(result) if isinstance(result, Ref) else self._source.constant(result)
 
     def _write(self, step: Step) -> None:

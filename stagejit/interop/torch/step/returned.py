@@ -3,10 +3,28 @@
 import dis
 from collections.abc import Sequence
 from types import FrameType
+from typing import Any
 
 _BUILDERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 _HARMLESS = ("LOAD_", "PUSH_NULL", "PRECALL", "CALL", "KW_NAMES", "BINARY_OP", "EXTENDED_ARG", "NOP")
 _READING_VARIABLES = {"locals", "vars", "eval", "exec"}
+
+
+class Count(int):
+    """An integer on its way to `return`. Equal small integers are one object, so a plain one couldn't be recognised."""
+
+
+def without_counts(result: Any) -> Any:
+    """The step's result as its caller should get it. A `Count` is the result itself, or one of its items."""
+
+    def plain(value: Any) -> Any:
+        return int(value) if type(value) is Count else value
+
+    if type(result) is dict and Count in map(type, result.values()):
+        return {key: plain(value) for key, value in result.items()}
+    if type(result) in (tuple, list) and Count in map(type, result):
+        return type(result)(map(plain, result))
+    return plain(result)
 
 
 def is_only_returned(frame: FrameType) -> bool:

@@ -29,6 +29,7 @@ from stagejit.interop.torch.step.guide import Guide
 from stagejit.interop.torch.step.interception import Interception, nodes_behind
 from stagejit.interop.torch.step.optimisers import parameters_of, recording_steps, require_settings_kept
 from stagejit.interop.torch.step.recorder import Recorder, users_line
+from stagejit.interop.torch.step.returned import without_counts
 from stagejit.interop.torch.step.scripts import interpreting_scripts
 from stagejit.interop.torch.step.state import StepState
 from stagejit.trees import argument_paths, flatten, is_changed
@@ -91,14 +92,15 @@ class Tracing:
         reason = recorder.refusal or state.hazard() or change or self._problem_of(result)
         if reason:
             is_early = bool(change) or self._has_new_strangers or state.may_be_initialising()
-            return result, Refusal(reason, state.unchanged_part(), is_early)
+            return without_counts(result), Refusal(reason, state.unchanged_part(), is_early)
         recording = recorder.recording
         recorder.guide.passes_run_python = recording.needs_engine is not None or state.passes_ran_python
-        recorder.guide.finish([x for x in recording.results if is_plain(x) and not isinstance(x, Number | Spent)])
+        recorder.guide.finish([x for x in recording.results if not isinstance(x, Ref | Number | Spent)])
         for external in recording.externals.values():
             external.tensor = external.tensor if external.is_captured else None
         flags = [(fact.holder, fact.key, value) for fact, value in state.flags]
-        return result, Trace(recording, check, tensor_guard(recording, dict(state.tensors)), flags, recorder.guide)
+        find_externals = tensor_guard(recording, dict(state.tensors))
+        return without_counts(result), Trace(recording, check, find_externals, flags, recorder.guide)
 
     def _add_arguments(self) -> None:
         for position, (leaf, path) in enumerate(zip(self._leaves, argument_paths(self._tree))):
@@ -144,7 +146,7 @@ class Tracing:
                     recording.results.append(ref)
                 else:
                     recording.results.append(differentiable.get(ref) or Spent(ref))
-            elif is_plain(leaf):
+            elif is_plain(leaf) or isinstance(leaf, torch.SymInt):
                 recording.results.append(Number(numbers[id(leaf)]) if id(leaf) in numbers else leaf)
             else:
                 raise LeftToPyTorchError(f"it returns a {type(leaf).__name__}; return tensors in tuples or dicts")
