@@ -7,95 +7,44 @@ A graph that uses anything unknown here is left to TorchScript, and is recorded 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
 from stagejit.interop.torch.step.recorder import Recorder
+from stagejit.interop.torch.step.script_operators import NUMBERS, function_of
 
-
-def _append(items: list[Any], item: Any) -> list[Any]:
-    items.append(item)
-    return items
-
-
-# What these do to a tensor's sizes, to numbers and to lists. Python's operators keep a size symbolic.
-_QUERIES: dict[str, Callable[..., Any]] = {
-    "aten::size": lambda x, axis=None: list(x.shape) if axis is None else x.shape[axis],
-    "aten::numel": lambda x: x.numel(),
-    "aten::len": lambda x: x.shape[0] if isinstance(x, torch.Tensor) else len(x),
-    "aten::__is__": operator.is_,
-    "aten::__isnot__": operator.is_not,
-    "prim::unchecked_cast": lambda x: x,
-    "prim::Uninitialized": lambda: None,
-    "prim::ListConstruct": lambda *items: list(items),
-    "prim::TupleConstruct": lambda *items: items,
-    "prim::TupleIndex": operator.getitem,
-}
-_AS_IN_PYTHON = ("add", "sub", "mul", "neg", "floordiv", "eq", "ne", "lt", "le", "gt", "ge")
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    **{f"aten::{name}": getattr(operator, name) for name in _AS_IN_PYTHON},
-    "aten::div": operator.truediv,
-    "aten::remainder": operator.mod,
-    "aten::__not__": operator.not_,
-    "aten::__getitem__": operator.getitem,
-    "aten::slice": lambda items, *bounds: items[slice(*bounds)],
-    "aten::append": _append,
-    "aten::list": list,
-}
 _STRUCTURE = ("Constant", "GetAttr", "If", "Loop", "ListUnpack", "TupleUnpack", "RaiseException")
-_NUMBERS = ("IntType", "FloatType", "BoolType")
 
 
-def _is_plain(kind: Any) -> bool:
+def _is_plain(kind: Any, may_hold_lists: bool = True) -> bool:
     """Whether Python holds a value of this type as TorchScript does, which it doesn't a dict or a named tuple."""
-    if kind.kind() in ("ListType", "OptionalType", "TupleType"):
+    if kind.kind() in ("OptionalType", "TupleType") or (kind.kind() == "ListType" and may_hold_lists):
         is_named = kind.kind() == "TupleType" and not kind.annotation_str.startswith("Tuple[")
-        return not is_named and all(map(_is_plain, kind.containedTypes()))
-    return kind.kind() in (*_NUMBERS, "TensorType", "NoneType", "StringType", "NumberType", "DeviceObjType")
+        return not is_named and all(_is_plain(x, may_hold_lists) for x in kind.containedTypes())
+    return kind.kind() in (*NUMBERS, "TensorType", "NoneType", "StringType", "NumberType", "DeviceObjType")
 
 
-@cache
-def _operator(schema_text: str) -> Callable[..., Any] | None:
-    """Calls the operator with a node's inputs. None if it may change a list, which PyTorch would first copy."""
-    schema = torch._C.parse_schema(schema_text)
-    arguments = schema.arguments
-    if any(x.alias_info and x.alias_info.is_write and x.type.kind() != "TensorType" for x in arguments):
-        return None
-    namespace, _, name = schema.name.partition("::")
-    op = getattr(getattr(getattr(torch.ops, namespace), name, None), schema.overload_name or "default", None)
-    if op is None or "..." in schema_text or any(x.type.kind() == "VarType" for x in arguments):
-        return None
-    count, names = sum(not x.kwarg_only for x in arguments), [x.name for x in arguments if x.kwarg_only]
-    return lambda *inputs: op(*inputs[:count], **dict(zip(names, inputs[count:])))
+def _module_classes(module: Any) -> set[str]:
+    """The names of the classes of a scripted module and of those inside it."""
+    children = [child for _, child in torch._C.ModuleDict(module).items()]
+    return {module._type().annotation_str}.union(*map(_module_classes, children))
 
 
-def _function_of(node: Any) -> Callable[..., Any] | None:
-    kind = node.kind()
-    if kind in _QUERIES:
-        return _QUERIES[kind]
-    types = [x.type() for x in node.inputs()]
-    on_numbers = all(x.kind() in _NUMBERS for x in types)
-    on_a_list = bool(types) and types[0].kind() == "ListType" and kind not in ("aten::eq", "aten::ne")
-    if kind in _ARITHMETIC and (on_numbers or on_a_list):
-        return _ARITHMETIC[kind]
-    return _operator(node.schema()) if node.schema().startswith(kind) else None
-
-
-def _can_run(block: Any) -> bool:
+def _can_run(block: Any, modules: set[str]) -> bool:
     for node in block.nodes():
-        if not all(_is_plain(x.type()) or x.type().kind() in ("ClassType", "FunctionType") for x in node.outputs()):
+        # Python would get a copy of a list or of an object that is an attribute, and the script may write to that.
+        may_hold_lists = node.kind() != "prim::GetAttr"
+        for kind in [x.type() for x in node.outputs()]:
+            if not (_is_plain(kind, may_hold_lists) or kind.kind() == "FunctionType" or kind.annotation_str in modules):
+                return False
+        if node.kind().removeprefix("prim::") not in _STRUCTURE and function_of(node) is None:
             return False
-        if node.kind().removeprefix("prim::") not in _STRUCTURE and _function_of(node) is None:
-            return False
-        if node.kind() == "prim::GetAttr" and node.output().type().kind() == "ListType":
-            return False  # Python would get a copy, which the script may write to
-        if not all(map(_can_run, node.blocks())):
+        if not all(_can_run(inner, modules) for inner in node.blocks()):
             return False
     return True
 
@@ -117,6 +66,10 @@ def _outputs(node: Any, inputs: list[Any], values: dict[int, Any]) -> Sequence[A
             return [inputs[0].getattr(node.s("name"))]
         case "prim::ListUnpack" | "prim::TupleUnpack":
             return inputs[0]
+        case "aten::Int" if node.input().node().kind() == "prim::NumToTensor":  # a traced module's way to use a size
+            number = node.input().node().input()
+            if number.type().kind() == "IntType" and all(x.user.kind() == "aten::Int" for x in node.input().uses()):
+                return [values[number.unique()]]
         case "prim::RaiseException":
             raise torch.jit.Error(inputs[0])
         case "prim::If":
@@ -128,7 +81,7 @@ def _outputs(node: Any, inputs: list[Any], values: dict[int, Any]) -> Sequence[A
                 goes_on, *carried = _run(next(node.blocks()), [count, *carried], values)
                 count += 1
             return carried
-    function = _function_of(node)
+    function = function_of(node)
     assert function is not None
     result = function(*inputs)
     return [result] if node.outputsSize() == 1 else result or []
@@ -158,7 +111,8 @@ def _call(recorder: Recorder, original: Callable[..., Any], script: Any, args: A
     if recorder.is_recording and recorder.is_on_this_thread:
         owner = [script.owner] if isinstance(script, torch.ScriptMethod) else []
         given, graph = _bound(script.schema.arguments[len(owner) :], args, kwargs), script.inlined_graph
-        if given is not None and all(_is_plain(x.type()) for x in graph.outputs()) and _can_run(graph):
+        modules = _module_classes(script.owner) if owner else set()
+        if given is not None and all(_is_plain(x.type()) for x in graph.outputs()) and _can_run(graph, modules):
             try:
                 return _run(graph, [*owner, *given], {})[0]
             except (ArithmeticError, LookupError, TypeError, ValueError) as error:

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import _GeneratorContextManager
 from dataclasses import Field
+from enum import Enum
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any
@@ -83,6 +84,8 @@ def _attribute_summary(value: Any) -> Any:
         return hash(value)
     if isinstance(value, list | tuple | dict):
         return list(map(_attribute_summary, value.items() if isinstance(value, dict) else value))
+    if hasattr(value, "__dict__") and not isinstance(value, Enum):  # a new copy of an instance of a scripted class
+        return _attribute_summary(vars(value))
     return repr(value)
 
 
