@@ -263,7 +263,7 @@ def test_a_step_that_returns_a_count_and_its_batch_size():
         def step(x):
             loss = update(x)
             correct = (x > 0).sum().item()
-            return loss.item(), correct, len(x), 3
+            return loss.item(), correct, (-x[:, 0] > x[:, 1]).sum().item(), len(x), 3
 
         program.step = step
         return program

@@ -6,7 +6,9 @@ from types import FrameType
 from typing import Any
 
 _BUILDERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
-_HARMLESS = ("LOAD_", "PUSH_NULL", "PRECALL", "CALL", "KW_NAMES", "BINARY_OP", "EXTENDED_ARG", "NOP")
+# These touch nothing on the stack but their own operands, so their net effect shows whether they reach the number.
+_CALLING = ("LOAD_", "PUSH_NULL", "PRECALL", "CALL", "KW_NAMES", "EXTENDED_ARG", "NOP")
+_HARMLESS = (*_CALLING, "BINARY_", "UNARY_", "COMPARE_OP", "BUILD_SLICE", "BUILD_TUPLE")
 _READING_VARIABLES = {"locals", "vars", "eval", "exec"}
 
 
