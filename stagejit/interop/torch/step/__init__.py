@@ -11,5 +11,5 @@
    that stay in PyTorch. `translation.py` builds each part's graph.
 3. `replay.py` generates the function that runs the plan and commits its effects.
 
-`function.py` holds the cache, and decides when to record and when to run eagerly.
+`function.py` looks a call up in the cache (`cache.py`), and decides when to record and when to run eagerly.
 """

@@ -6,9 +6,8 @@ import os
 import threading
 import warnings
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, update_wrapper
+from collections.abc import Callable, Iterator
+from functools import update_wrapper
 from types import MethodType
 from typing import Any
 
@@ -20,19 +19,19 @@ from stagejit.closure.compile import is_importable
 from stagejit.closure.guards import Miss
 from stagejit.closure.listing import Listing
 from stagejit.closure.profile import Profile
-from stagejit.closure.signature import dict_keys, static_key
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.errors import TracingError
 from stagejit.interop.torch.fallback import reason_of
 from stagejit.interop.torch.step import reports
-from stagejit.interop.torch.step.events import Operation, checked_at, has_free_size
-from stagejit.interop.torch.step.guards import Description, active_mode, describe, settings
-from stagejit.interop.torch.step.planning import Plan, plan
+from stagejit.interop.torch.step.cache import Entry, Family, Kin, signature_of, without_sizes
+from stagejit.interop.torch.step.events import checked_at
+from stagejit.interop.torch.step.guards import active_mode
+from stagejit.interop.torch.step.planning import Plan
 from stagejit.interop.torch.step.recorder import Recorder, users_line
 from stagejit.interop.torch.step.rehearsal import rehearse
-from stagejit.interop.torch.step.replay import SIZE_FROM_DATA_CHANGED, ReplayWriter, Undo
-from stagejit.interop.torch.step.tracing import Refusal, Trace, Tracing
-from stagejit.interop.torch.threads import follow_thread_count, share_threads
+from stagejit.interop.torch.step.replay import SIZE_FROM_DATA_CHANGED, Undo
+from stagejit.interop.torch.step.tracing import Trace, Tracing
+from stagejit.interop.torch.threads import follow_thread_count
 from stagejit.trees import flatten
 
 # How many times a step may be recorded, for one signature and in all. It earns one more for every so many hits.
@@ -41,75 +40,6 @@ _TRACES_PER_SIGNATURE, _TRACES_IN_ALL, _HITS_PER_TRACE = 8, 24, 100
 _EARLY_REFUSALS = 2
 _FAILED_REHEARSALS = 2  # one may fail by chance, as when two unrelated sizes are equal
 _RECORDING = threading.Lock()  # Python's hook for watching calls serves one recording at a time
-
-
-class _Entry:
-    """A trace in the cache. It is compiled when a call first passes its guards, which many traces never see."""
-
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.failure: str | None = None  # why it couldn't be compiled
-
-    @cached_property
-    def plan(self) -> Plan:
-        return plan(self.trace.recording)
-
-    @cached_property
-    def replay(self) -> Callable[..., Any] | None:
-        try:
-            share_threads()
-            return ReplayWriter(self.trace.recording, self.plan, self.trace.flags).function()
-        except Exception as error:
-            self.failure = f"it couldn't be compiled: {reason_of(error)}"
-            return None
-
-    @cached_property
-    def has_sizes_from_data(self) -> bool:
-        return any(isinstance(x, Operation) and has_free_size(x.op, x.args) for x in self.trace.recording.events)
-
-    def externals(self, leaves: Sequence[Any]) -> Any:
-        """The tensors that the replay runs on, or a `Miss`."""
-        return self.trace.check_state() or self.trace.find_externals(leaves)
-
-
-@dataclass
-class _Family:
-    """What is known of the calls that have one signature."""
-
-    kin: _Kin
-    entries: list[_Entry] = field(default_factory=list)
-    refusals: list[Refusal] = field(default_factory=list)
-    traces: int = 0
-
-
-@dataclass
-class _Kin:
-    """What is known of the calls whose signatures differ only in sizes."""
-
-    guides: list[Trace] = field(default_factory=list)  # the traces that no rehearsal has repeated, newest first
-    varying: set[tuple[int, int]] = field(default_factory=set)  # each position and axis that has had two sizes
-    entries: list[_Entry] = field(default_factory=list)  # those with symbolic sizes
-    failures: int = 0  # how many rehearsals have failed
-    refusals: list[Refusal] = field(default_factory=list)
-    early_refusals: int = 0
-
-    def varying_axes(self, shapes: dict[int, torch.Size], leaves: Sequence[Any]) -> dict[int, list[bool]]:
-        """Flags each axis that has varied, or that differs between these shapes and these arguments."""
-        flags = {
-            at: [(at, axis) in self.varying or size != leaves[at].shape[axis] for axis, size in enumerate(shape)]
-            for at, shape in shapes.items()
-        }
-        return {at: axes for at, axes in flags.items() if any(axes)}
-
-
-def _without_sizes(signature: tuple[Any, ...]) -> Any:
-    structure, modes, *described = signature
-    return structure, modes, *(Description(*x).without_sizes() if x and len(x) > 1 else x for x in described)
-
-
-def _signature(leaves: Sequence[Any], tree: Any) -> Any:
-    described = [describe(x) if isinstance(x, torch.Tensor) else (static_key(x),) for x in leaves]
-    return (tree, dict_keys(tree)), settings(), *described
 
 
 class CompiledStep:
@@ -122,8 +52,8 @@ class CompiledStep:
         update_wrapper(self, fn, updated=())
         self.hits = 0  # how many calls were replayed
         self.misses = 0  # how many calls were recorded
-        self._families: dict[Any, _Family] = {}
-        self._kin: dict[Any, _Kin] = {}
+        self._families: dict[Any, Family] = {}
+        self._kin: dict[Any, Kin] = {}
         self._fixed_sizes: list[str] = []  # the reason for each rehearsal that failed
         self._strangers: dict[int, torch.Tensor] = {}
         self._retraces: deque[str] = deque(maxlen=MOST_KEPT)
@@ -139,8 +69,8 @@ class CompiledStep:
                 return self.__wrapped__(*args, **kwargs)
             return self._eagerly(f"it is called under {mode}", args, kwargs)
         leaves, tree = flatten((args, kwargs))
-        signature = _signature(leaves, tree)
-        family = self._families.get(signature) or _Family(self._kin.get(_without_sizes(signature)) or _Kin())
+        signature = signature_of(leaves, tree)
+        family = self._families.get(signature) or Family(self._kin.get(without_sizes(signature)) or Kin())
         result = self._replay(family.entries, leaves, args, kwargs)
         if type(result) is Miss:
             kin = family.kin
@@ -157,7 +87,7 @@ class CompiledStep:
         family.kin.early_refusals = 0
         return result
 
-    def _replay(self, entries: list[_Entry], leaves: list[Any], args: Any, kwargs: Any, is_hit: bool = True) -> Any:
+    def _replay(self, entries: list[Entry], leaves: list[Any], args: Any, kwargs: Any, is_hit: bool = True) -> Any:
         """The call's result if one of these entries serves it, and otherwise a `Miss`."""
         result = Miss("the sizes, the types or the values of the arguments changed" if self._families else "")
         for entry in entries:
@@ -185,7 +115,7 @@ class CompiledStep:
                 return self.__wrapped__(*args, **kwargs)
         return result
 
-    def _generalise(self, kin: _Kin, leaves: list[Any], args: Any, kwargs: Any) -> bool:
+    def _generalise(self, kin: Kin, leaves: list[Any], args: Any, kwargs: Any) -> bool:
         """Tries to add a trace like an earlier call's, in which each size that has varied is symbolic."""
         if kin.failures >= _FAILED_REHEARSALS or len(kin.entries) >= _TRACES_PER_SIGNATURE:
             return False
@@ -202,7 +132,7 @@ class CompiledStep:
             outcome = rehearse(self.__wrapped__, (args, kwargs), guide, varying, self._strangers)
         finally:
             _RECORDING.release()
-        entry = None if isinstance(outcome, str) else _Entry(outcome)
+        entry = None if isinstance(outcome, str) else Entry(outcome)
         if entry is None or entry.replay is None:
             kin.failures += 1
             self._fixed_sizes.append(f"each set of sizes needs its own trace: {entry.failure if entry else outcome}")
@@ -215,7 +145,7 @@ class CompiledStep:
         self._retraces.append("some sizes changed, and those are now symbolic")
         return True
 
-    def _on_miss(self, signature: Any, family: _Family, reason: str, args: Any, kwargs: Any) -> Any:
+    def _on_miss(self, signature: Any, family: Family, reason: str, args: Any, kwargs: Any) -> Any:
         kin = family.kin
         shared = kin.refusals if len(kin.refusals) > _EARLY_REFUSALS else []  # then the sizes are hardly the cause
         for refusal in [*family.refusals, *shared]:
@@ -234,12 +164,12 @@ class CompiledStep:
             result, outcome = Tracing(self.__wrapped__, args, kwargs, self._strangers, Recorder()).run()
         finally:
             _RECORDING.release()
-        self._families[signature], self._kin[_without_sizes(signature)] = family, kin
+        self._families[signature], self._kin[without_sizes(signature)] = family, kin
         self._retraces.extend([reason] if reason and (family.entries or not family.traces) else [])
         self.misses, family.traces = self.misses + 1, family.traces + 1
         TOTALS.traces += 1
         if isinstance(outcome, Trace):
-            family.entries = [_Entry(outcome), *family.entries][:MOST_KEPT]
+            family.entries = [Entry(outcome), *family.entries][:MOST_KEPT]
             kin.guides, kin.early_refusals = [outcome, *kin.guides][:_TRACES_PER_SIGNATURE], 0
         elif outcome.may_be_initialising and kin.early_refusals < _EARLY_REFUSALS:
             kin.early_refusals += 1
@@ -262,15 +192,15 @@ class CompiledStep:
         self._note_fallback(reason)
         return self.__wrapped__(*args, **kwargs)
 
-    def entries(self) -> Iterator[_Entry]:
-        families: list[_Family | _Kin] = [*self._families.values(), *self._kin.values()]
+    def entries(self) -> Iterator[Entry]:
+        families: list[Family | Kin] = [*self._families.values(), *self._kin.values()]
         for family in families:
             yield from family.entries
 
     def _plan_for(self, args: Any, kwargs: Any) -> Plan:
         leaves, tree = flatten((args, kwargs))
-        signature = _signature(leaves, tree)
-        families = self._families.get(signature), self._kin.get(_without_sizes(signature))
+        signature = signature_of(leaves, tree)
+        families = self._families.get(signature), self._kin.get(without_sizes(signature))
         for entry in [entry for family in families if family for entry in family.entries]:
             if type(entry.externals(leaves)) is not Miss and entry.replay is not None:
                 return entry.plan
