@@ -447,6 +447,13 @@ def test_a_parameter_that_adam_is_given_twice():
     compare(lambda: training(optimiser=lambda parameters, lr: torch.optim.Adam(2 * list(parameters), lr)), calls=3)
 
 
+def is_listed(x):
+    try:
+        return len(x) in {5, 6}
+    except TypeError:
+        return False
+
+
 def is_an_integer(value):
     return isinstance(value, int)
 
@@ -458,6 +465,8 @@ def is_an_integer(value):
         lambda x: is_an_integer(x.size(0)),
         lambda x: type(x) is torch.Tensor,
         lambda x: f"{x.shape[0]}".isdigit(),
+        lambda x: len(x) is x.shape[1] + 3,
+        is_listed,
     ],
 )
 def test_code_that_could_tell_a_rehearsal_from_a_call(test):

@@ -48,8 +48,9 @@ def _elu(x: Any, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Any:
 
 @pointwise("softplus")
 def _softplus(x: Any, beta: Any = 1, threshold: Any = 20) -> Any:
-    curve = wrap(record(softplus, operand(scaled(x, beta)), operand(cast(threshold, x.dtype))))
-    return scaled(curve, 1 / beta)
+    stretched, edge = scaled(x, beta), cast(threshold, x.dtype)
+    curve = wrap(record(softplus, operand(stretched), operand(edge)))
+    return curve if stretched is x else np.where(stretched > edge, x, scaled(curve, 1 / beta))  # it may have overflowed
 
 
 @pointwise("gelu")

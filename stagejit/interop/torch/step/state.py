@@ -15,6 +15,7 @@ from contextlib import _GeneratorContextManager
 from dataclasses import Field
 from enum import Enum
 from functools import partial
+from itertools import pairwise
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -57,7 +58,7 @@ _UNSEEN_IN_SCRIPTS = ("prim::tolist", "prim::Print", "prim::SetAttr", "aten::man
 # These only describe code that has been generated from them. That code is watched when it runs.
 _DEFINITIONS = (torch.fx.Graph, Field, torch.dtype, type(vars(Chain)["name"]))
 # A rehearsal's symbolic size is no `int` and prints as a name, and its fake tensors have a class of their own.
-_SEES_A_STAND_IN = "it asks for the class or the text of a size, or for the exact class of a tensor"
+_SEES_A_STAND_IN = "it asks for the hash, the identity, the class or the text of a size, or for a tensor's exact class"
 _SYMBOLS_AS_TEXT = ("SymInt.__repr__", "SymFloat.__repr__", "SymBool.__repr__")
 _NUMBER_CLASSES = {"int", "float", "bool", "Integral", "Real", "Number"}
 # A replay calls an operator again, so nothing that the operator holds needs a guard.
@@ -177,6 +178,14 @@ def _line_of_exact_test(code: CodeType) -> int | None:
     return next((step.line for step in steps if step.line in lines and step.value in ("Tensor", "int")), None)
 
 
+def _line_of_identity_test(code: CodeType) -> int | None:
+    """A line such as `len(x) is len(y)`. One that compares with None or a boolean gets the right answer."""
+    steps = steps_of(code)
+    lines = {step.line for step in steps if step.value in ("shape", "size", "numel", "len")}
+    tests = [(before, step) for before, step in pairwise(steps) if step.name == "IS_OP" and step.line in lines]
+    return next((step.line for before, step in tests if before.name != "LOAD_CONST" or type(before.value) is int), None)
+
+
 class _StepObserver(Observer):
     def __init__(self, policy: Policy, is_rehearsal: bool) -> None:
         super().__init__(policy)
@@ -236,13 +245,15 @@ class _StepObserver(Observer):
         problem = _READING_ADOPTED.get(frame.f_code.co_qualname)
         if problem and (frame.f_back or frame).f_globals is not vars(torch.optim.lr_scheduler):
             self.hazard = self.hazard or f"{users_line()}: {problem}"
-        if frame.f_code.co_qualname in _SYMBOLS_AS_TEXT and self._user_behind(frame.f_back or frame, False):
+        name, caller = frame.f_code.co_qualname, frame.f_back or frame
+        is_hashed = name == "SymInt.__hash__" and author_of_frame(caller) is Author.USER  # it raises a `TypeError`
+        if is_hashed or (name in _SYMBOLS_AS_TEXT and self._user_behind(caller, False)):
             self._note_problem(_SEES_A_STAND_IN, frame)
         super()._entered_library(frame)
 
     def _read_code(self, code: CodeType, namespace: dict[str, Any], builtins: dict[str, Any]) -> None:
         super()._read_code(code, namespace, builtins)
-        if self._is_rehearsal and (line := _line_of_exact_test(code)):
+        if self._is_rehearsal and (line := _line_of_exact_test(code) or _line_of_identity_test(code)):
             self.hazard = self.hazard or f"{code.co_filename}:{line}: {_SEES_A_STAND_IN}"
         for name in _names_stored(code, "STORE_ATTR", "DELETE_ATTR"):
             self._attributes.mention(name)
