@@ -139,6 +139,18 @@ def test_an_infinite_coefficient_does_not_become_nan_before_a_bounded_function(b
     assert modes_of(f.compiled)[0].startswith("forward mode")
 
 
+@pytest.mark.parametrize("step_function", [np.floor, np.sign, lambda x: x // 2])
+def test_a_step_function_does_not_carry_a_tangent_to_an_infinite_slope(step_function):
+    def flat_where_negative(params, x):
+        return network(params, x) + np.sqrt(-np.maximum(x, 0) * step_function(x)).sum(1)
+
+    f, params = on_hits(lambda params, x: laplacian_by_tape(params, x, flat_where_negative), "numpy"), weights()
+    x = -abs(normal(ROWS, 3))
+    with np.errstate(all="ignore"):
+        assert_close(f(params, sj.tensor(x)), exact_second_derivatives(params, x).sum(1), 1e-10)
+    assert modes_of(f.compiled)[0].startswith("forward mode")
+
+
 @backends
 @pytest.mark.parametrize("is_whole", [True, False])
 def test_the_weights_gradient_goes_back_through_the_sweeps(is_whole, backend):
