@@ -1,7 +1,7 @@
 """The elementwise family. Operands broadcast as in NumPy, and their dtypes are already promoted."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -66,6 +66,11 @@ def elementwise(
 def flat(ap: Any, g: Any, _out: Any, _x: Any, _y: Any = None) -> Any:
     """The rule of a step function. As in PyTorch, its gradient is zero rather than absent."""
     return filled(ap, 0, g)
+
+
+def has_slope(rule: Callable[..., Any] | None) -> TypeGuard[Callable[..., Any]]:
+    """Whether a tangent passes through the operand that has this rule."""
+    return rule is not None and rule is not flat
 
 
 def is_number(x: Value, number: float) -> bool:

@@ -17,7 +17,7 @@ from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, Rules
 from stagejit.ir.types import Type
 from stagejit.ops.arithmetic import add
 from stagejit.ops.calls import OFF_THE_TAPE
-from stagejit.ops.elementwise import flat
+from stagejit.ops.elementwise import has_slope
 from stagejit.ops.shaping import broadcast, filled
 from stagejit.ops.tangent_masks import MaskCarrier, Tangent, as_tangent, is_zero, starts_tangent_masks
 from stagejit.stages.derive import derive
@@ -63,7 +63,7 @@ def push_forward(
         terms = [
             rule(ap, tangent, out, *operands, **attrs)
             for rule, tangent in zip(primitive.derivative.rules, tangents)
-            if tangent is not None and rule and rule is not flat
+            if tangent is not None and has_slope(rule)
         ]
     else:
         terms = [

@@ -12,7 +12,7 @@ from functools import partial, reduce
 from stagejit.ir.graph import Node, Value
 from stagejit.ir.primitive import Family, Rules
 from stagejit.ops.arithmetic import add, and_, cast, not_equal, or_, where
-from stagejit.ops.elementwise import flat
+from stagejit.ops.elementwise import has_slope
 from stagejit.ops.shaping import broadcast, constant_of, filled, reshaped, sum_
 from stagejit.stages.modes.nodes import TargetBuilder
 from stagejit.stages.modes.operators import Direction, MultiIndex
@@ -60,7 +60,7 @@ class Supports:
         builder, primitive, result = self._builder, node.primitive, node.output
         if node.family is Family.ELEMENTWISE and isinstance(primitive.derivative, Rules):
             # No tangent passes a step function such as `floor`, so it must not widen the support of what it scales.
-            given = [x if rule and rule is not flat else None for x, rule in zip(given, primitive.derivative.rules)]
+            given = [x if has_slope(rule) else None for x, rule in zip(given, primitive.derivative.rules)]
         present = {position: x for position, x in enumerate(given) if x is not None}
         if not present:
             return [None] * len(node.outputs)
