@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.eager.draws import Draw
 from stagejit.eager.dynamic import Dynamic, as_size, current
 from stagejit.eager.interception import in_compiled_function, innermost, is_tracing
-from stagejit.eager.tape import new_var
-from stagejit.eager.tensor import Tensor, as_supported_array, shape_of, wrap
+from stagejit.eager.tensor import Tensor, as_supported_array, shape_of
 from stagejit.ir.types import Shape, broadcast_shapes
 from stagejit.numpy_api.shapes import as_sizes
 from stagejit.tracing.records import NeedsEagerError
@@ -92,25 +92,28 @@ class Generator:
     def _sample(self, method: Callable[..., Any], *arguments: Any) -> np.ndarray:
         return as_supported_array(method(self._numpy, *arguments))
 
-    def _drawn_once(self, method: Callable[..., Any], shape: Shape, arguments: tuple[Any, ...]) -> Tensor:
-        if not in_compiled_function():
-            return wrap(self._sample(method, *current(arguments)))
-        return wrap(new_var((innermost().host_input(self._sample, (method, *arguments), shape, self), None)))
+    def _stacked(self, method: Callable[..., Any], shape: Shape, *arguments: Any) -> Draw:
+        def batched(count: int) -> Draw:
+            return self._stacked(_repeated, (count, *shape), count, method, arguments)
+
+        return Draw(self, method, arguments, shape, batched)
+
+    def _sized(self, name: str, parameters: tuple[Any, ...], shape: Shape, options: tuple[Any, ...]) -> Draw:
+        def batched(count: int) -> Draw:
+            return self._sized(name, parameters, (count, *shape), options)
+
+        # For narrow integers NumPy splits a word among several elements, and drops what is left at the end of a call.
+        method, is_flat = getattr(np.random.Generator, name), name != "integers"
+        return Draw(self, method, (*parameters, shape, *options), shape, batched, is_flat)
 
     def _draw(self, method: Callable[..., Any], shape: Shape, *arguments: Any) -> Tensor:
         """A draw whose elements depend on each other, so that `vmap` must call the method once for each example."""
-        return innermost().draw(
-            lambda: self._drawn_once(method, shape, arguments),
-            lambda count: self._draw(_repeated, (count, *shape), count, method, arguments),
-        )
+        return innermost().draw(self._stacked(method, shape, *arguments))
 
     def _distribution(self, name: str, parameters: tuple[Any, ...], size: Any, *options: Any) -> Tensor:
         """A draw of independent elements, for which `vmap` only has to ask for a larger size."""
-        shape, parameters = _shape(size, *parameters), _frozen(parameters)
-        return innermost().draw(
-            lambda: self._drawn_once(getattr(np.random.Generator, name), shape, (*parameters, shape, *options)),
-            lambda count: self._distribution(name, parameters, (count, *shape), *options),
-        )
+        shape = _shape(size, *parameters)
+        return innermost().draw(self._sized(name, _frozen(parameters), shape, options))
 
     def random(self, size: Any = None, dtype: Any = np.float64) -> Tensor:
         return self._distribution("random", (), size, dtype)

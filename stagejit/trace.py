@@ -1,6 +1,6 @@
 """Runs a Python function on traced values, and records it as a graph."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,11 +11,14 @@ from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError
 from stagejit.eager.interception import intercepting
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import GradientError
+from stagejit.ir.graph import Node
 from stagejit.ir.sizes import symbols_in
+from stagejit.ops.draws import draw
 from stagejit.stages.modes.choice import choose_modes
 from stagejit.tracing.effects import GRADIENT_LEAVES_TRACE
 from stagejit.tracing.outputs import Outputs
 from stagejit.tracing.records import Computed, NeedsEagerError, Place, Result, Traced
+from stagejit.tracing.shared_calls import with_feeding_calls_inlined
 from stagejit.tracing.tracer import Progress, Tracer
 from stagejit.trees import Tree, flatten, flatten_opening, is_changed, unflatten
 
@@ -45,9 +48,10 @@ def trace_function(
     keys: tensor arguments that the function must see as themselves, because they are keys of a dict or a set.
     report: is shown the growing graph now and then.
     optimize: False leaves each inner gradient as the reverse pass that it was written as.
-    may_defer: derivatives of high order skip the tape. If that raises `CannotDeferError`, trace again without it.
+    may_defer: derivatives of high order skip the tape, and repeated calls share a graph. If that raises
+        `CannotDeferError`, trace again without it.
     """
-    tracer = Tracer(report, may_defer and optimize)
+    tracer = Tracer(report, may_defer and optimize, optimize)
     leaves, tree = flatten((args, kwargs))
     with intercepting(tracer):
         leaves = [
@@ -68,8 +72,9 @@ def trace_function(
                     generator.set_state(state)  # so that the first replay makes the same draws again
     sources = [value for value, each in zip(traced.graph.inputs, traced.inputs) if each.requires_grad]
     with intercepting(None):
-        graph, modes = choose_modes(traced.graph, sources, optimize)
-    return replace(traced, graph=graph, modes=modes)
+        graph = with_feeding_calls_inlined(traced.graph, tracer.feeding_results.values())
+        graph, modes = choose_modes(graph, sources, optimize)
+    return replace(traced, graph=graph, modes=(*dict.fromkeys(tracer.notes), *modes))
 
 
 def _stand_in(
@@ -83,10 +88,15 @@ def _stand_in(
     return Dynamic(leaf, Argument(position)) if varying_axes else leaf
 
 
+def _calls_python(nodes: Iterable[Node]) -> bool:
+    """Whether the user's Python would run in a replay. A draw has no side effect, and holds only plain numbers."""
+    return any(node.primitive.runs_in_python and node.primitive is not draw for node in nodes)
+
+
 def _may_keep_numbers(traced: Traced) -> bool:
     """Whether an opaque `Function` or a returned object could hold a run-time number, which a hit can't update."""
     passed_through = [x for x in traced.leaves if not isinstance(x, Result | Computed | str | int | float | None)]
-    return bool(passed_through) or any(node.primitive.runs_in_python for node in traced.graph.nodes)
+    return bool(passed_through) or _calls_python(traced.graph.nodes)
 
 
 def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tree | None) -> Traced:
@@ -100,7 +110,7 @@ def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tre
         raise
     if is_changed(call, leaves, tree):
         raise NeedsEagerError("it changes a list or a dict that it was passed")
-    if tracer.observed and any(node.primitive.runs_in_python for node in tracer.builder.nodes):
+    if tracer.observed and _calls_python(tracer.builder.nodes):
         raise NeedsEagerError("it branches on data and calls an opaque Function, which a failed guard would run twice")
     # A dataclass that holds no traced tensor is returned as the object that it is.
     results, result_tree = flatten_opening(returned, lambda x: isinstance(x, Tensor) and x._interceptor is tracer, call)

@@ -9,7 +9,7 @@ from stagejit.ir.graph import Value
 from stagejit.ir.primitive import PRIMITIVES, Family
 from stagejit.ir.types import DTYPES, Type
 
-DECLARED = [x for x in PRIMITIVES.values() if x.family is not Family.CALL]
+DECLARED = [x for x in PRIMITIVES.values() if x.family not in (Family.CALL, Family.CONTROL)]
 CASES = {f"{x.name}-{i}": (x, example) for x in DECLARED for i, example in enumerate(x.examples)}
 SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-30, -1e30, np.inf, -np.inf, np.nan])
 

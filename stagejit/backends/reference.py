@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.interface import KernelCost
-from stagejit.ir.evaluation import evaluate_graph, evaluate_node
+from stagejit.ir.evaluation import evaluate_node
 from stagejit.ir.graph import Graph, Node
 from stagejit.ir.interpreter import Interpreter
 from stagejit.ir.primitive import Family
@@ -20,14 +21,18 @@ class ReferenceExecutable:
 
     def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> list[Any]:
         TOTALS.native_calls += 1
-        return [x.copy() if _is_borrowed(x, arrays) else x for x in evaluate_graph(self._graph, arrays, sizes)]
+        outputs = Interpreter(partial(self._step, sizes=sizes)).run(self._graph, arrays, frees=True)
+        return [x.copy() if _is_borrowed(x, arrays) else x for x in outputs]
+
+    def _step(self, node: Node, operands: Sequence[Any], sizes: tuple[int, ...] = ()) -> Sequence[Any]:
+        return evaluate_node(node, operands, sizes)
 
     def profile(self, *arrays: Any) -> list[KernelCost]:
         costs = []
 
         def step(node: Node, operands: list[Any]) -> Sequence[Any]:
             start = time.perf_counter()
-            results = evaluate_node(node, operands)
+            results = self._step(node, operands)
             seconds = time.perf_counter() - start
             types = [x.type for x in (*node.operands, *node.outputs)]
             is_product, moves = node.family is Family.CONTRACTION, node.family in (Family.VIEW, Family.ASSEMBLY)

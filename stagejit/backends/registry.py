@@ -4,11 +4,13 @@ from functools import cache
 from importlib import import_module
 
 from stagejit.backends.interface import Backend, Executable
-from stagejit.backends.segments import SegmentedExecutable
+from stagejit.backends.segments import in_segments
 from stagejit.devices import library_for
 from stagejit.errors import DeviceError
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph
+from stagejit.stages.loops.counted_call import counted_call
+from stagejit.stages.loops.primitive import scan
 
 _BACKENDS = {
     "cpu": ("stagejit.backends.cpu.sized", "cpu_backend"),
@@ -16,6 +18,8 @@ _BACKENDS = {
     "cupy": ("stagejit.backends.cupy.executable", "cupy_backend"),
     "jax": ("stagejit.backends.jax.executable", "jax_backend"),
 }
+# The loops that each back end compiles. Python runs any other, and calls its compiled body.
+_CONTROL_FLOW = {"cpu": (scan, counted_call), "numpy": (scan, counted_call), "jax": (scan,)}
 
 
 @cache
@@ -42,7 +46,5 @@ def backend_for(device: str, asked: str | None) -> str:
 
 
 def build(name: str | None, graph: Graph, results: int, optimize: bool) -> Executable:
-    backend, lowered = _loaded(name or "cpu"), lower(graph, optimize)
-    if any(node.primitive.runs_in_python for node in lowered.nodes):
-        return SegmentedExecutable(backend, lowered, optimize)
-    return backend(lowered, results, optimize)
+    name = name or "cpu"
+    return in_segments(_loaded(name), _CONTROL_FLOW.get(name, ()), lower(graph, optimize), results, optimize)

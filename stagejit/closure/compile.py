@@ -27,6 +27,7 @@ from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import TracingError
 from stagejit.stages.stage import Options
+from stagejit.tracing.shared_calls import call_within_trace
 from stagejit.trees import flatten, unflatten
 
 
@@ -139,7 +140,7 @@ class CompiledFunction(CachedFunction):
     def _call_nested(self, args: Args, kwargs: Kwargs) -> tuple[Any, bool]:
         """In a trace, running the Python inlines it. Under `vmap`, it is traced for one example and then batched."""
         if in_compiled_function():
-            return call_eagerly(self.__wrapped__, args, kwargs), False
+            return call_within_trace(self, partial(call_eagerly, self.__wrapped__, args, kwargs)), False
         args, kwargs = as_tensors(*self._cache.dataclasses.converted(args, kwargs) or (args, kwargs))
         for recent in self._cache.recent:
             if type(result := recent.run_nested(args, kwargs)) is not Miss:

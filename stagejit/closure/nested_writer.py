@@ -28,10 +28,11 @@ from stagejit.eager.interception import in_compiled_function, innermost, interce
 from stagejit.eager.tape import Var, new_var, owned
 from stagejit.eager.tensor import Tensor, number_as, wrap
 from stagejit.ir.evaluation import evaluate_graph
-from stagejit.ir.graph import Graph, with_sizes
+from stagejit.ir.graph import Graph, nested_nodes, with_sizes
 from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import substitute
 from stagejit.ir.types import Shape, Type
+from stagejit.ops.draws import draw
 from stagejit.stages.calls import call
 from stagejit.tracing import effects
 from stagejit.tracing.records import Input, Traced
@@ -55,7 +56,7 @@ _ACCEPTED_WHEN_ADAPTING = (
 
 def _applies_function(graph: Graph) -> bool:
     """Whether it holds the node of an `sj.Function`, whose backward is recorded only for what required grad."""
-    calls = (node for node in graph.nodes if node.family is Family.CALL)
+    calls = (node for node in nested_nodes(graph.nodes) if node.family is Family.CALL and node.primitive is not draw)
     return any(node.primitive is not call or _applies_function(node.attrs["body"]) for node in calls)
 
 

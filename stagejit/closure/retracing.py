@@ -26,7 +26,7 @@ from stagejit.stages.modes.nodes import CannotDeferError
 from stagejit.stages.stage import Options
 from stagejit.trace import MustNotVaryError, trace_function
 from stagejit.tracing.effects import CheckedValue, SetFlag
-from stagejit.tracing.records import NeedsEagerError, Place, Traced
+from stagejit.tracing.records import CannotRollError, NeedsEagerError, Place, Traced
 from stagejit.trees import flatten
 
 _VALUES_BEFORE_A_NUMBER_VARIES = 3  # a number with only two values is as likely to be a flag or an exponent
@@ -34,6 +34,9 @@ _VALUES_BEFORE_A_NUMBER_VARIES = 3  # a number with only two values is as likely
 # one for each doubling of the number of eager calls, from a first threshold on.
 _TRACES_PER_SIGNATURE, _TRACES_IN_ALL = 8, 100
 _HITS_PER_TRACE, _EAGER_CALLS_BEFORE_A_TRACE = 100, 1000
+_CONTROL_FLOW = (
+    "If it loops or branches on data, sj.func.while_loop, scan and cond need only one trace (see docs/control-flow.md)."
+)
 
 
 class _Refusal(NamedTuple):
@@ -119,6 +122,8 @@ class RetracingCache(TraceCache):
             self._warn(f"runs eagerly: {error}")
             return Fallback(str(error))
         except NeedsEagerError as error:
+            if isinstance(error, CannotRollError):
+                self._warn(f"runs eagerly: {error}")
             family.eager_only = Fallback(str(error))
             return family.eager_only
         family.traces[key] += 1
@@ -163,7 +168,7 @@ class RetracingCache(TraceCache):
         # A trace that checks values has to run its stage before it can miss, which would slow every eager call.
         family.replays = [x for x in family.replays if not x.traced.effects_of(CheckedValue)]
         self._set_recent([x for x in self._last_used if not x.traced.effects_of(CheckedValue)])
-        self._warn(f"keeps being retraced, and now runs eagerly: {reason}")
+        self._warn(f"keeps being retraced, and now runs eagerly: {reason}. {_CONTROL_FLOW}")
         self._eager_calls += 1
         return Fallback("it kept being retraced")
 

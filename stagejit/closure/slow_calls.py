@@ -26,8 +26,8 @@ def _cause(nodes: Sequence[Node], phase: str) -> str:
     lines = Counter(node.origin.line for node in nodes if node.origin.line)
     source = "".join(f", {count:,} of them from {line}" for line, count in lines.most_common(1))
     return (
-        f"It has at least {len(nodes):,} operations{source}. Python's loops are unrolled: compile one step and "
-        "keep a long loop outside, or replace a loop over elements with array operations or sj.func.vmap."
+        f"It has at least {len(nodes):,} operations{source}. Python's loops are unrolled: write a long one "
+        "with sj.func.scan, or replace a loop over elements with array operations or sj.func.vmap."
     )
 
 

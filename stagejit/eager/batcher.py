@@ -13,13 +13,15 @@ from typing import Any, NoReturn
 import numpy as np
 
 from stagejit.eager.batched_function import apply_once_outside, backward_on_batch_or_each, call_on_whole_batches
+from stagejit.eager.draws import Draw
+from stagejit.eager.enclosure import Enclosure
 from stagejit.eager.function_call import FunctionCall, is_traceable
 from stagejit.eager.function_node import Context, FunctionNode
 from stagejit.eager.handle import read
-from stagejit.eager.interception import INTERCEPTOR, Interceptor, Rewindable, innermost
+from stagejit.eager.interception import INTERCEPTOR, Rewindable
 from stagejit.eager.placement import on_device
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, new_var, plain_apply, record, stopped
-from stagejit.eager.tensor import UNREAD, Tensor, wrap
+from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import GradientError, TracingError
 from stagejit.ir.graph import Value
 from stagejit.ir.primitive import Apply, Attrs, Primitive, with_typed_numbers
@@ -70,48 +72,27 @@ def first_example(data: Any) -> Any:
     return whole[0, ...] if whole.shape[0] else np.zeros(whole.shape[1:], whole.dtype)
 
 
-class Batcher(Interceptor):
+class Batcher(Enclosure):
     """One running `vmap`. The mapped function runs in a block of `with intercepting(batcher), batcher`.
 
     With `randomness="same"`, `draws` has the random values of an earlier chunk of the same batch, to be used again.
     """
 
-    parent: Interceptor
-
     def __init__(self, size: int, randomness: str = "error", draws: Sequence[Var] = ()) -> None:
-        super().__init__(innermost())
-        self.size = size
+        super().__init__()
+        self.size, self.is_mapped = size, True
         self.draws: list[Var] = []
         self._parent_in_slot = INTERCEPTOR.get()  # each operation sets the slot itself, since `outside` is slower
         self._randomness, self._earlier_draws = randomness, iter(draws)
-        self._proxies: dict[Tensor, Tensor] = {}  # by the tensor outside
-        self._originals: dict[Tensor, Tensor] = {}  # by the proxy
-        self._initial: dict[Tensor, Any] = {}  # the data that each argument and proxy started with
-        self._replaced: list[tuple[Any, Any]] = []  # the data before and after each call of `distinct`
 
-    def __enter__(self) -> None:
-        pass
+    def refuse_write(self) -> NoReturn:
+        raise TracingError(
+            "a function under vmap wrote to an argument or to a tensor from outside; work on a copy, "
+            "and put a module that keeps running statistics in eval mode"
+        )
 
-    def __exit__(self, error: type[BaseException] | None, *_details: object) -> None:
-        try:
-            if error is None:
-                self._check_unchanged()
-        finally:
-            # Each is in a reference cycle with the batcher.
-            self._proxies, self._originals, self._initial, self._replaced = {}, {}, {}, []
-
-    def _is_unchanged(self, now: Any, initial: Any) -> bool:
-        """Making an argument a leaf gives it other data, which is no write."""
-        return now is initial or any(old is initial and new is now for old, new in self._replaced)
-
-    def _check_unchanged(self) -> None:
-        if not all(self._is_unchanged(read(x).data, data) for x, data in self._initial.items()):
-            raise TracingError(
-                "a function under vmap wrote to an argument or to a tensor from outside; work on a copy, "
-                "and put a module that keeps running statistics in eval mode"
-            )
-        if any(x._grad is not UNREAD and x._grad is not self.read_grad(x) for x in self._originals):
-            raise TracingError("a function under vmap can't set the .grad of a tensor from outside")
+    def refuse_grad(self) -> NoReturn:
+        raise TracingError("a function under vmap can't set the .grad of a tensor from outside")
 
     # Between the two tapes
 
@@ -119,9 +100,7 @@ class Batcher(Interceptor):
         """The tensor that the mapped function sees for a value on the outer tape."""
         if is_batched:
             var = new_var((Lane(self, var, True), var.edge and (_Argument([var.edge]), 0)))
-        tensor = wrap(var)
-        self._initial[tensor] = var.data
-        return tensor
+        return self.read_only(var)
 
     def owns(self, operand: Any) -> bool:
         """Whether the operand's data is a lane of this `vmap`."""
@@ -191,29 +170,6 @@ class Batcher(Interceptor):
         with self.outside():
             outer = on_device(outer, device)
         return Lane(self, outer, is_batched) if self.owns(var) else outer.data
-
-    # Tensors that were made outside
-
-    def proxy(self, tensor: Tensor) -> Tensor:
-        if tensor not in self._proxies:
-            with self.outside():
-                var = read(tensor)
-            proxy = self._proxies[tensor] = self.argument(var, is_batched=False)
-            proxy._grad, self._originals[proxy] = UNREAD, tensor
-        return self._proxies[tensor]
-
-    def is_proxy(self, tensor: Tensor) -> bool:
-        return tensor in self._originals
-
-    def start_gradient(self, proxy: Tensor) -> None:
-        if read(proxy).data is self._initial[proxy]:  # otherwise it has been written to, which `__exit__` reports
-            with self.outside():
-                proxy._var = read(self._originals[proxy].requires_grad_())
-            self._initial[proxy] = proxy._var.data
-
-    def read_grad(self, proxy: Tensor) -> Tensor | None:
-        with self.outside():
-            return self._originals[proxy].grad
 
     def escape_error(self) -> TracingError:
         return TracingError("this tensor was made under vmap, and has escaped. Return it from the mapped function.")
@@ -293,14 +249,14 @@ class Batcher(Interceptor):
     ) -> Any:
         return self.parent.host_input(function, arguments, shape, generator)
 
-    def draw(self, one: Callable[[], Tensor], many: Callable[[int], Tensor]) -> Tensor:
+    def draw(self, draw: Draw) -> Tensor:
         if self._randomness == "error":
             raise TracingError("a random draw under vmap needs randomness='different' or randomness='same'")
         with self.outside():
             if self._randomness == "different":
-                var = new_var((Lane(self, read(many(self.size)), True), None))
+                var = new_var((Lane(self, read(self.parent.draw(draw.batched(self.size))), True), None))
             else:
-                self.draws.append(var := next(self._earlier_draws, None) or read(self.parent.draw(one, many)))
+                self.draws.append(var := next(self._earlier_draws, None) or read(self.parent.draw(draw)))
         return wrap(var)
 
     # Calls of an `sj.Function`

@@ -2,7 +2,8 @@
 
 Ordinarily the tape computes each operation at once. While an `Interceptor` is running, the tape hands each operation
 to it instead. Interceptors form a stack. At the bottom is the one that really computes: `EAGER`, a `Tracer` or a
-`Sandbox`. Above that is a `Batcher` for each running `vmap`, which rewrites an operation and passes it to its parent.
+`Sandbox`. Above that is a `Batcher` for each running `vmap`, which rewrites an operation and passes it to its parent,
+and a `BodyTracer` for each loop whose body is being traced.
 
 Other code calls a method of `innermost()`, or one of the predicates at the end of this file. It never tests which
 class an interceptor has.
@@ -26,6 +27,7 @@ from stagejit.modes import Mode
 
 if TYPE_CHECKING:
     from stagejit.eager.batcher import Batcher
+    from stagejit.eager.draws import Draw
     from stagejit.eager.function_call import FunctionCall
     from stagejit.eager.function_node import Context, FunctionNode
     from stagejit.eager.tape import Edge, PrimitiveNode, TapeNode, Var
@@ -41,6 +43,9 @@ class Rewindable(Protocol):
     def get_state(self) -> Any: ...
 
     def set_state(self, state: Any) -> None: ...
+
+    def _sample(self, method: Callable[..., Any], *arguments: Any) -> np.ndarray:
+        """What a method of NumPy's generator draws from this one's stream."""
 
 
 class SymbolicTrace(Judge, Protocol):
@@ -81,6 +86,7 @@ class Interceptor:
     """
 
     tracer: SymbolicTrace | None = None  # the interceptor at the bottom, if it builds a graph
+    is_mapped = False  # whether a `vmap` is running
     in_compiled_function = False  # whether the running code is the Python body of a compiled function
     inlines_functions = True  # whether a `Function` that is marked traceable is looked into, and not called opaquely
     retains_graphs = False  # whether every backward pass keeps the tape's saved values
@@ -91,7 +97,7 @@ class Interceptor:
         if parent is not None:
             self.tracer, self.in_compiled_function = parent.tracer, parent.in_compiled_function
             self.inlines_functions, self.retains_graphs = parent.inlines_functions, parent.retains_graphs
-            self.tape_observer = parent.tape_observer
+            self.tape_observer, self.is_mapped = parent.tape_observer, parent.is_mapped
 
     # The stack
 
@@ -204,9 +210,9 @@ class Interceptor:
         """
         return function(*arguments)
 
-    def draw(self, one: Callable[[], Tensor], many: Callable[[int], Tensor]) -> Tensor:
-        """A random tensor. `one()` makes a single draw, and `many(count)` stacks that many independent ones."""
-        return one()
+    def draw(self, draw: Draw) -> Tensor:
+        """A random tensor."""
+        return draw.made()
 
     # Calls of an `sj.Function`
 
@@ -249,7 +255,7 @@ def is_intercepted() -> bool:
 
 
 def under_vmap() -> bool:
-    return innermost().parent is not None
+    return innermost().is_mapped
 
 
 def in_compiled_function() -> bool:

@@ -16,10 +16,11 @@ from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.errors import GradientError
 from stagejit.ir.evaluation import evaluate
+from stagejit.ir.graph import nested_nodes
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, with_typed_numbers
 from stagejit.ir.types import Shape, Type
 from stagejit.ops.arithmetic import overwrite, stop_gradient
-from stagejit.ops.masking import Mask, Role, masked_pull_back, operand_masks, role_of
+from stagejit.ops.masking import CarriesMasks, Mask, Role, masked_pull_back, operand_masks, role_of, starts_masks
 from stagejit.stages.masks import MaskPaths
 from stagejit.stages.taylor import Series, push_series
 
@@ -220,6 +221,34 @@ class PrimitiveNode(TapeNode):
             self.operands, self.outputs = None, ()
 
 
+class ControlNode(PrimitiveNode):
+    """The node of a loop. Only some of its results may require grad, and masks go through its body."""
+
+    __slots__ = ("is_active", "mask_paths")
+
+    def __init__(self, primitive: Primitive, attrs: Attrs, *arguments: Any) -> None:
+        super().__init__(primitive, attrs, *arguments)
+        assert primitive.active_results is not None
+        self.is_active = primitive.active_results(tuple([edge is not None for edge in self.edges]), attrs)
+        self.mask_paths = MaskPaths(starts_masks=starts_masks(primitive, attrs))
+
+    def output(self, data: Any, index: int) -> Var:
+        return new_var((data, (self, index) if self.is_active[index] else None))
+
+    def masked_backward(
+        self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...], masks: MasksAtNode
+    ) -> tuple[Sequence[Any], Sequence[Mask | None]]:
+        derivative, (operands, outputs) = self.primitive.derivative, self.saved_for(ap)
+        assert isinstance(derivative, CarriesMasks)
+        cotangents = [terms[at][0] if at in terms else None for at in range(len(outputs))]
+        given = list(map(masks.given.get, range(len(outputs))))
+        return derivative.masked_pull_back(ap, given, cotangents, outputs, operands, needed, self.attrs)
+
+    def has_forward_rule(self, is_differentiated: bool) -> bool:
+        roles = (role_of(node.primitive) for node in nested_nodes(self.attrs["body"].nodes))
+        return not (is_differentiated and Role.READS in roles)
+
+
 def plain_apply() -> Apply:
     """The function that applies a primitive to bare data, without recording it on the tape."""
     return INTERCEPTOR.get() or evaluate
@@ -243,6 +272,9 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
             numbers = numbers or type(operand) is not np.ndarray
     if numbers:
         datas = with_typed_numbers(datas)
+    saved = 0  # how many results are there only for the derivative
+    if primitive.saving and any(edges):
+        attrs, saved = primitive.saving(tuple([edge is not None for edge in edges]), attrs)
     if (interceptor := INTERCEPTOR.get()) is None:
         result = evaluate(primitive, *datas, **attrs)
     else:
@@ -261,11 +293,12 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
         results = (result,)
     else:
         return new_var((result, None))
-    node = PrimitiveNode(primitive, attrs, operands, datas, edges, results)
+    kind = ControlNode if primitive.active_results else PrimitiveNode
+    node = kind(primitive, attrs, operands, datas, edges, results)
     if interceptor is not None and interceptor.tape_observer is not None:
         interceptor.tape_observer.note_node(node, operands, datas, results)
     if results is result:
-        return tuple(node.output(data, index) for index, data in enumerate(results))
+        return tuple(node.output(data, index) for index, data in enumerate(results[: len(results) - saved]))
     return new_var((result, (node, 0)))
 
 

@@ -61,7 +61,7 @@ def _sums_rows(job: Job) -> bool:
 
 
 def _fuses(job: Job) -> bool:
-    return job.family not in (Family.CONTRACTION, Family.LIBRARY, Family.CALL)
+    return job.family not in (Family.CONTRACTION, Family.LIBRARY, Family.CALL, Family.CONTROL)
 
 
 def group_jobs(jobs: Jobs, fuse: bool = True) -> list[Group]:

@@ -7,16 +7,19 @@ which fuses with whatever computes that part.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from stagejit.fuse.loop_ir import Buffer, View, identity
+from stagejit.fuse.terms import Terms
 from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.layout import Layout, Span, Window, whole, window_shape
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Shape
+from stagejit.stages.loops.form import LENGTH, Scan, once_per_body
+from stagejit.stages.loops.primitive import scan
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class Job:
     operands: tuple[Value, ...]
     target: View
     follows: bool = False  # must run after the earlier jobs that write to the same buffer
+    accumulates: bool = False  # for a copy or a reduction, whether it adds to what the target holds
 
     @property
     def family(self) -> Family | None:
@@ -46,7 +50,7 @@ class Job:
     @property
     def streamed(self) -> tuple[Value, ...]:
         """The operands of which each point of the loop reads its own element."""
-        if self.family in (Family.GATHER, Family.CONTRACTION, Family.LIBRARY, Family.CALL):
+        if self.family in (Family.GATHER, Family.CONTRACTION, Family.LIBRARY, Family.CALL, Family.CONTROL):
             return ()
         return self.operands[:1] if self.family is Family.SCATTER else self.operands
 
@@ -79,6 +83,17 @@ def _summed_products(graph: Graph) -> dict[Value, tuple[Value, bool]]:
     return roots
 
 
+@once_per_body
+def _reads_first_values(loop: Scan) -> list[bool]:
+    """For each carry, whether its first value is read, by the body or as the result of no iterations."""
+    used = {*loop.body.outputs, *(x for node in loop.body.nodes for x in node.operands)}
+    return [loop.bound != LENGTH or x in used for x in loop.body.inputs[: loop.carries]]
+
+
+def _dense_view(value: Value) -> View:
+    return View(Buffer(value.dtype, value.type.size), Layout.dense(value.shape))
+
+
 def _around(window: Window, shape: Shape) -> Iterator[Window]:
     """Slabs that cover all of `shape` except a window without gaps."""
     for axis, (span, size) in enumerate(zip(window, shape)):
@@ -87,16 +102,25 @@ def _around(window: Window, shape: Shape) -> Iterator[Window]:
 
 
 class Jobs:
-    def __init__(self, graph: Graph) -> None:
+    """For the body of a scan, `layouts` are those of the inputs, and the outputs at `sums` are added to their buffers."""
+
+    def __init__(self, graph: Graph, layouts: Sequence[Layout] = (), sums: Collection[int] = ()) -> None:
         self.jobs: list[Job] = []
         self._views: dict[Value, View] = {}
         self._roots = _summed_products(graph)
-        for position, value in enumerate(graph.inputs):
-            self._new_view(value).buffer.argument = position
+        self.arguments = [self._new_view(value).buffer for value in graph.inputs]
+        self._views.update(zip(graph.inputs, map(View, self.arguments, layouts)))
+        totals = {at: _dense_view(graph.outputs[at]) for at in sums}
+        self._terms = Terms(graph, [(graph.outputs[at], view) for at, view in totals.items()])
+        for position, buffer in enumerate(self.arguments):
+            buffer.argument = position
         for node in graph.nodes:
             self._add(node)
-        for position, value in enumerate(graph.outputs, len(graph.inputs)):
-            self._dense_scratch(value).argument = position
+        for value, target in self._terms.others:
+            self._append(Job(None, value.shape, (value,), target, follows=True, accumulates=True))
+        for position, value in enumerate(graph.outputs):
+            self.arguments.append(totals[position].buffer if position in totals else self._dense_scratch(value))
+            self.arguments[-1].argument = len(graph.inputs) + position
 
     def view(self, value: Value) -> View:
         if isinstance(value, Constant) and value not in self._views:
@@ -104,7 +128,7 @@ class Jobs:
         return self._views[value]
 
     def _new_view(self, value: Value) -> View:
-        self._views[value] = View(Buffer(value.dtype, value.type.size), Layout.dense(value.shape))
+        self._views[value] = _dense_view(value)
         return self._views[value]
 
     def _dense_scratch(self, value: Value) -> Buffer:
@@ -132,9 +156,15 @@ class Jobs:
 
     def _add(self, node: Node) -> None:
         output, first = node.output, node.operands[0]
-        if output in self._roots and node.family is not Family.CONTRACTION:
-            return
-        if node.primitive.runs_in_python:  # such a graph is only listed here; it runs as segments
+        if output in self._terms.direct:
+            if first.type.size != 0:
+                shape = output.shape if node.family is Family.CONTRACTION else first.shape
+                self._append(Job(node, shape, node.operands, self._terms.direct[output], True, accumulates=True))
+        elif output in self._terms.skipped or (output in self._roots and node.family is not Family.CONTRACTION):
+            pass
+        elif node.primitive is scan:
+            self._repeat(node)
+        elif node.primitive.runs_in_python or node.family is Family.CONTROL:  # such a graph is only listed here
             targets = [self._new_view(each) for each in node.outputs]
             self._append(Job(node, output.shape, node.operands, targets[0]))
         elif node.family is Family.VIEW:
@@ -166,6 +196,16 @@ class Jobs:
                 self.jobs.append(Job(node, output.shape, operands, targets[0]))
         else:
             self._append(Job(node, output.shape, node.operands, self._new_view(output)))
+
+    def _repeat(self, node: Node) -> None:
+        """The job's operands are the node's, followed by its sums, which must have been set to zero."""
+        loop, targets = Scan(**node.attrs), [self._new_view(each) for each in node.outputs]
+        firsts = zip(node.operands, _reads_first_values(loop))
+        carries = [self._dense_copy(x) if is_read and not self._is_dense(x) else x for x, is_read in firsts]
+        sums = loop.split_results(node.outputs)[1]
+        for total in sums:
+            self._copy(Constant(np.zeros((), total.dtype)), self.view(total))
+        self.jobs.append(Job(node, (), (*carries, *node.operands[loop.carries :], *sums), targets[0]))
 
     def _assemble(self, node: Node) -> None:
         buffer, layout = self._new_view(node.output)

@@ -6,21 +6,49 @@ import numpy as np
 
 from stagejit.fuse.groups import Group, group_jobs
 from stagejit.fuse.jobs import Job, Jobs
-from stagejit.fuse.loop_ir import Access, Indirection, Launch, Loop, Product, Routine, Store, View
+from stagejit.fuse.loop_ir import Access, Body, Indirection, Launch, Loop, Product, Repeat, Routine, Store, View
 from stagejit.ir.graph import Constant, Graph, Value
+from stagejit.ir.layout import Layout
 from stagejit.ir.primitive import Family
 from stagejit.ir.scalar import BodyBuilder, Instruction, Scalar
 from stagejit.ops.library import CORE_AXES
+from stagejit.stages.loops.form import Scan, once_per_body
 
 
 def launches(graph: Graph, fuse: bool) -> list[Launch]:
     """The work of a lowered graph in which nothing runs in Python, in order."""
-    jobs = Jobs(graph)
-    return [_launch(jobs, group) for group in group_jobs(jobs, fuse)]
+    return _launches(Jobs(graph), fuse)
 
 
-def _launch(jobs: Jobs, group: Group) -> Launch:
+def _launches(jobs: Jobs, fuse: bool) -> list[Launch]:
+    return [_launch(jobs, group, fuse) for group in group_jobs(jobs, fuse)]
+
+
+@once_per_body
+def _body(scan: Scan, layouts: tuple[Layout, ...], fuse: bool) -> Body:
+    jobs = Jobs(scan.body, layouts, range(scan.carries, scan.carries + scan.sums))
+    return Body(tuple(_launches(jobs, fuse)), tuple(jobs.arguments))
+
+
+def _repeat(jobs: Jobs, job: Job, fuse: bool) -> Repeat:
+    assert job.node is not None
+    scan = Scan(**job.node.attrs)
+    inputs, outputs = len(scan.body.inputs), job.node.outputs
+    carries, sliced, fixed = scan.split_operands([jobs.view(x).layout for x in job.operands])
+    layouts = [Layout.dense(x.shape) for x in carries]
+    layouts += [*(Layout(x.shape[1:], x.strides[1:]) for x in sliced), *(x._replace(offset=0) for x in fixed)]
+    steps = [0] * len(carries) + [x.strides[0] for x in sliced] + [0] * (len(fixed) + scan.carries + scan.sums)
+    steps += [x.type.size for x in scan.split_results(scan.body.outputs)[2]]
+    views = map(jobs.view, (*job.operands[:inputs], *outputs, *job.node.operands[inputs:]))
+    operands = tuple(Access(x.buffer, (), x.layout.offset) for x in views)
+    stores = tuple(Store(inputs + position, 0) for position in range(len(outputs)))
+    return Repeat((), operands, stores, (), _body(scan, tuple(layouts), fuse), tuple(steps), scan)
+
+
+def _launch(jobs: Jobs, group: Group, fuse: bool) -> Launch:
     job = group.jobs[0]
+    if job.family is Family.CONTROL:
+        return _repeat(jobs, job, fuse)
     if job.family is Family.CONTRACTION:
         return _product(jobs, job)
     return _routine(jobs, job) if job.family is Family.LIBRARY else _LoopBuilder(jobs, group).loop
@@ -108,6 +136,8 @@ class _LoopBuilder:
         return result
 
     def _store(self, job: Job, value: Scalar) -> Store:
+        if job.node is None and job.accumulates:
+            return Store(self._direct(job.target), value.position, "add", accumulates=True, is_pointwise=True)
         if job.node is None or job.register is not None:
             return Store(self._direct(job.target), value.position)
         combine = job.node.primitive.body
@@ -115,4 +145,4 @@ class _LoopBuilder:
             return Store(self._indirect(job.target, job.operands[1]), value.position, combine, accumulates=True)
         kept = iter(job.target.layout.strides)
         strides = tuple(0 if axis in job.reduced else next(kept) for axis in range(len(self._shape)))
-        return Store(self._operand(Access(job.target.buffer, strides)), value.position, combine)
+        return Store(self._operand(Access(job.target.buffer, strides)), value.position, combine, job.accumulates)

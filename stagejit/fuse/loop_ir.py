@@ -8,6 +8,7 @@ buffer that it writes, except to combine into it.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from stagejit.ir.primitive import Attrs
 from stagejit.ir.scalar import Instruction
 from stagejit.ir.sizes import estimate
 from stagejit.ir.types import Shape
+from stagejit.stages.loops.form import Scan
 
 
 @dataclass(eq=False)
@@ -71,6 +73,7 @@ class Store(NamedTuple):
     value: int
     combine: str | None = None
     accumulates: bool = False  # into what the buffer holds already
+    is_pointwise: bool = False  # each point combines into an element of its own, so nothing is reduced
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,6 +141,39 @@ class Routine(Launch):
 
     def footprint(self, access: Access) -> int:
         return estimate(self.points * access.strides[0] or access.buffer.size) * access.buffer.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """The launches of one iteration. Its arguments are its inputs, and then its outputs."""
+
+    launches: tuple[Launch, ...]
+    arguments: tuple[Buffer, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(Launch):
+    """A scan (`stages/loops/form.py`). Its operands say where the body's arguments lie, and a count comes after those.
+
+    An argument that is a row moves on by its `step` in each iteration. A carry's input is the first value and its
+    output is the last one; where the values between them lie is left to the back end. The body adds to its sums.
+    """
+
+    body: Body
+    steps: tuple[int, ...]
+    scan: Scan
+
+    @property
+    def inputs(self) -> int:
+        return len(self.scan.body.inputs)
+
+
+def nested_launches(launches: Iterable[Launch]) -> Iterator[Launch]:
+    """The launches, and those in the bodies of the loops among them."""
+    for launch in launches:
+        yield launch
+        if isinstance(launch, Repeat):
+            yield from nested_launches(launch.body.launches)
 
 
 def identity(combine: str, dtype: np.dtype) -> np.ndarray:

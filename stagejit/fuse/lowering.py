@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from stagejit.fuse.scans import has_control_flow, prune_scans, tidy_scans, with_bodies
 from stagejit.ir.graph import Graph, GraphBuilder, Node, Value
 from stagejit.ir.layout import Layout, Window, window_shape
 from stagejit.ir.primitive import Attrs, Family, Primitive
@@ -16,6 +17,10 @@ from stagejit.stages.passes import Simplifier, inline_calls, remove_dead_code, s
 def lower(graph: Graph, optimize: bool) -> Graph:
     """The graph that a back end compiles."""
     graph = apply_lowerings(inline_calls(graph))
+    if has_control_flow(graph):
+        graph = with_bodies(prune_scans(graph), lower, optimize)
+        if optimize:  # simplifying first shows which operands are the same, and may leave more results unused
+            graph = prune_scans(tidy_scans(simplify(graph, pinned=(), sources=())))
     if not optimize:
         return remove_dead_code(graph)
     graph = simplify(graph, pinned=(), sources=())

@@ -54,7 +54,7 @@ def stays_in_rows(launch: Launch, access: Access, axis: int) -> bool:
 
 def write_kind(launch: Launch, store: Store, axis: int) -> Write:
     access = launch.operands[store.operand]
-    if store.combine and (axis in launch.reduced or access.indirect):
+    if store.combine and not store.is_pointwise and (axis in launch.reduced or access.indirect):
         return Write.PARTIAL
     return Write.OWN_ROWS if stays_in_rows(launch, access, axis) else Write.OTHER
 

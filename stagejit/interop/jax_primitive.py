@@ -25,11 +25,12 @@ from stagejit.closure.compiled_stage import CompiledStage, CompiledVariant
 from stagejit.closure.pull_back import pull_back
 from stagejit.errors import UnsupportedError
 from stagejit.fuse.lowering import lower
-from stagejit.ir.graph import Graph, GraphBuilder, Value
+from stagejit.ir.graph import Graph, GraphBuilder, Value, nested_nodes
 from stagejit.ir.types import FLOAT64, Type
 from stagejit.ops.arithmetic import copy
 from stagejit.ops.shaping import filled
 from stagejit.stages.activity import downstream
+from stagejit.stages.loops.counted_call import counted_call
 from stagejit.stages.passes import remove_dead_code
 from stagejit.stages.stage import Options, Stage
 
@@ -69,7 +70,11 @@ class DifferentiableGraph:
     @cached_property
     def lowered(self) -> Graph:
         graph = lower(self.graph, optimize=True)
-        for node in graph.nodes:
+        for node in nested_nodes(graph.nodes):
+            if node.primitive is counted_call:
+                raise UnsupportedError(
+                    "to_jax can't hand JAX the derivative of a while_loop, whose storage grows; use scan or fori_loop"
+                )
             if node.primitive.runs_in_python:
                 raise UnsupportedError(
                     f"to_jax can't hand JAX {node.attrs.get('callback', node.primitive)}, which runs as Python"

@@ -27,14 +27,14 @@ def evaluate(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
         elif type(operand) not in _NUMBERS and (library := library_of(operand)):
             if primitive.lowering:
                 return primitive.lowering(evaluate, *operands, **attrs)
-            if primitive.family is Family.CALL:  # it hands the arrays on, wherever they are
+            if primitive.family in (Family.CALL, Family.CONTROL):  # it hands the arrays on, wherever they are
                 return primitive.evaluate(*operands, **attrs)
             return library.evaluate(primitive, operands, attrs)
     if is_large and primitive.takes_out:
         dtype, shape = primitive.infer(*with_typed_numbers(operands), **attrs)
         return primitive.evaluate(*operands, **attrs, out=empty(shape, dtype))
     result = primitive.evaluate(*operands, **attrs)
-    if type(result) is np.ndarray or primitive.family is Family.CALL:
+    if type(result) is np.ndarray or primitive.family in (Family.CALL, Family.CONTROL):
         return result
     return tuple(map(np.asarray, result)) if primitive.has_several_results else np.asarray(result)
 

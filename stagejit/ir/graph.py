@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -93,8 +93,45 @@ class Graph(HoldsSizes):
         shapes = tuple(value.shape for value in self.inputs)
         return frozenset(symbols_in((shapes, tuple(node.attrs for node in self.nodes))))
 
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """What has been worked out about this graph, so that all the nodes which hold it share that work."""
+        return {}
+
     def with_sizes(self, sizes: Sequence[Any]) -> Graph:
-        return with_sizes(self, sizes)
+        latest = self.memo.get(with_sizes)
+        if latest is None or latest[0] != tuple(sizes):
+            latest = self.memo[with_sizes] = tuple(sizes), with_sizes(self, sizes)
+        return latest[1]
+
+    @cached_property
+    def fingerprint(self) -> tuple[Any, ...]:
+        """A hashable value that is equal for graphs which apply the same primitives in the same way."""
+        steps: list[Any] = [tuple(x.type for x in self.inputs)]
+
+        def step(node: Node, operands: list[Any]) -> list[Any]:
+            steps.append((node.primitive, *operands, *map(by_content, node.attrs.values())))
+            return [(len(steps), position) for position in range(len(node.outputs))]
+
+        outputs = Interpreter(step, lambda x: by_content(x.array)).run(self, range(len(self.inputs)))
+        return (*steps, *outputs)
+
+
+def by_content(value: Any) -> Any:
+    """An attribute or a constant's array, in a form that can be hashed and compared."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    return value.fingerprint if isinstance(value, Graph) else value
+
+
+def nested_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, and those in the bodies of the loops among them, at any depth. A shared body is visited once."""
+    pending, seen = list(nodes), set()
+    for node in pending:
+        yield node
+        if node.family is Family.CONTROL and (body := node.attrs["body"]) not in seen:
+            seen.add(body)
+            pending += body.nodes
 
 
 class Rewriter(Apply, Protocol):
@@ -163,4 +200,5 @@ def with_sizes(graph: Graph, sizes: Sequence[Any]) -> Graph:
 
 def is_symbolic(graph: Graph) -> bool:
     values = [*graph.inputs, *(x for node in graph.nodes for x in node.outputs)]
-    return any(isinstance(size, Size) for value in values for size in value.shape)
+    controls = tuple(node.attrs for node in graph.nodes if node.family is Family.CONTROL)
+    return any(isinstance(size, Size) for value in values for size in value.shape) or bool(symbols_in(controls))

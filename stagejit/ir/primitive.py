@@ -27,6 +27,7 @@ class Family(enum.Enum):
     SCATTER = enum.auto()
     LIBRARY = enum.auto()  # a routine on the trailing axes of its operands; the leading axes are a batch
     CALL = enum.auto()  # holds a graph or a Python function as an attribute
+    CONTROL = enum.auto()  # holds a graph, its `body`, which it may run many times or not at all
 
 
 class Apply(Protocol):
@@ -158,6 +159,9 @@ class Primitive:
     inlined: `(**attrs)` gives a graph with the same values and derivatives, which replaces the node before staging.
     batching: `(batch, operands, flags, attrs)` applies it to a whole batch, in place of its family's rule.
     pruned: `(used, attrs)` gives attributes under which it skips the work for results that aren't `used`.
+    saving: `(needed, attrs)` gives attributes under which it has further results for its derivative to read, and how
+        many. They come last. The derivative is right without them, but has to compute them again.
+    active_results: `(needed, attrs)` says which results a gradient can flow back from, if not all floating-point ones.
     """
 
     name: str
@@ -188,6 +192,8 @@ class Primitive:
     inlined: Callable[..., Any] | None = None
     batching: Callable[..., Any] | None = None
     pruned: Callable[[Sequence[bool], Attrs], Attrs] | None = None
+    saving: Callable[[tuple[bool, ...], Attrs], tuple[dict[str, Any], int]] | None = None
+    active_results: Callable[[tuple[bool, ...], Attrs], Sequence[bool]] | None = None
 
     def __post_init__(self) -> None:
         PRIMITIVES.setdefault(self.name, self)

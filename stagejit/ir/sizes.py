@@ -39,7 +39,7 @@ class Symbol(NamedTuple):
     high: float = math.inf
 
     def __repr__(self) -> str:
-        return f"n{self.number}"
+        return f"n{self.number}" if self.number >= 0 else "capacity"
 
 
 class _Quotient(NamedTuple):
@@ -209,6 +209,11 @@ def symbol(number: int, low: int = 2, high: float = math.inf) -> Any:
     return Size({(Symbol(number, low, high),): 1})
 
 
+# The room in the stacks of a loop whose count depends on data. It is no size of a call, so `substitute` and
+# `symbols_in` pass it over. `stages/loops/counted_call.py` gives it its value.
+CAPACITY = symbol(-1, _TYPICAL_SIZE, _TYPICAL_SIZE)
+
+
 def exact_quotient(dividend: Any, divisor: Any) -> Any:
     """The quotient of two sizes, or None unless it leaves no remainder for all values of the symbols."""
     if not isinstance(dividend, Size) and not isinstance(divisor, Size):
@@ -240,7 +245,7 @@ def substitute(value: Any, sizes: Sequence[Any]) -> Any:
     if isinstance(value, Size):
         return sum(factor * math.prod(substitute(x, sizes) for x in atoms) for atoms, factor in value.terms.items())
     if isinstance(value, Symbol):
-        return sizes[value.number]
+        return sizes[value.number] if value.number >= 0 else CAPACITY
     if isinstance(value, _Quotient):
         return substitute(value.dividend, sizes) // value.divisor
     if isinstance(value, tuple):
@@ -252,7 +257,7 @@ def substitute(value: Any, sizes: Sequence[Any]) -> Any:
 
 def symbols_in(value: Any) -> set[int]:
     if isinstance(value, Symbol):
-        return {value.number}
+        return {value.number} if value.number >= 0 else set()
     if isinstance(value, HoldsSizes):
         return set(value.symbols)
     items = value.terms if isinstance(value, Size) else value.values() if isinstance(value, dict) else value
@@ -273,7 +278,7 @@ def estimate(size: Any) -> int:
     if not isinstance(size, Size):
         return size
     if math.isinf(size.high) or math.isinf(size.low):
-        return max(1, substitute(size, [_TYPICAL_SIZE] * (max(symbols_in(size)) + 1)))
+        return max(1, estimate(substitute(size, [_TYPICAL_SIZE] * (max(symbols_in(size)) + 1))))
     return max(1, int(size.low + size.high) // 2)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 from stagejit.eager.tensor import Tensor
+from stagejit.func import scan
 from stagejit.nn.activations import checked_probability, dropout
 from stagejit.nn.arguments import as_tensor, check_input, parameter_dtype, refuse, uniform_parameter
 from stagejit.nn.linear import affine
@@ -59,7 +60,7 @@ class LSTMCell(_Gated):
 
 
 class LSTM(_Gated):
-    """`lstm(x, (h0, c0))` gives `output, (hn, cn)`. A trace unrolls the steps, so it serves one sequence length."""
+    """`lstm(x, (h0, c0))` gives `output, (hn, cn)`. It is a `scan`, so one trace serves any sequence length."""
 
     def __init__(
         self,
@@ -91,22 +92,29 @@ class LSTM(_Gated):
         x = as_tensor(x)
         check_input(self, x, (2, 3), -1, self.input_size)
         time = 1 if self.batch_first and x.ndim == 3 else 0
-        steps = list(np.moveaxis(x, time, 0))
-        if not steps:
+        steps = np.moveaxis(x, time, 0)
+        if steps.shape[0] == 0:
             raise ValueError("LSTM expects a sequence of at least one step")
         sweeps = self.num_layers * (2 if self.bidirectional else 1)
-        hidden, cell = self._initial(hx, (sweeps, *steps[0].shape[:-1], self.hidden_size), x)
+        hidden, cell = self._initial(hx, (sweeps, *steps.shape[1:-1], self.hidden_size), x)
         finals: list[State] = []
         for layer in range(self.num_layers):
             if layer and self.training and self.dropout:
-                steps = [dropout(step, self.dropout) for step in steps]
+                steps = dropout(steps, self.dropout)
             directions = []
-            for order, suffix in zip((1, -1), self._suffixes(layer)):
-                state, outputs = (hidden[len(finals)], cell[len(finals)]), []
-                for step in steps[::order]:
-                    state = self._step(step, state, suffix)
-                    outputs.append(state[0])
-                finals.append(state)
-                directions.append(outputs[::order])
-            steps = [np.concatenate(both, -1) for both in zip(*directions)] if self.bidirectional else directions[0]
-        return np.stack(steps, time), (np.stack([h for h, _ in finals]), np.stack([c for _, c in finals]))
+            for reverse, suffix in zip((False, True), self._suffixes(layer)):
+                final, outputs = self._sweep(steps, (hidden[len(finals)], cell[len(finals)]), suffix, reverse)
+                finals.append(final)
+                directions.append(outputs)
+            steps = np.concatenate(directions, -1) if self.bidirectional else directions[0]
+        return np.moveaxis(steps, 0, time).copy(), (np.stack([h for h, _ in finals]), np.stack([c for _, c in finals]))
+
+    def _sweep(self, steps: Any, state: State, suffix: str, reverse: bool) -> tuple[State, Any]:
+        """One layer in one direction: its last state, and its output at each step."""
+
+        def step(state: State, x: Any) -> tuple[State, Any]:
+            state = self._step(x, state, suffix)
+            return state, state[0]
+
+        dtype = np.result_type(*(x.dtype for x in (steps, *state, getattr(self, f"weight_hh{suffix}"))))
+        return scan(step, (state[0].astype(dtype), state[1].astype(dtype)), steps, reverse=reverse)

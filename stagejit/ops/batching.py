@@ -34,6 +34,12 @@ class Batch(NamedTuple):
         """A batched value whose examples have `rank` axes, so that broadcasting leaves the batch alone."""
         return reshaped(self.ap, x, (self.size, *with_rank(x.shape[1:], rank)))
 
+    def positions(self) -> Any:
+        """The number of each example."""
+        if isinstance(self.size, int):
+            return np.arange(self.size, dtype=INT64)
+        return self.ap(sub, self.ap(cumsum, filled(self.ap, 1, Type(INT64, (self.size,)))), 1)
+
 
 def axis_moved(ap: Apply, x: Any, source: int, destination: int) -> Any:
     """`x` with one axis moved. Where the elements keep their order this is a reshape, which never copies."""
@@ -100,10 +106,7 @@ def _contraction(batch: Batch, primitive: Primitive, operands: Sequence[Any], fl
 def _joint_index(batch: Batch, index: Any, rows: int) -> Any:
     """The same places in the examples' tables, once those are laid end to end."""
     ap, rows = batch.ap, operator.index(rows)
-    if isinstance(batch.size, int):
-        starts = np.arange(batch.size) * rows
-    else:
-        starts = ap(sub, ap(cumsum, filled(ap, rows, Type(INT64, (batch.size,)))), rows)
+    starts = batch.positions() * rows if isinstance(batch.size, int) else ap(mul, batch.positions(), rows)
     # Looking an index up in a range checks its bounds and wraps it if it is negative.
     return ap(add, ap(gather, np.arange(rows), index), batch.with_rank(starts, len(index.shape) - 1))
 

@@ -11,9 +11,10 @@ Elsewhere that would only cost time.
 """
 
 import enum
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, Rules
 from stagejit.ir.types import BOOL, Shape, Type, broadcast_shapes
@@ -53,6 +54,41 @@ class RulesWithMasks(Rules):
     """Rules that are also given `masks`, which has the mask of each result's cotangent, or None."""
 
 
+class CarriesMasks(ABC):
+    """The derivative of a node that holds a graph. Masks go through it as they would through that graph."""
+
+    @abstractmethod
+    def reads(self, needed: tuple[bool, ...], attrs: Attrs) -> tuple[bool, tuple[bool, ...]]: ...
+
+    @abstractmethod
+    def starts_masks(self, attrs: Attrs) -> bool:
+        """Whether its operands' cotangents may get masks even if its own have none."""
+
+    @abstractmethod
+    def masked_pull_back(
+        self,
+        ap: Apply,
+        masks: Sequence[Mask | None],
+        cotangents: Sequence[Any],
+        outputs: Sequence[Any],
+        operands: Sequence[Any],
+        needed: Sequence[bool],
+        attrs: Attrs,
+    ) -> tuple[Sequence[Any], Sequence[Mask | None]]:
+        """The gradient by each operand, and its mask."""
+
+    def pull_back(
+        self,
+        ap: Apply,
+        cotangents: Sequence[Any],
+        outputs: Sequence[Any],
+        operands: Sequence[Any],
+        needed: Sequence[bool],
+        attrs: Attrs,
+    ) -> Sequence[Any]:
+        return self.masked_pull_back(ap, [None] * len(cotangents), cotangents, outputs, operands, needed, attrs)[0]
+
+
 class Role(enum.Enum):
     """What an operation does with the mask of its result's cotangent."""
 
@@ -60,12 +96,15 @@ class Role(enum.Enum):
     PASSES = enum.auto()  # on to its operands
     SELECTS = enum.auto()  # passes it on, and narrows it if a rule further back will read it
     READS = enum.auto()
+    CARRIES = enum.auto()  # through the graph that it holds
 
 
 @cache
 def role_of(primitive: Primitive) -> Role:
     if isinstance(primitive.derivative, RulesWithMasks):
         return Role.READS
+    if isinstance(primitive.derivative, CarriesMasks):
+        return Role.CARRIES
     if primitive.family not in _MASKED_FAMILIES or primitive.has_several_results:
         return Role.DROPS
     return Role.SELECTS if primitive in _SELECTIONS else Role.PASSES
@@ -75,8 +114,10 @@ def passes_masks(primitive: Primitive) -> bool:
     return role_of(primitive) in (Role.PASSES, Role.SELECTS)
 
 
-def starts_masks(primitive: Primitive) -> bool:
+def starts_masks(primitive: Primitive, attrs: Attrs) -> bool:
     """Whether its operands' cotangents get masks even if its own has none."""
+    if role_of(primitive) is Role.CARRIES:
+        return cast(CarriesMasks, primitive.derivative).starts_masks(attrs)
     return primitive is where
 
 

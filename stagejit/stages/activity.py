@@ -1,6 +1,7 @@
 """Which values a gradient can flow through. Every other edge is null."""
 
 from collections.abc import Iterable
+from itertools import compress
 
 from stagejit.ir.graph import Graph, Node, Value
 
@@ -9,7 +10,12 @@ def downstream(graph: Graph, sources: Iterable[Value]) -> set[Value]:
     """The values that require grad when `sources` do."""
     active = set(sources)
     for node in graph.nodes:
-        if node.primitive.derivative is not None and not active.isdisjoint(node.operands):
+        if node.primitive.derivative is None or active.isdisjoint(node.operands):
+            continue
+        if active_results := node.primitive.active_results:
+            needed = tuple(x in active for x in node.operands)
+            active.update(compress(node.outputs, active_results(needed, node.attrs)))
+        else:
             active.update(output for output in node.outputs if output.dtype.kind == "f")
     return active
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
 from stagejit.ir.types import BOOL, Type
 from stagejit.ops.arithmetic import add
-from stagejit.ops.masking import Mask, masked_pull_back, operand_masks, passes_masks, starts_masks, union
+from stagejit.ops.masking import CarriesMasks, Mask, masked_pull_back, operand_masks, passes_masks, starts_masks, union
 from stagejit.stages.activity import backward_path, downstream, reads_of
 from stagejit.stages.masks import selections_in
 
@@ -24,10 +24,17 @@ class DerivativeBuilder:
 
     def recall(self, value: Value) -> Value:
         """A value of the forward graph, as the backward graph has it."""
-        if value not in self._recalled and not isinstance(value, Constant):
-            node = self._producers[value]
-            self._recalled.update(zip(node.outputs, self.builder.copy(node, list(map(self.recall, node.operands)))))
-        return self._recalled.get(value, value)
+        recalled, pending = self._recalled, [value]  # a stack, since a checkpoint recomputes chains of any length
+        while pending:
+            if pending[-1] in recalled or isinstance(pending[-1], Constant):
+                pending.pop()
+                continue
+            node = self._producers[pending[-1]]
+            if missing := [x for x in node.operands if x not in recalled and not isinstance(x, Constant)]:
+                pending += reversed(missing)
+            else:
+                recalled.update(zip(node.outputs, self.builder.copy(node, [recalled.get(x, x) for x in node.operands])))
+        return recalled.get(value, value)
 
     def needed(self, node: Node) -> tuple[bool, ...]:
         return tuple(x in self.active for x in node.operands)
@@ -45,14 +52,18 @@ class DerivativeBuilder:
         needed, mask = self.needed(node), masks.get(node.output)
         found: Sequence[Mask | None] = [None] * len(needed)
         is_selection = node.output in self.selections
-        if starts_masks(node.primitive) or is_selection or (mask and passes_masks(node.primitive)):
+        if passes_masks(node.primitive) and (mask or is_selection or starts_masks(node.primitive, node.attrs)):
             operands = self.arguments(node)[1]
             found = operand_masks(
                 self.builder, node.primitive, mask, node.output.shape, operands, needed, node.attrs, is_selection
             )
         for operand, own, flag in zip(node.operands, found, needed):
             if flag:
-                masks[operand] = union(self.builder, masks[operand], own) if operand in masks else own
+                self.add_mask(operand, own, masks)
+
+    def add_mask(self, value: Value, mask: Mask | None, masks: dict[Value, Mask | None]) -> None:
+        """Notes the mask of one more term of a cotangent."""
+        masks[value] = union(self.builder, masks[value], mask) if value in masks else mask
 
     def masks_from(self, results: Sequence[Value]) -> dict[Value, Mask | None]:
         """For each value, the elements that the `results` depend on."""
@@ -60,6 +71,12 @@ class DerivativeBuilder:
         for node in backward_path(self.graph, results, self.active)[0]:
             self.pass_masks(node, masks)
         return masks
+
+
+def keeping_masks(outputs: Sequence[Value], seeded: Sequence[int], masked: Collection[int]) -> tuple[int, ...]:
+    """Those of the `masked` positions whose masks hold. A value that is several outputs needs one on every term."""
+    unmasked = {outputs[position] for position in seeded if position not in masked}
+    return tuple(position for position in seeded if outputs[position] not in unmasked)
 
 
 class Derived(NamedTuple):
@@ -94,10 +111,12 @@ def derive(
         cotangents[value] = builder(add, cotangents[value], term) if value in cotangents else term
 
     terms = [builder.input(value.type) for value in seeded]
-    given_masks = {value: Mask(builder.input(Type(BOOL, value.shape))) for value in masked}
+    given_masks: dict[Value, Mask | None] = {}
+    for value in masked:
+        backward.add_mask(value, Mask(builder.input(Type(BOOL, value.shape))), given_masks)
     for value, term in zip(seeded, terms):
         accumulate(value, term)
-    has_masks = bool(masked or backward.selections) or any(starts_masks(node.primitive) for node in graph.nodes)
+    has_masks = bool(masked or backward.selections) or any(starts_masks(x.primitive, x.attrs) for x in graph.nodes)
     # PyTorch's tape and JAX's carry no masks, so a later stage's cotangent for a saved value may arrive without its
     # own. It is zero wherever the results don't depend on that value, which this graph can tell.
     implied = backward.masks_from(results) if has_masks and not set(seeded) <= {*results, *masked} else {}
@@ -108,8 +127,14 @@ def derive(
             continue
         outputs, operands = backward.arguments(node)
         own_masks, needed = [masks.get(output) for output in node.outputs], backward.needed(node)
-        gradients = masked_pull_back(builder, node.primitive, own_masks, given, outputs, operands, needed, node.attrs)
-        for operand, gradient in zip(node.operands, gradients):
+        arguments = own_masks, given, outputs, operands, needed, node.attrs
+        if isinstance(derivative := node.primitive.derivative, CarriesMasks):
+            for operand, gradient, mask in zip(node.operands, *derivative.masked_pull_back(builder, *arguments)):
+                if gradient is not None:
+                    accumulate(operand, gradient)
+                    backward.add_mask(operand, mask, masks)
+            continue
+        for operand, gradient in zip(node.operands, masked_pull_back(builder, node.primitive, *arguments)):
             if gradient is not None:
                 accumulate(operand, gradient)
         if has_masks:

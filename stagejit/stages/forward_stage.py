@@ -9,7 +9,7 @@ from itertools import compress
 from typing import NamedTuple
 
 from stagejit.errors import DerivativeOrderError, GradientError
-from stagejit.ir.graph import Node, Value
+from stagejit.ir.graph import Node, Value, nested_nodes
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import BOOL, Type
 from stagejit.ops.masking import Mask, Role, role_of
@@ -84,7 +84,8 @@ def forward_variant(stage: Stage, request: ForwardRequest) -> Variant | None:
         if node.family is Family.CALL and not node.primitive.runs_in_python:  # a traced custom backward
             _refuse_detached_cotangents(node, active)
     is_differentiated = request.order > 1 or request.recorded is not None
-    if is_differentiated and number != nderivs and any(role_of(node.primitive) is Role.READS for node in path):
+    roles = (role_of(node.primitive) for node in nested_nodes(path))
+    if is_differentiated and number != nderivs and Role.READS in roles:
         raise NoForwardRuleError("only a backward pass can tell which eigenvalues are used")
 
     derived = DerivativeBuilder(graph, [stage.slots[slot] for slot in stage.saved], active)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from stagejit.ir.graph import Graph, Value
-from stagejit.ops.masking import Role, leading_to_readers, passes_masks, role_of, starts_masks
+from stagejit.ops.masking import Role, leading_to_readers, role_of, starts_masks
 
 
 def _leading_to_readers(graph: Graph, read: Collection[Value]) -> set[Value]:
@@ -35,12 +35,12 @@ def mask_paths(graph: Graph, active: set[Value]) -> MaskPaths:
     for node in graph.nodes:
         if role_of(node.primitive) is Role.DROPS:
             dropping.update(node.outputs)
-        elif node.output in active and passes_masks(node.primitive):
+        elif role_of(node.primitive) is not Role.READS and not active.isdisjoint(node.outputs):
             bits = 0
             for operand in node.operands:
                 bits |= reached.get(operand, 0)
-            reached[node.output] = bits
-            starts = starts or (bits != 0 and starts_masks(node.primitive))
+            reached.update(dict.fromkeys(active.intersection(node.outputs), bits))
+            starts = starts or (bits != 0 and starts_masks(node.primitive, node.attrs))
     read = _leading_to_readers(graph, ()) & active
     return MaskPaths(
         tuple(_positions(reached.get(value, 0)) for value in graph.outputs),

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from stagejit.ir.evaluation import evaluate_quietly
-from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
+from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value, by_content
 from stagejit.ir.primitive import Attrs, Family, Primitive
 from stagejit.ir.sizes import UndecidedError, symbols_in
 from stagejit.ops.elementwise import before_broadcasting
@@ -43,6 +43,21 @@ def prune_unused_results(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
+def add_saved_results(graph: Graph, active: Collection[Value]) -> Graph:
+    """Gives each node the further results that its derivative would rather read than recompute."""
+
+    def saving(node: Node) -> Node:
+        if node.primitive.saving is None or True not in (needed := tuple(x in active for x in node.operands)):
+            return node
+        attrs, _ = node.primitive.saving(needed, node.attrs)
+        types = node.primitive.infer(*node.operands, **attrs)[len(node.outputs) :]
+        return node._replace(attrs=attrs, outputs=(*node.outputs, *(Value(type, graph.stage) for type in types)))
+
+    if not any(node.primitive.saving for node in graph.nodes):
+        return graph
+    return replace(graph, nodes=tuple(map(saving, graph.nodes)))
+
+
 def inline_calls(graph: Graph) -> Graph:
     """Replaces each node that stands for a graph by the nodes of that graph."""
     if not any(node.primitive.inlined for node in graph.nodes):
@@ -62,10 +77,6 @@ def renumber(graph: Graph) -> Graph:
     """A copy that shares no value with `graph`, so that a listing numbers it in order of definition."""
     builder = GraphBuilder(graph.stage)
     return builder.finish(builder.inline(graph, [builder.input(value.type) for value in graph.inputs]))
-
-
-def _by_content(value: Any) -> Any:
-    return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else value
 
 
 class Simplifier(GraphBuilder):
@@ -90,13 +101,13 @@ class Simplifier(GraphBuilder):
         return node if node is not None and node.primitive is primitive else None
 
     def emit(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
-        if primitive.family is Family.CALL:  # it may have side effects, or a backward of its own
+        if primitive.family in (Family.CALL, Family.CONTROL):  # it may have side effects, or a backward of its own
             return self.append(primitive, operands, attrs)
         operands = tuple([self._constant(x) if isinstance(x, Constant) else x for x in operands])
         key = (
             primitive,
             frozenset(operands) if primitive.commutative else operands,
-            tuple([(name, _by_content(value)) for name, value in sorted(attrs.items())]),
+            tuple([(name, by_content(value)) for name, value in sorted(attrs.items())]),
         )
         if self._merges and key in self._made:
             return self._made[key]
@@ -136,7 +147,7 @@ class Simplifier(GraphBuilder):
 
     def _constant(self, value: Constant) -> Value:
         if value not in self._canonical:
-            self._canonical[value] = self._constants.setdefault(_by_content(value.array), value)
+            self._canonical[value] = self._constants.setdefault(by_content(value.array), value)
         return self._canonical[value]
 
     def _folded(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Value | None:

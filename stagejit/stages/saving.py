@@ -47,8 +47,14 @@ def _recomputable(graph: Graph) -> dict[Value, Node]:
     return producers
 
 
-def choose_saved(graph: Graph, read: Collection[Value]) -> list[Value]:
-    """A minimum cut between what can't be recomputed and what is `read`, weighted by bytes moved."""
+def choose_saved(graph: Graph, read: Collection[Value], free: Collection[Value] | None = None) -> list[Value]:
+    """A minimum cut between what can't be recomputed and what is `read`, weighted by bytes moved.
+
+    For the body of a loop, `free` are the values that its derivative has anyway. Any other has to be stacked.
+    """
+    stored = {*graph.inputs, *graph.outputs} if free is None else ()
+    free = free or ()
+    read = [value for value in read if value not in free]
     producers = _recomputable(graph)
     if producers.keys().isdisjoint(read):
         return list(read)
@@ -56,12 +62,11 @@ def choose_saved(graph: Graph, read: Collection[Value]) -> list[Value]:
     positions = {value: position for position, value in enumerate(values)}
     for value in values:
         for operand in producers[value].operands if value in producers else ():
-            if operand not in positions and not isinstance(operand, Constant):
+            if operand not in positions and operand not in free and not isinstance(operand, Constant):
                 positions[operand] = len(values)
                 values.append(operand)
 
     # What is in memory anyway is only read again; anything else is written first.
-    stored = {*graph.inputs, *graph.outputs}
     costs = [(estimate(value.type.nbytes) + _BYTES_PER_ARRAY) * (1 if value in stored else 2) for value in values]
     scale = max(1, 4 * sum(costs) // _UNCUTTABLE)
     # Value i is the edge from vertex 2i to vertex 2i + 1. Flow runs from the reads back to the sources.

@@ -15,7 +15,7 @@ from stagejit.ir.graph import Graph, GraphBuilder, Value
 from stagejit.stages.activity import backward_path, downstream, independent_parts
 from stagejit.stages.derive import derive
 from stagejit.stages.masks import MaskPaths, mask_paths
-from stagejit.stages.passes import inline_calls, prune_unused_results, remove_dead_code, simplify
+from stagejit.stages.passes import add_saved_results, inline_calls, prune_unused_results, remove_dead_code, simplify
 from stagejit.stages.saving import choose_saved, values_read
 
 
@@ -82,11 +82,13 @@ class Stage:
         # Lowering simplifies too, which is enough for a stage that nothing will be derived from.
         graph = simplify(graph, pinned, sources) if options.optimize and pinned else remove_dead_code(graph)
         active = downstream(graph, sources) if pinned else set(sources)
+        self.is_last = self.number == options.nderivs
+        if pinned and not self.is_last and (saving := add_saved_results(graph, active)) is not graph:
+            graph, active = saving, downstream(saving, sources)
         inputs = set(graph.inputs)
         results = [value for value in dict.fromkeys(graph.outputs) if value not in inputs]
         path, _ = backward_path(graph, results, active)
 
-        self.is_last = self.number == options.nderivs
         saved = [] if self.is_last else choose_saved(graph, values_read(path, active))
         outputs = tuple(value for value in dict.fromkeys([*results, *saved]) if value not in inputs)
         self.graph = prune_unused_results(replace(graph, outputs=outputs))

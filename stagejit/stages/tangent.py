@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
-from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value
+from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value, nested_nodes
 from stagejit.ir.interpreter import Interpreter, apply_graph
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, Rules
 from stagejit.ir.types import Type
@@ -164,7 +164,11 @@ def _by_transposed_rule(
     zeros = tuple([position for position, x in enumerate(operands) if is_zero(x)])
     rule = _transposed_rule(primitive, types, needed, zeros, tuple(attrs.items()))
     # The backward rule is linear in the cotangents, so its derivative by them doesn't read them.
-    inputs = [*operands, *outputs, *[None] * len(outputs), *(tangents[position] for position in rule.uses)]
+    # Only a loop's may still take them, for work that lowering will remove.
+    unread = rule.graph.inputs[len(operands) + len(outputs) :][: len(outputs)]
+    used = {x for node in rule.graph.nodes for x in node.operands} if primitive.family is Family.CONTROL else ()
+    cotangents = [filled(ap, 0, x) if x in used else None for x in unread]
+    inputs = [*operands, *outputs, *cotangents, *(tangents[position] for position in rule.uses)]
     found = iter(apply_graph(ap, rule.graph, inputs))
     return [next(found) if flag else None for flag in rule.has_tangent]
 
@@ -187,6 +191,8 @@ def _transposed_rule(
         raise NoForwardRuleError(f"the backward of {attrs.get('callback', primitive)} runs in Python")
     if is_users and attrs["name"].endswith(OFF_THE_TAPE):
         raise NoForwardRuleError(attrs["name"])
+    if primitive.family is Family.CONTROL:
+        _check_custom_backwards(attrs["body"])
     operands, results = list(map(builder.input, types)), result_types(primitive, types, attrs)
     outputs, cotangents = list(map(builder.input, results)), list(map(builder.input, results))
     seeds = [x if x.dtype.kind == "f" else None for x in cotangents]
@@ -200,6 +206,15 @@ def _transposed_rule(
     forward, found, _ = derive(backward, backward.inputs, backward.outputs, targets, backward.outputs)
     graph = remove_dead_code(forward.finish([found[x] for x in cotangents if x in found]))
     return _TransposedRule(graph, tuple(present), tuple(x in found for x in cotangents))
+
+
+def _check_custom_backwards(body: Graph) -> None:
+    """Raises if the body of a loop applies a `Function` whose backward can't be transposed."""
+    for node in nested_nodes(body.nodes):
+        if node.family is Family.CALL and node.primitive.derivative is not None:
+            types, needed = tuple(x.type for x in node.operands), tuple(x.dtype.kind == "f" for x in node.operands)
+            zeros = tuple(position for position, x in enumerate(node.operands) if is_zero(x))
+            _transposed_rule(node.primitive, types, needed, zeros, tuple(node.attrs.items()))
 
 
 def _is_linear_in(graph: Graph, variables: Sequence[Value], zero_inputs: Sequence[Value]) -> bool:

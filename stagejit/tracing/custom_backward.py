@@ -18,7 +18,7 @@ from stagejit.stages.modes.nodes import CannotDeferError, gradient
 from stagejit.stages.passes import inline_calls
 
 if TYPE_CHECKING:
-    from stagejit.tracing.tracer import Tracer
+    from stagejit.tracing.recorder import Recorder
 
 # A backward may apply its own `Function`, whose backward would then be traced without end. So a call that is nested
 # more deeply than this is opaque.
@@ -32,7 +32,7 @@ def may_inline_functions() -> bool:
 
 
 def link_traced_backward(
-    tracer: Tracer, call: FunctionCall, node: FunctionNode | None, datas: dict[int, Any]
+    tracer: Recorder, call: FunctionCall, node: FunctionNode | None, datas: dict[int, Any]
 ) -> dict[int, Any]:
     """Adds a graph node that holds the traced backward, for later stages. A pass inside the trace uses `node`."""
     needed = tuple(edge is not None for edge in node.edges) if node else ()
@@ -52,12 +52,6 @@ def link_traced_backward(
     return linked
 
 
-def _effects(tracer: Tracer) -> tuple[Any, ...]:
-    """A summary that changes when an operand is written to, or when a generator is drawn from."""
-    written = [var for x in tracer.operands if (var := read(x.proxy)) is not x.initial]
-    return [id(var.data) for var in written], [repr(generator.get_state()) for generator in tracer.generators]
-
-
 def _depends(nodes: Sequence[Node], sources: Sequence[Value]) -> set[Value]:
     found = set(sources)
     for node in nodes:
@@ -67,7 +61,7 @@ def _depends(nodes: Sequence[Node], sources: Sequence[Value]) -> set[Value]:
 
 
 def _with_backward(
-    tracer: Tracer,
+    tracer: Recorder,
     name: str,
     results: Sequence[Any],
     inputs: Sequence[Any],
@@ -79,7 +73,7 @@ def _with_backward(
     """
     operands = [*(tracer.value(tracer(stop_gradient, x)) for x in results), *map(tracer.value, inputs)]
     stand_ins = [tracer.builder(copy, x) for x in operands[: len(results)] * 2]
-    start, effects = len(tracer.builder.nodes), _effects(tracer)
+    start, effects = len(tracer.builder.nodes), tracer.changes_so_far()
     depth, inlined = _NESTING.get(), tracer.inlines_functions
     try:
         _NESTING.set(depth + 1)
@@ -92,7 +86,7 @@ def _with_backward(
     nodes = tracer.builder.nodes[start:]
     if not _depends(nodes, stand_ins[: len(results)]).isdisjoint(tracer.observed):
         raise TracingError(f"{name}.backward reads a cotangent's value; use np.where, or remove @sj.traceable")
-    if _effects(tracer) != effects:
+    if tracer.changes_so_far() != effects:
         raise TracingError(f"{name}.backward updates a tensor or draws random numbers; remove @sj.traceable")
     # A file can't hold a `call` within a backward, and staging would inline it anyway.
     if any(node.primitive is gradient for node in nodes):

@@ -30,6 +30,7 @@ from stagejit.eager.tensor import Tensor, wrap
 from stagejit.ir.graph import Value
 from stagejit.ir.sizes import substitute
 from stagejit.ops.shaping import reshape
+from stagejit.tracing.draws import write_state
 
 if TYPE_CHECKING:
     from stagejit.tracing.records import Result
@@ -297,6 +298,19 @@ class Draws(Effect):
 
     def guard(self, code: ReplayCode) -> None:
         code.undo_on_miss(self.generator.get_state, self.generator.set_state)
+
+
+@dataclass(frozen=True)
+class AdvancesGenerator(Effect):
+    """The graph itself draws from `generator`, and one of its outputs is the state that this leaves it in."""
+
+    generator: Rewindable
+    output: int
+
+    description = "draws random numbers in a while_loop or a cond"
+
+    def commit(self, code: ReplayCode) -> None:
+        code.line(code.call(write_state, code.constant(self.generator), code.output_array(self.output)))
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from stagejit.ir.types import Shape
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.ops.shaping import reshape
 from stagejit.tracing.effects import (
+    AdvancesGenerator,
     CheckedValue,
     Computation,
     ContiguousOperand,
@@ -71,6 +72,7 @@ class Outputs:
             *self._contiguous_operands(updates),
             *checks,
             *map(Draws, tracer.generators),
+            *(AdvancesGenerator(generator, self.add(state)) for generator, state in tracer.states.items()),
             *map(RequireGrad, tracer.started),
             *updates,
             *views,

@@ -24,6 +24,10 @@ class NeedsEagerError(Exception):
     """No graph can stand for this call, so it has to run eagerly."""
 
 
+class CannotRollError(NeedsEagerError):
+    """No graph can stand for all runs of the body of a loop or a branch. The user is warned, since that costs most."""
+
+
 class Place(NamedTuple):
     """Something in a call's flattened arguments that may vary: one axis of an array or, without an axis, a number."""
 
@@ -64,7 +68,7 @@ class Traced:
     tree: Tree | None  # the nesting of the returned value
     leaves: tuple[Any, ...]  # of the returned value: each a `Result`, a `Computed`, or an object to return as it is
     effects: tuple[Effect, ...]
-    modes: tuple[str, ...] = ()  # for the user: how each inner gradient is taken, and why
+    modes: tuple[str, ...] = ()  # for the user: how each inner gradient is taken and why, and which loops are unrolled
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "effects", tuple(sorted(self.effects, key=attrgetter("rank"))))

@@ -5,34 +5,27 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
-from stagejit.devices import HOST, device_of, to_host
-from stagejit.eager.context import SCOPE
+from stagejit.devices import HOST, device_of
+from stagejit.eager.draws import Draw
 from stagejit.eager.dynamic import Formula, NeedsFixedError, current, formula_of
-from stagejit.eager.function_call import FunctionCall
-from stagejit.eager.function_node import FunctionNode
 from stagejit.eager.handle import read
-from stagejit.eager.interception import Interceptor, Rewindable
+from stagejit.eager.interception import Rewindable
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var
 from stagejit.eager.tensor import UNREAD, Tensor, as_supported_array, wrap
 from stagejit.errors import TracingError, user_line
-from stagejit.ir.evaluation import evaluate, evaluate_node
-from stagejit.ir.graph import Constant, GraphBuilder, Node, Origin, Value
-from stagejit.ir.interpreter import Interpreter
-from stagejit.ir.primitive import Family, Primitive, with_typed_numbers
+from stagejit.ir.graph import GraphBuilder, Node, Value
 from stagejit.ir.sizes import Size, substitute, symbol, symbols_in
 from stagejit.ir.types import Shape, Type
-from stagejit.ops.arithmetic import copy, stop_gradient
-from stagejit.ops.shaping import broadcast
-from stagejit.stages.modes.nodes import BackwardPass
-from stagejit.tracing.custom_backward import link_traced_backward, may_inline_functions
+from stagejit.stages.modes.nodes import BackwardPass, CannotDeferError
+from stagejit.tracing.custom_backward import may_inline_functions
+from stagejit.tracing.draws import STATE_TYPE, read_state
 from stagejit.tracing.effects import Assumption, InnerGradient
-from stagejit.tracing.gradients import GradientRecorder
-from stagejit.tracing.records import Input
+from stagejit.tracing.recorder import Recorder
+from stagejit.tracing.records import Input, NeedsEagerError
 
 Progress = Callable[[Sequence[Node]], None]  # called with the nodes so far, at intervals during a long trace
 _NODES_PER_REPORT = 1024
@@ -74,15 +67,19 @@ def _require_fixed(shape: Shape) -> None:
         raise NeedsFixedError(Formula(tuple, shape))
 
 
-class Tracer(Interceptor):
-    """Builds the graph for one call. Nothing is computed unless Python asks for a value."""
+class Tracer(Recorder):
+    """Builds the graph for one call."""
 
     in_compiled_function = True
 
-    def __init__(self, report: Progress | None = None, may_defer: bool = False) -> None:
+    def __init__(self, report: Progress | None = None, may_defer: bool = False, optimize: bool = True) -> None:
         super().__init__()
         self.tracer, self.inlines_functions = self, may_inline_functions()
-        self.builder, self._report = GraphBuilder(), report
+        self._report, self.optimize = report, optimize
+        self.notes: list[str] = []  # for the user, about the loops
+        self.may_share_calls = may_defer
+        self.calls: dict[object, Any] = {}  # the history of each compiled function's calls (see `shared_calls.py`)
+        self.feeding_results: dict[Edge, Value] = {}  # those of a shared call from which its others are computed
         self.device = HOST  # until an operand on another device is added
         self.operands: list[Operand] = []
         self.inputs: list[Input] = []
@@ -94,52 +91,15 @@ class Tracer(Interceptor):
         self.sizes: list[int] = []  # the value of each symbol in this call
         self.assumptions: list[Assumption] = []
         self.formulas: list[Formula] = []
-        self.observed: dict[Value, tuple[np.ndarray, str]] = {}  # what Python read from each value, and at which line
         self.generators: dict[Rewindable, Any] = {}  # those drawn from, with their states before the call
         self._captured: dict[Tensor, Tensor] = {}  # the proxy of each captured tensor
         self._boundaries: dict[Any, Edge] = {}
-        self._stops: dict[Value, Value] = {}  # the result of `stop_gradient` on each value
         self._inputs_by_key: dict[Any, list[Value]] = {}
-        self._inert: set[Value] = set()  # no gradient can reach an input from these
-        self._evaluator = Interpreter(partial(evaluate_node, sizes=self.sizes))  # gives the values of this call
-        self._evaluated = 0
-        self._gradient_recorder = GradientRecorder(self.builder, self._inert, may_defer)
+        self._start_graph(GraphBuilder(), self.sizes, may_defer)
 
-    # The graph
-
-    def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
-        is_concrete = not any(isinstance(x, Value) for x in operands)
-        if is_concrete and primitive.family is not Family.CALL and not symbols_in(attrs):
-            return evaluate(primitive, *operands, **attrs)
-        self.builder.origin = Origin(SCOPE.get(), user_line())
-        if primitive is stop_gradient:
-            return self._stopped(operands[0])
-        if not all(isinstance(x, Value) for x in operands):
-            operands = tuple(map(self.value, with_typed_numbers(operands)))
-        result = self.builder.emit(primitive, operands, attrs)
+    def _note_progress(self) -> None:
         if self._report and len(self.builder.nodes) % _NODES_PER_REPORT == 0:
             self._report(self.builder.nodes)
-        if primitive.derivative is None or all(x in self._inert for x in operands):
-            self._inert.update(self.builder.nodes[-1].outputs)
-        return result
-
-    def _stopped(self, value: Value) -> Value:
-        if value not in self._inert and value not in self._stops:
-            self._stops[value] = self.builder(stop_gradient, value)
-            self._inert.add(self._stops[value])
-        return self._stops.get(value, value)
-
-    def value(self, data: Value | np.ndarray) -> Value:
-        """The data as a value of the graph. An array is copied into a constant, or broadcast if it is uniform."""
-        if isinstance(data, Value):
-            return data
-        bits = data.view(f"u{data.itemsize}") if data.size > 1 and data.dtype.kind != "O" else None
-        if bits is not None and bits.min() == bits.max():
-            value = self.builder(broadcast, np.array(data.flat[0]), shape=data.shape)
-        else:
-            value = Constant(np.array(data, order="C"))
-        self._inert.add(value)
-        return value
 
     def device_of(self, var: Var) -> str:
         """All of a trace runs on one device."""
@@ -148,21 +108,7 @@ class Tracer(Interceptor):
     def moved(self, var: Var, device: str) -> NoReturn:
         raise TracingError(f"a compiled function runs on one device, here {self.device}; move the tensor outside of it")
 
-    # Calls of an `sj.Function`
-
-    def apply_function(self, call: FunctionCall) -> Any:
-        return call.run_inline_if_traceable(self)
-
-    def link_function(self, call: FunctionCall, node: FunctionNode | None, datas: dict[int, Any]) -> dict[int, Any]:
-        return link_traced_backward(self, call, node, datas)
-
     # Values that Python asks for
-
-    def concrete(self, data: Value | np.ndarray) -> np.ndarray:
-        for node in self.builder.nodes[self._evaluated :]:
-            self._evaluator.advance(node)
-            self._evaluated += 1
-        return to_host(*self._evaluator.read([data])) if isinstance(data, Value) else data
 
     def observe(self, data: Value) -> np.ndarray:
         _require_fixed(data.shape)
@@ -203,6 +149,8 @@ class Tracer(Interceptor):
         shape: Shape,
         generator: Rewindable | None = None,
     ) -> Value:
+        if generator in self.states:
+            raise NeedsEagerError("it seeds a generator from which a while_loop or a cond has drawn")
         if generator is not None and generator not in self.generators:
             self.generators[generator] = generator.get_state()
         plain = current(arguments)
@@ -214,8 +162,21 @@ class Tracer(Interceptor):
         self._inert.add(value)
         return value
 
+    def draw(self, draw: Draw) -> Tensor:
+        return self._draw_in_graph(draw) if draw.generator in self.states else draw.made()
+
+    def state_of(self, generator: Rewindable) -> Any:
+        if generator not in self.states:
+            self.states[generator] = self.host_input(read_state, (generator,), STATE_TYPE.shape, generator)
+        return self.states[generator]
+
+    def changes_so_far(self) -> Any:
+        written = [id(var.data) for x in self.operands if (var := read(x.proxy)) is not x.initial]
+        return written, [repr(generator.get_state()) for generator in self.generators], [*self.states.values()]
+
     def effects_so_far(self) -> list[Any]:
         draws = [x for x in self.inputs if x.formula is not None and x.formula.function is not np.array]
+        draws += self.states.values()
         return [*draws, *(data for x in self.operands if (data := read(x.proxy).data) is not x.initial.data)]
 
     # Operands
@@ -285,31 +246,18 @@ class Tracer(Interceptor):
             proxy._var = new_var((self.distinct(proxy._var.data), (Leaf(proxy), 0)))
         operand.initial = proxy._var
 
-    def distinct(self, data: Any) -> Any:
-        """The new value is never inert, so that the graph shows wherever the tape stops the leaf's gradient."""
-        if not isinstance(data, Value):
-            return data
-        self.builder.origin = Origin(SCOPE.get(), user_line())
-        return self.builder(copy, data)
-
-    def mark_gradients(self, gradients: Sequence[Var], backward: BackwardPass) -> list[Any]:
-        return self._gradient_recorder.marked([x.data for x in gradients], self._in_graph(backward))
-
     def may_defer(self, backward: BackwardPass, is_forced: bool) -> bool:
         return self._gradient_recorder.may_defer(self._in_graph(backward), is_forced)
 
     def deferred(self, backward: BackwardPass) -> Sequence[Any]:
         return self._gradient_recorder.deferred(self._in_graph(backward))
 
-    def _in_graph(self, backward: BackwardPass) -> BackwardPass:
-        self.builder.origin = Origin(SCOPE.get(), user_line())
-        outputs, cotangents = ([self.value(x.data) for x in each] for each in (backward.outputs, backward.cotangents))
-        return BackwardPass([x.data for x in backward.targets], outputs, cotangents, backward.axis)
-
     def note_requires_grad_read(self) -> None:
         self.runs_backward = True
 
     def note_backward(self, reached: Collection[TapeNode], targets: Collection[Edge] | None) -> None:
+        if not self.feeding_results.keys().isdisjoint(targets or ()):
+            raise CannotDeferError
         self.runs_backward = True
         edges = {index: edge for index, x in enumerate(self.operands) if x.edge and (edge := x.initial.edge)}
         gradient = InnerGradient(

@@ -84,7 +84,7 @@ def test_the_names_of_version_1():
     }
     expected = {name: usage for usage, names in primitives.items() for name in names.split()}
     assert {name: (x.operands, *x.attributes) for name, x in USAGES.items()} == expected
-    calls = {name for name, primitive in PRIMITIVES.items() if primitive.family is Family.CALL}
+    calls = {name for name, primitive in PRIMITIVES.items() if primitive.family in (Family.CALL, Family.CONTROL)}
     assert {*PRIMITIVES, *FILE_NAMES.values()} - calls == set(USAGES), (
         "a new primitive needs a name in saving/vocabulary.py"
     )

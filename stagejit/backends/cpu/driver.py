@@ -1,16 +1,18 @@
 """The native interpreter that runs a whole stage from a table of 64-bit words.
 
-    program   end, inputs, run_part, pool, run_in_pool, three functions of CPython, is cancelled, tasks...
-    task      end, end of the setup steps, rows, tile rows, least rows, parts, steps...
+    program   end, inputs, pool, run_in_pool, three functions of CPython, is cancelled, fuel, tasks...
+    task      end, runner, parts, end of the setup steps, rows, tile rows, least rows, steps...
     step      end, kernel, pointers, extents, pointer entries..., extent entries..., static arguments...
     pointer   array, offset, bytes for each row before the tile, bytes for each part before this one
     extent    fixed, for each row of the tile, for each row before it
 
+A task's *runner* is the function that runs one part of it. A loop is a task with another runner (`loop_driver.py`).
 Each `end` is in words from the start of its record. Arrays are items of a Python tuple, whose data
 pointers are read directly: asking NumPy for them would take longer than a small stage runs.
 """
 
 import ctypes
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -23,14 +25,21 @@ from stagejit.backends.cpu.background import interruptibly
 from stagejit.memory import HUGE_BYTES, take
 
 PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromLongLong")
-NOT_CONTIGUOUS = 2  # the status for an input that isn't contiguous; a kernel that fails returns 1
-PROGRAM_HEADER, TASK_HEADER, STEP_HEADER = 9, 6, 4
-CANCELLED = 8  # once another thread sets this word of the program, no further step starts
+ARENA, CONSTANTS, ARGUMENTS = range(3)  # the arrays that a task is given
+# The bits of a status. After a task that sets one, no further task starts.
+FAILED, NOT_CONTIGUOUS, OUT_OF_FUEL, NO_ROOM = 1, 2, 4, 8
+PROGRAM_HEADER, TASK_HEADER, STEP_HEADER = 9, 7, 4
+CANCELLED = 7  # once another thread sets this word of the program, no further step starts
+# The cycles that loops whose counts depend on data may take before the call gives up. The arena's first word points to
+# what is left of them.
+FUEL = 8
+ENDLESS = 1 << 62
+_LONG_SECONDS = 0.005  # after a call that took this long, the next one starts on a background thread
 MOST_DYNAMIC_ARGUMENTS = 256
 
 _TUPLE_ITEMS = tuple.__basicsize__
-_ARRAY_DATA = object.__basicsize__
-_ARRAY_FLAGS = _ARRAY_DATA + 48
+ARRAY_DATA = object.__basicsize__
+_ARRAY_FLAGS = ARRAY_DATA + 48
 _C_CONTIGUOUS = 1
 _TAKES_A_TUPLE = 1  # METH_VARARGS
 
@@ -41,7 +50,7 @@ def _check_object_layout() -> None:
     address = ctypes.c_size_t.from_address(id(holder) + _TUPLE_ITEMS).value
     if (
         address != id(array)
-        or ctypes.c_size_t.from_address(address + _ARRAY_DATA).value != array.ctypes.data
+        or ctypes.c_size_t.from_address(address + ARRAY_DATA).value != array.ctypes.data
         or ctypes.c_int.from_address(address + _ARRAY_FLAGS).value != array.flags.num
     ):
         raise RuntimeError('the "cpu" back end needs 64-bit CPython; use backend="numpy" here')
@@ -57,12 +66,37 @@ def _records(first: Reg, end: Reg) -> Iterator[Reg]:
         again.set(cursor.get() < end)
 
 
+def array_data(arrays: Reg, index: int | Reg) -> Reg:
+    """The address of an array's first element. Index -1 is the table."""
+    return arrays.word(index, PTR).offset(ARRAY_DATA).load(PTR)
+
+
+def is_wanted(program: Reg) -> Reg:
+    return program.fn.emit(I64, f"load atomic i64, {program.offset(CANCELLED, 8)} monotonic, align 8").eq(0)
+
+
+def run_task(task: Reg, arrays: Reg, program: Reg) -> Reg:
+    """Runs all the parts of a task, and gives the status."""
+    fn, runner, parts = task.fn, task.word(1, PTR), task.word(2)
+    status = Variable(fn.integer(0))
+    with fn.when(parts.eq(1)):
+        status.set(fn.call(runner, I64, task, arrays, fn.integer(0)))
+    with fn.when(parts > 1):
+        status.set(fn.call(program.word(3, PTR), I64, program.word(2, PTR), runner, task, arrays, parts))
+    return status.get()
+
+
+def run_tasks(first: Reg, end: Reg, arrays: Reg, program: Reg, status: Variable) -> None:
+    with first.fn.when(first < end), _records(first, end) as task, first.fn.when(status.get().eq(0)):
+        status.set(run_task(task, arrays, program))
+
+
 def _run_step(step: Reg, arrays: Reg, dynamic: Reg, start: Reg, count: Reg, part: Reg) -> Reg:
     fn = step.fn
     pointers, extents = step.word(2), step.word(3)
     with fn.loop(0, pointers) as index:
         entry = step.offset(STEP_HEADER + 4 * index, 8)
-        data = arrays.word(entry.word(0), PTR).offset(_ARRAY_DATA).load(I64)
+        data = array_data(arrays, entry.word(0)).to(I64)
         dynamic.offset(index, 8).store(data + entry.word(1) + entry.word(2) * start + entry.word(3) * part)
     entries = step.offset(STEP_HEADER + 4 * pointers, 8)
     with fn.loop(0, extents) as index:
@@ -75,25 +109,24 @@ def part_function() -> Function:
     """Generates the function that runs one part of a task. Which rows that is depends only on the part's number."""
     fn = Function(PTR, PTR, I64)
     task, arrays, part = fn.parameters
-    rows, tile, least, parts = (task.word(index) for index in range(2, 6))
-    cancelled = arrays.word(-1, PTR).offset(_ARRAY_DATA).load(PTR).offset(CANCELLED, 8)
-
-    def is_wanted() -> Reg:
-        return fn.emit(I64, f"load atomic i64, {cancelled} monotonic, align 8").eq(0)
-
+    parts, setup_end, rows, tile, least = (task.word(index) for index in range(2, TASK_HEADER))
+    program = array_data(arrays, -1)
     dynamic = fn.allocate(f"[{MOST_DYNAMIC_ARGUMENTS} x i64]")
-    units = rows / least
-    stop = (part + 1).eq(parts).select(rows, units * (part + 1) / parts * least)
+    row, last_row = Variable(fn.integer(0)), Variable(rows)
+    with fn.when(parts > 1):  # in the body of a small loop, even a division shows
+        units = rows / least
+        row.set(units * part / parts * least)
+        last_row.set((part + 1).eq(parts).select(rows, units * (part + 1) / parts * least))
+    stop = last_row.get()
     status, first_step = Variable(fn.integer(0)), Variable(task.offset(TASK_HEADER, 8))
-    row = Variable(units * part / parts * least)
     with fn.repeat() as again:
         start = row.get()
         count = (stop - start < tile + least).select(stop - start, tile)
-        with _records(first_step.get(), task.offset(task.word(0), 8)) as step, fn.when(is_wanted()):
+        with _records(first_step.get(), task.offset(task.word(0), 8)) as step, fn.when(is_wanted(program)):
             status.set(status.get() | _run_step(step, arrays, dynamic, start, count, part))
-        first_step.set(task.offset(task.word(1), 8))
+        first_step.set(task.offset(setup_end, 8))
         row.set(start + count)
-        again.set((row.get() < stop) & is_wanted())
+        again.set((row.get() < stop) & is_wanted(program))
     return fn.finish(status.get())
 
 
@@ -101,24 +134,17 @@ def program_function() -> Function:
     """Generates the entry point, a CPython built-in that takes the table, arena, constants, inputs and outputs."""
     fn = Function(PTR, PTR)
     _, holder = fn.parameters
-    program = holder.offset(_TUPLE_ITEMS).load(PTR).offset(_ARRAY_DATA).load(PTR)
-    arrays, run_part = holder.offset(_TUPLE_ITEMS + 8), program.word(2, PTR)
+    arrays = holder.offset(_TUPLE_ITEMS + 8)
+    program, fuel = array_data(arrays, -1), fn.allocate("i64")
+    fuel.store(program.word(FUEL))
+    array_data(arrays, ARENA).store(fuel)
     flags = Variable(fn.const(I32, _C_CONTIGUOUS))
     with fn.loop(0, program.word(1) + 2) as index:
         flags.set(flags.get() & arrays.word(index, PTR).offset(_ARRAY_FLAGS).load(I32))
     status = Variable(flags.get().eq(0).select(fn.integer(NOT_CONTIGUOUS), 0))
-    release_gil, take_gil, to_python = (program.word(index, PTR) for index in range(5, CANCELLED))
+    release_gil, take_gil, to_python = (program.word(index, PTR) for index in range(4, CANCELLED))
     thread_state = fn.call(release_gil, PTR)
-    with (
-        fn.when(status.get().eq(0) & (program.word(0) > PROGRAM_HEADER)),
-        _records(program.offset(PROGRAM_HEADER, 8), program.offset(program.word(0), 8)) as task,
-    ):
-        parts = task.word(5)
-        with fn.when(parts.eq(1)):
-            status.set(status.get() | fn.call(run_part, I64, task, arrays, fn.integer(0)))
-        with fn.when(parts > 1):
-            pool, run_in_pool = program.word(3, PTR), program.word(4, PTR)
-            status.set(status.get() | fn.call(run_in_pool, I64, pool, run_part, task, arrays, parts))
+    run_tasks(program.offset(PROGRAM_HEADER, 8), program.offset(program.word(0), 8), arrays, program, status)
     fn.call(take_gil, None, thread_state)
     return fn.finish(fn.call(to_python, I64, status.get()))
 
@@ -153,6 +179,23 @@ def cancellable(run: Callable[..., int], arena_bytes: int) -> Callable[..., int]
     def run_in_background(table: np.ndarray, arena: np.ndarray, *arrays: np.ndarray) -> int:
         # A step may go on running after Ctrl-C, so this call gets a cancellation flag and an arena of its own.
         table, arena = table.copy(), arena if arena_bytes > HUGE_BYTES else take(HUGE_BYTES)
+        table[FUEL] = ENDLESS
         return interruptibly(lambda: run(table, arena, *arrays), cancel=lambda: table.put(CANCELLED, 1))
 
     return run_in_background
+
+
+def cancellable_if_long(run: Callable[..., int], arena_bytes: int) -> Callable[..., int]:
+    """For a program whose time depends on its data. A call that runs out of fuel starts again, as a cancellable one."""
+    in_background, was_long = cancellable(run, arena_bytes), False
+
+    def run_either_way(*arrays: np.ndarray) -> int:
+        nonlocal was_long
+        if not was_long and not (status := run(*arrays)) & OUT_OF_FUEL:
+            return status
+        start = time.perf_counter()
+        status = in_background(*arrays)
+        was_long = time.perf_counter() - start > _LONG_SECONDS
+        return status
+
+    return run_either_way

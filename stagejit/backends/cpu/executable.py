@@ -10,6 +10,7 @@ import numpy as np
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu import driver
+from stagejit.backends.cpu.loop_driver import NoRoomError
 from stagejit.backends.cpu.program import Program
 from stagejit.backends.cpu.routines import is_serial
 from stagejit.backends.cpu.threads import POOL
@@ -17,7 +18,7 @@ from stagejit.backends.cpu.timing import Stopwatches
 from stagejit.backends.interface import KernelCost
 from stagejit.fuse.buffers import padded
 from stagejit.fuse.launches import launches
-from stagejit.fuse.loop_ir import Routine
+from stagejit.fuse.loop_ir import Routine, nested_launches
 from stagejit.fuse.lowering import lower
 from stagejit.ir.evaluation import evaluate_graph
 from stagejit.ir.graph import Graph, GraphBuilder
@@ -100,10 +101,12 @@ class CpuExecutable:
             if status == driver.NOT_CONTIGUOUS:
                 dense = [x if x.flags.c_contiguous else _contiguous(x) for x in arrays]
                 status = program.interpreter(table, arena, program.constants, *dense, *outputs)
+            if status & driver.NO_ROOM:
+                raise NoRoomError.of(status)
             if status:
                 # This raises NumPy's own error, which names the value at fault.
                 evaluate_graph(self.graph, arrays, sizes)
-                if any(isinstance(launch, Routine) and is_serial(launch) for launch in self.launches):
+                if any(isinstance(launch, Routine) and is_serial(launch) for launch in nested_launches(self.launches)):
                     raise np.linalg.LinAlgError("Matrix is singular or not positive definite, to within rounding")
                 raise IndexError("an index is out of bounds")
         return outputs

@@ -18,7 +18,7 @@ from stagejit.backends.cpu.target import Target, host
 _MATH = ("sin", "cos", "tan", "pow", "exp", "log", "fmod", "floor", "ceil", "trunc", "rint")
 _C_LIBRARY = (*_MATH, *(f"{name}f" for name in _MATH))
 WINDOWS_SYMBOLS = {
-    "ucrtbase": _C_LIBRARY,
+    "ucrtbase": (*_C_LIBRARY, "memcpy"),
     "kernel32": ("SwitchToThread", "QueryPerformanceCounter", "QueryPerformanceFrequency"),
     "ntdll": ("__chkstk",),  # a function with a large frame calls it
 }

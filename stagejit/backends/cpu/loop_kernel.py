@@ -91,7 +91,8 @@ class _Renderer:
         }
         self.hoisted: dict[int, list[Reg]] = {}  # the row offsets that are constant in the innermost loop, by operand
         self.failed = Variable(self.fn.const(BOOL, 0))
-        self.reductions = [x for x in spec.stores if x.combine and spec.operands[x.operand].rows_from is None]
+        combined = [x for x in spec.stores if x.combine and not x.is_pointwise]
+        self.reductions = [x for x in combined if spec.operands[x.operand].rows_from is None]
 
     def render(self) -> Function:
         start = _Place((self.fn.integer(0),) * len(self.strides))

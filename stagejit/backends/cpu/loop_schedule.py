@@ -48,7 +48,8 @@ def _lanes(most: int, axis: _Axis, tile: TileSizes) -> int:
 def _cost_of_vectorising(loop: Loop, axis: _Axis, most: int, tile: TileSizes) -> float:
     """Estimates the instructions for each element, if the loop is vectorised along `axis`."""
     lanes, extent = _lanes(most, axis, tile), axis.extent.usual(tile)
-    reductions = {store.operand for store in loop.stores if store.combine and not loop.operands[store.operand].indirect}
+    combined = [store.operand for store in loop.stores if store.combine and not store.is_pointwise]
+    reductions = {position for position in combined if not loop.operands[position].indirect}
     per_vector = loop.cost + 2
     for position, (operand, stride) in enumerate(zip(loop.operands, axis.strides)):
         if operand.indirect and axis.strides[operand.indirect.source] != 0:

@@ -1,28 +1,29 @@
-"""Plans a stage for this processor, and writes the table that the driver runs."""
+"""Compiles the kernels of a stage's plan, and writes the table that the driver runs."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from stagejit.backends.cpu import driver, jit, threads
 from stagejit.backends.cpu.calls import Call, Extent, Spec
+from stagejit.backends.cpu.loop_driver import loop_record
 from stagejit.backends.cpu.loop_schedule import schedule_loop
+from stagejit.backends.cpu.plan import Plan, PlannedRepeat, plan_stage
 from stagejit.backends.cpu.product_schedule import Pack, schedule_pack, schedule_product
-from stagejit.backends.cpu.regions import cycles, find_regions
 from stagejit.backends.cpu.routines import schedule_routine
 from stagejit.backends.cpu.target import Target, host
-from stagejit.backends.cpu.tiling import Task, make_tasks
+from stagejit.backends.cpu.tiling import Task
 from stagejit.fuse.buffers import padded, plan_arena
 from stagejit.fuse.loop_ir import Access, Buffer, Launch, Loop, Product, Routine
 from stagejit.fuse.regions import Member
-from stagejit.ir.sizes import Size, UndecidedError, evaluator, least, most
+from stagejit.ir.sizes import Size, evaluator
 from stagejit.memory import aligned_bytes
-
-_ARENA, _CONSTANTS, _ARGUMENTS = range(3)  # the arrays that the driver is given
+from stagejit.stages.loops.form import LENGTH
 
 # A hook for the profiler. Given a step's kernel, it returns the kernel to call instead, and words to put before the
 # static arguments.
@@ -67,50 +68,34 @@ def schedule(task: Task, member: Member, target: Target) -> Call:
     return schedule_pack(launch, extents)
 
 
-def _live_sets(tasks: list[Task]) -> Iterator[list[Buffer]]:
-    """Yields each set of buffers that must be live at once: those of a serial launch, or of a whole tiled task."""
-    for task in tasks:
-        steps = [
-            [x.buffer for x in launch.operands if x.buffer not in task.local]
-            for launch, _ in [*task.setup, *task.members]
-        ]
-        yield from steps if task.rows == 1 else [[*task.per_part, *(buffer for step in steps for buffer in step)]]
-
-
-def _estimated_cycles(tasks: list[Task], buffers: Iterable[Buffer], arena_bytes: int) -> float:
-    """Estimates one thread's cycles. It adds a cycle for each byte, since the first touch of memory faults pages in."""
-    work = sum(cycles(launch, host()) / task.parts for task in tasks for launch, _ in task.members)
-    return work + arena_bytes + sum(most(buffer.nbytes) for buffer in buffers if not buffer.is_scratch)
-
-
 class Program:
     def __init__(self, launches: list[Launch], inputs: int, thread_count: int, link: Linker | None = None) -> None:
-        if any(least(size) < 1 for launch in launches for size in launch.shape):
-            raise UndecidedError("a kernel's loops always run at least once")
         self.thread_count = thread_count
-        self.tasks = make_tasks(find_regions(launches, host()), thread_count, host())
+        plan, *bodies = plans = plan_stage(launches, thread_count)
+        self.tasks, self.arena_bytes = [task for each in plans for task in each.tasks], plan.arena_bytes
         self.workers = max([task.parts for task in self.tasks], default=1) - 1
-        moments = list(_live_sets(self.tasks))
-        buffers = dict.fromkeys(buffer for moment in moments for buffer in moment)
-        self._offsets, self.arena_bytes = plan_arena(
-            moments, {x: padded(most(x.nbytes)) for x in buffers if x.is_scratch}
-        )
-        self.constants = self._gather_constants([x for x in buffers if x.constant is not None])
+        self._constant_offsets: dict[Buffer, int] = {}
+        self.constants = self._gather_constants([x for each in plans for x in each.buffers if x.constant is not None])
         self._link: Linker = link or (lambda task, member, kernel: (kernel, ()))
-        steps = [(task, member) for task in self.tasks for member in [*task.setup, *task.members]]
+        steps = [(task, member) for task in self.tasks if not task.loop for member in [*task.setup, *task.members]]
         calls = [schedule(task, member, host()) for task, member in steps]
         kernels = load_kernels([call.spec for call in calls])
-        self._calls = {member: (call, kernel.address) for (_, member), call, kernel in zip(steps, calls, kernels)}
+        self._calls = {step: (call, kernel.address) for step, call, kernel in zip(steps, calls, kernels)}
 
         self.interpreter = driver.interpreter((kernels, link))
         limit = _LONG_CYCLES * (_TIMES_LONGER_IN_A_TEAM if self.workers and threads.POOL.is_in_team else 1)
-        if _estimated_cycles(self.tasks, buffers, self.arena_bytes) > limit:
+        if plan.estimated_cycles() > limit:
             self.interpreter = driver.cancellable(self.interpreter, self.arena_bytes)
+        elif any(task.loop and task.loop.scan.bound != LENGTH for task in self.tasks):
+            self.interpreter = driver.cancellable_if_long(self.interpreter, self.arena_bytes)
         pool = [threads.POOL.table.ctypes.data, threads.entry_points()[0]] if self.workers else [0, 0]
-        words = _record(
-            [inputs, driver.part_address(), *pool, *map(jit.python_api, driver.PYTHON_FUNCTIONS), 0],
-            [self._task(task) for task in self.tasks],
-        )
+        header = [inputs, *pool, *map(jit.python_api, driver.PYTHON_FUNCTIONS), 0, limit]
+        words: list[Any] = _record(header, [self._task(plan, task) for task in plan.tasks])
+        starts: dict[Plan, int] = {}  # a loop's record names its body's plan, whose tasks come after the program's
+        for body in bodies:
+            starts[body] = len(words)
+            words += _record([], [self._task(body, task) for task in body.tasks])
+        words = [starts[word] if type(word) is Plan else word for word in words] if bodies else words
         self.table = np.array([0 if isinstance(word, Size) else word for word in words], np.int64)
         self._blanks = np.array([at for at, word in enumerate(words) if isinstance(word, Size)], np.intp)
         distinct = {size: index for index, size in enumerate(dict.fromkeys(words[at] for at in self._blanks))}
@@ -123,38 +108,46 @@ class Program:
         return table
 
     def _gather_constants(self, buffers: list[Buffer]) -> np.ndarray:
-        offsets, size = plan_arena([buffers], {x: padded(x.nbytes) for x in buffers})
+        self._constant_offsets, size = plan_arena([buffers], {x: padded(x.nbytes) for x in buffers})
         constants = aligned_bytes(size)
-        for buffer, offset in offsets.items():
+        for buffer, offset in self._constant_offsets.items():
             constants[offset : offset + buffer.nbytes] = np.ravel(buffer.constant).view(np.uint8)  # type: ignore[arg-type]
-        self._offsets |= offsets
         return constants
 
-    def _task(self, task: Task) -> list[int]:
-        setup, steps = ([self._step(task, member) for member in members] for members in (task.setup, task.members))
-        setup_end = driver.TASK_HEADER + sum(map(len, setup))
-        return _record([setup_end, task.rows, task.tile.usual, task.tile.least, task.parts], [*setup, *steps])
+    def _place(self, plan: Plan, buffer: Buffer, offset: int) -> list[int]:
+        """The array that holds a buffer, and the offset in it of the byte at `offset` in the buffer."""
+        if buffer.argument is not None:
+            return [driver.ARGUMENTS + buffer.argument, offset]
+        if buffer.is_scratch:
+            return [driver.ARENA, plan.offsets[buffer] + offset]
+        return [driver.CONSTANTS, self._constant_offsets[buffer] + offset]
 
-    def _step(self, task: Task, member: Member) -> list[int]:
-        call, kernel = self._calls[member]
+    def _task(self, plan: Plan, task: Task) -> list[Any]:
+        if isinstance(loop := task.loop, PlannedRepeat):
+            places = [self._place(plan, x.buffer, x.offset * x.buffer.dtype.itemsize) for x in loop.operands]
+            return _record(*loop_record(loop, places))
+        setup, steps = ([self._step(plan, task, member) for member in each] for each in (task.setup, task.members))
+        setup_end = driver.TASK_HEADER + sum(map(len, setup))
+        header = [driver.part_address(), task.parts, setup_end, task.rows, task.tile.usual, task.tile.least]
+        return _record(header, [*setup, *steps])
+
+    def _step(self, plan: Plan, task: Task, member: Member) -> list[int]:
+        call, kernel = self._calls[task, member]
         kernel, prefix = self._link(task, member, kernel)
-        pointers = [self._pointer(task, member, access) for access in member.launch.operands]
+        pointers = [self._pointer(plan, task, member, access) for access in member.launch.operands]
         if len(pointers) + len(call.extents) > driver.MOST_DYNAMIC_ARGUMENTS:
             raise RuntimeError("a kernel has more operands than the driver has room for")
         return _record([kernel, len(pointers), len(call.extents)], [*pointers, *call.extents, prefix, call.static])
 
-    def _pointer(self, task: Task, member: Member, access: Access) -> list[int]:
+    def _pointer(self, plan: Plan, task: Task, member: Member, access: Access) -> list[int]:
         buffer, itemsize = access.buffer, access.buffer.dtype.itemsize
         offset, per_row = access.offset * itemsize, 0
         if buffer in task.local and task.tile_space:
             buffer, offset = task.tile_space, offset + task.local[buffer]
         elif member.axis is not None and buffer not in task.repeated:
             per_row = access.strides[member.axis] * itemsize * (member.launch.shape[member.axis] // task.rows)
-        array = (
-            _ARGUMENTS + buffer.argument if buffer.argument is not None else _ARENA if buffer.is_scratch else _CONSTANTS
-        )
         per_part = buffer.nbytes // task.parts if buffer in task.per_part else 0
-        return [array, offset + self._offsets.get(buffer, 0), per_row, per_part]
+        return [*self._place(plan, buffer, offset), per_row, per_part]
 
 
 def _record(header: Sequence[int], parts: Sequence[Sequence[int]]) -> list[int]:

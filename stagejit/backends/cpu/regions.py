@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -24,12 +24,15 @@ from stagejit.fuse.loop_ir import (
     Launch,
     Loop,
     Product,
+    Repeat,
     Routine,
 )
 from stagejit.fuse.regions import Region, RegionFinder, Write, axes_by_preference, write_kind
 from stagejit.ir.sizes import estimate, least
+from stagejit.stages.loops.form import LENGTH
 
 CYCLES_PER_THREAD = 12_000  # less work than this is not worth handing to a thread
+_CYCLES_PER_STEP = 50
 _CHEAP_ACCUMULATOR_BYTES = 128 << 10
 _TERMS_WORTH_ACCUMULATORS = 256  # for fewer, clearing and adding up the copies takes longer than the product
 _TINY_BYTES = 8 << 10
@@ -40,6 +43,9 @@ _FIRST_ROW_PHASE = 3
 
 def cycles(launch: Launch, target: Target) -> float:
     """Roughly estimates a launch's cycles, well enough to decide whether it is worth another thread."""
+    if isinstance(launch, Repeat):
+        each = iteration_cycles(launch.body.launches, target)
+        return each * estimate(launch.scan.length) if launch.scan.bound == LENGTH else each
     if isinstance(launch, Routine):
         return estimate(launch.points) * routines.operations(launch)
     lanes = target.lanes(max(4, launch.operands[0].buffer.dtype.itemsize))
@@ -47,6 +53,11 @@ def cycles(launch: Launch, target: Target) -> float:
         launch.cost / 2 + len(launch.operands) if isinstance(launch, Loop) else 4 if isinstance(launch, Pack) else 0.6
     )
     return estimate(launch.points) * per_vector / lanes
+
+
+def iteration_cycles(launches: Iterable[Launch], target: Target) -> float:
+    """Those of one run of a loop's body, where even the smallest launch counts."""
+    return _CYCLES_PER_STEP + sum(cycles(launch, target) + _CYCLES_PER_STEP for launch in launches)
 
 
 def _tileable_axes(launch: Launch) -> list[int]:
@@ -77,10 +88,38 @@ def _affords_accumulators(launch: Launch, axis: int) -> bool:
     )
 
 
+class Surroundings:
+    """What the launches of a loop's body know about the loop. Those of a whole stage get the defaults.
+
+    fixed: the arguments that are the same in every iteration.
+    runs: about how often the launches run.
+    weight: by how much to multiply their work, when deciding whether it is worth several threads.
+    """
+
+    def __init__(self, fixed: Collection[Buffer] = (), runs: int = 1, weight: int = 1, arguments: int = 0) -> None:
+        self.fixed, self.runs, self.weight, self._arguments = set(fixed), runs, weight, arguments
+        self.added: list[Buffer] = []  # the body's further arguments, in order
+        self.before: list[Launch] = []  # these run once before the loop, on the body's arguments
+        self.after: list[Launch] = []
+
+    def add_argument(self, buffer: Buffer) -> None:
+        buffer.argument = self._arguments + len(self.added)
+        self.added.append(buffer)
+
+    def hoists(self, copy: Launch) -> bool:
+        """Moves a launch that copies its second operand to its first out of the loop, if that changes nothing."""
+        target, source = (access.buffer for access in copy.operands)
+        if is_hoisted := source in self.fixed or (bool(self.fixed) and source.constant is not None):
+            self.add_argument(target)
+            self.fixed.add(target)
+            self.before.append(copy)
+        return is_hoisted
+
+
 class _Finder(RegionFinder):
-    def __init__(self, launches: list[Launch], target: Target) -> None:
+    def __init__(self, launches: list[Launch], target: Target, surroundings: Surroundings) -> None:
         super().__init__()
-        self._target = target
+        self._target, self._surroundings = target, surroundings
         self._copies: dict[Any, Access] = {}
         self._cycles: Counter[int] = Counter()  # for each row count, the cycles of all the launches over it
         self._rows_by_right_operand: Counter[Access] = Counter()  # for each right operand, the rows that it multiplies
@@ -89,8 +128,9 @@ class _Finder(RegionFinder):
             for axis in _tileable_axes(launch)[:1]:
                 self._cycles[launch.shape[axis]] += int(cycles(launch, target))
             if isinstance(launch, Product):
-                self._terms[launch.operands[OUT].buffer] += estimate(launch.shape[INNER])
-                self._rows_by_right_operand[launch.operands[RIGHT]] += estimate(launch.shape[ROWS])
+                self._terms[launch.operands[OUT].buffer] += surroundings.weight * estimate(launch.shape[INNER])
+                runs = surroundings.runs if launch.operands[RIGHT].buffer in surroundings.fixed else 1
+                self._rows_by_right_operand[launch.operands[RIGHT]] += runs * estimate(launch.shape[ROWS])
         for launch in launches:
             if isinstance(launch, Routine):
                 launch = routines.with_workspace(launch)
@@ -99,7 +139,8 @@ class _Finder(RegionFinder):
     def _copied(self, key: Any, make: Callable[[], tuple[Launch, Access]]) -> Access:
         if key not in self._copies:
             launch, self._copies[key] = make()
-            self.place(launch)
+            if not self._surroundings.hoists(launch):
+                self.place(launch)
         return self._copies[key]
 
     def _prepared(self, product: Product) -> Launch:
@@ -131,7 +172,8 @@ class _Finder(RegionFinder):
         return axes
 
     def is_worth_a_region(self, launch: Launch, rows: int) -> bool:
-        return max(self._cycles[rows], cycles(launch, self._target)) >= 2 * CYCLES_PER_THREAD
+        work = max(self._cycles[rows], cycles(launch, self._target))
+        return work * self._surroundings.weight >= 2 * CYCLES_PER_THREAD
 
     def may_join(self, launch: Launch, axis: int, region: Region) -> bool:
         return not isinstance(launch, Pack) and super().may_join(launch, axis, region)
@@ -140,6 +182,6 @@ class _Finder(RegionFinder):
         return 1 if isinstance(launch, Pack) else _FIRST_ROW_PHASE
 
 
-def find_regions(launches: list[Launch], target: Target) -> list[Region]:
+def find_regions(launches: list[Launch], target: Target, surroundings: Surroundings | None = None) -> list[Region]:
     """Groups the launches into regions, and gives those in an order in which they can run."""
-    return _Finder(launches, target).regions()
+    return _Finder(launches, target, surroundings or Surroundings()).regions()

@@ -11,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from stagejit.backends.cpu.executable import CpuExecutable
+from stagejit.backends.cpu.growing import GrowingExecutable
 from stagejit.backends.interface import Executable, KernelCost
-from stagejit.ir.graph import Graph, is_symbolic, with_sizes
+from stagejit.fuse.lowering import lower
+from stagejit.ir.graph import Graph, is_symbolic, nested_nodes, with_sizes
 from stagejit.ir.sizes import UndecidedError, symbol
+from stagejit.stages.loops.counted_call import counted_call
 
 _PLANS_KEPT = 64
 
@@ -44,4 +47,6 @@ class SizedExecutable:
 
 
 def cpu_backend(graph: Graph, results: int, fuse: bool) -> Executable:
+    if any(node.primitive is counted_call for node in nested_nodes(graph.nodes)):
+        return GrowingExecutable(graph, lambda inlined: cpu_backend(lower(inlined, fuse), results, fuse))
     return (SizedExecutable if is_symbolic(graph) else CpuExecutable)(graph, results, fuse)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from stagejit.backends.cpu.regions import CYCLES_PER_THREAD, cycles
 from stagejit.backends.cpu.target import Target, core_cache_bytes
 from stagejit.fuse.accumulators import accumulate_by_part
 from stagejit.fuse.buffers import padded, plan_arena
-from stagejit.fuse.loop_ir import LEFT, Access, Buffer, Launch, Loop, Product, copy_loop
+from stagejit.fuse.loop_ir import LEFT, Access, Buffer, Launch, Loop, Product, Repeat, copy_loop
 from stagejit.fuse.regions import Member, Region, kept_within_tiles
 from stagejit.ir.sizes import estimate, exact_quotient, least, most
 
@@ -38,38 +38,52 @@ class Task:
     tile_space: Buffer | None = None
     per_part: set[Buffer] = field(default_factory=set)  # buffers that hold one piece for each thread
     repeated: set[Buffer] = field(default_factory=set)  # buffers whose contents are the same for every tile
+    runs: int = 1  # in one call, for a profile. A loop whose count depends on data counts as running once.
+
+    @property
+    def loop(self) -> Repeat | None:
+        first = self.members[0].launch
+        return first if isinstance(first, Repeat) else None
 
 
-def _serial(launches: list[Launch]) -> Task:
-    return Task([Member(launch, None) for launch in launches])
-
-
-def make_tasks(regions: list[Region], threads: int, target: Target) -> list[Task]:
+def private_buffers(regions: list[Region]) -> set[Buffer]:
+    """The scratch buffers that only one region uses."""
     users: dict[Buffer, set[Region]] = defaultdict(set)
     for region in regions:
         for launch, _ in region.members:
             for access in launch.operands:
                 users[access.buffer].add(region)
-    private = {buffer for buffer, found in users.items() if len(found) == 1 and buffer.is_scratch}
-    tasks: list[Task] = []
-    for task in (task for region in regions for task in _tasks_of(region, private, threads, target)):
-        if tasks and tasks[-1].rows == task.rows == 1:
-            tasks[-1].members += task.members
-        elif task.members:
+    return {buffer for buffer, found in users.items() if len(found) == 1 and buffer.is_scratch}
+
+
+def make_tasks(regions: list[Region], threads: int, target: Target) -> list[Task]:
+    """Serial launches in a row share a task. A loop always has one to itself."""
+    private, tasks = private_buffers(regions), list[Task]()
+    for region in regions:
+        serial: Sequence[Launch] = [launch for launch, _ in region.members]
+        if task := tiled_task(region, private, threads, target):
+            sums = accumulate_by_part(task.members, task.parts)
+            task.members, serial = sums.members, sums.totals
+            task.setup += [Member(fill, None) for fill in sums.fills]
+            task.per_part.update(sums.buffers)
             tasks.append(task)
+        for launch in serial:
+            if not tasks or tasks[-1].rows != 1 or tasks[-1].loop or isinstance(launch, Repeat):
+                tasks.append(Task([]))
+            tasks[-1].members.append(Member(launch, None))
     return tasks
 
 
-def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target) -> Iterator[Task]:
+def tiled_task(region: Region, private: set[Buffer], threads: int, target: Target, weight: int = 1) -> Task | None:
+    """The region in tiles, without accumulators for its sums, or None if it should run as one piece."""
     launches, rows = [launch for launch, _ in region.members], region.rows
     if rows == 1:
-        yield _serial(launches)
-        return
+        return None
     local = {buffer: most(buffer.nbytes // rows) for buffer in kept_within_tiles(region.members, private)}
     steps = [[access.buffer for access in launch.operands] for launch in launches]
 
     work = sum(cycles(launch, target) for launch in launches)
-    parts = int(max(1, min(threads, least(rows), work // CYCLES_PER_THREAD)))
+    parts = int(max(1, min(threads, least(rows), work * weight // CYCLES_PER_THREAD)))
     streamed = max(sum(x.footprint(a) for a in x.operands if a.strides[axis or 0] != 0) for x, axis in region.members)
     row_bytes = plan_arena(steps, local)[1] + streamed // estimate(rows) + 1
     if all(isinstance(launch, Pack) for launch in launches):
@@ -77,8 +91,7 @@ def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target
     most_rows = min(_MOST_TILE_ROWS, int(_MOST_TILE_CYCLES * estimate(rows) / (work + 1)))
     tile = _tile_sizes(rows, parts, row_bytes, most_rows, any(isinstance(launch, Product) for launch in launches))
     if parts == 1 and tile.usual >= most(rows):
-        yield _serial(launches)
-        return
+        return None
 
     capacity = min(tile.usual + tile.least, most(rows))
     offsets, size = plan_arena(steps, {buffer: padded(each * capacity) for buffer, each in local.items()})
@@ -86,12 +99,7 @@ def _tasks_of(region: Region, private: set[Buffer], threads: int, target: Target
     task = Task(list(region.members), rows, parts, tile, local=offsets, tile_space=space, per_part={space})
     _store_narrow_by_columns(task, capacity)
     _repeat_row_constants(task, capacity, target)
-    sums = accumulate_by_part(task.members, parts)
-    task.members = sums.members
-    task.setup += [Member(fill, None) for fill in sums.fills]
-    task.per_part.update(sums.buffers)
-    yield task
-    yield _serial(list(sums.totals))
+    return task
 
 
 def _tile_sizes(rows: int, parts: int, row_bytes: int, most_rows: int, has_products: bool) -> TileSizes:

@@ -65,8 +65,8 @@ class Stopwatches:
         for task, launch, total in self._steps:
             name, operations = describe(launch)
             moved = sum(launch.footprint(access) for access in launch.operands)
-            is_product = name.startswith("matmul")
-            costs.append(KernelCost(name, total[0] / task.parts / 1e9, operations * launch.points, moved, is_product))
+            flops, is_product = task.runs * operations * launch.points, name.startswith("matmul")
+            costs.append(KernelCost(name, total[0] / task.parts / 1e9, flops, task.runs * moved, is_product))
             total[0] = 0
         return costs
 

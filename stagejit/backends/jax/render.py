@@ -1,7 +1,6 @@
 """Renders a lowered graph as JAX operations, one family at a time. It must be traced with 64-bit types on."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any
 
 import jax
@@ -16,8 +15,10 @@ from stagejit.ir.interpreter import Interpreter
 from stagejit.ir.layout import Layout, Span, Window
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Shape
+from stagejit.stages.loops.form import COUNT, FLAG, Scan
 
-Require = Callable[[Any], None]  # fails the call unless every element is true
+# Fails the call unless every element is true, and gives whether the call has succeeded so far.
+Require = Callable[[Any], Any]
 
 _REDUCTIONS = {"add": jnp.sum, "mul": jnp.prod, "maximum": jnp.max, "minimum": jnp.min}
 _BOOLEAN_REDUCTIONS = {"add": jnp.any, "mul": jnp.all, "maximum": jnp.any, "minimum": jnp.all}
@@ -114,6 +115,36 @@ def _library(node: Node, operands: Sequence[Any], require: Require) -> Any:
     return ROUTINES[node.primitive.body](require, *map(jnp.asarray, operands), **node.attrs)
 
 
+def _scan(node: Node, operands: Sequence[Any], require: Require) -> Any:
+    """Every kind of scan is one `lax.while_loop`. It stops after an iteration that fails."""
+    scan = Scan(**node.attrs)
+    firsts, sliced, fixed = scan.split_operands(list(map(jnp.asarray, operands)))
+    count = operands[-1] if scan.bound == COUNT else scan.length
+    _, sums, stacks = scan.split_results([jnp.zeros(x.shape, x.dtype) for x in node.outputs])
+    may_fail: list[bool] = []
+
+    def goes_on(state: Any) -> Any:
+        done, succeeded, carries, _, _ = state
+        return succeeded & (carries[0] if scan.bound == FLAG else done < count)
+
+    def iterate(state: Any) -> Any:
+        done, _, carries, sums, stacks = state
+        index = count - 1 - done if scan.reverse else done
+        rows = [lax.dynamic_index_in_dim(x, index, keepdims=False) for x in sliced]
+        outputs, succeeded = render(scan.body, [*carries, *rows, *fixed])
+        may_fail.append(succeeded is not None)
+        carries, terms, made = scan.split_results(outputs)
+        sums = [total | term if term.dtype.kind == "b" else total + term for total, term in zip(sums, terms)]
+        stacks = [lax.dynamic_update_index_in_dim(stack, row, index, 0) for stack, row in zip(stacks, made)]
+        return done + 1, np.True_ if succeeded is None else succeeded, carries, sums, stacks
+
+    start = np.int64(0), require(np.True_), firsts, sums, stacks
+    _, succeeded, *results = lax.while_loop(goes_on, iterate, start)
+    if True in may_fail:
+        require(succeeded)
+    return [x for each in results for x in each]
+
+
 _FAMILIES: dict[Family, Callable[[Node, Sequence[Any], Require], Any]] = {
     Family.ELEMENTWISE: elementwise,
     Family.REDUCTION: _reduction,
@@ -123,16 +154,19 @@ _FAMILIES: dict[Family, Callable[[Node, Sequence[Any], Require], Any]] = {
     Family.GATHER: _gather,
     Family.SCATTER: _scatter,
     Family.LIBRARY: _library,
+    Family.CONTROL: _scan,
 }
 
 
 def render(graph: Graph, arrays: Sequence[Any]) -> tuple[list[Any], Any]:
     """Gives the outputs, and a flag that is false if NumPy might have raised. The flag is None if nothing can fail."""
-    conditions = []
+    succeeded = None
 
-    def require(holds: Any) -> None:
+    def require(holds: Any) -> Any:
+        nonlocal succeeded
         if not (isinstance(holds, np.ndarray | np.bool_) and holds.all()):
-            conditions.append(jnp.all(holds))
+            succeeded = jnp.all(holds) if succeeded is None else succeeded & jnp.all(holds)
+        return np.True_ if succeeded is None else succeeded
 
     def step(node: Node, operands: list[Any]) -> Sequence[Any]:
         if any(x.type.size for x in node.outputs):
@@ -143,4 +177,4 @@ def render(graph: Graph, arrays: Sequence[Any]) -> tuple[list[Any], Any]:
         return [jnp.zeros(x.shape, x.dtype) for x in node.outputs]
 
     outputs = list(map(jnp.asarray, Interpreter(step).run(graph, arrays)))
-    return outputs, reduce(lax.bitwise_and, conditions) if conditions else None
+    return outputs, succeeded

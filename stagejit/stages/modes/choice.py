@@ -109,7 +109,7 @@ def _descriptions(passes: Sequence[Node], prepared: Prepared, found: Formulated)
     for node in passes:
         if (choice := choices.get(node.output)) is None:
             if node.output in prepared.through_functions:
-                described.append((node, "reverse mode; it goes through an sj.Function"))
+                described.append((node, "reverse mode; it goes through an sj.Function or a loop"))
         elif choice.refusal:
             described.append((node, f"reverse mode; {choice.refusal}"))
         else:

@@ -19,7 +19,7 @@ FIRST_DEFERRED_ORDER = 5
 
 
 class CannotDeferError(BaseException):
-    """A pass that was left to the compiler is needed as the tape would run it, so the function must be traced again.
+    """A pass or a call that was left to the compiler is needed as the tape would run it, so the trace must start again.
 
     It may be raised within the user's code, whose handlers must not catch it.
     """

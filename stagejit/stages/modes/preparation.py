@@ -37,7 +37,9 @@ class Prepared(NamedTuple):
 
 
 def _is_function(node: Node) -> bool:
-    return node.family is Family.CALL and not node.primitive.inlined and node.primitive is not gradient
+    """Whether the node has a backward rule of its own making, as a `Function` and a loop have."""
+    is_call = node.family is Family.CALL and not node.primitive.inlined and node.primitive is not gradient
+    return is_call or node.family is Family.CONTROL
 
 
 def _through_functions(graph: Graph) -> set[Value]:

@@ -11,7 +11,7 @@ import pytest
 from cpu_workload import arrays, output_of, start, step
 
 import stagejit as sj
-from stagejit.backends.cpu import driver, jit, linker, pool_kernels, program, target, timing
+from stagejit.backends.cpu import driver, jit, linker, loop_driver, pool_kernels, program, target, timing
 from stagejit.backends.cpu.assembly import F32, F64, PTR, Function, module_source
 from stagejit.backends.cpu.instructions import OPERATIONS
 from stagejit.backends.cpu.vecmath import FUNCTIONS
@@ -84,6 +84,7 @@ def test_the_runtime_assembles_and_names_only_what_the_platform_has(name, specs,
     functions = [
         *(pool_kernels.caller_function(), pool_kernels.worker_function(), pool_kernels.team_member_function()),
         *(driver.program_function(), driver.part_function(), timing.stopwatch_function(), with_a_large_frame()),
+        loop_driver.loop_function(),
         *(every_function(F32.times(4)), every_function(F64.times(2)), *(spec.render() for spec in specs)),
     ]
     source = module_source({f"function{index}": function for index, function in enumerate(functions)})

@@ -1,0 +1,58 @@
+"""Moves the work that is the same in every iteration out of a scan."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stagejit.ir.graph import Constant, Graph, Node
+from stagejit.ir.interpreter import apply_graph
+from stagejit.ir.primitive import Apply, Family
+from stagejit.stages.loops.form import LENGTH, Draft, Feed, Scan, once_per_body
+from stagejit.stages.passes import remove_dead_code
+
+_NEVER_FAILING = (Family.VIEW, Family.ASSEMBLY, Family.REDUCTION, Family.CONTRACTION)
+
+
+class _Split(NamedTuple):
+    before: Graph  # from the scan's fixed operands to the values that are now fixed too
+    scan: Scan
+    operands: Sequence[Any]  # each is a position among the scan's operands, followed by the outputs of `before`
+
+
+def _is_safe_to_waste(node: Node) -> bool:
+    """Whether it can't raise, so that it may run even if the loop doesn't. Integer arithmetic checks its operands."""
+    has_floats = any(x.dtype.kind == "f" for x in (*node.operands, *node.outputs))
+    is_arithmetic = node.family is Family.ELEMENTWISE and has_floats and not node.primitive.runs_in_python
+    return is_arithmetic or node.family in _NEVER_FAILING
+
+
+@once_per_body
+def _split(scan: Scan) -> _Split | None:
+    body = scan.body
+    fixed = tuple(scan.split_operands(body.inputs)[2])
+    invariant, outside, inside = set(fixed), [], []
+    for node in body.nodes:
+        is_invariant = all(x in invariant or isinstance(x, Constant) for x in node.operands)
+        if is_invariant := is_invariant and (scan.bound == LENGTH or _is_safe_to_waste(node)):
+            invariant.update(node.outputs)
+            outside.append(node)
+        if not is_invariant or node.family is Family.VIEW:  # a view costs nothing, and the body's rewrites can see it
+            inside.append(node)
+    inside = list(remove_dead_code(Graph((), tuple(inside), body.outputs)).nodes)
+    used = {*body.outputs, *(x for node in inside for x in node.operands)}
+    moved = tuple(x for node in outside if node.family is not Family.VIEW for x in node.outputs if x in used)
+    if not moved:
+        return None
+    count = len(body.inputs) + 1  # the last position is that of the count, if there is one
+    draft = Draft.of(scan, range(count))
+    draft.fixed += [Feed(position, x) for position, x in enumerate(moved, count)]
+    before = remove_dead_code(Graph(fixed, tuple(outside), moved, body.stage))
+    return _Split(before, *draft.finish(inside, scan, simplifies=False))
+
+
+def apply_with_invariants_outside(ap: Apply, scan: Scan, operands: Sequence[Any]) -> Sequence[Any]:
+    """Applies the scan. A branch or a checkpoint, which runs at most once, is left as it is."""
+    if (split := _split(scan) if scan.repeats else None) is None:
+        return scan.apply(ap, operands)
+    moved = apply_graph(ap, split.before, scan.split_operands(operands)[2])
+    known = [*operands[: len(scan.body.inputs)], operands[-1], *moved]
+    return split.scan.apply(ap, [known[x] if isinstance(x, int) else x for x in split.operands])

@@ -1,0 +1,192 @@
+"""Traces a loop, a branch or a checkpoint, and puts its `scan` node on the tape.
+
+Everything here deals in flat lists of `Var`s. `func/control.py` takes the user's nested values apart.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn, cast
+
+from stagejit.eager.dynamic import for_user
+from stagejit.eager.interception import innermost, intercepting
+from stagejit.eager.tape import Var, new_var, owned, record
+from stagejit.eager.tensor import converted, number_as
+from stagejit.errors import user_line
+from stagejit.ir.graph import Graph, Value, nested_nodes
+from stagejit.ir.types import INT64, Type
+from stagejit.ops.arithmetic import not_
+from stagejit.ops.calls import opaque
+from stagejit.ops.shaping import filled
+from stagejit.stages.loops import primitive as _declared  # noqa: F401  (a `Scan` finds its primitive by name)
+from stagejit.stages.loops.chunks import in_chunks
+from stagejit.stages.loops.form import COUNT, LENGTH, Carry, Draft, Feed, Scan
+from stagejit.stages.loops.invariants import apply_with_invariants_outside
+from stagejit.tracing.body import BodyTracer
+from stagejit.tracing.draws import drawn_beforehand
+from stagejit.tracing.recorder import Recorder
+from stagejit.tracing.records import CannotRollError
+
+# From the carries and a row of each sliced array to the next carries and a row for each stack.
+Step = Callable[[Sequence[Var], Sequence[Var]], tuple[Sequence[Var], Sequence[Var]]]
+
+_NO_GRAPH = Graph((), (), ())
+
+
+class MustUnrollError(Exception):
+    """The body calls back into Python, so each iteration needs nodes of its own. Tracing it has changed nothing."""
+
+
+class TracedBody(NamedTuple):
+    """The graph's first inputs stand for the carries and the rows. Its first outputs are those of the step."""
+
+    tracer: BodyTracer
+    graph: Graph
+    carries: Sequence[Var]
+    rows: Sequence[Var]
+
+    @property
+    def identity(self) -> Any:
+        """Equal for two traces that compute the same."""
+        captured = [id(x.operand.data) for x in self.tracer.captured if id(x.operand.data) not in self.tracer.numbers]
+        return self.graph.fingerprint, captured
+
+
+def _cell_contents(functions: Sequence[Callable[..., Any]]) -> list[Any]:
+    contents = []
+    for cell in (cell for function in functions for cell in getattr(function, "__closure__", None) or ()):
+        with suppress(ValueError):  # it is empty
+            contents.append(cell.cell_contents)
+    return contents
+
+
+class Construct:
+    """One call of a control-flow function, in a trace. `functions` are those that the user passed to it."""
+
+    def __init__(self, name: str, *functions: Callable[..., Any]) -> None:
+        self._name, self._line, self._functions = name, user_line(), functions
+
+    def refuse(self, what: str) -> NoReturn:
+        raise CannotRollError(f"the body of the {self._name} at {self._line} {what}")
+
+    def _refuse_state(self) -> NoReturn:
+        self.refuse("changes a Python variable or object, but is traced only once; carry that state instead")
+
+    def trace(
+        self, step: Step, firsts: Sequence[Var], flags: Sequence[bool], arrays: Sequence[Var], like: Scan
+    ) -> TracedBody:
+        """Traces one run. `flags` say which of the carries require grad."""
+        tracer, before = BodyTracer(self.refuse, like), _cell_contents(self._functions)
+        with intercepting(tracer), tracer:
+            stand_ins = list(map(tracer.stand_in, firsts, flags))
+            carries, rows = step(stand_ins, [tracer.stand_in(x, x.edge is not None, is_row=True) for x in arrays])
+            graph, notes = tracer.finish([*carries, *rows])
+        if list(map(id, _cell_contents(self._functions))) != list(map(id, before)):
+            self._refuse_state()
+        tracer.root.notes += notes
+        return TracedBody(tracer, graph, carries, rows)
+
+    def check_is_closed(self, body: TracedBody) -> None:
+        if node := next((x for x in nested_nodes(body.tracer.builder.nodes) if x.primitive is opaque), None):
+            reason = f"it calls the Function {node.attrs['callback']}, which isn't marked @sj.traceable"
+            body.tracer.root.notes.append(f"the {self._name} at {self._line} runs as Python's own, since {reason}")
+            raise MustUnrollError
+
+    def loop(self, step: Step, firsts: Sequence[Var], arrays: Sequence[Var], like: Scan) -> Sequence[Var]:
+        """The last carries and the stacks. The step may change a carry's dtype, but only a few times.
+
+        A body can see whether its carries require grad, and an iteration may make one do so. So the body is traced
+        until that settles. The outermost one is then traced again, which shows whether it keeps state in Python.
+        """
+        flags = [x.edge is not None for x in firsts]
+        while True:
+            body = self.trace(step, firsts, flags, arrays, like)
+            following = [flag or x.edge is not None for flag, x in zip(flags, body.carries)]
+            if following == flags and [x.dtype for x in firsts] == [x.dtype for x in body.carries]:
+                break
+            flags, firsts = following, [converted(x, last.dtype) for x, last in zip(firsts, body.carries)]
+        if not _is_within_a_loop() and self.trace(step, firsts, flags, arrays, like).identity != body.identity:
+            self._refuse_state()
+        self.check_is_closed(body)
+        return apply_body(body, firsts, arrays, like)
+
+    def once(self, run: Callable[[], Sequence[Var]], like: Scan) -> TracedBody:
+        """Traces a body that takes only what it captures. Its results are carries, which it never reads."""
+        body = self.trace(lambda _carries, _rows: (run(), ()), (), (), (), like)
+        self.check_is_closed(body)
+        return body
+
+
+def _is_within_a_loop() -> bool:
+    interceptor: Any = innermost()
+    while interceptor is not None and not (isinstance(interceptor, BodyTracer) and interceptor.repeats):
+        interceptor = interceptor.parent
+    return interceptor is not None
+
+
+def scan_like(**attributes: Any) -> Scan:
+    """The attributes of a scan whose body is yet to be traced."""
+    return Scan(_NO_GRAPH, **attributes)
+
+
+def _draft(body: TracedBody, firsts: Sequence[Var], arrays: Sequence[Var], like: Scan, reads_carries: bool) -> Draft:
+    """A generator that the body's graph draws from adds its state to the carries, after the others."""
+    tracer, inputs, outputs = body.tracer, body.graph.inputs, body.graph.outputs
+    given = len(firsts) if reads_carries else 0
+    stand_ins = inputs[:given] if reads_carries else [Value(Type(x.dtype, x.shape)) for x in firsts]
+    draft = Draft(list(map(Carry, firsts, stand_ins, outputs)), list(map(Feed, arrays, inputs[given:])))
+    draft.fixed, draft.stacks = list(tracer.captured), list(outputs[len(firsts) : len(firsts) + len(body.rows)])
+    for (generator, state), last in zip(tracer.first_states.items(), outputs[len(firsts) + len(body.rows) :]):
+        draft.carries.append(Carry(new_var((cast(Recorder, tracer.parent).state_of(generator), None)), state, last))
+    for feeds in tracer.ahead.values():
+        stacks = drawn_beforehand([x.operand for x in feeds], [x.input.dtype for x in feeds], like.length, like.reverse)
+        draft.sliced += [Feed(stack, x.input) for stack, x in zip(stacks, feeds)]
+    return draft
+
+
+def _chunk_for(length: Any) -> int:
+    """Within a factor of two of the square root. For a symbolic length, the comparisons become guards."""
+    if isinstance(length, int):
+        return max(2, math.isqrt(length))
+    chunk = 8
+    while 4 * chunk * chunk < length:
+        chunk *= 4
+    return chunk
+
+
+def apply_body(
+    body: TracedBody, firsts: Sequence[Var], arrays: Sequence[Var], like: Scan, count: Var | None = None
+) -> Sequence[Var]:
+    """Applies the scan on the tape, and gives the last carries and the stacks."""
+    repeats = body.tracer.repeats
+    draft = _draft(body, firsts, arrays, like, reads_carries=repeats)
+    draft.count = count
+    with intercepting(None):
+        scan, operands = draft.finish(body.graph.nodes, like)
+    if like.recomputes and repeats and like.bound == LENGTH:
+        total = number_as(for_user(like.length), INT64)
+        results = in_chunks(record, scan, operands, total, _chunk_for(like.length))
+    elif like.bound == LENGTH:
+        results = apply_with_invariants_outside(record, scan, operands)
+    else:  # outside a loop that may not run, that work could put a NaN into the gradient
+        results = scan.apply(record, operands)
+    for generator, state in zip(body.tracer.first_states, results[len(firsts) :]):
+        cast(Recorder, body.tracer.parent).states[generator] = state.data
+    return [*results[: len(firsts)], *results[len(draft.carries) :]]
+
+
+def placeholders(like: Sequence[Var]) -> list[Var]:
+    """First values for the carries that stand for the results of a body that runs once."""
+    return [owned(filled(record, 0, x)) for x in like]
+
+
+def apply_branches(is_true: Var, if_true: TracedBody, if_false: TracedBody) -> Sequence[Var]:
+    """A branch is a loop that runs once or not at all. The second one's results replace the first one's if it runs."""
+    results: Sequence[Var] = placeholders(if_true.carries)
+    for body, is_taken in ((if_true, is_true), (if_false, record(not_, is_true))):
+        results = apply_body(body, results, (), BRANCH, converted(is_taken, INT64))
+    return results
+
+
+BRANCH = scan_like(bound=COUNT)
+CHECKPOINT = scan_like(recomputes=True)
