@@ -10,7 +10,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor bench-sizes bench-deepxde \
-	bench-threads bench-launches bench-equations bench-orders bench-programs
+	bench-threads bench-launches bench-equations bench-orders bench-programs bench-loops
 
 .PHONY: help demo test lint bench bench-report $(BENCHMARKS) has-gpu test-gpu bench-gpu
 # Two installs would share one environment, and two benchmarks the same cores.
@@ -53,6 +53,9 @@ bench-equations: $(VENV)/bench.stamp
 	$(EQUATIONS) --source more_equations --json $(RESULTS)/more_equations.json
 	$(BIN)/python benchmarks/report.py $(RESULTS)/equations.json $(RESULTS)/more_equations.json > $(RESULTS)/equations.md
 	@cat $(RESULTS)/equations.md
+
+bench-loops: $(VENV)/bench.stamp
+	$(BIN)/python benchmarks/run.py --source loops --contestants sj-whole jax-jit --json $(RESULTS)/loops.json
 
 bench-orders: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/high_orders.py --json $(RESULTS)/high_orders.json

@@ -31,7 +31,17 @@ class Entry(NamedTuple):
 
 
 def library(module: Any, **extra: Any) -> SimpleNamespace:
-    return SimpleNamespace(**{name: getattr(module, name) for name in FUNCTIONS}, **extra)
+    return SimpleNamespace(**{name: getattr(module, name) for name in FUNCTIONS}, repeat=python_loop, **extra)
+
+
+def python_loop(step, state, count):
+    for _ in range(count):
+        state = step(state)
+    return state
+
+
+def scanned_loop(scan, step, state, count):
+    return scan(lambda state, _: (step(state), None), tuple(state), length=count)[0]
 
 
 def on_tape(lib: SimpleNamespace, grad) -> SimpleNamespace:
@@ -88,6 +98,8 @@ def stagejit(workload: Workload, mode: str) -> Entry:
     import stagejit as sj
 
     lib = on_tape(library(np, sigmoid=scipy.special.expit, split=np.split, func=sj.func), sj.grad)
+    if mode == "whole" and hasattr(sj.func, "scan"):  # an older baseline has none
+        lib.repeat = partial(scanned_loop, sj.func.scan)
 
     def unit(*args):
         return workload.unit(lib, *args)
@@ -155,6 +167,7 @@ def jax_jit(workload: Workload, field: type = FunctionalField) -> Entry:
 
     jax.config.update("jax_enable_x64", workload.dtype == "float64")
     lib = functional(library(jax.numpy, sigmoid=jax.nn.sigmoid, split=jax.numpy.split, func=jax), jax, field)
+    lib.repeat = partial(scanned_loop, jax.lax.scan)
     step = jax.jit(functional_step(workload, lib))
     return Entry(lambda *args: jax.block_until_ready(step(*args)), jax.numpy.asarray)
 

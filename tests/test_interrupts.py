@@ -221,6 +221,16 @@ def test_a_step_that_cannot_be_stopped_is_left_behind_and_disturbs_nothing(monke
     assert len(steps) == len(set(steps)), "a thread started another step after the interrupt"
 
 
+def test_ctrl_c_stops_a_while_loop_that_never_ends():
+    compiled = sj.compile(lambda x: sj.func.while_loop(lambda c: c != 3, lambda c: c + 1, x))
+    assert compiled(np.array(0.0)).item() == 3
+    with ctrl_c_once(lambda: background._running):
+        compiled(np.array(0.5))
+    wait_for_abandoned_calls()
+    with hit(compiled, calls=2):  # the first of these is long enough to start again on another thread
+        assert [compiled(np.array(x)).item() for x in (-2e6, 1.0)] == [3, 3]
+
+
 def test_ctrl_c_ends_the_wait_for_llvm_and_the_next_call_compiles(monkeypatch, tmp_path):
     entered, may_return, emit = threading.Event(), threading.Event(), jit.object_code
     monkeypatch.setenv("STAGEJIT_CACHE_DIR", str(tmp_path))

@@ -102,7 +102,7 @@ def _around(window: Window, shape: Shape) -> Iterator[Window]:
 
 
 class Jobs:
-    """For the body of a scan, `layouts` are those of the inputs, and the outputs at `sums` are added to their buffers."""
+    """For the body of a scan, `layouts` are those of the inputs, and it adds to the outputs at `sums`."""
 
     def __init__(self, graph: Graph, layouts: Sequence[Layout] = (), sums: Collection[int] = ()) -> None:
         self.jobs: list[Job] = []

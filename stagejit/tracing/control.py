@@ -13,7 +13,7 @@ from stagejit.eager.interception import innermost, intercepting
 from stagejit.eager.tape import Var, new_var, owned, record
 from stagejit.eager.tensor import converted, number_as
 from stagejit.errors import user_line
-from stagejit.ir.graph import Graph, Value, nested_nodes
+from stagejit.ir.graph import Graph, Node, Value
 from stagejit.ir.types import INT64, Type
 from stagejit.ops.arithmetic import not_
 from stagejit.ops.calls import opaque
@@ -47,9 +47,13 @@ class TracedBody(NamedTuple):
 
     @property
     def identity(self) -> Any:
-        """Equal for two traces that compute the same."""
+        """Equal for two traces that compute the same. Calls of a `Function` can be compared only by name."""
         captured = [id(x.operand.data) for x in self.tracer.captured if id(x.operand.data) not in self.tracer.numbers]
-        return self.graph.fingerprint, captured
+        return str(self.graph) if self.opaque_node else self.graph.fingerprint, captured
+
+    @property
+    def opaque_node(self) -> Node | None:
+        return next((node for node in self.tracer.builder.nodes if node.primitive is opaque), None)
 
 
 def _cell_contents(functions: Sequence[Callable[..., Any]]) -> list[Any]:
@@ -87,7 +91,7 @@ class Construct:
         return TracedBody(tracer, graph, carries, rows)
 
     def check_is_closed(self, body: TracedBody) -> None:
-        if node := next((x for x in nested_nodes(body.tracer.builder.nodes) if x.primitive is opaque), None):
+        if node := body.opaque_node:
             reason = f"it calls the Function {node.attrs['callback']}, which isn't marked @sj.traceable"
             body.tracer.root.notes.append(f"the {self._name} at {self._line} runs as Python's own, since {reason}")
             raise MustUnrollError

@@ -235,3 +235,19 @@ def test_a_profile_times_each_stage_and_counts_a_products_work(backend):
     assert {row.stage for row in profile.kernels} == {0, 1}
     assert profile.seconds > 0 and 3 * 12_000 <= profile.flops < 4 * 12_000
     assert f"backend: {backend}" in compiled.jit_debug_info()
+
+
+@other_backends
+@pytest.mark.usefixtures("quick_xla")
+def test_loops_and_branches(jit):
+    def f(x, w):
+        last, ys = sj.func.scan(lambda c, row: (np.tanh(w @ c + row), c), x[0], x, reverse=True)
+        grown = sj.func.while_loop(lambda c: (c * c).sum() < 9, lambda c: 1.5 * c + np.sin(w[0]) * c**2 / 9, last)
+        return sj.func.cond(ys[0, 0] > 0, lambda: (grown * ys).sum(), lambda: grown.prod())
+
+    compiled = jit(f)
+    for sign in (1, -1):
+        arrays = [sign * normal(4, 2), normal(2, 2)]
+        assert_towers_close(gradient_tower(compiled, as_tensors(arrays), 1), gradient_tower(f, as_tensors(arrays), 1))
+    with pytest.raises(IndexError, match="index 4 is out of bounds"):
+        jit(lambda x: sj.func.while_loop(lambda i: x[i] > 0, lambda i: i + 1, 0))(np.ones(4))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import quick_xla
 from extras import is_installed, optional
-from harness import all_modes, assert_close, derivatives, hit, leaf, normal
+from harness import all_modes, assert_close, derivatives, hit, leaf, normal, on_hits
 
 import stagejit as sj
 from stagejit import nn
@@ -136,6 +136,18 @@ def test_a_deep_lstm_is_its_layers_in_turn():
         x, (h, c) = single(x, (h0[k : k + 1], c0[k : k + 1]))
         assert_close(np.concatenate([h, c]), np.stack([hn[k], cn[k]]))
     assert_close(output, x)
+
+
+def test_one_trace_of_an_lstm_serves_every_sequence_length():
+    model = nn.LSTM(2, 3, 2, batch_first=True, bidirectional=True, dtype=float)
+    compiled = on_hits(lambda x: model(x)[0], "cpu")
+    for length in (3, 4, 5, 40):
+        x = sj.tensor(normal(2, length, 2), requires_grad=True)
+        for actual, expected in zip(
+            *(sj.grad((f(x) ** 2).sum(), [x, *model.parameters()]) for f in (compiled, lambda x: model(x)[0]))
+        ):
+            assert_close(actual, expected)
+    assert compiled.compiled.misses == 2
 
 
 def test_a_bidirectional_lstm_also_reads_backwards():

@@ -1,4 +1,4 @@
-"""Short runs of two examples, from the command line."""
+"""Short runs of three examples, from the command line."""
 
 import re
 import subprocess
@@ -32,6 +32,13 @@ def test_the_hamiltonian_network_conserves_energy_and_the_plain_one_does_not(tmp
     ours, theirs = map(float, re.search(r"t = 100: Hamiltonian (\S+), plain (\S+),", output).groups())
     assert 0 < ours < min(1e-3, theirs / 30)
     assert float(re.search(r"held-out velocity MSE: .*Hamiltonian (\S+)", output)[1]) < 0.05  # zero gives 0.7
+
+
+def test_the_lotka_volterra_fit_finds_the_truth_within_its_standard_errors(tmp_path):
+    rows = re.findall(r"(\S+) +(\S+) \+/- (\S+)", quick_output("lotka_volterra", tmp_path))
+    assert len(rows) == 6
+    for truth, estimate, error in ([float(x) for x in row] for row in rows):
+        assert abs(estimate - truth) < 3 * error < truth
 
 
 @pytest.mark.skipif(not NIST.exists(), reason="NIST's problems, ../shared/data/nist, are absent")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stagejit.ir.graph import Constant, Graph, Node
+from stagejit.ir.graph import Constant, Graph, Node, nested_nodes
 from stagejit.ir.interpreter import apply_graph
 from stagejit.ir.primitive import Apply, Family
 from stagejit.stages.loops.form import LENGTH, Draft, Feed, Scan, once_per_body
@@ -16,6 +16,11 @@ class _Split(NamedTuple):
     before: Graph  # from the scan's fixed operands to the values that are now fixed too
     scan: Scan
     operands: Sequence[Any]  # each is a position among the scan's operands, followed by the outputs of `before`
+
+
+def _may_run_once(node: Node) -> bool:
+    """The backward of a `Function` needn't be linear, so it must get each iteration's cotangent, and not their sum."""
+    return all(each.family is not Family.CALL for each in nested_nodes([node]))
 
 
 def _is_safe_to_waste(node: Node) -> bool:
@@ -32,7 +37,7 @@ def _split(scan: Scan) -> _Split | None:
     invariant, outside, inside = set(fixed), [], []
     for node in body.nodes:
         is_invariant = all(x in invariant or isinstance(x, Constant) for x in node.operands)
-        if is_invariant := is_invariant and (scan.bound == LENGTH or _is_safe_to_waste(node)):
+        if is_invariant := is_invariant and (_may_run_once(node) if scan.bound == LENGTH else _is_safe_to_waste(node)):
             invariant.update(node.outputs)
             outside.append(node)
         if not is_invariant or node.family is Family.VIEW:  # a view costs nothing, and the body's rewrites can see it
