@@ -87,5 +87,5 @@ def test_threads_that_share_the_rows_of_a_loop_agree_with_the_unrolled_form():
         with running_on(Machine(threads=2 + seed % 3)) as tasks:
             whole = on_hits(partial(second_gradients, partial(program.loss, ROLLED)), "cpu")
             assert_all_close(whole(*as_tensors(program.arrays())), expected)
-        divided += sum(task.loop.parts > 1 for task in tasks if task.loop)
+        divided += sum(getattr(task.loop, "parts", 1) > 1 for task in tasks)
     assert divided, "no loop was divided among the threads"

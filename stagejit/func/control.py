@@ -86,7 +86,7 @@ def scan(
     init: the first carry. Its structure, shapes and dtypes must stay the same.
     xs: nested arrays with a common first axis, or None for a loop of `length` iterations.
     reverse: goes from the last row to the first. Each `y` still lies in the row of its `x`.
-    unroll: is a hint that changes nothing here, since an iteration costs little more than its kernels.
+    unroll: is a hint, which the compiler has no use for.
     checkpoint: makes the memory of a compiled derivative grow as the square root of the length, for one more run.
     """
     _check_callable(f=f)

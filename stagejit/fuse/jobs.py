@@ -18,7 +18,7 @@ from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.layout import Layout, Span, Window, whole, window_shape
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Shape
-from stagejit.stages.loops.form import LENGTH, Scan, once_per_body
+from stagejit.stages.loops.form import Scan, reads_first_values
 from stagejit.stages.loops.primitive import scan
 
 
@@ -81,13 +81,6 @@ def _summed_products(graph: Graph) -> dict[Value, tuple[Value, bool]]:
         root, flipped = roots.setdefault(node.output, (node.output, False))
         roots.update(dict.fromkeys(node.operands, (root, flipped != flips)))
     return roots
-
-
-@once_per_body
-def _reads_first_values(loop: Scan) -> list[bool]:
-    """For each carry, whether its first value is read, by the body or as the result of no iterations."""
-    used = {*loop.body.outputs, *(x for node in loop.body.nodes for x in node.operands)}
-    return [loop.bound != LENGTH or x in used for x in loop.body.inputs[: loop.carries]]
 
 
 def _dense_view(value: Value) -> View:
@@ -200,7 +193,7 @@ class Jobs:
     def _repeat(self, node: Node) -> None:
         """The job's operands are the node's, followed by its sums, which must have been set to zero."""
         loop, targets = Scan(**node.attrs), [self._new_view(each) for each in node.outputs]
-        firsts = zip(node.operands, _reads_first_values(loop))
+        firsts = zip(node.operands, reads_first_values(loop))
         carries = [self._dense_copy(x) if is_read and not self._is_dense(x) else x for x, is_read in firsts]
         sums = loop.split_results(node.outputs)[1]
         for total in sums:

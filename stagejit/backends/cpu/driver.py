@@ -22,7 +22,9 @@ import numpy as np
 from stagejit.backends.cpu import jit
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg, Variable
 from stagejit.backends.cpu.background import interruptibly
+from stagejit.fuse.loop_ir import Repeat
 from stagejit.memory import HUGE_BYTES, take
+from stagejit.stages.loops.form import LENGTH
 
 PYTHON_FUNCTIONS = ("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromLongLong")
 ARENA, CONSTANTS, ARGUMENTS = range(3)  # the arrays that a task is given
@@ -42,6 +44,33 @@ ARRAY_DATA = object.__basicsize__
 _ARRAY_FLAGS = ARRAY_DATA + 48
 _C_CONTIGUOUS = 1
 _TAKES_A_TUPLE = 1  # METH_VARARGS
+
+
+_LENGTH_SHIFT, _COUNT_SHIFT = 4, 33  # a status of `NO_ROOM` has these two numbers in its higher bits
+_MOST_REPORTED = (1 << 29) - 1
+
+
+class NoRoomError(IndexError):
+    """A loop has more iterations than its stacks have rows."""
+
+    def __init__(self, length: int, count: int) -> None:
+        super().__init__(f"a loop of {count} iterations has room for only {length}")
+        self.length, self.count = length, count
+
+    @staticmethod
+    def of(status: int) -> "NoRoomError":
+        return NoRoomError(status >> _LENGTH_SHIFT & _MOST_REPORTED, status >> _COUNT_SHIFT)
+
+
+def no_room(length: Reg, count: Reg) -> Reg:
+    """The status that becomes a `NoRoomError`."""
+    return count.min(_MOST_REPORTED) << _COUNT_SHIFT | length << _LENGTH_SHIFT | NO_ROOM
+
+
+def most_iterations(loop: Repeat) -> int:
+    """A loop's number of iterations or, if that depends on data, the most that its rows have room for."""
+    has_rows = any(step != 0 for step in loop.steps)
+    return loop.scan.length if loop.scan.bound == LENGTH or has_rows or not loop.scan.repeats else ENDLESS
 
 
 def _check_object_layout() -> None:

@@ -10,7 +10,6 @@ import numpy as np
 
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu import driver
-from stagejit.backends.cpu.loop_driver import NoRoomError
 from stagejit.backends.cpu.program import Program
 from stagejit.backends.cpu.routines import is_serial
 from stagejit.backends.cpu.threads import POOL
@@ -102,7 +101,7 @@ class CpuExecutable:
                 dense = [x if x.flags.c_contiguous else _contiguous(x) for x in arrays]
                 status = program.interpreter(table, arena, program.constants, *dense, *outputs)
             if status & driver.NO_ROOM:
-                raise NoRoomError.of(status)
+                raise driver.NoRoomError.of(status)
             if status:
                 # This raises NumPy's own error, which names the value at fault.
                 evaluate_graph(self.graph, arrays, sizes)

@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from stagejit.backends.counters import TOTALS
-from stagejit.backends.cpu.loop_driver import NoRoomError
+from stagejit.backends.cpu.driver import NoRoomError
 from stagejit.backends.interface import Executable, KernelCost
 from stagejit.ir.graph import Graph, GraphBuilder, Node, Value, nested_nodes
 from stagejit.ir.primitive import Family

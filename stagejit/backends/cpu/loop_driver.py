@@ -24,30 +24,15 @@ from stagejit.backends.cpu.driver import (
     ARGUMENTS,
     ARRAY_DATA,
     CONSTANTS,
-    ENDLESS,
-    NO_ROOM,
     OUT_OF_FUEL,
     array_data,
     is_wanted,
+    most_iterations,
+    no_room,
     run_tasks,
 )
 from stagejit.backends.cpu.plan import PlannedRepeat
 from stagejit.stages.loops.form import COUNT, FLAG
-
-_LENGTH_SHIFT, _COUNT_SHIFT = 4, 33  # a status of `NO_ROOM` has these two numbers in its higher bits
-_MOST_REPORTED = (1 << 29) - 1
-
-
-class NoRoomError(IndexError):
-    """A loop has more iterations than its stacks have rows."""
-
-    def __init__(self, length: int, count: int) -> None:
-        super().__init__(f"a loop of {count} iterations has room for only {length}")
-        self.length, self.count = length, count
-
-    @staticmethod
-    def of(status: int) -> NoRoomError:
-        return NoRoomError(status >> _LENGTH_SHIFT & _MOST_REPORTED, status >> _COUNT_SHIFT)
 
 
 class _Header(NamedTuple):
@@ -78,7 +63,7 @@ def loop_record(loop: PlannedRepeat, operands: Sequence[Sequence[int]]) -> tuple
     ]
     header = _Header(
         loop.plan,
-        ENDLESS if scan.bound == FLAG or (scan.bound == COUNT and scan.repeats and not moves) else scan.length,
+        most_iterations(loop),
         ARGUMENTS + len(loop.body.arguments) if scan.bound == COUNT else 0,
         scan.bound == FLAG,
         scan.reverse,
@@ -171,11 +156,9 @@ class _LoopFunction:
         has_flag, status, counted = header.has_flag.ne(0), Variable(fn.integer(0)), Variable(header.length)
         with fn.when(header.count.ne(0)):
             counted.set(self.start_of(header.count).load(I64).max(0))
-            reported = counted.get().min(_MOST_REPORTED)
-            report = reported << _COUNT_SHIFT | header.length << _LENGTH_SHIFT | NO_ROOM
-            status.set((counted.get() > header.length).select(report, 0))
+            status.set((counted.get() > header.length).select(no_room(header.length, counted.get()), 0))
             with fn.when(status.get().eq(0)):
-                self.burn(reported * header.cycles, status)
+                self.burn(counted.get().min(1 << 28) * header.cycles, status)
         count, done = counted.get(), Variable(fn.integer(0))
         self.set_up(count)
 

@@ -179,7 +179,7 @@ class _Renderer:
             case "literal":
                 return self.fn.const(ty, instruction.immediate)
             case "cast":
-                return _cast(args[0], ty)
+                return cast(args[0], ty)
             case "require":
                 self.failed.set(self.failed.get() | (~args[1]).any())
                 return args[0]
@@ -225,11 +225,9 @@ class _Renderer:
     def _row_offset(self, index: int, address: Reg) -> Reg:
         """The offset of an indexed row. An index out of range fails the call, and row 0 is used in its place."""
         rows, stride = self.tables[index]
-        row = address.load(I64)
-        row = (row + (rows & (row >> 63))).to(Ty("u", 64))
-        outside = row >= rows.to(row.ty)
-        self.failed.set(self.failed.get() | outside)
-        return outside.select(0, row).to(I64) * stride
+        row, is_outside = checked_row(address.load(I64), rows)
+        self.failed.set(self.failed.get() | is_outside)
+        return row * stride
 
     def _load(self, place: _Place, index: int, lanes: int) -> Reg:
         operand = self.spec.operands[index]
@@ -246,7 +244,14 @@ class _Renderer:
             address.store(value if len(addresses) == 1 else value.lane(lane))
 
 
-def _cast(value: Reg, ty: Ty) -> Reg:
+def checked_row(index: Reg, rows: Reg) -> tuple[Reg, Reg]:
+    """The row that an index names, or row 0 if it is out of range, and whether it is."""
+    row = (index + (rows & (index >> 63))).to(Ty("u", 64))
+    is_outside = row >= rows.to(row.ty)
+    return is_outside.select(0, row).to(I64), is_outside
+
+
+def cast(value: Reg, ty: Ty) -> Reg:
     if value.ty.kind == "f" and ty.kind in "iu" and ty.bits < 64 and (ty.kind, ty.bits) != ("i", 32):
         value = value.to(I64 if ty.bits == 32 else I32)  # wraps as NumPy does
     return value.to(ty)

@@ -60,7 +60,7 @@ def _cost_of_vectorising(loop: Loop, axis: _Axis, most: int, tile: TileSizes) ->
     return (math.ceil(extent / lanes) * per_vector + per_run) / extent
 
 
-def _word(number: np.ndarray) -> int:
+def as_word(number: np.ndarray) -> int:
     return int(np.frombuffer(number.tobytes().ljust(8, b"\0"), np.int64)[0])
 
 
@@ -108,4 +108,4 @@ def schedule_loop(loop: Loop, extents: Sequence[Extent], tile: TileSizes, target
     for access in loop.operands:
         if access.indirect:
             static += [access.indirect.rows, access.indirect.stride * access.buffer.dtype.itemsize]
-    return Call(spec, tuple(axis.extent for axis in axes), (*static, *map(_word, loop.parameters)))
+    return Call(spec, tuple(axis.extent for axis in axes), (*static, *map(as_word, loop.parameters)))

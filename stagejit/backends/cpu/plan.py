@@ -10,6 +10,7 @@ import numpy as np
 
 from stagejit.backends.cpu.independent_rows import rows_through_all_iterations
 from stagejit.backends.cpu.regions import Surroundings, cycles, find_regions, iteration_cycles
+from stagejit.backends.cpu.small_loop import as_small_loop
 from stagejit.backends.cpu.target import host
 from stagejit.backends.cpu.tiling import Task, make_tasks
 from stagejit.fuse.buffers import ALIGNMENT, padded, plan_arena
@@ -114,6 +115,9 @@ class _Planner:
 
     def _around(self, loop: Repeat, outside: Surroundings, copies: dict[Any, Buffer]) -> Iterator[Launch]:
         """The loop, between the launches that were moved out of it. `copies` has those that earlier loops made."""
+        if small := as_small_loop(loop):
+            yield small
+            return
         if loop.body not in self._bodies:
             self._bodies[loop.body] = self._body(loop)
         plan, inside, parts, copied_carries = self._bodies[loop.body]

@@ -16,10 +16,11 @@ from stagejit.backends.cpu.loop_schedule import schedule_loop
 from stagejit.backends.cpu.plan import Plan, PlannedRepeat, plan_stage
 from stagejit.backends.cpu.product_schedule import Pack, schedule_pack, schedule_product
 from stagejit.backends.cpu.routines import schedule_routine
+from stagejit.backends.cpu.small_loop import SmallLoop, schedule_small_loop
 from stagejit.backends.cpu.target import Target, host
 from stagejit.backends.cpu.tiling import Task
 from stagejit.fuse.buffers import padded, plan_arena
-from stagejit.fuse.loop_ir import Access, Buffer, Launch, Loop, Product, Routine
+from stagejit.fuse.loop_ir import Access, Buffer, Launch, Loop, Product, Repeat, Routine, nested_launches
 from stagejit.fuse.regions import Member
 from stagejit.ir.sizes import Size, evaluator
 from stagejit.memory import aligned_bytes
@@ -62,6 +63,8 @@ def schedule(task: Task, member: Member, target: Target) -> Call:
         return schedule_loop(launch, extents, task.tile, target)
     if isinstance(launch, Product):
         return schedule_product(launch, extents, task.tile, target)
+    if isinstance(launch, SmallLoop):
+        return schedule_small_loop(launch)
     if isinstance(launch, Routine):
         return schedule_routine(launch, *extents)
     assert isinstance(launch, Pack)
@@ -77,7 +80,8 @@ class Program:
         self._constant_offsets: dict[Buffer, int] = {}
         self.constants = self._gather_constants([x for each in plans for x in each.buffers if x.constant is not None])
         self._link: Linker = link or (lambda task, member, kernel: (kernel, ()))
-        steps = [(task, member) for task in self.tasks if not task.loop for member in [*task.setup, *task.members]]
+        steps = [(task, member) for task in self.tasks for member in [*task.setup, *task.members]]
+        steps = [(task, member) for task, member in steps if not isinstance(member.launch, PlannedRepeat)]
         calls = [schedule(task, member, host()) for task, member in steps]
         kernels = load_kernels([call.spec for call in calls])
         self._calls = {step: (call, kernel.address) for step, call, kernel in zip(steps, calls, kernels)}
@@ -86,7 +90,7 @@ class Program:
         limit = _LONG_CYCLES * (_TIMES_LONGER_IN_A_TEAM if self.workers and threads.POOL.is_in_team else 1)
         if plan.estimated_cycles() > limit:
             self.interpreter = driver.cancellable(self.interpreter, self.arena_bytes)
-        elif any(task.loop and task.loop.scan.bound != LENGTH for task in self.tasks):
+        elif any(isinstance(x, Repeat) and x.scan.bound != LENGTH for x in nested_launches(launches)):
             self.interpreter = driver.cancellable_if_long(self.interpreter, self.arena_bytes)
         pool = [threads.POOL.table.ctypes.data, threads.entry_points()[0]] if self.workers else [0, 0]
         header = [inputs, *pool, *map(jit.python_api, driver.PYTHON_FUNCTIONS), 0, limit]

@@ -10,11 +10,13 @@ import numpy as np
 from stagejit.backends.cpu import jit, routines
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function, Reg
 from stagejit.backends.cpu.product_schedule import ThinProduct
+from stagejit.backends.cpu.small_loop import SmallLoop
 from stagejit.backends.cpu.target import host
 from stagejit.backends.cpu.tiling import Task
 from stagejit.backends.interface import KernelCost
 from stagejit.fuse.loop_ir import Launch, Loop, Product, Routine
 from stagejit.fuse.regions import Member
+from stagejit.stages.loops.form import LENGTH
 
 _MOVES = ("load", "parameter", "literal")
 # On macOS, CLOCK_MONOTONIC counts only microseconds. Windows has neither clock, and uses its performance counter.
@@ -76,6 +78,9 @@ def describe(launch: Launch) -> tuple[str, int]:
     shape = "x".join(map(str, launch.shape)) or "scalar"
     if isinstance(launch, Product | ThinProduct):
         return f"matmul {shape.removeprefix('1x')}", 2
+    if isinstance(launch, SmallLoop):
+        iterations = launch.scan.length if launch.scan.bound == LENGTH else 1
+        return f"loop of {launch.instructions} operations", iterations * launch.instructions
     if isinstance(launch, Routine):
         sizes = "x".join(map(str, (*launch.shape, *launch.cores[-1])))
         return f"{launch.name} {sizes.removeprefix('1x')}", routines.operations(launch)

@@ -113,6 +113,13 @@ def once_per_body(function: _Function) -> _Function:
     return cast(_Function, cached)
 
 
+@once_per_body
+def reads_first_values(scan: Scan) -> list[bool]:
+    """For each carry, whether its first value is read, by the body or as the result of no iterations."""
+    used = {*scan.body.outputs, *(x for node in scan.body.nodes for x in node.operands)}
+    return [scan.bound != LENGTH or x in used for x in scan.body.inputs[: scan.carries]]
+
+
 class Feed(NamedTuple):
     """An input of the body, and the operand that it comes from. That may be a value or anything that names one."""
 
