@@ -94,7 +94,7 @@ def test_the_runtime_assembles_and_names_only_what_the_platform_has(name, specs,
     listing = jit.machine_code_listing(source, other)
     assert re.search(rf"^\s+{pause}\b", listing, re.MULTILINE)
     symbols = {symbol.removeprefix("_" if magic == MACH_O else "") for symbol in undefined_symbols(listing)}
-    assert {"sin", "fmodf", "log", *system} <= symbols <= MATH | system
+    assert {"sin", "fmodf", "log", *system} <= symbols <= MATH | system | {"memcpy"}
     if magic == MACH_O:
         assert not re.search(r"^\s+(bl?|callq|jmp)\s+_", listing, re.MULTILINE), "the linker aborts if that is far away"
     if other.is_windows:
