@@ -55,7 +55,7 @@ def _call(name: str, value: Any) -> str:
     return f"{name}{inspect.Signature(parameters)}"
 
 
-def _row(name: str, value: Any) -> str:
+def row(name: str, value: Any) -> str:
     if isinstance(value, np.ufunc):
         return f"| `{name}({', '.join('xy'[: value.nin])})` | SciPy's ufunc of that name. |"
     summary = re.sub(r"\s+", " ", inspect.cleandoc(value.__doc__ or "").split("\n\n")[0])
@@ -64,7 +64,7 @@ def _row(name: str, value: Any) -> str:
 
 def _table(title: str, intro: str, members: dict[str, Any]) -> Iterator[str]:
     yield from (f"## {title}", "", intro, "", "| Name | Meaning |", "|---|---|")
-    yield from (_row(name, value) for name, value in members.items())
+    yield from (row(name, value) for name, value in members.items())
     yield ""
 
 

@@ -1,6 +1,6 @@
 """A compiler for NumPy code that differentiates its own gradients."""
 
-from stagejit import func, interop, nn, optim, random, special, testing
+from stagejit import func, interop, nn, optim, random, scipy, special, testing
 from stagejit import numpy_api as _numpy_api  # noqa: F401  (importing it makes NumPy's functions take tensors)
 from stagejit.backends.counters import counters
 from stagejit.backends.cpu.threads import get_num_threads, set_num_threads
@@ -32,6 +32,7 @@ __all__ = [
     "optim",
     "random",
     "save",
+    "scipy",
     "scope",
     "set_num_threads",
     "special",

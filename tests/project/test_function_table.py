@@ -9,12 +9,15 @@ import pytest
 
 from stagejit.eager.tensor import IMPLEMENTATIONS
 
+DOCS = Path(__file__).parents[2] / "docs"
 
-@pytest.mark.parametrize("generator", ["generate_functions.py", "generate_api.py"])
-def test_page_is_up_to_date(generator):
+
+@pytest.mark.parametrize("generator", ["generate_functions.py", "generate_api.py", "generate_scipy.py"])
+def test_page_is_up_to_date(generator, monkeypatch):
     if not hasattr(np, "matvec"):
         pytest.skip("the pages list functions and parameters that came with NumPy 2.2")
-    script = runpy.run_path(Path(__file__).parents[2] / "docs" / generator)
+    monkeypatch.syspath_prepend(DOCS)
+    script = runpy.run_path(DOCS / generator)
     assert script["PAGE"].read_text("utf-8") == script["page"](), f"run python docs/{generator}"
 
 
