@@ -18,10 +18,13 @@ from stagejit.ops import gamma, transcendental
 @cache
 def float_dtype(ufunc: np.ufunc, *given: Any) -> np.dtype:
     """The result dtype of one of SciPy's ufuncs, found by calling it on a sample, in place of `resolve_dtypes`."""
-    return ufunc(*[each(1) if isinstance(each, type) else np.ones(1, each) for each in given]).dtype
+    result = ufunc(*[each(1) if isinstance(each, type) else np.ones(1, each) for each in given])
+    return (result[0] if ufunc.nout > 1 else result).dtype
 
 
-def _direct(ufunc: np.ufunc, primitive: Primitive, **attrs: Any) -> None:
+def direct_special(ufunc: np.ufunc, primitive: Primitive, **attrs: Any) -> None:
+    """Implements one of SciPy's ufuncs by one primitive."""
+
     def call(x: Any) -> Tensor:
         x = operand(x)
         return wrap(record(primitive, converted(x, float_dtype(ufunc, x.dtype)), **attrs))
@@ -29,7 +32,9 @@ def _direct(ufunc: np.ufunc, primitive: Primitive, **attrs: Any) -> None:
     IMPLEMENTATIONS[ufunc] = call
 
 
-def _composed(ufunc: np.ufunc, function: Callable[..., Any]) -> None:
+def composed_special(ufunc: np.ufunc, function: Callable[..., Any]) -> None:
+    """Implements one of SciPy's ufuncs by a function of tensors, which have the dtype of the result."""
+
     def call(*inputs: Any) -> Tensor:
         values = [weak_operand(x) for x in inputs]
         dtype = float_dtype(ufunc, *map(given_dtype, values))
@@ -53,16 +58,16 @@ def _logit(p: Tensor) -> Tensor:
     return where(is_central, 2 * np.arctanh(where(is_central, centred, 0)), np.log(p) - np.log1p(-p))
 
 
-_direct(scipy.special.expit, transcendental.sigmoid)
-_direct(scipy.special.erf, transcendental.erf)
-_direct(scipy.special.erfc, transcendental.erfc)
-_direct(scipy.special.gammaln, gamma.gammaln)
-_direct(scipy.special.digamma, gamma.polygamma, order=0)
-_composed(scipy.special.xlogy, partial(_times_logarithm, np.log, 0))
-_composed(scipy.special.xlog1py, partial(_times_logarithm, np.log1p, -1))
-_composed(scipy.special.logit, _logit)
-_composed(scipy.special.ndtr, lambda x: scipy.special.erfc(x * -(0.5**0.5)) / 2)
-_composed(scipy.special.log_expit, lambda x: -np.logaddexp(0, -x))
+direct_special(scipy.special.expit, transcendental.sigmoid)
+direct_special(scipy.special.erf, transcendental.erf)
+direct_special(scipy.special.erfc, transcendental.erfc)
+direct_special(scipy.special.gammaln, gamma.gammaln)
+direct_special(scipy.special.digamma, gamma.polygamma, order=0)
+composed_special(scipy.special.xlogy, partial(_times_logarithm, np.log, 0))
+composed_special(scipy.special.xlog1py, partial(_times_logarithm, np.log1p, -1))
+composed_special(scipy.special.logit, _logit)
+composed_special(scipy.special.ndtr, lambda x: scipy.special.erfc(x * -(0.5**0.5)) / 2)
+composed_special(scipy.special.log_expit, lambda x: -np.logaddexp(0, -x))
 
 
 def log_sum_exp(a: Tensor, axis: Any, keepdims: bool) -> Any:

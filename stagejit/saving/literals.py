@@ -110,6 +110,8 @@ def read_shape(value: Any, symbols: int) -> Shape:
 def write_attribute(value: Any) -> Any:
     if isinstance(value, np.dtype | bool):
         return value if isinstance(value, bool) else value.name
+    if type(value) is float:
+        return write_literal(value, "an attribute")
     return [write_attribute(each) for each in value] if isinstance(value, tuple | list) else write_size(value)
 
 
@@ -118,8 +120,10 @@ def read_attributes(value: Any, names: tuple[str, ...], symbols: int) -> Attrs:
         match name:
             case "dtype":
                 return read_dtype(content)
-            case "exponent":
+            case "exponent" | "degree":
                 return integer(content, 0, _MOST_EXPONENT)
+            case "coefficients":
+                return tuple(typed(read_literal(each), float) for each in short(content, _MOST_EXPONENT))
             case "order":
                 return integer(content, 0, _MOST_ORDER)
             case "right":

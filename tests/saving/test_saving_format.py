@@ -63,6 +63,7 @@ def test_the_names_of_version_1():
     primitives = {
         (1,): "abs acos acosh asin asinh atan atanh cbrt ceil copy cos cosh erf exp exp2 expm1 floor log log10 log1p "
         "log2 neg not rint sigmoid sign sin sinh softplus_slope sqrt stop_gradient tan tanh trunc bitcast erfc gammaln "
+        "erfinv erfcinv "
         "argsort cholesky cofactor cumprod cumsum det eigh eigh_upper eigvalsh slogdet "
         "eigh_pair eigh_upper_pair slogdet_pair",
         (2,): "add and atan2 div eq floor_divide gather hypot le logaddexp lt matmul maximum minimum mul ne or "
@@ -72,7 +73,9 @@ def test_the_names_of_version_1():
         (3,): "where monomial",
         (6,): "resolvent",
         (2, "order"): "cusp",
-        (1, "order"): "polygamma sinc",
+        (1, "order"): "polygamma sinc erfcx",
+        (1, "degree"): "bessel_j spherical_j",
+        (1, "coefficients"): "power_series",
         (1, "dtype"): "cast",
         (1, "exponent"): "integer_power",
         (1, "axes"): "max min prod sum transpose",
