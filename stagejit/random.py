@@ -13,8 +13,10 @@ import numpy as np
 from stagejit.eager.dynamic import Dynamic, as_size, current
 from stagejit.eager.interception import in_compiled_function, innermost, is_tracing
 from stagejit.eager.tape import new_var
-from stagejit.eager.tensor import Tensor, as_supported_array, shape_of, wrap
+from stagejit.eager.tensor import Tensor, as_supported_array, operand, shape_of, wrap
+from stagejit.errors import UnsupportedError
 from stagejit.ir.types import Shape, broadcast_shapes
+from stagejit.numpy_api.arguments import as_array, holds_tensor
 from stagejit.numpy_api.shapes import as_sizes
 from stagejit.tracing.records import NeedsEagerError
 
@@ -147,6 +149,40 @@ class Generator:
     def binomial(self, n: Any, p: Any, size: Any = None) -> Tensor:
         return self._distribution("binomial", (n, p), size)
 
+    def poisson(self, lam: Any = 1.0, size: Any = None) -> Tensor:
+        return self._distribution("poisson", (lam,), size)
+
+    def gamma(self, shape: Any, scale: Any = 1.0, size: Any = None) -> Tensor:
+        """Differentiable by a scale that is a tensor."""
+        _require_constant("the shape of a gamma draw", shape)
+        if isinstance(scale, Tensor):
+            return scale * self._distribution("standard_gamma", (shape,), _shape(size, shape, scale))
+        return self._distribution("gamma", (shape, scale), size)
+
+    def beta(self, a: Any, b: Any, size: Any = None) -> Tensor:
+        _require_constant("the parameters of a beta draw", a, b)
+        return self._distribution("beta", (a, b), size)
+
+    def multivariate_normal(
+        self,
+        mean: Any,
+        cov: Any,
+        size: Any = None,
+        check_valid: str = "warn",
+        tol: float = 1e-8,
+        *,
+        method: str = "svd",
+    ) -> Tensor:
+        """Differentiable by a mean that is a tensor and, with `method="cholesky"`, by the covariance too."""
+        mean, cov, leading = as_array(mean), as_array(cov), _shape(size)
+        if mean.ndim != 1 or cov.shape != 2 * mean.shape:
+            raise ValueError(f"mean must be a vector and cov a matrix of its size, not {mean.shape} and {cov.shape}")
+        shape = (*leading, *shape_of(mean))
+        if isinstance(cov, Tensor) and method == "cholesky":
+            return mean + self.standard_normal(shape) @ np.linalg.cholesky(cov).T
+        _require_constant('the covariance of a draw whose method is not "cholesky"', cov)
+        return mean + self._draw(_centred_normal, shape, _frozen(cov), leading, check_valid, tol, method)
+
     def permutation(self, x: Any) -> Tensor:
         """The integers below `x`, or the rows of an array, in random order."""
         rows, count = _population(x)
@@ -158,6 +194,15 @@ class Generator:
         (rows, count), shape = _population(a), _shape(size)
         chosen = self._draw(np.random.Generator.choice, shape, count, shape, replace, _frozen(p))
         return chosen if rows is None else rows[chosen]
+
+
+def _require_constant(what: str, *parameters: Any) -> None:
+    if any(holds_tensor(x) and operand(as_array(x)).edge for x in parameters):
+        raise UnsupportedError(f"there is no derivative by {what}; detach the tensor if none is wanted")
+
+
+def _centred_normal(stream: np.random.Generator, cov: Any, size: Any, check_valid: Any, tol: float, method: Any) -> Any:
+    return stream.multivariate_normal(np.zeros(len(cov)), cov, size, check_valid, tol, method=method)
 
 
 def _population(x: Any) -> tuple[Tensor | None, Any]:

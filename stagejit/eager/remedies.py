@@ -56,9 +56,7 @@ _REMEDIES: dict[str, dict[str, str]] = {
         "dot": "Write `array @ t`.",
         "": "An ndarray's methods don't take tensors. Make the array a tensor first: `sj.tensor(array)`.",
     },
-    "numpy.random": {
-        "": "Draw from `sj.random.default_rng(seed)`, whose normal, uniform and exponential take tensors."
-    },
+    "numpy.random": {"": "Draw from `sj.random.default_rng(seed)`, whose normal, gamma and other draws take tensors."},
     "numpy.polynomial": {"": "For a power series, write `np.polyval(coefficients[::-1], x)`. " + CUSTOM_FUNCTION},
     "scipy.linalg": {
         **{name: f"Write `np.linalg.{name}(a)`." for name in ("inv", "det", "norm", "pinv", "eigh", "eigvalsh")},
@@ -70,16 +68,15 @@ _REMEDIES: dict[str, dict[str, str]] = {
     "scipy.special": {
         **{name: f"Write `sj.special.{name}(x)`." for name in ("logsumexp", "softmax", "log_softmax")},
         "polygamma": "Write `sj.special.polygamma(n, x)`.",
-        "": "sj.special has the special functions that take tensors. Wrap any other in an sj.Function.",
+        "": "stagejit.scipy.special has the special functions that take tensors. Wrap any other in an sj.Function.",
     },
     "scipy.stats": {
-        "norm.logpdf": "Write `-0.5 * ((x - loc) / scale) ** 2 - np.log(scale * np.sqrt(2 * np.pi))`.",
-        "norm.pdf": "Write `np.exp(-0.5 * ((x - loc) / scale) ** 2) / (scale * np.sqrt(2 * np.pi))`.",
-        "norm.cdf": "Write `sj.special.ndtr((x - loc) / scale)`.",
-        "norm.sf": "Write `sj.special.ndtr((loc - x) / scale)`.",
-        "multivariate_normal.logpdf": "Write "
-        "`-0.5 * ((x - mean) @ np.linalg.solve(cov, x - mean) + np.linalg.slogdet(2 * np.pi * cov)[1])`.",
-        "": "Write its formula with NumPy's functions and those of sj.special, such as gammaln and xlogy.",
+        **{
+            f"norm.{name}": f"Write `sj.scipy.stats.norm.{name}(x, loc, scale)`."
+            for name in ("logpdf", "pdf", "cdf", "sf")
+        },
+        "multivariate_normal.logpdf": "Write `sj.scipy.stats.multivariate_normal.logpdf(x, mean, cov)`.",
+        "": "Write `from stagejit.scipy import stats`, which has the common distributions for tensors.",
     },
     "scipy.sparse": {
         "": _SPARSE,

@@ -6,12 +6,58 @@ from typing import Any
 import numpy as np
 import scipy.special
 from scipy.special import (
-    bernoulli, beta, betainc, betaincc, betaln, binom, boxcox, boxcox1p, dawsn, entr, erfcinv, erfcx, erfinv, exp1,
-    expi, expn, exprel, fresnel, gamma, gammainc, gammaincc, gammasgn, i0, i0e, i1, i1e, iv, ive, j0, j1, jn, jv, k0,
-    k0e, k1, k1e, kl_div, kv, kve, log_ndtr, loggamma, lpmv, ndtri, owens_t, poch, psi, rel_entr, rgamma, sici, spence,
+    bernoulli,
+    beta,
+    betainc,
+    betaincc,
+    betaln,
+    binom,
+    boxcox,
+    boxcox1p,
+    dawsn,
+    entr,
+    erfcinv,
+    erfcx,
+    erfinv,
+    exp1,
+    expi,
+    expn,
+    exprel,
+    fresnel,
+    gamma,
+    gammainc,
+    gammaincc,
+    gammasgn,
+    i0,
+    i0e,
+    i1,
+    i1e,
+    iv,
+    ive,
+    j0,
+    j1,
+    jn,
+    jv,
+    k0,
+    k0e,
+    k1,
+    k1e,
+    kl_div,
+    kv,
+    kve,
+    log_ndtr,
+    loggamma,
+    lpmv,
+    ndtri,
+    owens_t,
+    poch,
+    psi,
+    rel_entr,
+    rgamma,
+    sici,
+    spence,
 )  # fmt: skip
 
-from stagejit.errors import UnsupportedError
 from stagejit.numpy_api import special_gamma, special_legendre
 from stagejit.numpy_api.arguments import anywhere, as_array, floating, holds_tensor
 from stagejit.numpy_api.expansions import for_each_order, in_float64, integers, magnitude, result_dtype
@@ -20,7 +66,19 @@ from stagejit.numpy_api.special_bessel import HIGHEST_ORDER
 from stagejit.numpy_api.ufuncs import applied, where
 from stagejit.ops.bessel import spherical_j
 from stagejit.special import (
-    digamma, erf, erfc, expit, gammaln, log_expit, log_softmax, logit, logsumexp, ndtr, polygamma, softmax, xlog1py,
+    digamma,
+    erf,
+    erfc,
+    expit,
+    gammaln,
+    log_expit,
+    log_softmax,
+    logit,
+    logsumexp,
+    ndtr,
+    polygamma,
+    softmax,
+    xlog1py,
     xlogy,
 )  # fmt: skip
 

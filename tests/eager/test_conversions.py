@@ -332,7 +332,7 @@ def test_a_call_with_no_counterpart_is_sent_to_function():
 
 
 def test_an_unsupported_function_is_named_at_the_users_line():
-    assert re.match(r"prompt:3: the ufunc jv .* sj.Function", refusal(program("special.jv(0, x)"), leaf(POINT)))
+    assert re.match(r"prompt:3: the ufunc yv .* sj.Function", refusal(program("special.yv(0, x)"), leaf(POINT)))
     assert re.match(r"prompt:3: array.clip .*`sj.tensor\(array\)`", refusal(program("array.clip(0, t)"), leaf(POINT)))
 
 

@@ -198,7 +198,7 @@ def test_ufunc_writes_to_out(jit):
     ("expression", "name"),
     [
         ("np.fft.fft(v)", "numpy.fft.fft"),
-        ("special.zeta(v)", "zeta"),
+        ("special.struve(0, v)", "struve"),
         ("np.subtract.reduceat(v, [0])", "subtract.reduceat"),
         ("m.reshape(4, 3, order='A')", "order"),
         ("m.ravel('K')", "order"),

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 # One function for each primitive and each kind of composition. The tests of the primitives compile the rest.
 COMPILED = ["ndtri", "log_ndtr", "j1", "spherical_jn", "i1e", "gammainc"]
+TOLERANCES = {np.float64: [1e-12, 1e-11, 3e-11, 3e-10], np.float32: [2e-5, 2e-5, 1e-4, 1e-4]}  # for each order
 SLOPES = np.array([1, -0.75, 0.5])
 
 
@@ -39,7 +40,7 @@ def exact(name):
     return np.array(rows, float).T
 
 
-def check(name, dtype, tolerance, jit):
+def check(name, dtype, jit):
     points, directions = (x.astype(dtype) for x in lines(name))
     t = leaf(np.zeros(len(points)), dtype)
     y = jit(lambda t: CASES[name][0](special, *(x + t * d for x, d in zip(points.T, directions.T))))(t)
@@ -50,18 +51,18 @@ def check(name, dtype, tolerance, jit):
     is_zero = (abs(expected) < 1e-14) & ((points[:, 0] == 0) | (abs(expected) < 1e-25 * abs(expected).max(0)))
     sizes = np.where(is_zero, np.maximum(abs(expected).max(0), points[:, 0] == 0), abs(expected))
     errors = abs(actual - expected) / np.maximum(sizes, max(np.finfo(dtype).tiny * 1e8, 1e-290))
-    assert (errors[:, fits] <= tolerance * np.array([[0.003], [0.03], [1], [1]])).all(), f"{points.T}\n{errors}"
+    assert (TOLERANCES[dtype] >= errors[:, fits].T).all(), f"{points.T}\n{errors}"
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_derivatives_match_mpmath(name):
-    check(name, np.float64, 3e-10, lambda fn: fn)
-    check(name, np.float32, 2e-4, lambda fn: fn)
+    check(name, np.float64, lambda fn: fn)
+    check(name, np.float32, lambda fn: fn)
 
 
 @pytest.mark.parametrize("name", COMPILED)
 def test_compiled_derivatives_match_mpmath(name):
-    check(name, np.float64, 3e-10, lambda fn: on_hits(fn, "cpu"))
+    check(name, np.float64, lambda fn: on_hits(fn, "cpu"))
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ POINTS = [-1e4, -100, -30, -6, -3, -1, -0.5, -1e-3, 0, 1e-3, 0.3, 0.5, 1, 2, 3, 
 INDEX, ROWS = torch.tensor([2, 0, 2, 1]), torch.tensor([[2, 0, 2, 1], [0, 0, 1, 1], [1, 2, 0, 0]])
 MASK = ROWS > 0
 TIED = [[2.0, 2, 1, 0], [0, 0, 0, 0], [-1, 3, 3, -3]]
-NAMES = {"torch": torch, "F": F, "math": math, "INDEX": INDEX, "ROWS": ROWS, "MASK": MASK}
+NAMES = {"torch": torch, "F": F, "S": torch.special, "math": math, "INDEX": INDEX, "ROWS": ROWS, "MASK": MASK}
 
 # Expressions, separated by semicolons, in the operands of their group.
 UNARY = """
@@ -44,6 +44,12 @@ BINARY = """
     F.mse_loss(x, y, reduction="none"); F.l1_loss(x, y, reduction="none"); F.smooth_l1_loss(x, y, reduction="none")
     F.huber_loss(x, y, reduction="none", delta=2); F.binary_cross_entropy_with_logits(x, y.sigmoid(), reduction="none")
     F.soft_margin_loss(x.clamp(-9, 9), y.detach().sign(), reduction="none"); F.prelu(x[None] + 0.1, y)
+"""
+SPECIAL = """
+    (x / 7).erfinv(); S.erfcx(x); S.ndtri(x.sigmoid()); S.log_ndtr(x); S.ndtr(x); x.i0(); S.i0e(x); S.i1(x); S.i1e(x)
+    torch.igamma(x.detach().exp(), x.abs()); torch.igammac(x.detach().abs(), x.exp()); S.multigammaln(x.abs() + 1, 2)
+    S.modified_bessel_i0(x), S.modified_bessel_i1(x), S.spherical_bessel_j0(x), S.bessel_j0(x), S.bessel_j1(x)
+    S.modified_bessel_k0(x), S.modified_bessel_k1(x), S.scaled_modified_bessel_k0(x), S.scaled_modified_bessel_k1(x)
 """
 REDUCTIONS = """
     x.sort(); x.sort(dim=1, descending=True, stable=True); F.nll_loss(x, INDEX[:3], reduction="none")
@@ -122,6 +128,7 @@ def pairs():
 GROUPS = {
     "unary-float64": (UNARY, lambda: points(torch.float64)),
     "unary-float32": (UNARY, lambda: points(torch.float32)),
+    "special": (SPECIAL, lambda: {"x": torch.tensor([-2.5, -0.3, 0.1, 1, 2.75]).double()}),
     "binary": (BINARY, pairs),
     "reductions": (REDUCTIONS, lambda: {"x": torch.tensor(TIED).double()}),
     "movements": (MOVEMENTS, lambda: {"x": leaf(3, 4), "y": leaf(3, 4)}),

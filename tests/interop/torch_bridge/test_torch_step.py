@@ -198,7 +198,7 @@ def test_arguments_that_come_to_share_memory():
 def test_a_failed_branch_undoes_draws_and_writes():
     def loss(model, x):
         value = slope_loss(model, x)
-        return 2 * value if torch.special.i0(x[0, 0] + 0 * value.detach()) > 2 else value
+        return 2 * value if (x[0, 0] + 0 * value.detach()).logcumsumexp(0) > 2 else value
 
     def arguments(call):
         x = points(call)
@@ -267,7 +267,7 @@ LOSSES = {
     "data": written_behind_autograd,
     "in place": in_place,
     "repeated index": lambda model, x: x[:, :1].index_put((torch.tensor([1, 1]),), model(x)[:2]).square().sum(),
-    "unknown operator": lambda model, x: slope_loss(lambda x: torch.special.i0(model(x)), x),
+    "unknown operator": lambda model, x: slope_loss(lambda x: model(x).logcumsumexp(0), x),
     "func": lambda model, x: torch.func.vmap(torch.func.hessian(lambda x: model(x).sum()))(x).square().sum(),
     "batched": lambda model, x: torch.autograd.functional.jacobian(model, x, True, vectorize=True).square().sum(),
     "script": lambda model, x: slope_loss(lambda x: SCRIPT(model(x)), x),

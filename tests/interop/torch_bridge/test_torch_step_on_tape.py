@@ -174,7 +174,7 @@ class Doubled(torch.autograd.Function):
     [
         (both, "one result is computed from another"),
         (lambda model, x: Doubled.apply(model(x)), "DoubledBackward"),
-        (lambda model, x: torch.special.i0(model(x)), "aten.i0"),
+        (lambda model, x: model(x).logcumsumexp(0), "aten.logcumsumexp"),
     ],
 )
 def test_what_our_rules_cannot_differentiate(fn, reason):

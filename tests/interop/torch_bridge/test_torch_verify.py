@@ -70,12 +70,12 @@ def test_a_wrong_function_is_caught():
 
 def test_a_call_with_nothing_compiled_fails():
     with pytest.raises(sj.VerificationError, match="all of it ran in PyTorch"):
-        sj.verify(lambda x: torch.special.i0e(x), leaf(3))
+        sj.verify(lambda x: x.logcumsumexp(0), leaf(3))
 
 
 def test_the_report_counts_what_was_compiled():
-    report = sj.verify(compiled(lambda x: torch.special.i0e(x.sin() * x).t().exp(), **QUICK), leaf(2, 2), nderivs=1)
-    assert "compiled 3 of 4 operators; not compiled: special_i0e" in str(report)
+    report = sj.verify(compiled(lambda x: (x.sin() * x).logcumsumexp(0).t().exp(), **QUICK), leaf(2, 2), nderivs=1)
+    assert "compiled 3 of 4 operators; not compiled: logcumsumexp" in str(report)
 
 
 def test_the_count_includes_what_dynamo_never_traced():
@@ -86,7 +86,7 @@ def test_the_count_includes_what_dynamo_never_traced():
 
 def test_a_compiled_loss_does_not_hide_that_the_function_was_not():
     with pytest.raises(sj.VerificationError, match="compiled 0 of 1 operators"):
-        sj.verify(lambda x: torch.special.i0e(x), leaf(3), compiled(lambda y: y.sin().sum(), **QUICK))
+        sj.verify(lambda x: x.logcumsumexp(0), leaf(3), compiled(lambda y: y.sin().sum(), **QUICK))
 
 
 def test_a_module_that_was_compiled_in_place_is_checked_as_it_runs():

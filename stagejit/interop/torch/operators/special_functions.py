@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from stagejit import special
 from stagejit.interop.torch.operators.activations import MEAN, reduced
 from stagejit.interop.torch.operators.indexing import failing_unless
 from stagejit.interop.torch.operators.pointwise import clamp, pointwise
 from stagejit.interop.torch.operators.table import cast, lowers, require, with_value
 from stagejit.ir.types import Type
+from stagejit.scipy import special
 
 _LEAST_VARIANCE = float(np.float32(1e-12))
 
@@ -19,6 +19,23 @@ pointwise("xlogy.Tensor")(lambda x, y: special.xlogy(x, cast(y, x.dtype)))
 pointwise("special_xlog1py")(lambda x, y: special.xlog1py(x, cast(y, x.dtype)))
 pointwise("special_entr")(lambda x: np.where(x < 0, -math.inf, -special.xlogy(x, x)))
 pointwise("logaddexp2")(lambda x, y: np.logaddexp(x * math.log(2), y * math.log(2)) / math.log(2))
+
+pointwise("erfinv")(special.erfinv)
+pointwise("i0")(special.i0)
+for _name in ("erfcx", "ndtri", "log_ndtr", "i0e", "i1", "i1e"):
+    pointwise(f"special_{_name}")(getattr(special, _name))
+pointwise("igamma")(special.gammainc)
+pointwise("igammac")(special.gammaincc)
+
+# PyTorch gives these no derivative, and their results don't require grad.
+_CONSTANT: dict[str, Any] = {
+    **{f"bessel_{name}": getattr(special, name) for name in ("j0", "j1")},
+    **{f"modified_bessel_{name}": getattr(special, name) for name in ("i0", "i1", "k0", "k1")},
+    **{f"scaled_modified_bessel_{name}": getattr(special, f"{name}e") for name in ("k0", "k1")},
+    "spherical_bessel_j0": lambda x: special.spherical_jn(0, x),
+}
+for _name, _function in _CONSTANT.items():
+    pointwise(f"special_{_name}")(lambda x, function=_function: function(x.detach()))
 
 
 @pointwise("logit")
