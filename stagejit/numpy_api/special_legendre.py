@@ -28,7 +28,7 @@ def polynomial_part(n: np.ndarray, m: np.ndarray, x: Any, is_normalised: bool) -
         degree = order + step
         higher = (2 * degree - 1) / step * x * current - (degree + order - 1) / step * lower
         lower, current = current, higher if np.all(degree <= n) else where(degree <= n, higher, current)
-    start = scipy.special.factorial2(2 * order + 1) / (2 * order + 1)
+    start = np.cumprod(abs(2.0 * np.arange(HIGHEST_DEGREE + 1) - 1))[order]  # 1 * 3 * ... * (2 * order - 1)
     root = np.exp((gammaln(n - order + 1) - gammaln(n + order + 1)) / 2)
     scale = start * root * np.sqrt(n + 0.5) if is_normalised else np.where(m < 0, start * root * root, start)
     return current * np.where(abs(m) > n, 0, scale * np.where((m > 0) & (m % 2 == 1), -1, 1))

@@ -90,7 +90,7 @@ def _type(x: Value, degree: int) -> Type:
 
 def _bessel(name: str, function: Callable[..., Any], formula: Callable[..., Any], offset: float) -> Primitive:
     def evaluate(x: np.ndarray, degree: int) -> np.ndarray:
-        value = function(degree, abs(x).astype(np.float64)).astype(x.dtype)
+        value = function(degree, abs(x).astype(np.float64)).astype(np.result_type(x, np.float32))
         return np.where(np.signbit(x), -value, value) if degree % 2 else value
 
     def rule(ap: Apply, g: Any, _out: Any, x: Any, degree: int) -> Any:

@@ -91,7 +91,7 @@ def _inverse_formula(p: Any, one_minus_square: Any) -> Any:
     """Takes `1 - p * p` separately, since in the tails `p` itself has rounded to 1."""
     depth = -np.log(one_minus_square)
     central = p * _fitted(_central_ratio, depth, 0, 5, 24)
-    tail = np.sqrt(depth) * _fitted(_tail_ratio, np.minimum(np.log(depth), 6.7), 1.6, 6.7, 36)
+    tail = np.sqrt(depth) * _fitted(_tail_ratio, np.minimum(np.log(depth), 6.7), 1.6, 6.7, 44)
     return np.where(depth < 5, central, np.where(p < 0, -tail, tail))
 
 
@@ -107,5 +107,6 @@ def _inverse(name: str, sign: int, formula: Callable[[Any], Any], domain: tuple[
     )
 
 
-erfinv = _inverse("erfinv", 1, lambda p: _inverse_formula(p, (1 - p) * (1 + p)), (-0.6, 0.6))
-erfcinv = _inverse("erfcinv", -1, lambda q: _inverse_formula(1 - q, q * (2 - q)), (0.4, 1.6))
+# The first arguments are written so that a zero has the sign that SciPy gives it.
+erfinv = _inverse("erfinv", 1, lambda p: _inverse_formula(p + 0.0, (1 - p) * (1 + p)), (-0.6, 0.6))
+erfcinv = _inverse("erfcinv", -1, lambda q: _inverse_formula(-(q - 1), q * (2 - q)), (0.4, 1.6))

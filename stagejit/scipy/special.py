@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import scipy.special
 from scipy.special import (
-    bernoulli,
     beta,
     betainc,
     betaincc,
@@ -56,7 +55,7 @@ from scipy.special import (
     rgamma,
     sici,
     spence,
-)  # fmt: skip
+)
 
 from stagejit.numpy_api import special_gamma, special_legendre
 from stagejit.numpy_api.arguments import anywhere, as_array, floating, holds_tensor
@@ -80,7 +79,7 @@ from stagejit.special import (
     softmax,
     xlog1py,
     xlogy,
-)  # fmt: skip
+)
 
 __all__ = [
     "assoc_legendre_p", "bernoulli", "beta", "betainc", "betaincc", "betaln", "binom", "boxcox", "boxcox1p", "comb",
@@ -96,6 +95,11 @@ __all__ = [
 def _arrays(*values: Any) -> list[Any]:
     """Stacks any list of tensors, and leaves a Python number weak."""
     return [as_array(x) if isinstance(x, list | tuple) else x for x in values]
+
+
+def bernoulli(n: int) -> np.ndarray:
+    """The first `n + 1` of Bernoulli's numbers. They are constants, so the result is an ndarray."""
+    return scipy.special.bernoulli(n)
 
 
 def factorial(n: Any, exact: bool = False, extend: str = "zero") -> Any:

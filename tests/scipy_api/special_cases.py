@@ -23,14 +23,10 @@ def _spherical_j(n):
 
 
 def _owens_t(h, a):
-    """Owen's series."""
-    total, partial, term, half = mp.atan(a), 0, mp.exp(-h * h / 2), h * h / 2
-    if abs(a) > 0.95:
-        return mp.quad(lambda t: mp.exp(-half * (1 + t * t)) / (1 + t * t), [0, a]) / (2 * mp.pi)
-    for j in range(400):
-        partial, term = partial + term, term * half / (j + 1)
-        total -= (-1) ** j * (1 - partial) * a ** (2 * j + 1) / (2 * j + 1)
-    return total / (2 * mp.pi)
+    """The rule is fixed, so that its error is as smooth as the function."""
+    nodes, weights = np.polynomial.legendre.leggauss(40)
+    points = [(a * (mp.mpf(x) + 1) / 2) ** 2 + 1 for x in nodes]
+    return a * mp.fdot(weights, [mp.exp(-h * h * t / 2) / t for t in points]) / (4 * mp.pi)
 
 
 def _lower_gamma(a, x):

@@ -12,8 +12,8 @@ from stagejit.scipy import special
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-# One function for each primitive and each kind of composition. The tests of the primitives compile the rest.
-COMPILED = ["ndtri", "log_ndtr", "j1", "spherical_jn", "i1e", "gammainc"]
+# A power series and a quadrature. The tests that are generated for the primitives compile the other kinds.
+COMPILED = ["i1e", "exp1"]
 TOLERANCES = {np.float64: [1e-12, 1e-11, 3e-11, 3e-10], np.float32: [2e-5, 2e-5, 1e-4, 1e-4]}  # for each order
 SLOPES = np.array([1, -0.75, 0.5])
 

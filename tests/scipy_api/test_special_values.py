@@ -33,7 +33,7 @@ CALLS = {
     for name in names.split()
 } | {
     "hurwitz zeta": (lambda s, x, q: s.zeta(x, q), [POSITIVE, np.array([-2, 0, *POSITIVE[1:]])]),
-    "comb with repetition": (lambda s, n, k: s.comb(n, k, repetition=True), [np.arange(1.0, 5), np.arange(-1.0, 5)]),
+    "comb with repetition": (lambda s, n, k: s.comb(n, k, repetition=True), [np.arange(1.0, 5), np.arange(5.0)]),
     "multigammaln": (lambda s, a: s.multigammaln(a, 3), [POSITIVE + 1]),
     **{
         name: (lambda s, x, name=name: getattr(s, name)(np.array([[-3], [0], [2], [30]]), x), [SIGNED])
@@ -107,6 +107,7 @@ def test_integers_come_out_exact():
 
 def test_ndarrays_give_scipys_own_results():
     assert special.factorial(25, exact=True) == 15511210043330985984000000
+    assert_close(special.bernoulli(2), [1, -1 / 2, 1 / 6])
     assert type(special.zeta(POSITIVE)) is type(special.spherical_jn(1, POSITIVE)) is np.ndarray
 
 

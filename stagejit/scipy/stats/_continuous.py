@@ -152,7 +152,7 @@ class _Expon(_FromSurvival):
     def _log_density(self, x: Any) -> Any:
         return -x
 
-    _logsf = _at_log_survival = np.negative
+    _logsf = _at_log_survival = _log_density
 
 
 class _Pareto(_FromSurvival):

@@ -111,7 +111,7 @@ class gaussian_kde(Stateful):
     """
 
     def __init__(self, dataset: Any, bw_method: Any = None, weights: Any = None) -> None:
-        dtype, (dataset, shares) = in_common_dtype(dataset, 1 if weights is None else weights)
+        _, (dataset, shares) = in_common_dtype(dataset, 1 if weights is None else weights)
         self.dataset = np.atleast_2d(dataset)
         self.d, self.n = self.dataset.shape
         if self.n < 2 or self.d > self.n:
@@ -120,7 +120,7 @@ class gaussian_kde(Stateful):
             )
         if weights is not None and shares.shape != (self.n,):
             raise ValueError("`weights` input should be of length n")
-        shares = shares * np.ones(self.n, dtype)
+        shares = shares * np.ones_like(self.dataset[0])
         self.weights = shares / shares.sum()
         self.neff = 1 / (self.weights * self.weights).sum()
         self.set_bandwidth("scott" if bw_method is None else bw_method)

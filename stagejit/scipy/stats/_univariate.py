@@ -153,7 +153,7 @@ class _Univariate:
         # Shape parameters bring differences of large logarithms, for which float32 has too few digits.
         dtype, (x, loc, scale, *shapes) = in_common_dtype(x, *placement, *given.values(), widen=bool(given))
         with errstate(all="ignore"):
-            value = unless(~(scale > 0), np.nan, compute(x, loc, scale, *shapes))
+            value = compute(x, loc, unless(scale <= 0, np.nan, scale), *shapes)
             return finished(unless(~self._is_valid(*shapes), np.nan, value), dtype)
 
     def _is_outside(self, z: Any, *shapes: Any) -> Any:
