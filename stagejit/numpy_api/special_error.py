@@ -15,7 +15,7 @@ from stagejit.ops import error_functions
 direct_special(erfcx, error_functions.erfcx, order=0)
 direct_special(scipy.special.erfinv, error_functions.erfinv)
 direct_special(erfcinv, error_functions.erfcinv)
-composed_special(scipy.special.ndtri, lambda p: erfcinv(2 * p) * -math.sqrt(2))
+composed_special(scipy.special.ndtri, lambda p: 0 - erfcinv(2 * p) * math.sqrt(2))  # negating would give -0.0 at 0.5
 
 
 def _log_ndtr(x: Any) -> Any:

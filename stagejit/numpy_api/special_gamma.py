@@ -77,7 +77,8 @@ special(scipy.special.loggamma)(lambda x: where(x < 0, np.nan, gammaln(x)))
 @special(scipy.special.betaln)
 def betaln(a: Any, b: Any) -> Any:
     small, large = where(a < b, a, b), where(a < b, b, a)
-    return where((large == np.inf) & (small > 0), -np.inf, gammaln(small) - log_rising(large, small))
+    value = where(_is_pole(a) & _is_pole(b), np.inf, gammaln(small) - log_rising(large, small))
+    return where((large == np.inf) & (small > 0), -np.inf, value)
 
 
 @special(scipy.special.beta)

@@ -95,18 +95,29 @@ def _inverse_formula(p: Any, one_minus_square: Any) -> Any:
     return np.where(depth < 5, central, np.where(p < 0, -tail, tail))
 
 
-def _inverse(name: str, sign: int, formula: Callable[[Any], Any], domain: tuple[float, float]) -> Primitive:
-    ufunc = getattr(scipy.special, name)
+def _inverse(name: str, sign: int, evaluate: Callable[..., Any], formula: Callable[..., Any], centre: int) -> Primitive:
     return elementwise(
         name,
-        lambda x: ufunc(x),  # not the ufunc itself, which would be given NumPy's promotion
+        evaluate,
         lambda g, out, _x: g * (exp(out * out) * (sign * _ROOT_PI / 2)),
         body=body_of(formula),
-        domain=domain,
+        domain=(centre - 0.6, centre + 0.6),
         cost=150,
     )
 
 
-# The first arguments are written so that a zero has the sign that SciPy gives it.
-erfinv = _inverse("erfinv", 1, lambda p: _inverse_formula(p + 0.0, (1 - p) * (1 + p)), (-0.6, 0.6))
-erfcinv = _inverse("erfcinv", -1, lambda q: _inverse_formula(-(q - 1), q * (2 - q)), (0.4, 1.6))
+# The evaluations and the formulas are written so that they give a zero the same sign.
+erfinv = _inverse(
+    "erfinv",
+    1,
+    lambda p: np.copysign(scipy.special.erfinv(p), p),
+    lambda p: _inverse_formula(p, (1 - p) * (1 + p)),
+    centre=0,
+)
+erfcinv = _inverse(
+    "erfcinv",
+    -1,
+    lambda q: np.copysign(scipy.special.erfcinv(q), 1.0 - q),
+    lambda q: _inverse_formula(1 - q, q * (2 - q)),
+    centre=1,
+)

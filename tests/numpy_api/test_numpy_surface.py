@@ -137,7 +137,11 @@ def check_ufunc(ufunc, operands):
             ufunc(*tensors)
 
 
-@pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda x: x.__name__)
+# The rest of SciPy's ufuncs share a few wrappers, whose dtypes `tests/scipy_api/` checks at less cost.
+PROMOTING = [x for x in UFUNCS if x is getattr(np, x.__name__, None) or any(x is y for y in vars(sj.special).values())]
+
+
+@pytest.mark.parametrize("ufunc", PROMOTING, ids=lambda x: x.__name__)
 def test_ufunc_promotes_as_numpy_does(ufunc):
     arrays = [np.array([0, 1, 3]).astype(dtype) for dtype in SORTED_DTYPES]
     if ufunc.nin == 1:
