@@ -137,7 +137,11 @@ def check_ufunc(ufunc, operands):
             ufunc(*tensors)
 
 
-@pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda x: x.__name__)
+# The rest of SciPy's ufuncs share a few wrappers, whose dtypes `tests/scipy_api/` checks at less cost.
+PROMOTING = [x for x in UFUNCS if x is getattr(np, x.__name__, None) or any(x is y for y in vars(sj.special).values())]
+
+
+@pytest.mark.parametrize("ufunc", PROMOTING, ids=lambda x: x.__name__)
 def test_ufunc_promotes_as_numpy_does(ufunc):
     arrays = [np.array([0, 1, 3]).astype(dtype) for dtype in SORTED_DTYPES]
     if ufunc.nin == 1:
@@ -198,7 +202,7 @@ def test_ufunc_writes_to_out(jit):
     ("expression", "name"),
     [
         ("np.fft.fft(v)", "numpy.fft.fft"),
-        ("special.zeta(v)", "zeta"),
+        ("special.struve(0, v)", "struve"),
         ("np.subtract.reduceat(v, [0])", "subtract.reduceat"),
         ("m.reshape(4, 3, order='A')", "order"),
         ("m.ravel('K')", "order"),
