@@ -10,7 +10,9 @@ from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
-from stagejit.eager.call_sites import site_of
+import numpy as np
+
+from stagejit.eager.call_sites import module_of, site_of
 from stagejit.eager.context import DIFFERENTIATING, GRAD_ENABLED
 from stagejit.eager.diagnosis import (
     Diagnosis,
@@ -25,7 +27,7 @@ from stagejit.eager.diagnosis import (
 from stagejit.eager.engine import history
 from stagejit.eager.handle import Handle
 from stagejit.eager.interception import in_compiled_function, innermost
-from stagejit.eager.remedies import CUSTOM_FUNCTION, remedy_for
+from stagejit.eager.remedies import CUSTOM_FUNCTION, ON_DATA, remedy_for
 from stagejit.eager.tape import Edge, TapeNode, Var
 from stagejit.errors import (
     ConversionError,
@@ -93,13 +95,37 @@ def array_leaves_trace() -> TracingError:
     return noted(TracingError(message))
 
 
-def unsupported(function: str) -> UnsupportedError:
+def unsupported(function: str, is_scipys: bool = False) -> UnsupportedError:
     """The error for a NumPy function that tensors lack. The user may have called it only through another function."""
     user, problem = user_frame(), f"{function} is not supported on stagejit tensors"
     if not any(map(is_array_library, frames_called_by(user))):
-        return UnsupportedError(f"{line_of(user)}: {problem}. {CUSTOM_FUNCTION}")
+        remedy = remedy_for("scipy.special", function.split()[-1]) if is_scipys else f"{CUSTOM_FUNCTION} {ON_DATA}"
+        return UnsupportedError(f"{line_of(user)}: {problem}. {remedy}")
     action, remedy = diagnose()
     return UnsupportedError(f"{line_of(user)}: {action} can't take tensors, since {problem}. {remedy}")
+
+
+def no_derivative(function: Any) -> Exception:
+    """The error for a function that can only compute on a tensor's data, and was given one that requires grad."""
+    module, name = module_of(function), getattr(function, "__name__", "this function")
+    remedy = remedy_for(module, name) if module.startswith(("numpy.random", "scipy")) else CUSTOM_FUNCTION
+    problem = f"{name} is not supported on a tensor that requires grad, since it has no derivative here"
+    return UnsupportedError(f"{user_line()}: {problem}. {remedy} {_TO_CUT}")
+
+
+def stand_in_for_sparse(caller: FrameType | None, is_scalar: bool) -> np.ndarray | None:
+    """What a tensor converts to, if `caller` is SciPy's code for a sparse matrix times that tensor. Otherwise None.
+
+    SciPy has no protocol for handing a product over. It converts the operand only to see whether it is like an array,
+    and leaves the operator to an operand that gives a 0-d array of objects.
+    """
+    if caller is None or not module_name(caller).startswith("scipy.sparse._"):
+        return None
+    if (name := caller.f_code.co_name) == "dot":  # this would refuse such an operand, and goes on to `@` with any other
+        return np.empty(0)
+    in_sparse = takewhile(lambda step: module_name(step[0]).startswith("scipy.sparse._"), traceback.walk_stack(caller))
+    is_scaling = is_scalar and any(frame.f_code.co_name in ("__mul__", "__truediv__") for frame, _ in in_sparse)
+    return np.empty((), object) if is_scaling or name == "_matmul_dispatch" else None
 
 
 def sparse_operand() -> UnsupportedError:

@@ -191,6 +191,10 @@ class Interceptor:
         """The array that the data is, for Python to branch on. A trace adds a guard that it stays the same."""
         return data
 
+    def is_captured_constant(self, data: Any) -> bool:
+        """Whether a trace computed the data from captured tensors alone, none of which requires grad."""
+        return self.parent is not None and self.parent.is_captured_constant(data)
+
     def host_input(
         self,
         function: Callable[..., np.ndarray],

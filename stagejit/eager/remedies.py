@@ -1,8 +1,15 @@
 """What to write in place of a call that can't take tensors. The tests run the code that is quoted here."""
 
-ARRAY_TO_FILL = "Make the array a tensor, as in `out = np.zeros_like(t, shape=shape)`, or join the parts with np.stack."
+from importlib import import_module
+
+ARRAY_TO_FILL = (
+    "Make the array a tensor: import stagejit.numpy as np, whose constructors give tensors, "
+    "or write `out = np.zeros_like(t, shape=shape)`."
+)
+ON_DATA = "Where no gradient is wanted, the function of that name in stagejit.numpy takes tensors."
 CUSTOM_FUNCTION = "Write it in NumPy's functions, or wrap it in an sj.Function, whose backward gives its derivative."
 
+_NAMESPACE = "With import stagejit.numpy as np, this works as it is written."
 _NESTED = "`np.array(items, like=t)`, where t is any of the tensors and the lists may nest"
 _SOLVE = "Write `np.linalg.solve(a, b)`, with the matrix itself."
 _CHOLESKY_SOLVE = (
@@ -23,38 +30,38 @@ _MINIMUM = (
     "To differentiate the minimum, wrap the solver in an sj.Function."
 )
 _SPARSE = (
-    "For a product with a vector, write `coo = matrix.tocoo()` and "
-    "`np.bincount(coo.row, coo.data * x[coo.col], minlength=coo.shape[0])`. A small matrix can be dense: "
-    "`matrix.toarray() @ x`."
+    "A sparse matrix is a constant, which meets a tensor in a matrix product. "
+    "To scale it by a tensor, scale the product: `t * (matrix @ x)`."
 )
-_CONVOLVE = "For one axis, write `np.convolve(x, kernel, mode)`; for images there is sj.nn.Conv2d."
 
 # By the part of NumPy or SciPy, and then by the function. "" stands for the part's other functions.
 _REMEDIES: dict[str, dict[str, str]] = {
     "numpy": {
         **dict.fromkeys(
             ("array", "asarray", "asanyarray", "ascontiguousarray", "fromiter"),
-            f"A tensor needs no conversion. Join a list of them with `np.stack(items)`, or with {_NESTED}.",
+            f"{_NAMESPACE} With plain NumPy, join a list of tensors with `np.stack(items)`, or with {_NESTED}.",
         ),
         **dict.fromkeys(
             ("stack", "vstack", "hstack", "column_stack", "concatenate"),
-            f"NumPy doesn't see the tensors in a list within a list. Write {_NESTED}.",
+            f"NumPy doesn't see the tensors in a list within a list. Write {_NESTED}. {_NAMESPACE}",
         ),
         **dict.fromkeys(("float64", "float32"), "Write `t.astype(dtype)`."),
         **dict.fromkeys(("copyto", "put", "putmask", "place", "put_along_axis", "fill_diagonal", "at"), ARRAY_TO_FILL),
-        "np.r_": "Write `np.hstack(items)`.",
-        "np.c_": "Write `np.column_stack(items)`.",
-        "full_like": "Write `np.full_like(sj.tensor(array), t)`.",
-        "full": "Write `np.full(shape, t, like=t)`.",
+        "np.r_": f"Write `np.hstack(items)`. {_NAMESPACE}",
+        "np.c_": f"Write `np.column_stack(items)`. {_NAMESPACE}",
+        "full_like": f"Write `np.full_like(sj.tensor(array), t)`. {_NAMESPACE}",
+        "full": f"Write `np.full(shape, t, like=t)`. {_NAMESPACE}",
         "arange": "Write `start + step * np.arange(count)`.",
         "vectorize": "Write `sj.func.vmap(f)(x)`.",
-        "": "If the tensors are in a list, NumPy doesn't see them: pass `np.stack(items)`. "
+        "": "If the tensors are in a list, NumPy doesn't see them: import stagejit.numpy as np, which does, "
+        "or pass `np.stack(items)`. "
         "If not, make the array that it works on, and any out=, a tensor too, or wrap the call in an sj.Function.",
     },
     "numpy.ndarray": {
         **dict.fromkeys(("fill", "put", "__setitem__"), ARRAY_TO_FILL),
         "dot": "Write `array @ t`.",
-        "": "An ndarray's methods don't take tensors. Make the array a tensor first: `sj.tensor(array)`.",
+        "": "An ndarray's methods don't take tensors. Make the array a tensor first: `sj.tensor(array)`. "
+        "The constructors of stagejit.numpy give tensors.",
     },
     "numpy.random": {
         "": "Draw from `sj.random.default_rng(seed)`, whose normal, uniform and exponential take tensors."
@@ -89,7 +96,6 @@ _REMEDIES: dict[str, dict[str, str]] = {
     "scipy.integrate": {
         **dict.fromkeys(("quad", "quad_vec", "fixed_quad", "dblquad", "tplquad", "nquad"), _QUADRATURE),
         **dict.fromkeys(("solve_ivp", "odeint"), _TIME_STEPS),
-        **dict.fromkeys(("trapezoid", "simpson"), "Write `np.trapezoid(y, x)`, for the trapezoidal rule."),
     },
     "scipy.optimize": {
         **dict.fromkeys(("brentq", "brenth", "bisect", "ridder", "toms748", "newton", "root_scalar"), _ROOT),
@@ -98,8 +104,7 @@ _REMEDIES: dict[str, dict[str, str]] = {
         **dict.fromkeys(("golden", "brent", "fminbound"), _MINIMUM),
     },
     "scipy.interpolate": {"": "For linear interpolation, write `np.interp(x, xp, fp)`. " + CUSTOM_FUNCTION},
-    "scipy.signal": dict.fromkeys(("convolve", "fftconvolve", "convolve2d"), _CONVOLVE),
-    "scipy.spatial": {"cdist": "For Euclidean distances, write `np.linalg.norm(a[:, None] - b, axis=-1)`."},
+    "scipy.signal": dict.fromkeys(("fftconvolve", "oaconvolve"), "Write `sj.scipy.signal.convolve(x, kernel, mode)`."),
     "pandas": {
         "": "pandas computes with plain numbers. Join the tensors with `np.stack(items)`, and use NumPy on that."
     },
@@ -111,4 +116,20 @@ def remedy_for(module: str, function: str) -> str:
     """`function` is a function's name, or for a distribution something like `norm.pdf`."""
     package, *inner = module.split(".")
     known = _REMEDIES.get(".".join([package, *inner[:1]])) or _REMEDIES.get(package, {})
-    return known.get(function) or known.get("", CUSTOM_FUNCTION)
+    remedy = known.get(function) or known.get("", CUSTOM_FUNCTION)
+    if package != "scipy":
+        return remedy
+    if (ours := _counterpart(inner, function)) is None:
+        return f"{remedy} SciPy's functions for tensors are in stagejit.scipy."
+    pointer = f"Use {ours}, which takes tensors."
+    return f"{pointer} Or else: {remedy}" if function in known else pointer
+
+
+def _counterpart(path: list[str], function: str) -> str | None:
+    """The name in `stagejit.scipy` of a function in the submodule `path` of SciPy. That layer is imported by name."""
+    names = [part for part in path if not part.startswith("_")] + function.split(".")
+    found = import_module("stagejit.scipy")
+    for name in names:
+        if (found := getattr(found, name, None)) is None:  # type: ignore[assignment]
+            return None
+    return None if path[:1] == ["sparse"] else ".".join(["stagejit.scipy", *names])  # its matrices are constants too

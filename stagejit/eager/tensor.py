@@ -7,9 +7,11 @@ import sys
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from functools import partial
+from importlib import import_module
 from typing import Any, Self
 
 import numpy as np
+from scipy.sparse import sparray, spmatrix
 
 from stagejit.devices import device_of, imported, library_of, to_host
 from stagejit.eager.context import GRAD_ENABLED, no_grad
@@ -19,13 +21,14 @@ from stagejit.eager.conversions import (
     array_leaves_trace,
     check_comparison,
     check_number,
+    stand_in_for_sparse,
     may_be_differentiating,
     noted,
     sparse_operand,
     unsupported,
 )
 from stagejit.eager.dynamic import Dynamic, for_user
-from stagejit.eager.handle import Handle, Sharing, local, read, read_in_mode, share, write
+from stagejit.eager.handle import Handle, Sharing, is_contiguous, local, read, read_in_mode, share, write
 from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.interception import INTERCEPTOR, innermost, is_tracing
 from stagejit.eager.placement import adopted, constant_like, device_name, on_device, placed_like
@@ -40,8 +43,10 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 # NumPy removes the argument `like` from calls of these before it dispatches. Only the tensor that receives the call
 # knows its device, so it moves the result there.
-_TAKE_LIKE = {np.array, np.asarray, np.asanyarray, np.zeros, np.ones, np.empty, np.full}
-_TAKE_LIKE |= {np.eye, np.identity, np.tri, np.arange}
+TAKE_LIKE = {np.array, np.asarray, np.asanyarray, np.zeros, np.ones, np.empty, np.full}
+TAKE_LIKE |= {np.eye, np.identity, np.tri, np.arange}
+
+_SPARSE = (sparray, spmatrix)
 
 UNREAD: Any = object()  # the `.grad` of a proxy, until the traced function asks for it
 
@@ -64,6 +69,22 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
         lambda self, other: IMPLEMENTATIONS[ufunc](other, self),
         lambda self, other: store(self, IMPLEMENTATIONS[ufunc](self, other), ufunc),
     )
+
+
+def _scaling(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
+    """As `_operators`, for `*` and `/`, whose other operand may be a sparse matrix."""
+
+    def plain(self: Tensor, other: Any) -> Tensor:
+        if isinstance(other, _SPARSE):
+            return IMPLEMENTATIONS["sparse"](ufunc, self, other)
+        return IMPLEMENTATIONS[ufunc](self, other)
+
+    def reflected(self: Tensor, other: Any) -> Tensor:
+        if isinstance(other, _SPARSE):
+            return IMPLEMENTATIONS["sparse"](ufunc, other, self)
+        return IMPLEMENTATIONS[ufunc](other, self)
+
+    return plain, reflected, _operators(ufunc)[2]
 
 
 def _compared(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
@@ -241,9 +262,16 @@ class Tensor(Handle):
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if (stand_in := stand_in_for_sparse(sys._getframe().f_back, not self.ndim)) is not None:
+            return stand_in
         if (library := library_of(read(self).data)) and not library.mixes_with_host:
             raise DeviceError(f"a tensor on {self.device} isn't copied to the host implicitly; use .to('cpu')")
-        array = self.numpy()
+        if innermost().is_captured_constant(read(self).data) and not self.requires_grad:
+            self._note_conversion()
+            array = self._observed().view()
+            array.flags.writeable = False
+        else:
+            array = self.numpy()
         if self.requires_grad and GRAD_ENABLED.get():
             raise array_cuts_gradient()
         return np.array(array, dtype, copy=copy)
@@ -301,8 +329,13 @@ class Tensor(Handle):
         shown = np.array2string(data, separator=", ", prefix="tensor(") if isinstance(data, np.ndarray) else data
         return f"tensor({shown}, dtype={data.dtype}{where}{', requires_grad=True' if edge else ''})"
 
+    def __str__(self) -> str:
+        """NumPy's text for plain data on the host, so that a script prints what it would with ndarrays."""
+        data, edge = self._var if self._interceptor else read(self)
+        return str(data) if isinstance(data, np.ndarray) and edge is None else repr(self)
+
     def __format__(self, spec: str) -> str:
-        return format(self._observed(), spec) if spec else repr(self)
+        return format(self._observed(), spec) if spec else str(self)
 
     def _slots_to_copy(self) -> dict[str, Any]:
         if not self.is_leaf:
@@ -339,7 +372,12 @@ class Tensor(Handle):
         if func not in IMPLEMENTATIONS:
             raise unsupported(f"{func.__module__}.{func.__name__}")
         result = IMPLEMENTATIONS[func](*args, **kwargs)
-        return result.to(self.device) if func in _TAKE_LIKE and kwargs.get("device") is None else result
+        return result.to(self.device) if func in TAKE_LIKE and kwargs.get("device") is None else result
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        """`stagejit.numpy`, which is imported by name, since it is a layer above this one."""
+        np.empty(0).__array_namespace__(api_version=api_version)  # type: ignore[arg-type]  # checks the version
+        return import_module("stagejit.numpy")
 
     # As on an ndarray
 
@@ -389,6 +427,9 @@ class Tensor(Handle):
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
+
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
 
@@ -403,6 +444,22 @@ class Tensor(Handle):
 
     def flatten(self, order: str = "C") -> Tensor:
         return self.copy().ravel(order)
+
+    @property
+    def flat(self) -> Tensor:
+        if not is_contiguous(local(self)):
+            raise UnsupportedError(".flat of a tensor that isn't contiguous is not supported; use .flatten() to read it")
+        return self.reshape(-1)
+
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        IMPLEMENTATIONS[np.putmask](self, np.ones(self.shape, bool), values)
+
+    def tobytes(self, order: Any = "C") -> bytes:
+        return self._as_numbers(is_explicit=True).tobytes(order)
+
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = IMPLEMENTATIONS[np.partition](self, *args, **kwargs)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -436,8 +493,8 @@ class Tensor(Handle):
     __abs__, __invert__ = _method(np.absolute), _method(np.invert)
     __add__, __radd__, __iadd__ = _operators(np.add)
     __sub__, __rsub__, __isub__ = _operators(np.subtract)
-    __mul__, __rmul__, __imul__ = _operators(np.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __mul__, __rmul__, __imul__ = _scaling(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _scaling(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(np.remainder)
     __pow__, __rpow__, __ipow__ = _operators(np.power)

@@ -17,5 +17,5 @@ def _on_data(write: Callable[..., Any]) -> Callable[..., Any]:
     return wraps(write)(lambda *args, **kwargs: write(*map(_plain, args), **{k: _plain(x) for k, x in kwargs.items()}))
 
 
-for _write in (np.save, np.savez, np.savez_compressed, np.savetxt, np.array2string):
+for _write in (np.save, np.savez, np.savez_compressed, np.savetxt, np.array2string, np.array_str):
     IMPLEMENTATIONS[_write] = _on_data(_write)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.dynamic import Dynamic, as_size
+from stagejit.eager.dynamic import Dynamic, as_size, for_user
 from stagejit.eager.placement import on_device, placed_like
 from stagejit.eager.tape import owned, record
 from stagejit.eager.tensor import Tensor, converted, operand, shape_of, wrap
@@ -138,8 +138,12 @@ implements(np.tri)(lambda N, M=None, k=0, dtype=float: np.tril(_full((N, N if M 
 
 @implements(np.arange)
 def _arange(*bounds: Any, dtype: Any = None, **named_bounds: Any) -> Tensor:
-    if len(bounds) == 1 and not named_bounds and isinstance(bounds[0], int) and bounds[0] > 1:
-        return _array(positions(as_size(bounds[0])), dtype)
+    if 1 <= len(bounds) <= 3 and not named_bounds and all(isinstance(x, int) for x in bounds):
+        start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        step = operator.index(step)
+        if step and (count := ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)) > 1:
+            counts = _array(positions(as_size(count)))
+            return _array(counts if len(bounds) == 1 else counts * step + start, dtype, copy=None)
     given = [*bounds, *named_bounds.values()]
     if any(isinstance(x, Tensor) and x.requires_grad for x in given):
         raise TypeError("arange has no gradient by its bounds; use linspace, or .detach() them")
@@ -158,17 +162,18 @@ def _linspace(
     *,
     device: str | None = None,
 ) -> Any:
-    if (num := operator.index(num)) < 0:
+    if (num := for_user(as_size(num))) < 0:
         raise ValueError(f"Number of samples, {num}, must be non-negative.")
     start, stop = (x if isinstance(x, int | float) else as_array(x) for x in (start, stop))
     common = np.result_type(*[getattr(x, "dtype", 1.0) for x in (start, stop)], 1.0)
     start, stop = (x if isinstance(x, int | float) else x.astype(common, copy=False) for x in (start, stop))
     distance, parts = stop - start, num - 1 if endpoint else num
     step = distance / parts if parts > 0 else np.nan
-    counts = np.arange(num, dtype=common).reshape(num, *[1] * distance.ndim)
-    result = counts * (step if parts > 0 else distance) + start
+    counts = positions(*as_sizes(num))[(slice(None),) + (None,) * getattr(distance, "ndim", 0)]
+    counts = counts if isinstance(distance, Tensor) else _asarray(counts)
+    result = counts.astype(common) * (step if parts > 0 else distance) + start
     if endpoint and num > 1:
-        result = np.where(np.arange(num).reshape(counts.shape) == parts, stop, result)
+        result = np.where(counts == parts, stop, result)
     if dtype is not None:
         result = (np.floor(result) if np.dtype(dtype).kind in "iu" else result).astype(dtype)
     result = np.moveaxis(result if device is None else result.to(device), 0, axis)
@@ -181,7 +186,7 @@ def _logspace(
 ) -> Any:
     if np.ndim(base):
         start, stop, base = np.broadcast_arrays(*map(as_array, (start, stop, base)))
-    result = np.moveaxis(np.power(base, np.linspace(start, stop, num, endpoint)), 0, axis)
+    result = np.moveaxis(np.power(base, _linspace(start, stop, num, endpoint)), 0, axis)
     return result if dtype is None else result.astype(dtype)
 
 
@@ -190,7 +195,7 @@ def _geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtyp
     start, stop = (as_array(x).astype(float, copy=False) for x in (start, stop))
     if anywhere((start == 0) | (stop == 0)):
         raise ValueError("Geometric sequence cannot include zero")
-    result = start * np.exp(np.linspace(0, np.log(stop / start), num, endpoint))
+    result = start * np.exp(_linspace(0, np.log(stop / start), num, endpoint))
     if endpoint and num > 1:
         result[-1] = stop
     result = np.moveaxis(result, 0, axis)

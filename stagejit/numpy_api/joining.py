@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from stagejit.eager.handle import Step
 from stagejit.eager.tape import record
@@ -179,3 +179,13 @@ def _apply_along_axis(func1d: Callable[..., Any], axis: int, arr: Any, *args: An
 @implements(np.unstack)
 def _unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple(np.moveaxis(x, axis, 0))
+
+
+@implements(np.apply_over_axes)
+def _apply_over_axes(func: Callable[..., Any], a: Any, axes: Any) -> Any:
+    for axis in normalize_axis_tuple(axes, a.ndim, allow_duplicate=True):
+        result = as_array(func(a, axis))
+        if result.ndim not in (a.ndim, a.ndim - 1):
+            raise ValueError("function is not returning an array of the correct shape")
+        a = result if result.ndim == a.ndim else np.expand_dims(result, axis)
+    return a

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+from scipy.sparse import issparse
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from stagejit.eager.tape import record
@@ -11,6 +12,7 @@ from stagejit.eager.tensor import Tensor, converted, shape_of, wrap
 from stagejit.ir.types import BOOL, INT64, Shape, broadcast_shapes, with_rank
 from stagejit.numpy_api.arguments import array_operand, as_array, stored
 from stagejit.numpy_api.einsum import contract
+from stagejit.numpy_api.sparse import sparse_product
 from stagejit.numpy_api.registry import implements
 from stagejit.numpy_api.ufuncs import promoted
 from stagejit.ops.contraction import matmul
@@ -45,6 +47,10 @@ def _product(x: Any, y: Any) -> Any:
 
 @implements(np.matmul, np.linalg.matmul)
 def _matmul(x: Any, y: Any) -> Tensor:
+    if type(x) is not Tensor and issparse(x):
+        return sparse_product(x, y, is_on_left=True)
+    if type(y) is not Tensor and issparse(y):
+        return sparse_product(y, x, is_on_left=False)
     x, y = array_operand(x), array_operand(y)
     if x.dtype != y.dtype:
         x, y = promoted([x, y])

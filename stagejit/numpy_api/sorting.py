@@ -10,7 +10,8 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from stagejit.eager.tensor import Tensor, operand
 from stagejit.ir.types import FLOAT64, INT64
-from stagejit.numpy_api.arguments import as_array, as_tensor, known, stored
+from stagejit.numpy_api.arguments import anywhere, as_array, as_tensor, known, stored
+from stagejit.numpy_api.on_data import tensors_in
 from stagejit.numpy_api.registry import implements, require_default
 from stagejit.numpy_api.scans import along_axis
 from stagejit.numpy_api.taking import with_axis
@@ -119,3 +120,53 @@ def _quantile_of(name: str, whole: int) -> Callable[..., Tensor]:
 
 implements(np.quantile)(_quantile_of("quantile", 1))
 implements(np.percentile)(_quantile_of("percentile", 100))
+
+
+def _nan_quantile_of(name: str, whole: int) -> Callable[..., Tensor]:
+    def quantile(
+        a: Any,
+        q: Any,
+        axis: Any = None,
+        out: Any = None,
+        overwrite_input: bool = False,
+        method: str = "linear",
+        keepdims: bool = False,
+    ) -> Tensor:
+        require_default(name, method=(method, *_POSITIONS))
+        if (a := as_tensor(a, q)).dtype.kind != "f":
+            return _quantile_of(name, whole)(a, q, axis, out, method=method, keepdims=keepdims)
+        is_weak, q = isinstance(q, int | float) and not isinstance(q, np.generic), as_array(q)
+        if anywhere(~((q >= 0) & (q <= whole))):
+            raise ValueError(f"the argument q of {name} must be in the range [0, {whole}]")
+        rows = _sorted_over(a, axis, keepdims)[(None,) * q.ndim]  # the NaNs come last
+        last = np.maximum((rows == rows).sum(-1, keepdims=True) - 1, 0)
+        at = _POSITIONS[method](q.reshape(q.shape + (1,) * (rows.ndim - q.ndim)).astype(FLOAT64) / whole * last)
+        above = np.minimum(at.astype(INT64) + 1, last)
+        below = np.maximum(above - 1, 0)
+        low, high = (np.take_along_axis(rows, each, -1) for each in (below, above))
+        share = (at - below).astype(a.dtype if is_weak else np.result_type(a.dtype, q.dtype))
+        between = low + (high - low) * share
+        is_infinite = ~np.isfinite(between)  # an infinite neighbour mustn't spoil an element that is hit exactly
+        result = np.where(is_infinite & (share == 0), low, np.where(is_infinite & (share == 1), high, between))
+        return stored(result[..., 0].copy(), out)
+
+    return quantile
+
+
+implements(np.nanquantile)(_nan_quantile_of("nanquantile", 1))
+implements(np.nanpercentile)(_nan_quantile_of("nanpercentile", 100))
+
+
+@implements(np.nanmedian)
+def _nanmedian(a: Any, axis: Any = None, out: Any = None, overwrite_input: bool = False, keepdims: bool = False) -> Any:
+    return np.nanquantile(a, 0.5, axis, out, keepdims=keepdims)
+
+
+@implements(np.lexsort)
+def _lexsort(keys: Any, axis: int = -1) -> Any:
+    beside = next(tensors_in([keys]))
+    first, *others = np.broadcast_arrays(*[as_tensor(key, beside) for key in keys])
+    order = _argsort(first, axis)
+    for key in others:  # each sort is stable, so the earlier keys break the ties of the later ones
+        order = np.take_along_axis(order, _argsort(np.take_along_axis(key, order, axis), axis), axis)
+    return order

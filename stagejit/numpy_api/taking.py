@@ -1,6 +1,7 @@
 """Functions that take or put elements by their positions, and those that find positions."""
 
 import math
+import operator
 from itertools import compress
 from typing import Any
 
@@ -176,3 +177,17 @@ def _compress(condition: Any, a: Any, axis: int | None = None, out: Any = None) 
 @implements(np.extract)
 def _extract(condition: Any, arr: Any) -> Tensor:
     return take(arr, np.flatnonzero(_truth(condition)))
+
+
+@implements(np.ravel_multi_index)
+def _ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Any:
+    indices, dims = [as_array(x) for x in multi_index], [operator.index(size) for size in dims]
+    np.ravel_multi_index([np.zeros(0, x.dtype) for x in indices], dims, mode, order)  # type: ignore[call-overload]
+    axes = list(zip(indices, dims, [mode] * len(dims) if isinstance(mode, str) else mode))  # NumPy has checked them
+    flat = 0
+    for index, size, own_mode in axes[::-1] if order == "F" else axes:
+        index = index.astype(np.int64, copy=False)
+        if own_mode == "raise" and anywhere((index < 0) | (index >= size)):
+            raise ValueError("invalid entry in coordinates array")
+        flat = flat * size + (index % size if own_mode == "wrap" else np.clip(index, 0, size - 1))
+    return flat

@@ -15,6 +15,7 @@ from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, operand, store
 from stagejit.ir.types import BOOL, supported
 from stagejit.modes import errstate
 from stagejit.numpy_api.arguments import stored
+from stagejit.numpy_api.on_data import are_constants, call_on_data
 from stagejit.numpy_api.registry import implements, require_default
 from stagejit.numpy_api.special import log_sum_exp
 from stagejit.numpy_api.ufuncs import as_dtype, given_dtype, tensors_of, weak_operand, where
@@ -28,7 +29,10 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[st
     name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
     implementation = IMPLEMENTATIONS.get(ufunc if method == "__call__" else (ufunc, method))
     if implementation is None:
-        raise unsupported(f"the ufunc {name}")
+        is_scipys = getattr(np, ufunc.__name__, None) is not ufunc
+        if is_scipys and not any(x is not None for x in outs) and are_constants(inputs):
+            return call_on_data(getattr(ufunc, method), inputs, kwargs)
+        raise unsupported(f"the ufunc {name}", is_scipys)
     if method == "__call__" and ufunc.signature is None:
         return _elementwise(ufunc, inputs, outs, **kwargs)
     return stored(implementation(*inputs, **kwargs), outs[0])

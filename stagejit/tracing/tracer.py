@@ -170,6 +170,17 @@ class Tracer(Interceptor):
         self.observed.setdefault(self._stopped(data), (array, user_line()))
         return array
 
+    def is_captured_constant(self, data: Any) -> bool:
+        if not isinstance(data, Value):
+            return False
+        sources = {data}
+        for node in reversed(self.builder.nodes):
+            if not sources.isdisjoint(node.outputs):
+                sources = sources.difference(node.outputs).union(node.operands)
+        captured = [self.operands[self.positions[proxy]].initial for proxy in self._captured.values()]
+        sources -= {x.data for x in captured if x.edge is None}
+        return all(isinstance(x, Constant) for x in sources)
+
     # Sizes, numbers and draws
 
     def symbolic(self, size: int) -> Any:

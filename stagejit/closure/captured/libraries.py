@@ -59,8 +59,9 @@ def _is_standard(package: str) -> bool:
 
 def _find_author(module: str) -> Author:
     package = package_of(module)
-    if package == "stagejit":
-        return Author.STAGEJIT
+    if package == "stagejit":  # `stagejit.numpy` calls NumPy for the user, and so must not hide a hazard there
+        is_numpy = f"{module}.".startswith(("stagejit.numpy.", "stagejit.numpy_api.on_data."))
+        return Author.PURE_LIBRARY if is_numpy else Author.STAGEJIT
     if _is_standard(package):
         return Author.REPORTER if package in _STANDARD_REPORTERS else Author.STANDARD_LIBRARY
     if (_PURE.get(package) or _REPORTERS.get(package)) not in sys.modules or module.startswith("absl.flags"):

@@ -1,0 +1,8 @@
+"""The names of `numpy.fft`, with tensors for arrays."""
+
+import numpy as _numpy
+
+from stagejit.numpy._functions import members_of as _members_of
+
+globals().update(_members_of(_numpy.fft, __name__))
+__all__ = _numpy.fft.__all__

@@ -1,0 +1,5 @@
+"""Distances between points."""
+
+from stagejit.scipy.spatial import distance
+
+__all__ = ["distance"]
