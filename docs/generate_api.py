@@ -27,7 +27,8 @@ MODULES = {
 HEADER = """# API reference
 
 These names are public, and all others are private. [Supported functions](functions.md) lists the NumPy and SciPy
-calls that work on tensors. `python docs/generate_api.py` writes this page from the code.
+calls that work on tensors, and [`stagejit.numpy`](numpy.md) has NumPy's names.
+`python docs/generate_api.py` writes this page from the code.
 """
 
 

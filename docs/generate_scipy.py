@@ -16,6 +16,8 @@ MARKER = "<!-- `python docs/generate_scipy.py` writes the rest of this page. -->
 
 def _sections(module: ModuleType) -> Iterator[str]:
     members = {name: getattr(module, name) for name in sorted(module.__all__)}
+    if module is sj.scipy.sparse:  # its names and their descriptions are SciPy's, and vary with the release
+        return
     submodules = [members.pop(name) for name, x in list(members.items()) if inspect.ismodule(x)]
     ufuncs = [name for name in list(members) if isinstance(members[name], np.ufunc) and members.pop(name)]
     if ufuncs or members:

@@ -163,6 +163,17 @@ def check_number(edge: Edge | None, caller: FrameType, is_explicit: bool) -> Non
         warnings.warn(f"{action} cuts a gradient, since it turns a tensor into a number. {remedy}", stacklevel=4)
 
 
+def check_array_api_number(caller: FrameType) -> None:
+    """Raises if the code in `caller` turns a tensor that requires grad into a number for an Array API function.
+
+    The plain tape allows such a conversion elsewhere. Here the result would be a tensor with only part of its gradient.
+    SciPy always names the namespace in which it computes `xp`.
+    """
+    for frame, _ in takewhile(lambda step: is_array_library(step[0]), traceback.walk_stack(caller)):
+        if getattr(frame.f_locals.get("xp"), "__name__", None) == "stagejit.numpy":
+            raise _cut_error("turns a tensor that requires grad into a number")
+
+
 def check_comparison(edges: Sequence[Edge], caller: FrameType) -> None:
     """Raises or warns if `caller` is one of SciPy's solvers, and compares values that require grad, at `edges`.
 

@@ -71,9 +71,12 @@ def diagnose() -> Diagnosis:
     elif site.kind == "store" or getattr(callee, "__name__", None) == "setitem":
         return _STORE
     elif site.kind == "index":
-        return Diagnosis("indexing an ndarray with a tensor", "Make the array a tensor: `sj.tensor(array)[t]`, or make it with stagejit.numpy.")
+        return Diagnosis(
+            "indexing an ndarray with a tensor",
+            "Make the array a tensor: `sj.tensor(array)[t]`, or make it with stagejit.numpy.",
+        )
     elif site.kind == "operator" and site.text.endswith("="):
-        remedy = f"Write `array = array {site.text[:-1]} t`, or start from a tensor, as the constructors of stagejit.numpy give."
+        remedy = f"Write `array = array {site.text[:-1]} t`, or make the array with stagejit.numpy."
         return Diagnosis(f"`array {site.text} t`", remedy)
     elif callee is None:
         name = site.text.rpartition(".")[2]

@@ -19,13 +19,13 @@ from stagejit.eager.conversions import (
     CONVERTED,
     array_cuts_gradient,
     array_leaves_trace,
+    check_array_api_number,
     check_comparison,
     check_number,
-    stand_in_for_sparse,
     may_be_differentiating,
     noted,
     sparse_operand,
-    unsupported,
+    stand_in_for_sparse,
 )
 from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.handle import Handle, Sharing, is_contiguous, local, read, read_in_mode, share, write
@@ -47,6 +47,7 @@ TAKE_LIKE = {np.array, np.asarray, np.asanyarray, np.zeros, np.ones, np.empty, n
 TAKE_LIKE |= {np.eye, np.identity, np.tri, np.arange}
 
 _SPARSE = (sparray, spmatrix)
+_PLOTTING = ("matplotlib.", "mpl_toolkits.")  # these need real ndarrays from NumPy's functions
 
 UNREAD: Any = object()  # the `.grad` of a proxy, until the traced function asks for it
 
@@ -299,6 +300,8 @@ class Tensor(Handle):
         self._note_conversion()
         if may_be_differentiating():
             check_number(read(self).edge, sys._getframe(2), is_explicit)
+        elif read(self).edge and GRAD_ENABLED.get():
+            check_array_api_number(sys._getframe(2))
         try:
             return self._observed()
         except TracingError as error:  # under `vmap` there is no single value
@@ -369,8 +372,9 @@ class Tensor(Handle):
         return IMPLEMENTATIONS["ufunc"](ufunc, method, inputs, kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if func not in IMPLEMENTATIONS:
-            raise unsupported(f"{func.__module__}.{func.__name__}")
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if func not in IMPLEMENTATIONS or caller.startswith(_PLOTTING):
+            return IMPLEMENTATIONS["function"](func, args, kwargs, caller)
         result = IMPLEMENTATIONS[func](*args, **kwargs)
         return result.to(self.device) if func in TAKE_LIKE and kwargs.get("device") is None else result
 
@@ -448,12 +452,19 @@ class Tensor(Handle):
     @property
     def flat(self) -> Tensor:
         if not is_contiguous(local(self)):
-            raise UnsupportedError(".flat of a tensor that isn't contiguous is not supported; use .flatten() to read it")
+            raise UnsupportedError(
+                ".flat of a tensor that isn't contiguous is not supported; use .flatten() to read it"
+            )
         return self.reshape(-1)
 
     @flat.setter
     def flat(self, values: Any) -> None:
         IMPLEMENTATIONS[np.putmask](self, np.ones(self.shape, bool), values)
+
+    def view(self, dtype: Any = None, /) -> Tensor:
+        if isinstance(dtype, int | tuple) or (dtype is not None and np.dtype(dtype) != self.dtype):
+            raise UnsupportedError("a tensor has no view of another dtype or shape; use .astype or .reshape")
+        return self[...]
 
     def tobytes(self, order: Any = "C") -> bytes:
         return self._as_numbers(is_explicit=True).tobytes(order)

@@ -21,7 +21,7 @@ def _range(item: slice) -> Any:
     """The numbers that a slice stands for. An imaginary step is their count, and then the stop is included."""
     start, step = 0 if item.start is None else item.start, 1 if item.step is None else item.step
     if isinstance(step, complex | np.complexfloating):
-        return CONSTRUCTORS["linspace"](start, item.stop, int(abs(step)))
+        return CONSTRUCTORS["linspace"](start, item.stop, int(abs(complex(step))))
     return CONSTRUCTORS["arange"](start, item.stop, step)
 
 
@@ -44,9 +44,9 @@ class _Concatenator:
         parts = [_range(x) if isinstance(x, slice) else CONSTRUCTORS["asarray"](x) for x in items]
         # As in arithmetic, a Python number takes the precision of the arrays that it meets.
         kinds = [type(x)() if type(x) in (int, float, complex) else part.dtype for x, part in zip(items, parts)]
+        dtype = np.result_type(*kinds)
         device = next((x.device for x in tensors_in(items)), parts[0].device)
-        widened = [self._widened(x.to(device), rank, first_axis) for x in parts]
-        return np.concatenate(widened, axis, dtype=np.result_type(*kinds), casting="unsafe")
+        return np.concatenate([self._widened(x.astype(dtype).to(device), rank, first_axis) for x in parts], axis)
 
     @staticmethod
     def _widened(part: Tensor, rank: int, first_axis: int) -> Tensor:

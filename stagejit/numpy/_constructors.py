@@ -7,22 +7,35 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.eager.dynamic import Dynamic
 from stagejit.eager.interception import is_tracing
 from stagejit.eager.tensor import IMPLEMENTATIONS, TAKE_LIKE, Tensor
 from stagejit.numpy._functions import holds_dynamic, implemented_or_on_data, named_like
-from stagejit.numpy_api.arguments import anywhere
+from stagejit.numpy_api.arguments import anywhere, as_array
 from stagejit.numpy_api.on_data import as_tensors, tensors_in
 
 _MODULE = "stagejit.numpy"
+_FROM_DATA = (np.array, np.asarray, np.asanyarray)
+
+
+def _with_tensors_for_numbers(value: Any) -> Any:
+    """Makes a tensor of each run-time number in a nested list, since NumPy would fix it at its present value."""
+    if type(value) is Dynamic:
+        return as_array(value)
+    return [_with_tensors_for_numbers(x) for x in value] if isinstance(value, list | tuple) else value
 
 
 def _constructor(function: Any) -> Callable[..., Any]:
     def construct(*args: Any, like: Any = None, device: str | None = None, **kwargs: Any) -> Any:
+        if function in _FROM_DATA and is_tracing() and holds_dynamic(args[:1]):
+            args = _with_tensors_for_numbers(args[0]), *args[1:]
         given = [*args, *kwargs.values()]
         has_tensor = next(tensors_in(given), None) is not None
         if has_tensor or kwargs.get("copy") is False or (is_tracing() and holds_dynamic(given)):
             options = {name: x for name, x in kwargs.items() if name != "subok"}  # a tensor has no subclass to keep
-            result = implemented_or_on_data(partial(IMPLEMENTATIONS[function], *args, **options), function, args, kwargs)
+            result = implemented_or_on_data(
+                partial(IMPLEMENTATIONS[function], *args, **options), function, args, kwargs
+            )
         else:
             result = as_tensors(function(*args, **kwargs))
         device = like.device if device is None and isinstance(like, Tensor) else device
@@ -33,7 +46,8 @@ def _constructor(function: Any) -> Callable[..., Any]:
     return named_like(function, construct, _MODULE, function.__name__)
 
 
-CONSTRUCTORS = {x.__name__: _constructor(x) for x in (*TAKE_LIKE, np.linspace, np.logspace, np.geomspace)}
+_ORIGINALS: list[Any] = [*TAKE_LIKE, np.linspace, np.logspace, np.geomspace]
+CONSTRUCTORS = {x.__name__: _constructor(x) for x in _ORIGINALS}
 
 
 def _replaces(original: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

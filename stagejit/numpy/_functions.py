@@ -52,9 +52,9 @@ def _run(function: Any, key: Any, args: Any, kwargs: dict[str, Any], tensors: li
     args = [x if is_at and place == 1 else prepare(x) for place, x in enumerate(args)]
     kwargs = {name: x if name == "out" else prepare(x) for name, x in kwargs.items()}
     # NumPy looks only at some arguments of a function, such as the array of `take`, but at every operand of a ufunc.
-    if args and not (isinstance(key, np.ufunc | tuple) or key in _WRITE or key in _TAKE_SEQUENCES):
-        if type(args[0]) in (np.ndarray, list):
-            args[0] = as_tensor(args[0], tensors[0]) if tensors else Tensor(args[0])
+    keeps_first = isinstance(key, np.ufunc | tuple) or key in _WRITE or key in _TAKE_SEQUENCES
+    if args and not keeps_first and type(args[0]) in (np.ndarray, list):
+        args[0] = as_tensor(args[0], tensors[0]) if tensors else Tensor(args[0])
     return function(*args, **kwargs)
 
 
@@ -118,6 +118,8 @@ def members_of(original: ModuleType, module: str) -> dict[str, Any]:
         if takes_arrays(name, value) and id(value) not in offered:
             is_ufunc = isinstance(value, np.ufunc)
             offered[id(value)] = (
-                _offered_ufunc(value, module, name) if is_ufunc else named_like(value, _offered(value, value), module, name)
+                _offered_ufunc(value, module, name)
+                if is_ufunc
+                else named_like(value, _offered(value, value), module, name)
             )
     return {name: offered.get(id(value), value) for name, value in members.items()}

@@ -17,6 +17,7 @@ from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import Primitive
 from stagejit.ir.types import Shape
 from stagejit.numpy_api.arguments import anywhere, as_array, as_tensor, check_cast, holds_tensor, known, positions
+from stagejit.numpy_api.direct_stores import stored_directly
 from stagejit.numpy_api.indexing import Selection, flat_index, select, table_of
 from stagejit.numpy_api.registry import implements
 from stagejit.numpy_api.ufuncs import as_dtype, weak_operand
@@ -77,7 +78,10 @@ def _replaced(table: Any, rows: Any, updates: Any) -> Any:
 
 @implements("setitem")
 def _setitem(x: Tensor, index: Any, value: Any) -> None:
-    old, value = operand(x), value_for(x, value)
+    value = value_for(x, value)
+    if stored_directly(x, index, value):
+        return
+    old = operand(x)
     is_mask = isinstance(index, Tensor | np.ndarray) and index.dtype.kind == "b"
     if is_mask and not value.shape and shape_of(index) == shape_of(x)[: index.ndim]:
         mask = reshaped(record, operand(index), shape_of(index) + (1,) * (x.ndim - index.ndim))

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.context import GRAD_ENABLED
-from stagejit.eager.conversions import no_derivative
+from stagejit.eager.conversions import no_derivative, unsupported
 from stagejit.eager.handle import read
 from stagejit.eager.interception import innermost
-from stagejit.eager.tensor import Tensor
-from stagejit.errors import UnsupportedError
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor
+from stagejit.errors import ARRAY_LIBRARIES, UnsupportedError
 from stagejit.numpy_api.arguments import holds_tensor
+
+_LIBRARIES = (*ARRAY_LIBRARIES, "matplotlib", "mpl_toolkits", "sklearn")
 
 
 def tensors_in(values: Sequence[Any]) -> Iterator[Tensor]:
@@ -56,7 +58,9 @@ def as_tensors(result: Any, given: Sequence[Any] = ()) -> Any:
     """
 
     def convert(value: Any) -> Any:
-        if type(value) is not np.ndarray or any(isinstance(x, np.ndarray) and np.may_share_memory(value, x) for x in given):
+        if type(value) is not np.ndarray or any(
+            isinstance(x, np.ndarray) and np.may_share_memory(value, x) for x in given
+        ):
             return value
         try:
             return Tensor(value)
@@ -66,7 +70,9 @@ def as_tensors(result: Any, given: Sequence[Any] = ()) -> Any:
     return _mapped(convert, result)
 
 
-def call_on_data(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_on_data(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], gives_tensors: bool = True
+) -> Any:
     """Calls `function` with ndarrays in place of tensors, and raises if that would cut a gradient.
 
     The function gets copies, and what it writes to one, as `shuffle` does, is written to the tensor. In a trace, the
@@ -90,6 +96,24 @@ def call_on_data(function: Callable[..., Any], args: Sequence[Any], kwargs: dict
     for tensor, copy in copies.items():
         if copy.tobytes() != originals[tensor].tobytes():
             tensor[...] = copy
+    if not gives_tensors:
+        return result
     result = next((tensor for tensor, copy in copies.items() if copy is result), result)  # as with `out=`
     result = as_tensors(result, given)
     return _mapped(lambda x: x.to(tensors[0].device) if isinstance(x, Tensor) else x, result)
+
+
+def _for_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any], caller: str) -> Any:
+    """A call of one of NumPy's functions that tensors lack, or any that Matplotlib makes. `caller` is a module's name.
+
+    A library that was passed constants gets NumPy's own result, since its user can't change that call.
+    """
+    given, is_library = [*args, *kwargs.values()], caller.partition(".")[0] in _LIBRARIES
+    if is_library and holds_tensor(given) and are_constants(given):
+        return call_on_data(function, args, kwargs, gives_tensors=False)
+    if function not in IMPLEMENTATIONS:
+        raise unsupported(f"{function.__module__}.{function.__name__}")
+    return IMPLEMENTATIONS[function](*args, **kwargs)
+
+
+IMPLEMENTATIONS["function"] = _for_library

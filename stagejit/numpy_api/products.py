@@ -4,16 +4,16 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy.sparse import issparse
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from scipy.sparse import issparse
 
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, converted, shape_of, wrap
 from stagejit.ir.types import BOOL, INT64, Shape, broadcast_shapes, with_rank
 from stagejit.numpy_api.arguments import array_operand, as_array, stored
 from stagejit.numpy_api.einsum import contract
-from stagejit.numpy_api.sparse import sparse_product
 from stagejit.numpy_api.registry import implements
+from stagejit.numpy_api.sparse import sparse_product
 from stagejit.numpy_api.ufuncs import promoted
 from stagejit.ops.contraction import matmul
 from stagejit.ops.shaping import broadcast, reshaped

@@ -50,7 +50,7 @@ _unique_with(np.unique_counts, False, False, True)
 
 
 @implements(np.trim_zeros)
-def _trim_zeros(filt: Any, trim: str = "fb") -> Any:
+def _trim_zeros(filt: Any, trim: Any = "fb") -> Any:
     is_nonzero = known(filt != 0)
     if not (kept := np.trim_zeros(is_nonzero, trim)).size:
         return filt[tuple(map(slice, kept.shape))]
@@ -63,4 +63,5 @@ def _array_equiv(a1: Any, a2: Any) -> Any:
     a1, a2 = as_array(a1), as_array(a2)
     if any(n != m and n != 1 and m != 1 for n, m in zip(a1.shape[::-1], a2.shape[::-1])):
         return False
-    return np.array_equal(*np.broadcast_arrays(a1, a2))
+    a1, a2 = np.broadcast_arrays(a1, a2)
+    return np.array_equal(a1, a2)

@@ -147,7 +147,7 @@ def _nan_quantile_of(name: str, whole: int) -> Callable[..., Tensor]:
         share = (at - below).astype(a.dtype if is_weak else np.result_type(a.dtype, q.dtype))
         between = low + (high - low) * share
         is_infinite = ~np.isfinite(between)  # an infinite neighbour mustn't spoil an element that is hit exactly
-        result = np.where(is_infinite & (share == 0), low, np.where(is_infinite & (share == 1), high, between))
+        result: Any = np.where(is_infinite & (share == 0), low, np.where(is_infinite & (share == 1), high, between))
         return stored(result[..., 0].copy(), out)
 
     return quantile

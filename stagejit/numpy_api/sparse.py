@@ -32,7 +32,7 @@ def sparse_product(matrix: Any, x: Any, is_on_left: bool) -> Any:
     if matrix.ndim == 1:
         return terms.sum(0, terms.dtype)
     places, count = entries.coords[1 - summed].astype(INT64), matrix.shape[1 - summed]
-    sums = wrap(record(scatter_add, operand(terms), places, rows=int(count)))
+    sums: Any = wrap(record(scatter_add, operand(terms), places, rows=int(count)))
     return np.moveaxis(sums, 0, axis).copy() if axis else sums
 
 

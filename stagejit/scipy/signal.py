@@ -1,5 +1,7 @@
 """Convolution and correlation in any number of dimensions. Without a tensor, each gives SciPy's own result."""
 
+import operator
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from stagejit.numpy_api.arguments import as_array, holds_tensor
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d"]
 
+_MOST_TERMS = 49  # a kernel up to this size is a sum of shifted slices, which fuses into one loop and copies nothing
 # NumPy's mode of padding for each of SciPy's boundaries.
 _PADDINGS = {"fill": "constant", "pad": "constant", "wrap": "wrap", "circular": "wrap"}
 _PADDINGS |= {"symm": "symmetric", "symmetric": "symmetric"}
@@ -42,6 +45,11 @@ def _valid(x: Any, y: Any) -> Any:
     x, y = (x, y) if _covers(x, y) else (y, x)
     if not _covers(x, y):
         raise ValueError("For 'valid' mode, one must be at least as large as the other in every dimension")
+    if y.size <= _MOST_TERMS:
+        sizes = [n - m + 1 for n, m in zip(x.shape, y.shape)]
+        kernel, corners = np.flip(y), np.ndindex(*map(operator.index, y.shape))
+        terms = (kernel[at] * x[tuple(slice(i, i + n) for i, n in zip(at, sizes))] for at in corners)
+        return reduce(operator.add, terms)
     return np.tensordot(sliding_window_view(x, y.shape), np.flip(y), y.ndim)
 
 
@@ -62,7 +70,9 @@ def _convolved(x: Any, y: Any, mode: str, method: str) -> Any:
     if x.size >= y.size:
         return _valid(np.pad(x, _margins(y, mode)), y)
     full = _valid(np.pad(y, _margins(x, "full")), x)  # the smaller array is the kernel, which keeps the windows small
-    return full if mode == "full" else full[tuple(slice((m - 1) // 2, (m - 1) // 2 + n) for n, m in zip(x.shape, y.shape))]
+    return (
+        full if mode == "full" else full[tuple(slice((m - 1) // 2, (m - 1) // 2 + n) for n, m in zip(x.shape, y.shape))]
+    )
 
 
 def convolve(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> Any:

@@ -284,13 +284,10 @@ CALLS = [
         "stats.multivariate_normal.logpdf",
         None,
     ),
-    ("pass", "matrix @ x", "`csr_array @ tensor`", None),
-    ("pass", "x @ matrix.T", "a tensor can't meet a sparse array.", None),
     (INTEGRAL, "integrate.quad(f, a, b)[0]", "integrate.quad", None),
-    ("y = x**3", "integrate.trapezoid(y, x)", "integrate.trapezoid", None),
     ("xp, fp = np.array([0.0, 3]), x**2", "interpolate.interp1d(xp, fp)(x)", "interpolate.interp1d", None),
-    ("kernel, mode = x**2, 'full'", "signal.convolve(x, kernel, mode)", "signal.convolve", None),
-    ("a, b = array * x, array - 1", "spatial.distance.cdist(a, b)", "spatial.distance.cdist", None),
+    ("kernel, mode = x**2, 'full'", "signal.fftconvolve(x, kernel, mode)", "signal.fftconvolve", None),
+    ("t = x[0]", "(t * matrix) @ x", "a tensor can't meet a sparse array.", None),
 ]
 
 

@@ -2,11 +2,17 @@
 
 import copy
 import io
+import os
 import pickle
+import subprocess
+import sys
+import tracemalloc
 import warnings
+from pathlib import Path
 
 import numpy
 import pytest
+import scipy
 from harness import as_tensors, assert_close, assert_same, hit, leaf, normal
 from oracles import assert_derivatives_match_jax, assert_matches_in_every_mode, assert_values, table
 from scipy import linalg, special, stats
@@ -194,6 +200,35 @@ def test_a_constructed_array_can_be_filled(tmp_path):
     assert_close(x.grad, expected[0])
 
 
+def test_filling_an_array_does_not_copy_it_for_each_element():
+    history = np.zeros((100, 1000))
+    history[0] = 1
+    tracemalloc.start()
+    for step in range(99):
+        history[step + 1, 1:] = history[step, :-1] * 2
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < history.nbytes / 4 and history[3, :5].tolist() == [0, 0, 0, 8, 8]
+
+
+def test_a_store_leaves_what_was_saved_from_the_array():
+    x, w = np.ones(3), leaf([1.0, 1.0, 1.0])
+    for keep in (lambda: w * x, lambda: w * x[::-1], lambda: sj.compile(np.multiply, backend="numpy")(w, x)):
+        x[:] = 1
+        product = keep()
+        x[0] = 5
+        assert sj.grad(product.sum(), [w])[0].tolist() == [1, 1, 1]
+    for keep in (sj.tensor, sj.Tensor.copy, sj.Tensor.numpy, lambda x: +x):
+        x[:] = 1
+        kept = keep(x)
+        x[0] = 5
+        assert kept.tolist() == [1, 1, 1]
+    view, twin = x[1:], x.detach()
+    x[1] = 7
+    x[2] = 8
+    assert view.tolist() == twin[1:].tolist() == [7, 8]
+
+
 SIZED = [
     *("np.arange(n)", "np.arange(1, n + 1, dtype=float)", "np.arange(n - 1, -1, -1)", "np.arange(0, 2 * n, 2)"),
     *("np.zeros(n)", "np.ones((n, 2))", "np.full(n, 2.5)", "np.eye(n)", "np.identity(n)", "np.tri(n)"),
@@ -209,6 +244,14 @@ def test_constructors_keep_a_symbolic_size():
     for n in (3, 7, 40):
         with hit(compiled):
             assert_values(SIZED, compiled(normal(n)), theirs(normal(n), n))
+
+
+def test_constructors_keep_a_run_time_number():
+    compiled = sj.compile(lambda dt: np.array([[1, dt], [0, 1]]) + np.full(2, dt) + np.linspace(0, dt, 2))
+    for dt in (0.5, 1.5, 2.5):
+        compiled(dt)
+    with hit(compiled):
+        assert compiled(3.0).tolist() == [[4, 9], [3, 7]]
 
 
 def test_constants_of_a_module_are_captured_like_ndarrays():
@@ -258,7 +301,9 @@ def test_generators_give_numpys_streams():
     assert type(stats.norm.rvs(size=2, random_state=ours)) is numpy.ndarray
 
 
-@pytest.mark.parametrize("draw", ["np.random.rand(2)", "np.random.default_rng().random(2)", "rng.random(2)", "np.load(path)"])
+@pytest.mark.parametrize(
+    "draw", ["np.random.rand(2)", "np.random.default_rng().random(2)", "rng.random(2)", "np.load(path)"]
+)
 def test_a_compiled_function_does_not_freeze_a_draw_or_a_file(draw, tmp_path):
     path = str(tmp_path / "data.npy")
     compiled = sj.compile(eval(f"lambda x: x + {draw}", {"np": np, "rng": np.random.default_rng(0), "path": path}))
@@ -276,10 +321,21 @@ def test_matplotlib_takes_the_arrays():
     (line,) = axes.plot(x, np.sin(x))
     assert_same(line.get_xydata()[:, 1], numpy.sin(x.numpy()))
     assert axes.hist(x, bins=np.array([0, 0.3, 1]))[0].tolist() == [2, 3]
+    assert [bar.get_width() for bar in axes.bar(x[:2], x[:2], x[1])] == [0.25, 0.25]
+    assert axes.hist2d(x, x, 2)[0].tolist() == [[2, 0], [0, 3]]
     assert_same(axes.imshow(np.eye(2)).get_array().data, numpy.eye(2))
 
 
-@pytest.mark.parametrize("line", ["numpy.array([a, a])", "numpy.r_[a, 1]", "numpy.sum([a, a])", "numpy.ones(1).fill(a)"])
+@pytest.mark.parametrize(
+    "line", ["numpy.array([a, a])", "numpy.r_[a, 1]", "numpy.sum([a, a])", "numpy.ones(1).fill(a)"]
+)
 def test_plain_numpys_errors_point_here(line):
     with pytest.raises(TypeError, match=r"stagejit\.numpy"):
         grad(eval(f"lambda a: {line}"))(1.0)
+
+
+@pytest.mark.skipif(numpy.lib.NumpyVersion(scipy.__version__) < "1.17.0", reason="older releases follow less of it")
+def test_scipy_computes_with_tensors_by_the_array_api_standard():
+    path = os.pathsep.join(sys.path)
+    script = Path(__file__).with_name("array_api_script.py")
+    subprocess.run([sys.executable, script], env={**os.environ, "SCIPY_ARRAY_API": "1", "PYTHONPATH": path}, check=True)

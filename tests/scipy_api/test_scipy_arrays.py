@@ -40,13 +40,19 @@ DISTANCES = [
     "distance.squareform(a @ a.T, checks=False)",
 ]
 CONVOLUTIONS = [
-    *(f"signal.{name}({pair}, {mode!r})" for name in ("convolve", "correlate") for mode in MODES for pair in ("a, b", "w, x")),
+    *(
+        f"signal.{name}({pair}, {mode!r})"
+        for name in ("convolve", "correlate")
+        for mode in MODES
+        for pair in ("a, b", "w, x")
+    ),
     *(f"signal.{name}2d(a, b[:, :2], {mode!r})" for name in ("convolve", "correlate") for mode in MODES),
 ]
 BEYOND_JAX = [
     "signal.convolve(a, a.T, 'same')",
     "signal.correlate(b[:, :2], a, 'same')",
     "signal.correlate(a[:, :, None] * w, np.ones((2, 2, 2)))",
+    "signal.convolve(np.tile(a, (3, 3)), np.tile(a, (2, 2)), 'same')",
     "signal.convolve2d(a, b, 'same', 'wrap')",
     "signal.correlate2d(a, b, 'full', 'symm')",
     "signal.convolve2d(dense, b, 'same', fillvalue=w[0])",
@@ -98,7 +104,7 @@ def test_derivatives_are_jaxs():
 
 
 def test_third_derivatives_match_differences():
-    expressions = [INTEGRALS[6], INTEGRALS[7], INTEGRALS[12], BEYOND_JAX[5], "distance.pdist(a, 'correlation', w=w)"]
+    expressions = [INTEGRALS[6], INTEGRALS[7], INTEGRALS[12], BEYOND_JAX[-1], "distance.pdist(a, 'correlation', w=w)"]
     assert_gradients_match_differences(*tables(expressions, sj.scipy), ARRAYS)
 
 
@@ -140,7 +146,12 @@ def test_bad_input_raises(expression, error):
 def test_a_sparse_matrix_is_guarded(is_passed, tmp_path):
     matrix, x = sparse.csr_array(DENSE), normal(5)
     compiled = sj.compile((lambda x, a: a @ x) if is_passed else (lambda x, _: matrix @ x))
-    for change in ("pass", "matrix.data *= 2", "matrix.indices[0] = 4 - matrix.indices[0]", "matrix.data = -matrix.data"):
+    for change in (
+        "pass",
+        "matrix.data *= 2",
+        "matrix.indices[0] = 4 - matrix.indices[0]",
+        "matrix.data = -matrix.data",
+    ):
         exec(change)
         assert_close(compiled(x, matrix if is_passed else None), matrix.toarray() @ x)
         with hit(compiled):
