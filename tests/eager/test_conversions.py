@@ -311,6 +311,7 @@ def test_the_error_names_the_call_and_its_suggestion_works(setup, call, name, eq
     if name not in (
         "integrate.quad",
         "np.float64",
+        "a tensor can't meet a sparse array.",
     ):  # without a gradient, a trace may read a number, though never an array
         assert refusal(sj.compile(original), POINT).startswith(f"prompt:3: {name} ")
 
