@@ -14,8 +14,9 @@ def prepare_children(config, patch):
     folder = tempfile.TemporaryDirectory(prefix="stagejit-tests-")
     config.add_cleanup(folder.cleanup)
     patch.setenv("STAGEJIT_CACHE_DIR", folder.name)
-    if config.getoption("numprocesses", None):  # BLAS's idle threads would spin on the other workers' cores
+    if config.getoption("numprocesses", None):  # idle threads would spin on the other workers' cores
         patch.setenv("OPENBLAS_NUM_THREADS", os.environ.get("OPENBLAS_NUM_THREADS", "1"))
+        patch.setenv("OMP_WAIT_POLICY", os.environ.get("OMP_WAIT_POLICY", "PASSIVE"))
     # Under PYTHONDONTWRITEBYTECODE each of them would otherwise compile the whole package again.
     compileall.compile_dir(config.rootpath / "stagejit", quiet=2)
 
@@ -25,7 +26,7 @@ def pytest_configure(config):
     config.add_cleanup(patch.undo)
     if not hasattr(config, "workerinput"):
         prepare_children(config, patch)
-    gc.set_threshold(50_000)  # a full collection walks all of JAX and PyTorch
+    gc.set_threshold(250_000)  # a full collection walks all of JAX and PyTorch
     backends = os.environ.get("STAGEJIT_TEST_BACKENDS", "")
     if (reason := fake_cupy.install()) and "cupy" in backends:
         raise pytest.UsageError(reason)

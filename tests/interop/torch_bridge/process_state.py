@@ -161,4 +161,5 @@ def first_named_by_an_interrupted_call():
 
 
 if __name__ == "__main__":
+    assert "stagejit" not in sys.modules
     print(json.dumps(globals()[sys.argv[1]]()))

@@ -1,22 +1,18 @@
 """Using the back end leaves PyTorch as it was for everyone else."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+import torch_process
 from bridge_harness import assert_matches, compiled, leaf, tower
 
 SCALE = torch.tensor([2.0, 3.0], dtype=torch.float64)
 
 
 def in_a_fresh_process(scenario):
-    program = Path(__file__).with_name("process_state.py")
-    finished = subprocess.run([sys.executable, program, scenario], capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
-    return json.loads(finished.stdout)
+    return json.loads(torch_process.output_of(Path(__file__).with_name("process_state.py"), scenario))
 
 
 @pytest.mark.parametrize("scenario", ["first_named_by_module_compile", "first_named_by_an_interrupted_call"])

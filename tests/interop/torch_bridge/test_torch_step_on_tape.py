@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch_process
 from step_harness import compare, network, points, slope_loss
 from torch import nn
 
@@ -151,7 +152,9 @@ def train_one_rank(rank, path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 def test_two_ranks_train_to_one_process_result(tmp_path):
-    torch.multiprocessing.spawn(train_one_rank, (tmp_path / "store",), nprocs=2)
+    torch.multiprocessing.start_processes(
+        train_one_rank, (tmp_path / "store",), nprocs=2, start_method=torch_process.START_METHOD
+    )
 
 
 def both(model, x):

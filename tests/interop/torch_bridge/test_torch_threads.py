@@ -1,10 +1,9 @@
 """Stages run on PyTorch's own threads."""
 
 import os
-import subprocess
-import sys
 
 import pytest
+import torch_process
 
 PROGRAM = """
 import os, torch, stagejit as sj
@@ -30,6 +29,6 @@ assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it counts threads through /proc")
-def test_no_thread_is_started_and_the_count_follows_pytorchs():
-    run = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True, timeout=120)
-    assert run.returncode == 0, run.stderr
+def test_no_thread_is_started_and_the_count_follows_pytorchs(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    torch_process.output_of(tmp_path / "program.py")
