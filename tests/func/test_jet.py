@@ -12,6 +12,7 @@ from primitive_cases import applying, cases, operands_of
 import stagejit as sj
 from stagejit.errors import DerivativeOrderError
 from stagejit.func import grad, jet, jvp, vmap
+from stagejit.trace import trace_function
 
 mpmath = optional("mpmath")
 
@@ -84,7 +85,7 @@ def test_a_network_agrees_with_jax(jit, factorial_scaled):
 @pytest.mark.parametrize("fn", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_the_work_is_polynomial_in_the_order(fn):
     def size(order):
-        traced, *_ = sj.trace(lambda x: derivatives(lambda x: fn(np, x), x, order), [sj.tensor(0.4)])
+        traced = trace_function(lambda x: derivatives(lambda x: fn(np, x), x, order), (sj.tensor(0.4),), {})
         return len(operations(traced.graph))
 
     assert size(16) < 2**4 * size(8)

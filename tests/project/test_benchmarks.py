@@ -2,14 +2,18 @@
 
 import importlib.util
 import json
+import runpy
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
+from io import StringIO
 from pathlib import Path
 
 import numpy as np
 import pytest
 import quick_xla
+import torch_process
 from extras import needs
 
 import stagejit as sj
@@ -19,8 +23,8 @@ TIMES = "\N{MULTIPLICATION SIGN}"
 
 pytest.importorskip("resource", reason="the benchmarks measure memory as Unix does")
 sys.path.insert(0, str(BENCHMARKS))
-measuring = importlib.import_module("measuring")
-WORKLOADS = importlib.import_module("workloads").WORKLOADS | importlib.import_module("more_workloads").WORKLOADS
+contestants, measuring, workloads = map(importlib.import_module, ["contestants", "measuring", "workloads"])
+WORKLOADS = workloads.WORKLOADS | importlib.import_module("more_workloads").WORKLOADS
 SCALED_WORKLOADS = importlib.import_module("scaled_workloads").WORKLOADS
 EQUATIONS = importlib.import_module("equations").WORKLOADS | importlib.import_module("more_equations").WORKLOADS
 sys.path.remove(str(BENCHMARKS))
@@ -37,13 +41,21 @@ def measure(name, path, *args):
     return json.loads(path.read_text())
 
 
+def report(*args):
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(StringIO()) as printed:
+        patch.syspath_prepend(BENCHMARKS)
+        patch.setattr(sys, "argv", ["report.py", *map(str, args)])
+        runpy.run_path(str(BENCHMARKS / "report.py"), run_name="__main__")
+    return printed.getvalue()
+
+
 def row(step_ms, first_call_s=1.0, peak_mb=100.0):
     return {"step_ms": step_ms, "first_call_s": first_call_s, "peak_mb": peak_mb, "error": 0.0}
 
 
 def report_on(race, folder, *args):
     (folder / "race.json").write_text(json.dumps(race))
-    return script("report.py", folder / "race.json", *args).replace(TIMES, "x")
+    return report(folder / "race.json", *args).replace(TIMES, "x")
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -67,14 +79,26 @@ def test_scale_one_is_the_original_workload_and_ten_is_larger(name):
     assert len(large) > 7 * len(small) or large[-1][0] == 10 * small[-1][0]
 
 
-@pytest.mark.parametrize(("source", "name"), [("workloads", "lstm"), ("more_workloads", "gru")])
-@needs("jax")
-def test_scan_computes_the_same_step(source, name, tmp_path, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", quick_xla.FLAGS)
-    arguments = ["--source", source, "--workloads", name, "--contestants", "jax-scan", "sj-eager"]
-    rows = measure("run.py", tmp_path / "race.json", *arguments)[name]
-    assert set(rows["jax-scan"]) == {"step_ms", "first_call_s", "peak_mb", "error"}
-    assert rows["jax-scan"]["error"] < 1e-4
+def assert_same_step(workload, contestant, reference):
+    for got, want in zip(*(measuring.Trial(workload, each).values() for each in (contestant, reference))):
+        assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
+
+
+@pytest.fixture
+def jax_in_this_process(monkeypatch):
+    """A contestant sets JAX's x64 mode for the whole process."""
+    config = pytest.importorskip("jax").config
+    quick_xla.compile_quickly(monkeypatch)
+    was_x64 = config.jax_enable_x64
+    yield
+    config.update("jax_enable_x64", was_x64)
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+@pytest.mark.usefixtures("jax_in_this_process")
+def test_scan_computes_the_same_step(name):
+    assert contestants.takes_part("jax-scan", WORKLOADS[name])
+    assert_same_step(WORKLOADS[name], "jax-scan", "sj-eager")
 
 
 @pytest.mark.parametrize("name", ["lstm", "forces"])
@@ -87,37 +111,41 @@ def test_the_pytorch_back_end_computes_the_same_step(name):
     assert sj.counters().native_calls > before
 
 
-def equation_values(name, contestant):
-    """The loss and the gradients of an equation on a few rows."""
+def on_few_rows(name):
     workload = EQUATIONS[name]
-    small = replace(workload, batch=lambda rng: [x[:12] if len(x) > 100 else x for x in workload.batch(rng)])
-    return measuring.Trial(small, contestant).values()
-
-
-def assert_same_step(name, contestant, reference):
-    for got, want in zip(equation_values(name, contestant), equation_values(name, reference)):
-        assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want)
+    return replace(workload, batch=lambda rng: [x[:12] if len(x) > 100 else x for x in workload.batch(rng)])
 
 
 @pytest.mark.parametrize("name", EQUATIONS)
 def test_compiled_equations_agree_with_eager(name):
     before = sj.counters().native_calls
-    assert_same_step(name, "sj-whole", "sj-eager")
+    assert_same_step(on_few_rows(name), "sj-whole", "sj-eager")
     assert sj.counters().native_calls > before
 
 
 @pytest.mark.parametrize("name", ["stream", "heat", "cahn", "options"])
 @needs("torch")
 def test_each_idiom_on_the_tape_agrees_with_pytorch(name):
-    assert_same_step(name, "sj-eager", "torch-eager")
+    assert_same_step(on_few_rows(name), "sj-eager", "torch-eager")
+
+
+@pytest.mark.parametrize("contestant", ["jax-jit", "jax-forward", "jax-jet"])
+@pytest.mark.usefixtures("jax_in_this_process")
+def test_the_idioms_of_jax_solve_the_same_equation(contestant):
+    def one_gated_layer(rng):
+        return [*workloads.layers(rng, 2, 8), *workloads.layers(rng, 2, 8), *workloads.layers(rng, 2, 8, 1)]
+
+    assert contestants.takes_part(contestant, EQUATIONS["kdv"])
+    assert_same_step(replace(on_few_rows("kdv"), params=one_gated_layer), contestant, "sj-eager")
 
 
 @needs("jax", "matplotlib")
-def test_the_idioms_of_jax_solve_the_same_equation_and_are_reported(tmp_path, monkeypatch):
+def test_a_race_against_jax_is_checked_and_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", quick_xla.FLAGS)
-    contestants, path = ["jax-jit", "jax-forward", "jax-jet", "sj-whole"], tmp_path / "race.json"
-    rows = measure("run.py", path, "--source", "more_equations", "--workloads", "kdv", "--contestants", *contestants)
-    assert all(rows["kdv"][contestant]["error"] < 1e-4 for contestant in contestants)
+    entrants, path = ["jax-forward", "sj-whole"], tmp_path / "race.json"
+    rows = measure("run.py", path, "--source", "equations", "--workloads", "flow", "--contestants", *entrants)["flow"]
+    assert set(rows["jax-forward"]) == {"step_ms", "first_call_s", "peak_mb", "error"}
+    assert rows["jax-forward"]["error"] < 1e-4
     assert "| `sj-whole` against JAX's forward modes |" in script("report.py", path)
 
 
@@ -130,7 +158,7 @@ def test_deepxde_trains_through_the_back_end(tmp_path):
     if not importlib.util.find_spec("deepxde"):
         pytest.skip("DeepXDE is not installed")
     path = tmp_path / "deepxde.json"
-    script("deepxde_burgers.py", "--iterations", "5", "--rounds", "1", "--json", path)
+    torch_process.output_of(BENCHMARKS / "deepxde_burgers.py", "--iterations", "5", "--rounds", "1", "--json", path)
     figures = json.loads(path.read_text())
     assert figures["native_calls"] >= 5 * 7  # the stages of a third derivative
     assert figures["left_to_pytorch"] == []
@@ -147,7 +175,7 @@ def test_only_the_empty_cache_needs_llvm(tmp_path):
     rows = measure("first_calls.py", path, "--workloads", "chain_8")["chain_8"]
     assert rows["cold"]["kernels_compiled"] > 0
     assert rows["warm"]["kernels_compiled"] == 0
-    assert "| `chain_8` |" in script("report.py", "--first-calls", path)
+    assert "| `chain_8` |" in report("--first-calls", path)
 
 
 @needs("matplotlib")
@@ -155,7 +183,7 @@ def test_scaling_measures_both_sizes(tmp_path):
     path = tmp_path / "scaling.json"
     rows = measure("scaling.py", path, "--workloads", "lstm_rows", "--contestants", "sj-staged")["lstm_rows"]
     assert [size["scale"] for size in rows["sj-staged"]] == [1, 10]
-    assert "| `lstm_rows` | `sj-staged` |" in script("report.py", "--scaling", path)
+    assert "| `lstm_rows` | `sj-staged` |" in report("--scaling", path)
 
 
 @needs("matplotlib")
@@ -165,7 +193,7 @@ def test_floor_counts_products_and_bytes(tmp_path):
     assert rows["chain_1m"]["flops"] == 0
     assert rows["chain_1m"]["bytes"] == 4 * (3 * 2**20 + 1)  # x, y, y's gradient and the loss
     assert rows["maml"]["flops"] > 6 * 2 * 10 * 40 * 40  # more than the six forward passes
-    assert "| `maml` |" in script("report.py", "--floor", path)
+    assert "| `maml` |" in report("--floor", path)
 
 
 @needs("matplotlib")

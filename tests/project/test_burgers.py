@@ -98,7 +98,8 @@ def test_quick_run_learns_and_saves_a_plot(tmp_path):
     assert image.imread(tmp_path / "plot.png").std() > 0
 
 
-def test_missing_output_folder_is_refused_before_training(tmp_path):
-    run = run_example("--output", tmp_path / "absent" / "plot.png")
-    assert run.returncode == 2
-    assert "no folder" in run.stderr
+def test_missing_output_folder_is_refused_before_training(burgers, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["burgers", "--output", str(tmp_path / "absent" / "plot.png")])
+    with pytest.raises(SystemExit, match="2"):
+        burgers.main()
+    assert "no folder" in capsys.readouterr().err

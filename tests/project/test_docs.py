@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch_process
 from extras import is_installed
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -34,11 +35,16 @@ def test_page_runs(page, tmp_path):
     # In a process of its own, since a page may change the thread count or the environment.
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(script_of(page.read_text("utf-8")), "utf-8")
-    for package in EXTRA_IMPORT.findall(script.read_text("utf-8")):
+    extras = EXTRA_IMPORT.findall(script.read_text("utf-8"))
+    for package in extras:
         if not is_installed(package):
             pytest.skip(f"{package} is not installed")
-    run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    if "torch" in extras:
+        output = torch_process.output_of(script, folder=tmp_path)
+    else:
+        run = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr
+        output = run.stdout
     if page.name == "architecture.md":  # whose listings must be the real ones
         listings = re.findall(r"^```text\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
-        assert listings and all(listing in run.stdout for listing in listings)
+        assert listings and all(listing in output for listing in listings)
