@@ -4,6 +4,7 @@ import compileall
 import gc
 import os
 import tempfile
+from functools import partial
 
 import fake_cupy
 import pytest
@@ -44,3 +45,21 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+def call_with_stack_room(test, /, **fixtures):
+    """CPython keeps frames in chunks of 16 KiB, and maps and unmaps one each time that calls cross the end of the last.
+
+    This function's frame is so large that it gets a chunk of 1 MiB, whose other half holds all of the test's frames.
+    """
+    return test(**fixtures)
+
+
+call_with_stack_room.__code__ = call_with_stack_room.__code__.replace(co_stacksize=2**16)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pyfuncitem, "obj", partial(call_with_stack_room, pyfuncitem.obj))
+        return (yield)
