@@ -44,6 +44,11 @@ class Doubled(sj.Function):
         return 2 * g * np.cos(ctx.saved_tensors[0])
 
 
+def slow_sin(x):
+    """For sums and gradients, which can be huge. Their plain sine would magnify a rounding error into a failure."""
+    return np.sin(np.arcsinh(x))
+
+
 # Each takes two arrays of ROWS by COLUMNS, and a matrix of weights.
 ROW_STEPS = [
     lambda a, b, w: np.tanh(a @ w),
@@ -72,7 +77,7 @@ ROW_STEPS = [
 OTHER_STEPS = [
     lambda a, b, w: np.tanh(a - a.mean(0)),
     lambda a, b, w: a * b[::-1],
-    lambda a, b, w: np.sin(a @ (b.T @ b) / ROWS),
+    lambda a, b, w: slow_sin(a @ (b.T @ b) / ROWS),
     lambda a, b, w: np.roll(np.sin(a), 1, 0) - b[:1],
     lambda a, b, w: Doubled.apply(a) * b,
     lambda a, b, w: np.linalg.norm(a, axis=1, keepdims=True) * b,
@@ -86,7 +91,7 @@ SEEDS = [
     lambda u, x: (u[:3, 0].sum() - 2 * u[3:, 1].sum(), None),
     lambda u, x: (u, np.sin(x)),
     lambda u, x: (u, np.cos(x.detach())),
-    lambda u, x: (np.sin(u.sum()), None),
+    lambda u, x: (slow_sin(u.sum()), None),
 ]
 # Each combines a gradient with the array that it is of.
 USES = [
@@ -96,7 +101,7 @@ USES = [
     lambda g, u, x: np.stack([g[:, 0] + g[:, 1], g[:, 2] - u[:, 0], -g[:, 1] / 4], 1),
     lambda g, u, x: g * np.cos(x) + u,
     lambda g, u, x: np.tile(((1 + x * x) * g).sum(1, keepdims=True), 3),
-    lambda g, u, x: np.sin(g) * u,
+    lambda g, u, x: slow_sin(g) * u,
     lambda g, u, x: (g * x).detach() * u + g[:, ::-1],
     lambda g, u, x: np.where(x > 0, g / x, 1.0),
 ]
@@ -127,7 +132,7 @@ def random_step(seed):
     def step(fn, points, w):
         w = w.detach().requires_grad_()
         result = fn(points, w)
-        return result.detach(), sj.grad(np.sin(result).mean(), [w])[0]
+        return result.detach(), sj.grad(slow_sin(result).mean(), [w])[0]
 
     def compiled(backend):
         if is_whole:
