@@ -8,6 +8,7 @@ import pytest
 from extras import optional
 from harness import all_modes, assert_close, assert_same, backends, compiled_modes, leaf, normal, operations
 from primitive_cases import applying, cases, operands_of
+from quick_xla import compile_quickly
 
 import stagejit as sj
 from stagejit.errors import DerivativeOrderError
@@ -64,9 +65,10 @@ def test_every_primitive_agrees_with_backward_passes(primitive, example):
 
 @all_modes
 @pytest.mark.parametrize("factorial_scaled", [True, False])
-def test_a_network_agrees_with_jax(jit, factorial_scaled):
+def test_a_network_agrees_with_jax(jit, factorial_scaled, monkeypatch):
     jax = pytest.importorskip("jax")
     theirs = pytest.importorskip("jax.experimental.jet")
+    compile_quickly(monkeypatch)
 
     def network(xp, x, w):
         hidden = xp.tanh(x @ w)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import quick_xla
 from harness import (
     all_modes,
     assert_close,
@@ -149,7 +150,7 @@ def test_a_second_order_check_that_mixes_stages(kept, jit):
 
     arrays = normal(3), normal(3, seed=1)
     with jax.enable_x64():
-        expected = jax.jit(jax.grad(second_loss, (0, 1)))(*arrays)
+        expected = jax.jit(jax.grad(second_loss, (0, 1)), compiler_options=quick_xla.OPTIONS)(*arrays)
     inputs = list(map(leaf, arrays))
     loss = weighted(jit(lambda x, y: model(np, x, y), nderivs=2)(*inputs)[:kept])
     for pair in zip(sj.grad(loss * weighted(sj.grad(loss, inputs, create_graph=True)), inputs), expected):
