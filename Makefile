@@ -28,7 +28,7 @@ demo: $(VENV)/examples.stamp
 	$(BIN)/python examples/burgers.py
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal
+	$(BIN)/python -m pytest -n $(JOBS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
