@@ -15,6 +15,8 @@ def prepare_children(config, patch):
     folder = tempfile.TemporaryDirectory(prefix="stagejit-tests-")
     config.add_cleanup(folder.cleanup)
     patch.setenv("STAGEJIT_CACHE_DIR", folder.name)
+    paths = [os.environ.get("PYTHONPATH"), str(config.rootpath / "tests" / "startup")]
+    patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
     if config.getoption("numprocesses", None):  # idle threads would spin on the other workers' cores
         patch.setenv("OPENBLAS_NUM_THREADS", os.environ.get("OPENBLAS_NUM_THREADS", "1"))
         patch.setenv("OMP_WAIT_POLICY", os.environ.get("OMP_WAIT_POLICY", "PASSIVE"))

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -54,19 +53,20 @@ def on_the_tape(graph, operands, *leaves):
         return list(map(wrap, apply_graph(record, graph, [read(leaves[operand]) for operand in operands])))
 
 
-@pytest.mark.parametrize("pass_", PASSES)
 @examples(40)
 @given(programs(), st.integers(0, 1), st.booleans())
-def test_a_pass_preserves_results_and_derivatives(pass_, program, orders, by_outputs):
+def test_each_pass_preserves_results_and_derivatives(program, orders, by_outputs):
     before, operands = traced(program, orders)
-    after = pass_(before)
-    lint(after)
     outer = replace(program, prelude=(), backwards=program.backwards[orders:])
-    actual, expected = (
-        derivatives(outer, partial(on_the_tape, graph, operands), program.tensors(), by_outputs)
-        for graph in (after, before)
-    )
-    assert_agree(program, actual, expected)
+
+    def results(graph):
+        return derivatives(outer, partial(on_the_tape, graph, operands), program.tensors(), by_outputs)
+
+    expected = results(before)
+    for pass_ in PASSES:
+        after = pass_(before)
+        lint(after)
+        assert_agree(program, results(after), expected)
 
 
 @examples(80)
