@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from stagejit.ir.graph import Constant, Graph, Node, nested_nodes
 from stagejit.ir.interpreter import apply_graph
 from stagejit.ir.primitive import Apply, Family
+from stagejit.ir.scalar import BodyBuilder, Instruction
 from stagejit.stages.loops.form import LENGTH, Draft, Feed, Scan, once_per_body
 from stagejit.stages.passes import remove_dead_code
 
@@ -24,10 +25,13 @@ def _may_run_once(node: Node) -> bool:
 
 
 def _is_safe_to_waste(node: Node) -> bool:
-    """Whether it can't raise, so that it may run even if the loop doesn't. Integer arithmetic checks its operands."""
-    has_floats = any(x.dtype.kind == "f" for x in (*node.operands, *node.outputs))
-    is_arithmetic = node.family is Family.ELEMENTWISE and has_floats and not node.primitive.runs_in_python
-    return is_arithmetic or node.family in _NEVER_FAILING
+    """Whether a lowered node can't raise, so that it may run even if the loop doesn't."""
+    if node.family is not Family.ELEMENTWISE or node.primitive.runs_in_python:
+        return node.family in _NEVER_FAILING
+    body = BodyBuilder()
+    operands = [body.add(Instruction("load", x.dtype, immediate=at)) for at, x in enumerate(node.operands)]
+    node.primitive.body(body, *operands, **node.attrs)
+    return all(instruction.op != "require" for instruction in body.positions)
 
 
 @once_per_body
