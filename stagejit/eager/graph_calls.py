@@ -13,6 +13,7 @@ from stagejit.ir.primitive import Family, Primitive
 from stagejit.stages.calls import call
 from stagejit.stages.loops.counted_call import capacity_for, counted_call, with_capacity
 from stagejit.stages.loops.form import Scan
+from stagejit.stages.loops.primitive import scan
 from stagejit.stages.loops.running import run_scan
 
 
@@ -31,7 +32,7 @@ def call_on_tape(graph: Graph, inputs: Sequence[Var]) -> list[Var]:
 
 def _unrolling(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     """Like `record`, but runs each loop as eager code would, so that `verify` doesn't rely on the rules of loops."""
-    if primitive.family is not Family.CONTROL:
+    if primitive not in (scan, counted_call):
         return record(primitive, *operands, **attrs)
 
     def as_array(value: Any) -> Any:

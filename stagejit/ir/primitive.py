@@ -27,7 +27,7 @@ class Family(enum.Enum):
     SCATTER = enum.auto()
     LIBRARY = enum.auto()  # a routine on the trailing axes of its operands; the leading axes are a batch
     CALL = enum.auto()  # holds a graph or a Python function as an attribute
-    CONTROL = enum.auto()  # holds a graph, its `body`, which it may run many times or not at all
+    CONTROL = enum.auto()  # holds a graph, its `body`, which it or its derivative may run many times or not at all
 
 
 class Apply(Protocol):

@@ -20,6 +20,7 @@ from stagejit.ops.shaping import reshape
 from stagejit.saving.fields import integer, item, named, record, require, rows, tagged, typed, within
 from stagejit.saving.literals import MOST_BYTES, read_attributes, read_dtype, read_shape, read_size, write_attribute
 from stagejit.saving.vocabulary import FILE_NAMES, USAGES
+from stagejit.stages.implicit import implicit
 from stagejit.stages.loops.counted_call import counted_call, with_capacity
 from stagejit.stages.loops.form import COUNT, FLAG, LENGTH, Scan
 from stagejit.stages.loops.primitive import scan
@@ -82,6 +83,8 @@ def _read_node(
         primitive, attrs = custom_gradient, _read_backward(attrs, operands, scope.inner())
     elif name == scan.name:
         primitive, attrs = scan, _read_scan(attrs, scope.inner()).attrs
+    elif name == implicit.name:
+        primitive, attrs = implicit, {"body": _read_body(record(attrs, ("body",))["body"], scope.inner())}
     elif name == counted_call.name:
         primitive, attrs = counted_call, {"body": _read_counted_body(attrs, scope.inner(more_symbols=1))}
     else:
@@ -212,6 +215,8 @@ class _Writer(NamedTuple):
         if primitive is scan:
             length = write_attribute(attrs["length"])
             return [primitive.name, {**attrs, "body": self.graph(attrs["body"]), "length": length}]
+        if primitive is implicit:
+            return [primitive.name, {"body": self.graph(attrs["body"])}]
         if primitive is counted_call:
             inner = self._replace(symbols=self.symbols + 1)
             return [primitive.name, {"body": inner.graph(with_capacity(attrs["body"], symbol(self.symbols)))}]

@@ -12,6 +12,7 @@ from stagejit.ir.primitive import Attrs
 from stagejit.ir.sizes import Size, Symbol, symbol
 from stagejit.ir.types import DTYPES, Shape
 from stagejit.modes import errstate
+from stagejit.ops.checks import FAILURES
 from stagejit.saving.fields import integer, named, record, require, row, rows, short, tagged, typed
 from stagejit.saving.vocabulary import DTYPE_NAMES, NUMBER_TYPES
 
@@ -108,8 +109,8 @@ def read_shape(value: Any, symbols: int) -> Shape:
 
 
 def write_attribute(value: Any) -> Any:
-    if isinstance(value, np.dtype | bool):
-        return value if isinstance(value, bool) else value.name
+    if isinstance(value, np.dtype | bool | str):
+        return value.name if isinstance(value, np.dtype) else value
     if type(value) is float:
         return write_literal(value, "an attribute")
     return [write_attribute(each) for each in value] if isinstance(value, tuple | list) else write_size(value)
@@ -132,6 +133,8 @@ def read_attributes(value: Any, names: tuple[str, ...], symbols: int) -> Attrs:
                 return integer(content, 0, _MOST_AXES - 1)
             case "axes":
                 return tuple(attribute("axis", axis) for axis in short(content, _MOST_AXES))
+            case "failure":
+                return named(content, {name: name for name in FAILURES}, "failure")
             case "rows":
                 return read_size(content, symbols)
             case "shape":

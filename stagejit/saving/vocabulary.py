@@ -58,6 +58,7 @@ USAGES = {
     **_each("solve", 2, "f"),
     **_each("cumsum cumprod argsort", 1, "biuf"),
     **_each("searchsorted", 2, "biuf", "right"),
+    **_each("checked", 2, "biuf", "failure"),
     **_each("where", 3, "b"),
     **_each("cast", 1, "biuf", "dtype"),
     **_each("integer_power", 1, "iuf", "exponent"),

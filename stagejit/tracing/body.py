@@ -9,7 +9,6 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from stagejit.devices import library_of
 from stagejit.eager.draws import Draw
 from stagejit.eager.enclosure import Enclosure
 from stagejit.eager.function_call import FunctionCall
@@ -69,9 +68,9 @@ class BodyTracer(Enclosure, Recorder):
 
     def __init__(self, refuse: Callable[[str], NoReturn], like: Scan) -> None:
         super().__init__()
-        self.root = cast(Tracer, self.tracer)
+        self.root = cast(Tracer, self.tracer)  # None for the function of a solver in eager code
         self._values = _OwnValues()
-        self._start_graph(self._values, self.root.sizes, may_defer=False)
+        self._start_graph(self._values, self.root.sizes if self.root else (), may_defer=False)
         self._refuse, self._start = refuse, next_order()
         self.repeats, self._may_draw_ahead = like.repeats, like.bound == LENGTH
         self.captured: list[Feed] = []  # each operand is a `Var` from outside
@@ -101,7 +100,8 @@ class BodyTracer(Enclosure, Recorder):
         values = [*(self.value(self._inside(*x)) for x in outputs), *self.states.values()]
         graph = Graph(tuple(self.builder.inputs), (*self._first_draws, *self.builder.nodes), tuple(values))
         with intercepting(None):
-            graph, notes = choose_modes(graph, [x for x in graph.inputs if x.dtype.kind == "f"], self.root.optimize)
+            sources = [x for x in graph.inputs if x.dtype.kind == "f"]
+            graph, notes = choose_modes(graph, sources, not self.root or self.root.optimize)
         return inline_calls(graph), notes
 
     # Values from outside
@@ -109,9 +109,9 @@ class BodyTracer(Enclosure, Recorder):
     def _is_outside(self, data: Any, edge: Edge | None = None) -> bool:
         if isinstance(data, Value):
             return data not in self._values.own and not isinstance(data, Constant)
-        if isinstance(data, np.ndarray | int | float) or library_of(data):  # a constant, unless it is a leaf out there
+        if isinstance(data, np.ndarray | int | float):  # a constant, unless it is a leaf out there
             return edge is not None and edge[0].order < self._start
-        return True  # an example of a `vmap`
+        return True  # an example of a `vmap`, or an array on a device
 
     def _inside(self, data: Any, edge: Edge | None = None) -> Any:
         """The data as the body's graph has it. Without its edge, it is the same input as it was with one."""
@@ -150,7 +150,7 @@ class BodyTracer(Enclosure, Recorder):
     def device_of(self, var: Var) -> str:
         return self.root.device_of(var)
 
-    def moved(self, var: Var, device: str) -> NoReturn:
+    def moved(self, var: Var, device: str) -> Any:
         self.root.moved(var, device)
 
     def refuse_write(self) -> NoReturn:

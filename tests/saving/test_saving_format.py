@@ -83,6 +83,7 @@ def test_the_names_of_version_1():
         (1, "window"): "slice",
         (1, "shape", "window"): "pad",
         (None, "axis"): "concatenate",
+        (2, "failure"): "checked",
         (2, "rows"): "scatter_add scatter_max",
     }
     expected = {name: usage for usage, names in primitives.items() for name in names.split()}
