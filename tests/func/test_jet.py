@@ -8,10 +8,12 @@ import pytest
 from extras import optional
 from harness import all_modes, assert_close, assert_same, backends, compiled_modes, leaf, normal, operations
 from primitive_cases import applying, cases, operands_of
+from quick_xla import compile_quickly
 
 import stagejit as sj
 from stagejit.errors import DerivativeOrderError
 from stagejit.func import grad, jet, jvp, vmap
+from stagejit.trace import trace_function
 
 mpmath = optional("mpmath")
 
@@ -63,9 +65,10 @@ def test_every_primitive_agrees_with_backward_passes(primitive, example):
 
 @all_modes
 @pytest.mark.parametrize("factorial_scaled", [True, False])
-def test_a_network_agrees_with_jax(jit, factorial_scaled):
+def test_a_network_agrees_with_jax(jit, factorial_scaled, monkeypatch):
     jax = pytest.importorskip("jax")
     theirs = pytest.importorskip("jax.experimental.jet")
+    compile_quickly(monkeypatch)
 
     def network(xp, x, w):
         hidden = xp.tanh(x @ w)
@@ -84,7 +87,7 @@ def test_a_network_agrees_with_jax(jit, factorial_scaled):
 @pytest.mark.parametrize("fn", FUNCTIONS.values(), ids=FUNCTIONS)
 def test_the_work_is_polynomial_in_the_order(fn):
     def size(order):
-        traced, *_ = sj.trace(lambda x: derivatives(lambda x: fn(np, x), x, order), [sj.tensor(0.4)])
+        traced = trace_function(lambda x: derivatives(lambda x: fn(np, x), x, order), (sj.tensor(0.4),), {})
         return len(operations(traced.graph))
 
     assert size(16) < 2**4 * size(8)
