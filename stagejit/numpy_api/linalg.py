@@ -19,6 +19,7 @@ from stagejit.ops import linalg as ops
 from stagejit.ops.arithmetic import stop_gradient
 from stagejit.ops.movement import flipped
 from stagejit.ops.shaping import broadcast, reshaped
+from stagejit.ops.triangular import cholesky
 
 # NumPy doesn't export the named tuples that it returns.
 _EighResult: Any = type(np.linalg.eigh(np.empty((0, 0))))
@@ -77,8 +78,8 @@ def _slogdet(a: Tensor) -> Any:
 @implements(np.linalg.cholesky)
 def _cholesky(a: Tensor, /, *, upper: bool = False) -> Tensor:
     if upper:
-        return wrap(flipped(record, record(ops.cholesky, flipped(record, _matrices(a)))))
-    return wrap(record(ops.cholesky, _matrices(a)))
+        return wrap(flipped(record, record(cholesky, flipped(record, _matrices(a)))))
+    return wrap(record(cholesky, _matrices(a)))
 
 
 def _is_upper(triangle: str) -> bool:

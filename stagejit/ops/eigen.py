@@ -23,28 +23,36 @@ from stagejit.ops.reductions import max_
 from stagejit.ops.shaping import filled, reshaped, sum_
 
 
-def _as_row(ap: Apply, x: Any) -> Any:
+def as_row(ap: Apply, x: Any) -> Any:
     return reshaped(ap, x, (*x.shape[:-1], 1, x.shape[-1]))
 
 
-def _column_sums(ap: Apply, x: Any) -> Any:
+def column_sums(ap: Apply, x: Any) -> Any:
     """As a row. Of booleans, whether any is true."""
-    return _as_row(ap, ap(sum_, x, axes=(len(x.shape) - 2,)))
+    return as_row(ap, ap(sum_, x, axes=(len(x.shape) - 2,)))
 
 
-def _only(ap: Apply, used: Any, columns: Any) -> Any:
+def only(ap: Apply, used: Any, columns: Any) -> Any:
     """Zeros the columns that aren't used. It does so by `where`, which gives the next order its mask."""
     return columns if used is None else ap(where, used, columns, 0)
+
+
+def rounding_of(ap: Apply, magnitudes: Any, size: int) -> Any:
+    """How far apart rounding may put equal eigenvalues of a matrix of `size` rows, given a row of their magnitudes."""
+    largest = as_row(ap, ap(max_, magnitudes, axes=(len(magnitudes.shape) - 1,)))
+    return ap(mul, largest, 4 * float(np.finfo(magnitudes.dtype).eps + size * np.finfo(np.float64).eps))
+
+
+def reciprocal_gaps(ap: Apply, gaps: Any, rounding: Any) -> Any:
+    """`1 / gaps`, with NaN for a gap that is zero to within `rounding`."""
+    return ap(div, 1, ap(where, ap(less_equal, ap(abs_, gaps), rounding), math.nan, gaps))
 
 
 def _inverse_gaps(ap: Apply, values: Any) -> Any:
     """`1 / (values[j] - values[i])` at (i, j): 0 on the diagonal, and NaN where the two agree to within rounding."""
     size = values.shape[-1]
-    largest = _as_row(ap, ap(max_, ap(abs_, values), axes=(len(values.shape) - 1,)))
-    rounding = ap(mul, largest, 4 * float(np.finfo(values.dtype).eps + size * np.finfo(np.float64).eps))
-    gaps = ap(sub, values, flipped(ap, values))
-    gaps = ap(where, ap(less_equal, ap(abs_, gaps), rounding), math.nan, gaps)
-    return ap(where, np.eye(size, dtype=bool), 0, ap(div, 1, gaps))
+    inverses = reciprocal_gaps(ap, ap(sub, values, flipped(ap, values)), rounding_of(ap, ap(abs_, values), size))
+    return ap(where, np.eye(size, dtype=bool), 0, inverses)
 
 
 def _resolved(ap: Apply, g: Any, a: Any, vectors: Any, basis: Any, inverse_gaps: Any) -> Any:
@@ -58,11 +66,18 @@ def _resolved(ap: Apply, g: Any, a: Any, vectors: Any, basis: Any, inverse_gaps:
     return ap(resolvent, value, g, a, vectors, basis, inverse_gaps)
 
 
-class _ResolventDerivative:
-    """From `dS = S da S - (v da v) S S - S S da v v - v v da S S`, which names no eigenvector but the column's own."""
+class ResolventDerivative:
+    """From `dS = S da S - (v da v) S S - S S da v v - v v da S S`, which names no eigenvector but the column's own.
+
+    `resolved` applies the resolvents as `_resolved` does. `by_matrix(ap, x, y, a)` turns `x @ y.T`, the gradient by a
+    symmetric matrix, into that by the operand `a` which stands for it.
+    """
+
+    def __init__(self, resolved: Callable[..., Any], by_matrix: Callable[..., Any]) -> None:
+        self._resolved, self._by_matrix = resolved, by_matrix
 
     def reads(self, needed: tuple[bool, ...], attrs: Attrs) -> tuple[bool, tuple[bool, ...]]:
-        return needed[2], (False, needed[2], True, True, True, True)
+        return needed[2], (False, needed[2], *[True] * (len(needed) - 2))
 
     def pull_back(
         self,
@@ -74,16 +89,16 @@ class _ResolventDerivative:
         attrs: Attrs,
     ) -> Sequence[Any]:
         (cotangent,), (out,), (_, g, *system) = cotangents, outputs, operands
-        vectors, by_g, by_a = system[1], _resolved(ap, cotangent, *system), None
+        vectors, by_g, by_a = system[1], self._resolved(ap, cotangent, *system), None
 
         def scaled(columns: Any, x: Any, y: Any) -> Any:
-            return ap(mul, columns, _column_sums(ap, ap(mul, x, y)))
+            return ap(mul, columns, column_sums(ap, ap(mul, x, y)))
 
         if needed[2]:
-            twice = _resolved(ap, ap(add, scaled(by_g, vectors, g), scaled(out, vectors, cotangent)), *system)
-            along_vectors = product(ap, ap(add, twice, scaled(vectors, by_g, out)), flipped(ap, vectors))
-            by_a = folded(ap, ap(sub, product(ap, by_g, flipped(ap, out)), along_vectors))
-        return None, by_g if needed[1] else None, by_a, None, None, None
+            twice = self._resolved(ap, ap(add, scaled(by_g, vectors, g), scaled(out, vectors, cotangent)), *system)
+            along_vectors = self._by_matrix(ap, ap(add, twice, scaled(vectors, by_g, out)), vectors, system[0])
+            by_a = ap(sub, self._by_matrix(ap, by_g, out, system[0]), along_vectors)
+        return None, by_g if needed[1] else None, by_a, *[None] * (len(system) - 1)
 
 
 def _resolvent_type(value: Any, *others: Any) -> Type:
@@ -100,7 +115,7 @@ resolvent: Primitive = Primitive(
     Family.LIBRARY,
     _resolvent_type,
     lambda value, *_: value,
-    _ResolventDerivative(),
+    ResolventDerivative(_resolved, lambda ap, x, y, _a: folded(ap, product(ap, x, flipped(ap, y)))),
     lowering=lambda ap, value, *_: value,
     cost=0,
     differs_forward=True,
@@ -110,15 +125,15 @@ resolvent: Primitive = Primitive(
 
 def _through_values(ap: Apply, g: Any, vectors: Any, mask: Mask | None) -> Any:
     """The gradient by the whole matrix that comes from the eigenvalues' cotangent. It divides by no gap."""
-    vectors = _only(ap, mask and _as_row(ap, mask.spread(ap, g.shape)), vectors)
-    return product(ap, ap(mul, vectors, _as_row(ap, g)), flipped(ap, vectors))
+    vectors = only(ap, mask and as_row(ap, mask.spread(ap, g.shape)), vectors)
+    return product(ap, ap(mul, vectors, as_row(ap, g)), flipped(ap, vectors))
 
 
 def _through_vectors(ap: Apply, g: Any, a: Any, values: Any, vectors: Any, mask: Mask | None) -> Any:
     """NaN if the vector of a repeated eigenvalue is used, since the limit there depends on more than `g` tells."""
-    used = mask and _column_sums(ap, mask.spread(ap, g.shape))
-    kept = _only(ap, used, vectors)
-    inverse_gaps = _only(ap, used, _inverse_gaps(ap, _as_row(ap, ap(stop_gradient, values))))
+    used = mask and column_sums(ap, mask.spread(ap, g.shape))
+    kept = only(ap, used, vectors)
+    inverse_gaps = only(ap, used, _inverse_gaps(ap, as_row(ap, ap(stop_gradient, values))))
     return product(ap, _resolved(ap, g, a, kept, ap(stop_gradient, vectors), inverse_gaps), flipped(ap, kept))
 
 

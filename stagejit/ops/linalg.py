@@ -1,7 +1,4 @@
-"""Dense linear algebra on stacks of square matrices. As in NumPy, float32 is computed in float64.
-
-`cholesky` reads only the lower triangle, so its gradient is zero above it.
-"""
+"""Dense linear algebra on stacks of square matrices. As in NumPy, float32 is computed in float64."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from stagejit.ir.graph import Rewriter, Value
-from stagejit.ir.primitive import Apply, Attrs, Derivative, Example, Primitive, Rules
-from stagejit.ir.types import Type
+from stagejit.ir.layout import Span, along
+from stagejit.ir.primitive import PRIMITIVES, Apply, Attrs, Derivative, Example, Primitive, Rules
+from stagejit.ir.types import Shape, Type
 from stagejit.modes import errstate
 from stagejit.ops.arithmetic import add, mul, neg, where
 from stagejit.ops.contraction import matmul
+from stagejit.ops.elementwise import elementwise
 from stagejit.ops.library import routine, shared_item
-from stagejit.ops.movement import flipped, inverse, transpose
+from stagejit.ops.movement import concatenate, flipped, inverse, sliced, transpose
 from stagejit.ops.shaping import broadcast, filled, reshaped, sum_
 
 POSITIVE_EXAMPLE = np.array(
@@ -53,6 +52,66 @@ def on_matrices(
     return routine(name, 2, infer, evaluate, derivative, *examples, has_several_results=has_several_results, **fields)
 
 
+def on_stacks(
+    name: str,
+    core_shapes: Callable[..., Sequence[Shape | Type]],
+    evaluate: Callable[..., Any],
+    derivative: Derivative,
+    *examples: Example,
+    takes_stacks: bool = False,
+    **fields: Any,
+) -> Primitive:
+    """Declares a routine on stacks of matrices of any shape.
+
+    `core_shapes` takes the shape of each operand's matrices, and the attributes. It gives the shape of each result for
+    one matrix, or its `Type` if the dtype isn't the operands'. `evaluate` gets matrices in float64 that aren't empty,
+    one at a time unless it `takes_stacks`.
+    """
+    has_several_results = fields.get("has_several_results", False)
+
+    def infer(a: Any, *others: Any, **attrs: Any) -> Any:
+        if a.dtype.kind != "f":
+            raise TypeError(f"{name} needs floating-point matrices")
+        cores = core_shapes(*[x.shape[-2:] for x in (a, *others)], **attrs)
+        pairs = [core if isinstance(core, Type) else (a.dtype, core) for core in cores]
+        types = tuple([Type(dtype, a.shape[:-2] + shape) for dtype, shape in pairs])
+        return types if has_several_results else types[0]
+
+    def evaluate_all(*stacks: np.ndarray, **attrs: Any) -> Any:
+        results = [np.zeros(x.shape, x.dtype) for x in primitive.results(infer(*stacks, **attrs))]
+        if all(x.size for x in stacks):
+            for index in [...] if takes_stacks else np.ndindex(stacks[0].shape[:-2]):
+                found = evaluate(*[x[index].astype(np.float64, copy=False) for x in stacks], **attrs)
+                for result, each in zip(results, primitive.results(found)):
+                    result[index] = each
+        return tuple(results) if has_several_results else results[0]
+
+    primitive = routine(name, 2, infer, evaluate_all, derivative, *examples, **fields)
+    return primitive
+
+
+def order_of(shape: Shape, *others: int) -> int:
+    """The number of rows of a square matrix, which the sizes `others` must equal too."""
+    if any(size != shape[0] for size in (shape[1], *others)):
+        raise ValueError(f"a matrix of shape {shape} must be square, and fit the other operands")
+    return shape[0]
+
+
+def part(ap: Apply, x: Any, axis: int, start: int, stop: int) -> Any:
+    """Some of the rows (`axis` is -2) or columns (-1) of each matrix."""
+    window = along(x.shape, len(x.shape) + axis, Span(start, stop - start))
+    return x if stop - start == x.shape[axis] else sliced(ap, x, window)
+
+
+def stacked(ap: Apply, axis: int, *parts: Any) -> Any:
+    """Matrices above one another (`axis` is -2) or side by side (-1)."""
+    return ap(concatenate, *parts, axis=len(parts[0].shape) + axis)
+
+
+def identities(ap: Apply, like: Any) -> Any:
+    return ap(broadcast, np.eye(*like.shape[-2:], dtype=like.dtype), shape=like.shape)
+
+
 def product(ap: Apply, x: Any, y: Any) -> Any:
     if len(x.shape) <= 3:
         return ap(matmul, x, y)
@@ -61,10 +120,10 @@ def product(ap: Apply, x: Any, y: Any) -> Any:
 
 
 def inverted(ap: Apply, a: Any) -> Any:
-    return ap(solve, a, ap(broadcast, np.eye(a.shape[-1], dtype=a.dtype), shape=a.shape))
+    return ap(solve, a, identities(ap, a))
 
 
-def _lower_half(ap: Apply, x: Any) -> Any:
+def lower_half(ap: Apply, x: Any) -> Any:
     """The lower triangle, with its diagonal halved."""
     size = x.shape[-1]
     return ap(where, np.tri(size, dtype=bool), ap(where, np.eye(size, dtype=bool), ap(mul, x, 0.5), x), 0)
@@ -72,14 +131,30 @@ def _lower_half(ap: Apply, x: Any) -> Any:
 
 def folded(ap: Apply, g: Any) -> Any:
     """From the gradient by a symmetric matrix, that by the lower triangle which stands for it."""
-    return _lower_half(ap, ap(add, g, flipped(ap, g)))
+    return lower_half(ap, ap(add, g, flipped(ap, g)))
 
 
-class _SolveDerivative:
-    """Both gradients come from one solution of the transposed system."""
+def solved_by_one(ap: Apply, a: Any, b: Any, solver: Primitive | None = None, **attrs: Any) -> Any:
+    """A whole stack of right-hand sides shares one call of `solver`, by default `solve`."""
+    rank = len(b.shape)
+    axes = (rank - 2, *range(rank - 2), rank - 1)
+    moved = ap(transpose, b, axes=axes)
+    solution = ap(solver or solve, a, reshaped(ap, moved, (moved.shape[0], math.prod(moved.shape[1:]))), **attrs)
+    return ap(transpose, reshaped(ap, solution, moved.shape), axes=inverse(axes))
+
+
+class JointRule:
+    """A derivative whose gradients share their work, as those of a solution by its matrix and its right-hand side do.
+
+    `rule(ap, g, out, needed, *operands, **attrs)` gives them all. The last operand is the right-hand side, which isn't
+    read, and the result is read only for the gradient by another operand.
+    """
+
+    def __init__(self, rule: Callable[..., Sequence[Any]]) -> None:
+        self._rule = rule
 
     def reads(self, needed: tuple[bool, ...], attrs: Attrs) -> tuple[bool, tuple[bool, ...]]:
-        return needed[0], (True, False)
+        return any(needed[:-1]), (*[True] * (len(needed) - 1), False)
 
     def pull_back(
         self,
@@ -90,18 +165,13 @@ class _SolveDerivative:
         needed: Sequence[bool],
         attrs: Attrs,
     ) -> Sequence[Any]:
-        by_b = ap(solve, flipped(ap, operands[0]), cotangents[0])
-        by_a = product(ap, ap(neg, by_b), flipped(ap, outputs[0])) if needed[0] else None
-        return by_a, by_b if needed[1] else None
+        gradients = self._rule(ap, cotangents[0], outputs[0], needed, *operands, **attrs)
+        return [gradient if flag else None for gradient, flag in zip(gradients, needed)]
 
 
-def solved_by_one(ap: Apply, a: Any, b: Any) -> Any:
-    """A whole stack of right-hand sides shares one factorisation."""
-    rank = len(b.shape)
-    axes = (rank - 2, *range(rank - 2), rank - 1)
-    moved = ap(transpose, b, axes=axes)
-    solution = ap(solve, a, reshaped(ap, moved, (moved.shape[0], math.prod(moved.shape[1:]))))
-    return ap(transpose, reshaped(ap, solution, moved.shape), axes=inverse(axes))
+def _solve_rule(ap: Apply, g: Any, out: Any, needed: Sequence[bool], a: Any, _b: Any) -> Sequence[Any]:
+    by_b = ap(solve, flipped(ap, a), g)
+    return product(ap, ap(neg, by_b), flipped(ap, out)) if needed[0] else None, by_b
 
 
 def _rewrite_solve(rw: Rewriter, a: Value, b: Value) -> Value | None:
@@ -114,7 +184,7 @@ solve: Primitive = on_matrices(
     "solve",
     lambda n, k: (n, k),
     np.linalg.solve,
-    _SolveDerivative(),
+    JointRule(_solve_rule),
     (Example((POSITIVE_EXAMPLE, POSITIVE_EXAMPLE[::-1, :, :2]), {}), Example(((3, 1, 1), (3, 1, 2)), {}, 1.0, 2.0)),
     rewrite=_rewrite_solve,
     linear_in=(1,),
@@ -191,11 +261,27 @@ def _slogdet_rule(ap: Apply, g: Any, _out: Any, a: Any) -> Any:
 slogdet = on_matrices("slogdet", lambda n: ((), ()), np.linalg.slogdet, Rules(_slogdet_rule), has_several_results=True)
 
 
-def _cholesky_rule(ap: Apply, g: Any, out: Any, _a: Any) -> Any:
-    upper = flipped(ap, out)
-    half_solved = ap(solve, upper, _lower_half(ap, product(ap, upper, g)))
-    return folded(ap, ap(solve, upper, flipped(ap, half_solved)))
+def _checked(x: np.ndarray) -> np.ndarray:
+    if not np.isfinite(x).all():
+        raise ValueError("array must not contain infs or NaNs")
+    return x
 
 
-# The lower factor. Raises `LinAlgError` if a matrix is not positive definite.
-cholesky = on_matrices("cholesky", lambda n: (n, n), np.linalg.cholesky, Rules(_cholesky_rule))
+def _rewrite_finite(rw: Rewriter, x: Value) -> Value | None:
+    """A check before a transpose leaves that a view."""
+    if node := rw.producer(x, transpose):
+        return rw(transpose, rw(finite, *node.operands), **node.attrs)
+    node = rw.producer(x, PRIMITIVES["cholesky"])  # no element of the factor is above the root of the matrix's largest
+    source = node and (rw.producer(node.operands[0], transpose) or node).operands[0]
+    return x if rw.producer(source or x, finite) else None
+
+
+# The identity, which raises `ValueError` at an infinity or a NaN. It is SciPy's `check_finite`, in a form that fuses.
+finite: Primitive = elementwise(
+    "finite",
+    _checked,
+    lambda g, _out, _x: g,
+    body=lambda b, x: b("require", x, b("eq", b("sub", x, x), 0), dtype=x.dtype),
+    rewrite=_rewrite_finite,
+    examples=(Example((POSITIVE_EXAMPLE,), {}),),
+)

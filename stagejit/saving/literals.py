@@ -122,7 +122,9 @@ def read_attributes(value: Any, names: tuple[str, ...], symbols: int) -> Attrs:
                 return integer(content, 0, _MOST_EXPONENT)
             case "order":
                 return integer(content, 0, _MOST_ORDER)
-            case "right":
+            case "below":
+                return integer(content, 0, MOST_BYTES)
+            case "right" | "lower" | "transposed" | "full":
                 return typed(content, bool)
             case "axis":
                 return integer(content, 0, _MOST_AXES - 1)

@@ -18,9 +18,10 @@ from stagejit.errors import user_line
 from stagejit.ir.types import TAPE
 from stagejit.ops.calls import custom_gradient
 from stagejit.ops.eigen import resolvent
+from stagejit.ops.singular import singular_resolvent
 
 # These attach a derivative to a value that was computed elsewhere, so their results don't move with their operands.
-_RULES_WITHOUT_VALUES = (custom_gradient, resolvent)
+_RULES_WITHOUT_VALUES = (custom_gradient, resolvent, singular_resolvent)
 
 
 class Operation(NamedTuple):

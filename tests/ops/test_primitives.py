@@ -28,7 +28,6 @@ from primitive_cases import (
 
 import stagejit as sj
 from stagejit.ir.primitive import Family
-from stagejit.ops.eigen import resolvent
 
 
 def check_values(primitive, example, backend, operand_lists):
@@ -75,8 +74,8 @@ def test_native_code_matches_numpy_on_special_values(primitive, example):
             assert_same(np.signbit(result.numpy()[zeros]), np.signbit(expected[zeros]))
 
 
-# The rule of `resolvent` holds only for operands that come from one eigendecomposition, so test_eigen.py tests it.
-@cases(lambda primitive, example: differentiable(primitive, example) and primitive is not resolvent)
+# A resolvent's rule holds only for operands that come from one decomposition, so it is tested through that.
+@cases(lambda primitive, example: differentiable(primitive, example) and not primitive.name.endswith("resolvent"))
 def test_rule_matches_finite_differences_to_third_order(primitive, example):
     # At an exact zero in a matrix, LAPACK may flip the sign of an eigenvector, so such elements are moved a little.
     arrays = [np.where(x == 0, 0.01, x) if x.dtype.kind == "f" else x for x in operands_of(example, np.float64)]

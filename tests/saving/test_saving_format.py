@@ -64,13 +64,18 @@ def test_the_names_of_version_1():
         (1,): "abs acos acosh asin asinh atan atanh cbrt ceil copy cos cosh erf exp exp2 expm1 floor log log10 log1p "
         "log2 neg not rint sigmoid sign sin sinh softplus_slope sqrt stop_gradient tan tanh trunc bitcast erfc gammaln "
         "argsort cholesky cofactor cumprod cumsum det eigh eigh_upper eigvalsh slogdet "
+        "finite svdvals eig lu pivot_order expm sqrtm "
         "eigh_pair eigh_upper_pair slogdet_pair",
         (2,): "add and atan2 div eq floor_divide gather hypot le logaddexp lt matmul maximum minimum mul ne or "
         "overwrite pow remainder sub xor copysign direction fmod gap gcd nextafter shift_left shift_right solve "
-        "softplus softplus_gate",
+        "pseudo_inverse softplus softplus_gate",
         (2, "right"): "searchsorted",
-        (3,): "where monomial",
+        (3,): "where monomial sylvester",
         (6,): "resolvent",
+        (8,): "singular_resolvent",
+        (1, "full"): "qr svd",
+        (2, "lower", "right", "transposed"): "triangular_solve",
+        (2, "below", "transposed"): "banded_solve",
         (2, "order"): "cusp",
         (1, "order"): "polygamma sinc",
         (1, "dtype"): "cast",

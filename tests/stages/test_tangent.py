@@ -23,7 +23,7 @@ def has_tangents(primitive, example):
 
 def is_smooth(primitive, example):
     """The example of `resolvent` is not a consistent system, so its value and its derivative are unrelated."""
-    return has_tangents(primitive, example) and primitive.name != "resolvent"
+    return has_tangents(primitive, example) and not primitive.name.endswith("resolvent")
 
 
 def graph_of(primitive, arrays, attrs):

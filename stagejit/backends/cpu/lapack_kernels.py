@@ -1,52 +1,21 @@
-"""Kernels for one matrix of a stack. Like NumPy, they call LAPACK in float64.
+"""Kernels for one square matrix of a stack. Like NumPy, they call LAPACK in float64.
 
 Each copies its matrix into the workspace in Fortran order. One that can fail returns a flag that says if it did.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from stagejit.backends.cpu.assembly import BOOL, F64, PTR, Function, Reg, Variable
-from stagejit.backends.cpu.lapack_library import FUNCTIONS, library
+from stagejit.backends.cpu.assembly import BOOL, F64, Function, Reg, Variable
+from stagejit.backends.cpu.lapack_calls import BLOCK, SMALL, elements, fails, integers, transpose
 from stagejit.backends.cpu.sequence_kernels import Dense, counting
 
-_SMALL = 8  # a matrix of up to this many rows is factored by generated code
 _LEAST_PIVOT = 1e-7  # as a share of the largest element
-_EIGEN_BLOCK = 70  # words of workspace for each row, enough for LAPACK's blocked reduction
-
-
-def _fails(fn: Function, name: str, *arguments: Dense | Reg | str) -> Reg:
-    """Calls a LAPACK routine, with every argument by reference, and gives whether its `info` reports a failure."""
-    integer = library().integer
-
-    def reference(argument: Dense | Reg | str) -> Reg:
-        if isinstance(argument, Dense):
-            return argument.start
-        slot = fn.allocate(f"i{integer.bits}")
-        slot.store(fn.const(integer, ord(argument)) if isinstance(argument, str) else argument.to(integer))
-        return slot
-
-    info = reference(fn.integer(0))
-    fn.call(fn.parameters[1].word(FUNCTIONS.index(name), PTR), None, *map(reference, arguments), info)
-    return info.load(integer).ne(0)
-
-
-@contextmanager
-def _elements(rows: Reg, columns: Reg) -> Iterator[tuple[Reg, Reg]]:
-    with counting(0, rows) as i, counting(0, columns) as j:
-        yield i, j
-
-
-def _transpose(target: Dense, source: Dense, rows: Reg, columns: Reg) -> None:
-    with _elements(rows, columns) as (i, j):
-        target[j * rows + i] = source[i * columns + j]
 
 
 def _load(work: Dense, *matrices: Dense) -> None:
     for matrix in matrices:
         rows, columns = matrix.shape
-        _transpose(work, matrix, rows, columns)
+        transpose(work, matrix, rows, columns)
         work = work.after(rows * columns)
 
 
@@ -76,7 +45,7 @@ def _eliminated(work: Dense, n: Reg, columns: Reg, pivots: Dense) -> Reg:
 
 
 def _substitute_back(solution: Dense, upper: Dense, n: Reg, columns: Reg) -> None:
-    with _elements(n, columns) as (step, j):
+    with elements(n, columns) as (step, j):
         k, x = n - 1 - step, solution.after(j * n)
         x[k] = found = x[k] / upper[k * n + k]
         with counting(0, k) as i:
@@ -85,9 +54,9 @@ def _substitute_back(solution: Dense, upper: Dense, n: Reg, columns: Reg) -> Non
 
 def solve(fn: Function, out: Dense, a: Dense, b: Dense, work: Dense) -> Reg:
     n, columns = b.shape
-    solution, pivots = work.after(n * n), Dense(work.after(n * (n + columns)).start, library().integer)
+    solution, pivots = work.after(n * n), integers(work.after(n * (n + columns)))
     solved, failed = Variable(fn.const(BOOL, 0)), Variable(fn.const(BOOL, 0))
-    with fn.when((n <= _SMALL) & (columns <= _SMALL)):
+    with fn.when((n <= SMALL) & (columns <= SMALL)):
         _load(work, a, b)
         solved.set(_eliminated(work, n, n + columns, pivots))
         _substitute_back(solution, work, n, columns)
@@ -96,16 +65,16 @@ def solve(fn: Function, out: Dense, a: Dense, b: Dense, work: Dense) -> Reg:
         is_upper, is_lower = _is_triangular(a, n), _is_triangular(work, n)
         with fn.when(is_upper | is_lower):  # such as a Cholesky factor
             half = is_upper.select(fn.integer(ord("U")), ord("L"))
-            failed.set(_fails(fn, "dtrtrs", half, "N", "N", n, columns, work, n, solution, n))
+            failed.set(fails(fn, "dtrtrs", half, "N", "N", n, columns, work, n, solution, n))
         with fn.when(~(is_upper | is_lower)):
-            failed.set(_fails(fn, "dgesv", n, columns, work, n.max(1), pivots, solution, n.max(1)))
-    _transpose(out, solution, columns, n)
+            failed.set(fails(fn, "dgesv", n, columns, work, n.max(1), pivots, solution, n.max(1)))
+    transpose(out, solution, columns, n)
     return failed.get()
 
 
 def _is_triangular(x: Dense, n: Reg) -> Reg:
-    """Whether `x` has over `_SMALL` rows and, read in C order, is zero below the diagonal."""
-    found = Variable(n > _SMALL)
+    """Whether `x` has over `SMALL` rows and, read in C order, is zero below the diagonal."""
+    found = Variable(n > SMALL)
     with counting(1, n) as i, n.fn.when(found.get()), counting(0, i) as j:
         found.set(found.get() & x[i * n + j].eq(0))
     return found.get()
@@ -114,14 +83,14 @@ def _is_triangular(x: Dense, n: Reg) -> Reg:
 def _factored(fn: Function, a: Dense, work: Dense) -> tuple[Reg, Dense, Reg]:
     """Leaves the LU factors in `work`. Gives the size, the pivots' rows, and whether a pivot is zero."""
     n = a.shape[0]
-    pivots = Dense(work.after(n * n).start, library().integer)
+    pivots = integers(work.after(n * n))
     factored, singular = Variable(fn.const(BOOL, 0)), Variable(fn.const(BOOL, 0))
-    with fn.when(n <= _SMALL):
+    with fn.when(n <= SMALL):
         _load(work, a)
         factored.set(_eliminated(work, n, n, pivots))
     with fn.when(~factored.get()):
         _load(work, a)
-        singular.set(_fails(fn, "dgetrf", n, n, work, n.max(1), pivots))
+        singular.set(fails(fn, "dgetrf", n, n, work, n.max(1), pivots))
     return n, pivots, singular.get()
 
 
@@ -148,7 +117,7 @@ def cofactor(fn: Function, out: Dense, a: Dense, work: Dense) -> None:
     """The row operations of `ops.linalg.cofactors_by_elimination`, on the LU factors."""
     n, pivots, _ = _factored(fn, a, work)
     adjugate = work.after(n * n + n)
-    with _elements(n, n) as (i, j):
+    with elements(n, n) as (i, j):
         adjugate[i * n + j] = i.eq(j).to(F64)
     with counting(0, n) as k:
         other = pivots[k].to(k.ty) - 1
@@ -159,11 +128,11 @@ def cofactor(fn: Function, out: Dense, a: Dense, work: Dense) -> None:
         sign.set(pivots[k].to(k.ty).ne(k + 1).select(-sign.get(), sign.get()))
         with counting(k + 1, n) as i:
             _combine_rows(adjugate, n, i, fn.const(F64, 1), k, work[k * n + i])
-    with _elements(n, n) as (step, i):
+    with elements(n, n) as (step, i):
         k = n - 1 - step
         with fn.when(i.ne(k)):
             _combine_rows(adjugate, n, i, work[k * n + k], k, (i < k).select(work[k * n + i], 0))
-    with _elements(n, n) as (i, j):
+    with elements(n, n) as (i, j):
         out[j * n + i] = sign.get() * adjugate[i * n + j]
 
 
@@ -174,18 +143,9 @@ def _combine_rows(x: Dense, n: Reg, i: Reg, scale: Reg, k: Reg, factor: Reg) -> 
         row[j] = scale * row[j] - factor * other[j]
 
 
-def cholesky(fn: Function, out: Dense, a: Dense, work: Dense) -> Reg:
-    n = a.shape[0]
-    _load(work, a)
-    failed = _fails(fn, "dpotrf", "L", n, work, n.max(1))
-    with _elements(n, n) as (i, j):
-        out[i * n + j] = (j <= i).select(work[j * n + i], 0)
-    return failed
-
-
 def eigen_words(n: int) -> int:
     """The size of `dsyevd`'s workspace: the matrix, its eigenvalues, and LAPACK's integer and float work arrays."""
-    return n * n + n + (5 * n + 3) + (2 * n * n + _EIGEN_BLOCK * n + 1)
+    return n * n + n + (5 * n + 3) + (2 * n * n + BLOCK * n + 1)
 
 
 def _eigenvalues(fn: Function, out: Dense, a: Dense, work: Dense, triangle: str, vectors: bool) -> Reg:
@@ -193,9 +153,9 @@ def _eigenvalues(fn: Function, out: Dense, a: Dense, work: Dense, triangle: str,
     n = a.shape[0]
     _load(work, a)
     values = work.after(n * n)
-    integers, floats = values.after(n), values.after(6 * n + 3)
-    spaces = floats, 2 * n * n + _EIGEN_BLOCK * n + 1, integers, 5 * n + 3
-    failed = _fails(fn, "dsyevd", "V" if vectors else "N", triangle, n, work, n.max(1), values, *spaces)
+    indices, floats = values.after(n), values.after(6 * n + 3)
+    spaces = floats, 2 * n * n + BLOCK * n + 1, indices, 5 * n + 3
+    failed = fails(fn, "dsyevd", "V" if vectors else "N", triangle, n, work, n.max(1), values, *spaces)
     with counting(0, n) as k:
         out[k] = values[k]
     return failed
@@ -207,5 +167,5 @@ def eigvalsh(fn: Function, values: Dense, a: Dense, work: Dense) -> Reg:
 
 def eigh(triangle: str, fn: Function, values: Dense, vectors: Dense, a: Dense, work: Dense) -> Reg:
     failed = _eigenvalues(fn, values, a, work, triangle, vectors=True)
-    _transpose(vectors, work, *a.shape)
+    transpose(vectors, work, *a.shape)
     return failed

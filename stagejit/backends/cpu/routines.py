@@ -6,8 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from stagejit.backends.cpu import factor_kernels as factors
 from stagejit.backends.cpu import lapack_kernels as lapack
+from stagejit.backends.cpu import matrix_function_kernels as functions
 from stagejit.backends.cpu import sequence_kernels as sequences
+from stagejit.backends.cpu import triangular_kernels as triangular
 from stagejit.backends.cpu.assembly import PTR, Function, Reg, Ty, Variable
 from stagejit.backends.cpu.calls import Call, Extent
 from stagejit.backends.cpu.lapack_library import library
@@ -20,13 +23,20 @@ class _Kernel(NamedTuple):
     """How a routine is generated, and what it needs.
 
     `render(fn, *results, *arguments)` writes its code. `operations` and `words` take the size of each argument's last
-    axis, and give the routine's cost and the size of its workspace.
+    axis, or with `takes_rows` of its last two, and give the routine's cost and the size of its workspace.
     """
 
     render: Callable[..., Reg | None]
     operations: Callable[..., float]
     words: Callable[..., int] | None = None  # if given, the workspace is passed as one more operand
     calls_lapack: bool = True
+    takes_rows: bool = False
+
+    def sizes(self, routine: Routine) -> list[int]:
+        return [size for core in routine.argument_cores for size in core[-1 - self.takes_rows :]]
+
+
+_on_rectangles = partial(_Kernel, takes_rows=True)
 
 
 _KERNELS = {
@@ -38,10 +48,21 @@ _KERNELS = {
     "det": _Kernel(lapack.det, lambda n: 2 * n**3 / 3, lambda n: n * (n + 1)),
     "slogdet": _Kernel(lapack.slogdet, lambda n: 2 * n**3 / 3, lambda n: n * (n + 1)),
     "cofactor": _Kernel(lapack.cofactor, lambda n: 5 * n**3, lambda n: n * (2 * n + 1)),
-    "cholesky": _Kernel(lapack.cholesky, lambda n: n**3 / 3, lambda n: n * n),
+    "cholesky": _Kernel(triangular.cholesky, lambda n: n**3 / 3, lambda n: n * n),
     "eigh": _Kernel(partial(lapack.eigh, "L"), lambda n: 4 * n**3, lapack.eigen_words),
     "eigh_upper": _Kernel(partial(lapack.eigh, "U"), lambda n: 4 * n**3, lapack.eigen_words),
     "eigvalsh": _Kernel(lapack.eigvalsh, lambda n: 4 * n**3 / 3, lapack.eigen_words),
+    "triangular_solve": _on_rectangles(triangular.solve, lambda n, _, r, c: n * r * c, lambda n, _, r, c: n * n + r * c),
+    "banded_solve": _on_rectangles(factors.banded_solve, lambda w, n, _, k: 2 * n * w * (w + k), factors.banded_words),
+    "lu": _on_rectangles(factors.lu, lambda m, n: m * n * n, lambda m, n: m * n + n),
+    "pivot_order": _Kernel(factors.pivot_order, lambda n: 4 * n, None, False),
+    "qr": _on_rectangles(factors.qr, lambda m, n: 4 * m * n * n, factors.qr_words),
+    "svd": _on_rectangles(factors.svd, lambda m, n: 20 * m * n * min(m, n), factors.svd_words),
+    "svdvals": _on_rectangles(factors.svdvals, lambda m, n: 8 * m * n * min(m, n), factors.svd_words),
+    "eig": _Kernel(factors.eig, lambda n: 30 * n**3, factors.eig_words),
+    "expm": _Kernel(functions.expm, lambda n: 20 * n**3, lambda n: 7 * n * n + n),
+    "sqrtm": _Kernel(functions.sqrtm, lambda n: 30 * n**3, lambda n: functions.schur_words(n) + n * n),
+    "sylvester": _Kernel(functions.sylvester, lambda m, n, _: 30 * (m**3 + n**3), functions.sylvester_words),
 }
 
 
@@ -55,13 +76,15 @@ def is_serial(routine: Routine) -> bool:
 
 def operations(routine: Routine) -> int:
     """Roughly estimates the operations for one item of the batch."""
-    return math.ceil(_KERNELS[routine.name].operations(*[estimate(core[-1]) for core in routine.argument_cores]))
+    kernel = _KERNELS[routine.name]
+    return math.ceil(kernel.operations(*map(estimate, kernel.sizes(routine))))
 
 
 def with_workspace(routine: Routine) -> Routine:
     if (count := _KERNELS[routine.name].words) is None:
         return routine
-    words = count(*[core[-1] for core in routine.argument_cores])
+    sizes = _KERNELS[routine.name].sizes(routine)
+    words = count(*sizes, full=routine.attrs["full"]) if "full" in routine.attrs else count(*sizes)
     size, stride = (words, 0) if is_serial(routine) else (routine.points * words, words)
     return replace(routine, operands=(*routine.operands, Access(Buffer(FLOAT64, size), (stride,))))
 

@@ -14,20 +14,49 @@ from stagejit.backends.cupy.source import Kernel, KernelBuilder, element
 from stagejit.backends.cupy.steps import KernelStep
 from stagejit.errors import UnsupportedError
 from stagejit.fuse.loop_ir import Access, Routine
+from stagejit.ir.primitive import PRIMITIVES
 from stagejit.ir.types import FLOAT64, INT64
 from stagejit.ops.linalg import cofactors_by_elimination
 
 
 def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *matrices: function(*[x.astype(FLOAT64, copy=False) for x in matrices])
+    return lambda *matrices, **attrs: function(*[x.astype(FLOAT64, copy=False) for x in matrices], **attrs)
 
 
 def _raising(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a CuPy routine raise for a singular matrix, and not return nonsense. The check waits for the device."""
 
-    def call(*matrices: Any) -> Any:
+    def call(*matrices: Any, **attrs: Any) -> Any:
         with import_module("cupyx").errstate(linalg="raise"):
-            return function(*matrices)
+            return function(*matrices, **attrs)
+
+    return call
+
+
+def _triangular_solve(a: Any, b: Any, lower: bool, transposed: bool, right: bool) -> Any:
+    if right:
+        return _triangular_solve(a, b.swapaxes(-1, -2), lower, not transposed, False).swapaxes(-1, -2)
+    if not a.diagonal(0, -2, -1).all():
+        raise np.linalg.LinAlgError("singular matrix")
+    if a.ndim == 2:
+        return import_module("cupyx.scipy.linalg").solve_triangular(a, b, trans=int(transposed), lower=lower)
+    # Not every supported CuPy takes a stack of triangles. An LU factorisation leaves an upper triangle as it is.
+    order = slice(None, None, -1 if lower != transposed else 1)
+    upper = cupy.triu((a.swapaxes(-1, -2) if transposed else a)[..., order, order])
+    return cupy.linalg.solve(upper, b[..., order, :])[..., order, :]
+
+
+def _qr(a: Any, full: bool) -> Any:
+    q, r = cupy.linalg.qr(a, "complete" if full else "reduced")
+    return q, r[..., : a.shape[-1], :]
+
+
+def _on_host(name: str) -> Callable[..., Any]:
+    """Copies the operands to the host and the results back, for a routine that CuPy lacks for stacks or altogether."""
+
+    def call(*operands: Any, **attrs: Any) -> Any:
+        found = PRIMITIVES[name].evaluate(*[x.get() for x in operands], **attrs)
+        return tuple(map(cupy.asarray, found)) if isinstance(found, tuple) else cupy.asarray(found)
 
     return call
 
@@ -45,6 +74,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "eigh": _in_float64(cupy.linalg.eigh),
     "eigh_upper": _in_float64(lambda a: cupy.linalg.eigh(a, "U")),
     "eigvalsh": _in_float64(cupy.linalg.eigvalsh),
+    "triangular_solve": _in_float64(_triangular_solve),
+    "qr": _in_float64(_qr),
+    "svd": _in_float64(_raising(lambda a, full: cupy.linalg.svd(a, full))),
+    "svdvals": _in_float64(_raising(lambda a: cupy.linalg.svd(a, False, False))),
+    **{name: _on_host(name) for name in ("lu", "pivot_order", "eig", "expm", "sqrtm", "sylvester", "banded_solve")},
 }
 
 
@@ -62,7 +96,7 @@ class RoutineStep(NamedTuple):
 
         def call(*pointers: Any) -> None:
             arrays = [cupy.ndarray(*each, pointer) for each, pointer in zip(types, pointers)]
-            returned = function(*arrays[len(routine.stores) :])
+            returned = function(*arrays[len(routine.stores) :], **routine.attrs)
             for out, result in zip(arrays, returned if len(routine.stores) > 1 else [returned]):
                 out[...] = result
 

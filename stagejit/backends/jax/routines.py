@@ -10,15 +10,17 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
+from stagejit.ir.primitive import PRIMITIVES
+
 Routine = Callable[..., Any]
 
 
 def _in_float64(routine: Routine) -> Routine:
     """Makes a routine compute in float64 whatever its operands' dtype, as NumPy's linear algebra does."""
 
-    def widened(require: Any, *matrices: Any) -> Any:
-        results = routine(require, *[x.astype(np.float64) for x in matrices])
-        return jax.tree.map(lambda x: x.astype(matrices[0].dtype), results)
+    def widened(require: Any, *matrices: Any, **attrs: Any) -> Any:
+        results = routine(require, *[x.astype(np.float64) for x in matrices], **attrs)
+        return jax.tree.map(lambda x: x.astype(matrices[0].dtype) if x.dtype.kind == "f" else x, results)
 
     return widened
 
@@ -77,6 +79,64 @@ def _eigh(require: Any, a: Any, lower: bool = True) -> Any:
     return values, vectors
 
 
+def _triangular_solve(require: Any, a: Any, b: Any, lower: bool, transposed: bool, right: bool) -> Any:
+    require(jnp.diagonal(a, axis1=-2, axis2=-1) != 0)
+    return lax.linalg.triangular_solve(a, b, left_side=not right, lower=lower, transpose_a=transposed)
+
+
+def _lu(_require: Any, a: Any) -> Any:
+    (packed, swaps, _), (*batch, rows, columns) = lax.linalg.lu(a), a.shape
+    unmoved = jnp.broadcast_to(np.arange(columns, rows, dtype=swaps.dtype), (*batch, rows - columns))
+    return packed, jnp.concatenate([swaps, unmoved], -1)
+
+
+def _pivot_order(require: Any, swaps: Any) -> Any:
+    require((swaps >= 0) & (swaps < swaps.shape[-1]))
+    return lax.linalg.lu_pivots_to_permutation(swaps, swaps.shape[-1])
+
+
+def _qr(_require: Any, a: Any, full: bool) -> Any:
+    q, r = lax.linalg.qr(a, full_matrices=full)
+    return q, r[..., : a.shape[-1], :]
+
+
+def _svd(require: Any, a: Any, full: bool = False, vectors: bool = True) -> Any:
+    require(is_finite := jnp.isfinite(a))  # LAPACK may never return from an infinity
+    results = lax.linalg.svd(jnp.where(is_finite, a, 0), full_matrices=full, compute_uv=vectors)
+    require(~jnp.isnan(results[1] if vectors else results))
+    return tuple(results) if vectors else results
+
+
+def _on_host(name: str) -> Routine:
+    """Calls back to the primitive's own evaluation, for a routine that XLA lacks on some devices."""
+
+    def routine(require: Any, *operands: Any, **attrs: Any) -> Any:
+        primitive = PRIMITIVES[name]
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in primitive.results(primitive.infer(*operands, **attrs))]
+
+        # The callback's thread may have 64-bit types off, so the numbers cross as bytes.
+        def evaluate(*given: Any) -> Any:
+            arrays = [np.asarray(x).view(like.dtype)[..., 0] for x, like in zip(given, operands)]
+            try:
+                succeeded, results = True, primitive.results(primitive.evaluate(*arrays, **attrs))
+            except np.linalg.LinAlgError:
+                succeeded, results = False, [np.full(x.shape, np.nan, x.dtype) for x in types]
+            return np.bool_(succeeded), [x[..., None].view(np.uint8) for x in results]
+
+        as_bytes = [jax.ShapeDtypeStruct((*x.shape, x.dtype.itemsize), np.uint8) for x in types]
+        succeeded, found = jax.pure_callback(
+            evaluate,
+            (jax.ShapeDtypeStruct((), bool), as_bytes),
+            *[lax.bitcast_convert_type(x, np.uint8) for x in operands],
+            vmap_method="sequential",
+        )
+        require(succeeded)
+        results = tuple([lax.bitcast_convert_type(x, like.dtype) for x, like in zip(found, types)])
+        return results if primitive.has_several_results else results[0]
+
+    return routine
+
+
 def _scan(scan: Any) -> Routine:
     return lambda _require, x: scan(x.astype(np.int64) if x.dtype.kind == "b" else x, x.ndim - 1).astype(x.dtype)
 
@@ -104,6 +164,13 @@ ROUTINES: dict[str, Routine] = {
     "eigh": _in_float64(_eigh),
     "eigh_upper": _in_float64(partial(_eigh, lower=False)),
     "eigvalsh": _in_float64(lambda require, a: _eigh(require, a)[0]),
+    "triangular_solve": _in_float64(_triangular_solve),
+    "lu": _in_float64(_lu),
+    "pivot_order": _pivot_order,
+    "qr": _in_float64(_qr),
+    "svd": _in_float64(_svd),
+    "svdvals": _in_float64(partial(_svd, vectors=False)),
+    **{name: _on_host(name) for name in ("eig", "expm", "sqrtm", "sylvester", "banded_solve")},
     "cumsum": _scan(lax.cumsum),
     "cumprod": _scan(lax.cumprod),
     "argsort": lambda _require, x: jnp.argsort(_ranks(x), stable=True).astype(np.int64),

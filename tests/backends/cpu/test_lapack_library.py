@@ -5,11 +5,11 @@ import ctypes
 import numpy as np
 import pytest
 from harness import assert_close, normal, on_hits
-from scipy.linalg import cython_lapack
 
 import stagejit as sj
 from stagejit.backends.cpu import lapack_library
 from stagejit.errors import UnsupportedError
+from stagejit.scipy import linalg
 
 la = np.linalg
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -28,9 +28,9 @@ def export_wide_routines(monkeypatch):
 
     def export(integer):
         for function in lapack_library.FUNCTIONS:
-            names.append(_name_of(cython_lapack.__pyx_capi__[function]).replace(b"int *", integer + b" *"))
+            names.append(_name_of(lapack_library.exports(function)[function]).replace(b"int *", integer + b" *"))
             address = ctypes.cast(getattr(numpys, f"scipy_{function}_64_"), ctypes.c_void_p)
-            monkeypatch.setitem(cython_lapack.__pyx_capi__, function, _new_capsule(address, names[-1], None))
+            monkeypatch.setitem(lapack_library.exports(function), function, _new_capsule(address, names[-1], None))
 
     lapack_library.library.cache_clear()
     yield export
@@ -44,6 +44,13 @@ def routines(a):
     return [la.det(a), *la.slogdet(a), la.inv(a), factor, la.inv(factor), la.eigvalsh(a), la.eigh(a)[1] ** 2]
 
 
+def factorisations(a):
+    """The integers of these include pivots, and the sizes that BLAS takes."""
+    factors, swaps = linalg.lu_factor(a)
+    solutions = linalg.solve_triangular(factors, a), linalg.solve_banded((1, 2), a[..., :4, :], a)
+    return [factors, swaps, *solutions, la.svdvals(a), *la.qr(a), linalg.expm(a), linalg.sqrtm(a @ a.mT)]
+
+
 def test_routines_with_64_bit_integers_match_numpy(export_wide_routines):
     export_wide_routines(b"int64_t")
     compiled = on_hits(lambda *stacks: [routines(a) for a in stacks], "cpu")
@@ -53,6 +60,13 @@ def test_routines_with_64_bit_integers_match_numpy(export_wide_routines):
             assert_close(actual, expected, 1e-9)
     with pytest.raises(la.LinAlgError):
         compiled(stacks[0], np.ones((2, 12, 12)))
+
+
+def test_factorisations_with_64_bit_integers_match_scipy(export_wide_routines):
+    export_wide_routines(b"int64_t")
+    a = normal(12, 12)
+    for actual, expected in zip(on_hits(factorisations, "cpu")(a), factorisations(a), strict=True):
+        assert_close(actual, expected, 1e-9)
 
 
 def test_the_gradient_of_a_determinant_reads_64_bit_pivots(export_wide_routines):
