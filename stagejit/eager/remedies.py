@@ -5,9 +5,6 @@ CUSTOM_FUNCTION = "Write it in NumPy's functions, or wrap it in an sj.Function, 
 
 _NESTED = "`np.array(items, like=t)`, where t is any of the tensors and the lists may nest"
 _SOLVE = "Write `np.linalg.solve(a, b)`, with the matrix itself."
-_CHOLESKY_SOLVE = (
-    "Factor with `low = np.linalg.cholesky(a)`, and solve with `np.linalg.solve(low.T, np.linalg.solve(low, b))`."
-)
 _ROOT = (
     "Find the root with plain numbers, such as a.item(), and then repeat Newton's step on tensors, "
     "`root = root - f(root, a) / slope(root, a)`: n steps make 2**n - 1 orders of derivatives exact. "
@@ -61,11 +58,7 @@ _REMEDIES: dict[str, dict[str, str]] = {
     },
     "numpy.polynomial": {"": "For a power series, write `np.polyval(coefficients[::-1], x)`. " + CUSTOM_FUNCTION},
     "scipy.linalg": {
-        **{name: f"Write `np.linalg.{name}(a)`." for name in ("inv", "det", "norm", "pinv", "eigh", "eigvalsh")},
-        **dict.fromkeys(("solve", "solve_triangular", "lu_factor", "lu_solve"), _SOLVE),
-        **dict.fromkeys(("cho_factor", "cho_solve"), _CHOLESKY_SOLVE),
-        "cholesky": "Write `np.linalg.cholesky(a).T` for SciPy's upper factor.",
-        "lstsq": "Write `np.linalg.lstsq(a, b)`.",
+        "": "Import it from stagejit.scipy.linalg, whose functions take tensors. Wrap any other in an sj.Function."
     },
     "scipy.special": {
         **{name: f"Write `sj.special.{name}(x)`." for name in ("logsumexp", "softmax", "log_softmax")},

@@ -1,4 +1,4 @@
-"""`np.linalg`, apart from the norms and least squares."""
+"""`np.linalg`, apart from the norms, least squares and what `decompositions.py` has."""
 
 import math
 import operator
@@ -26,27 +26,31 @@ _EighResult: Any = type(np.linalg.eigh(np.empty((0, 0))))
 _SlogdetResult: Any = type(np.linalg.slogdet(np.empty((0, 0))))
 
 
-def _check_square(shape: Shape) -> None:
+def rows_and_columns(shape: Shape) -> tuple[int, int]:
     if len(shape) < 2:
         raise LinAlgError(f"{len(shape)}-dimensional array given. Array must be at least two-dimensional")
     # The derivative rules hold identity matrices as constants, so `operator.index` makes a symbolic size concrete.
-    if operator.index(shape[-2]) != operator.index(shape[-1]):
+    return operator.index(shape[-2]), operator.index(shape[-1])
+
+
+def _check_square(shape: Shape) -> None:
+    if operator.ne(*rows_and_columns(shape)):
         raise LinAlgError("Last 2 dimensions of the array must be square")
 
 
-def _matrices(a: Any) -> Any:
+def square_matrices(a: Any) -> Any:
     x = operand(floating(a))
     _check_square(x.shape)
     return x
 
 
-def _with_batch(x: Any, batch: Shape) -> Any:
+def with_batch(x: Any, batch: Shape) -> Any:
     return x if x.shape[:-2] == batch else record(broadcast, x, shape=batch + x.shape[-2:])
 
 
 @implements(np.linalg.solve)
 def _solve(a: Any, b: Any) -> Tensor:
-    a, b = _matrices(a), operand(floating(b))
+    a, b = square_matrices(a), operand(floating(b))
     if a.dtype != b.dtype:
         a, b = converted(a, FLOAT64), converted(b, FLOAT64)
     if not b.shape or b.shape[-2:][0] != a.shape[-1]:
@@ -55,31 +59,31 @@ def _solve(a: Any, b: Any) -> Tensor:
         return wrap(ops.solved_by_one(record, a, b))
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     columns = reshaped(record, b, (*b.shape, 1)) if len(b.shape) == 1 else b
-    solution = record(ops.solve, _with_batch(a, batch), _with_batch(columns, batch))
+    solution = record(ops.solve, with_batch(a, batch), with_batch(columns, batch))
     return wrap(reshaped(record, solution, batch + b.shape[-2:]))
 
 
 @implements(np.linalg.inv)
 def _inv(a: Tensor) -> Tensor:
-    return wrap(ops.inverted(record, _matrices(a)))
+    return wrap(ops.inverted(record, square_matrices(a)))
 
 
 @implements(np.linalg.det)
 def _det(a: Tensor) -> Tensor:
-    return wrap(record(ops.det, _matrices(a)))
+    return wrap(record(ops.det, square_matrices(a)))
 
 
 @implements(np.linalg.slogdet)
 def _slogdet(a: Tensor) -> Any:
-    sign, logarithm = record(ops.slogdet, _matrices(a))
+    sign, logarithm = record(ops.slogdet, square_matrices(a))
     return _SlogdetResult(wrap(record(stop_gradient, sign)), wrap(logarithm))
 
 
 @implements(np.linalg.cholesky)
 def _cholesky(a: Tensor, /, *, upper: bool = False) -> Tensor:
     if upper:
-        return wrap(flipped(record, record(cholesky, flipped(record, _matrices(a)))))
-    return wrap(record(cholesky, _matrices(a)))
+        return wrap(flipped(record, record(cholesky, flipped(record, square_matrices(a)))))
+    return wrap(record(cholesky, square_matrices(a)))
 
 
 def _is_upper(triangle: str) -> bool:
@@ -90,12 +94,12 @@ def _is_upper(triangle: str) -> bool:
 
 @implements(np.linalg.eigvalsh)
 def _eigvalsh(a: Tensor, UPLO: str = "L") -> Tensor:
-    return wrap(record(eigen.eigvalsh, flipped(record, _matrices(a)) if _is_upper(UPLO) else _matrices(a)))
+    return wrap(record(eigen.eigvalsh, flipped(record, square_matrices(a)) if _is_upper(UPLO) else square_matrices(a)))
 
 
 @implements(np.linalg.eigh)
 def _eigh(a: Tensor, UPLO: str = "L") -> Any:
-    return _EighResult(*map(wrap, record(eigen.eigh_upper if _is_upper(UPLO) else eigen.eigh, _matrices(a))))
+    return _EighResult(*map(wrap, record(eigen.eigh_upper if _is_upper(UPLO) else eigen.eigh, square_matrices(a))))
 
 
 @implements(np.linalg.matrix_power)

@@ -1,7 +1,6 @@
 """Norms of vectors and matrices. At zero, where a norm has a kink, its own derivatives are 0."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -48,25 +47,13 @@ def _of_vectors(x: Any, order: Any, axes: _Axes) -> Any:
     return with_cusp(power_off_zero(terms.sum(axes, keepdims=True), 1 / order), x)
 
 
-def _singular_values(x: Any) -> Any:
-    """The singular values in descending order, as the eigenvalues of `[[0, x.T], [x, 0]]`.
-
-    Using the eigenvalues of `x @ x.T` would square them, and lose the accuracy of the small ones.
-    """
-    rows, columns = map(operator.index, x.shape[-2:])
-    below = np.concatenate([x, np.zeros_like(x, shape=(*x.shape[:-1], rows))], axis=-1)
-    above = np.zeros_like(x, shape=(*x.shape[:-2], columns, columns + rows))
-    values = np.linalg.eigvalsh(np.concatenate([above, below], axis=-2))
-    return np.maximum(values[..., ::-1][..., : min(rows, columns)], 0)
-
-
 def _spectral(x: Any, order: Any) -> Any:
     """A matrix norm that is defined by singular values. It reduces the last two axes, and keeps them with size 1."""
     if order == 2:  # the largest singular value stays accurate when it is squared
         wide = (x if x.shape[-2] <= x.shape[-1] else x.mT).astype(FLOAT64, copy=False)
         largest = np.linalg.eigvalsh(wide @ wide.mT)[..., None, -1:].sum(-1, keepdims=True)
         return power_off_zero(largest, 0.5).astype(x.dtype, copy=False)
-    values = _singular_values(x)[..., None, :]
+    values = np.linalg.svdvals(x)[..., None, :]
     return values.sum(-1, keepdims=True) if order == "nuc" else values.min(-1, keepdims=True)
 
 
@@ -109,10 +96,3 @@ def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) 
 @implements(np.linalg.matrix_norm)
 def _matrix_norm(x: Tensor, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
     return _norm(x, ord, (-2, -1), keepdims)
-
-
-@implements(np.linalg.svdvals)
-def _svdvals(x: Tensor, /) -> Tensor:
-    if x.ndim < 2:
-        raise np.linalg.LinAlgError(f"{x.ndim}-dimensional array given. Array must be at least two-dimensional")
-    return _singular_values(floating(x))

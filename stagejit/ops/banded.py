@@ -20,7 +20,9 @@ from stagejit.ops.shaping import reshaped, sum_
 
 def _shapes(bands: Shape, b: Shape, below: int, transposed: bool) -> list[Shape]:
     if bands[1] != b[0] or not 0 <= below < bands[0]:
-        raise ValueError(f"bands of shape {bands}, {below} below the diagonal, don't fit a right-hand side of shape {b}")
+        raise ValueError(
+            f"bands of shape {bands}, {below} below the diagonal, don't fit a right-hand side of shape {b}"
+        )
     return [b]
 
 

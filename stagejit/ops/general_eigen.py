@@ -21,7 +21,9 @@ from stagejit.ops.shaping import filled
 from stagejit.ops.transcendental import hypot
 
 _Parts = Sequence[Any]  # the real and the imaginary part
-_EXAMPLE = Example((np.array([[[1, -2, 0.3], [1.5, 0.5, 0.1], [0.2, 0.7, 3]], [[4, 1, 0.3], [0.6, 1, 0.2], [0.9, 0.4, -2]]]),), {})
+_EXAMPLE = Example(
+    (np.array([[[1, -2, 0.3], [1.5, 0.5, 0.1], [0.2, 0.7, 3]], [[4, 1, 0.3], [0.6, 1, 0.2], [0.9, 0.4, -2]]]),), {}
+)
 
 
 def _times(ap: Apply, multiply: Any, x: _Parts, y: _Parts) -> _Parts:

@@ -111,11 +111,15 @@ def _svd_rule(ap: Apply, g: Any, out: Any, a: Any, full: bool, masks: Sequence[M
         cotangents[side] = part(ap, turned(given), -1, 0, size)
         uses.append(used if used is None else part(ap, used, -1, 0, size))
         if count > size:
-            by_null, null, used = (x if x is None else part(ap, x, -1, size, count) for x in (turned(given), sides[side], used))
+            by_null, null, used = (
+                x if x is None else part(ap, x, -1, size, count) for x in (turned(given), sides[side], used)
+            )
             has_full_rank = ap(less, rounding, part(ap, values, -1, size - 1, size))
             terms.append(turned(_through_null_space(ap, by_null, turned(a), null, has_full_rank, used)))
     used = None if any(x is None for x in uses) else reduce(partial(ap, or_), uses)
-    terms.append(_through_vectors(ap, stacked(ap, -2, *cotangents), a, values, stacked(ap, -2, *leading), rounding, used))
+    terms.append(
+        _through_vectors(ap, stacked(ap, -2, *cotangents), a, values, stacked(ap, -2, *leading), rounding, used)
+    )
     return reduce(partial(ap, add), terms)
 
 
@@ -174,7 +178,7 @@ def _evaluate_pseudo_inverse(a: np.ndarray, rank: np.ndarray) -> np.ndarray:
 
 
 def _pseudo_inverse_rule(ap: Apply, g: Any, out: Any, a: Any, _rank: Any) -> Any:
-    """Golub and Pereyra's formula, which names no singular vector. No product is as large as the longer side squared."""
+    """Golub and Pereyra's formula, which names no singular vector. No product has the longer side twice."""
     if is_wide := a.shape[-2] < a.shape[-1]:
         g, out, a = (flipped(ap, x) for x in (g, out, a))
     times, back = partial(product, ap), flipped(ap, out)

@@ -57,7 +57,9 @@ def _by_substitution(a: Any, b: Any, lower: bool, transposed: bool, right: bool)
 
 def _evaluate(a: np.ndarray, b: np.ndarray, lower: bool, transposed: bool, right: bool) -> np.ndarray:
     if not (diagonal := a.diagonal(0, -2, -1)).all():
-        raise np.linalg.LinAlgError(f"singular matrix: resolution failed at diagonal {np.argwhere(diagonal == 0)[0, -1]}")
+        raise np.linalg.LinAlgError(
+            f"singular matrix: resolution failed at diagonal {np.argwhere(diagonal == 0)[0, -1]}"
+        )
     if math.prod(a.shape[:-2]) > 4 * a.shape[-1]:
         return _by_substitution(a, b, lower, transposed, right)
     x = np.empty(b.shape)

@@ -84,7 +84,9 @@ def eig(fn: Function, real: Dense, imaginary: Dense, v_real: Dense, v_imaginary:
     packed, x, y = work.after(n * n), work.after(2 * n * n), work.after(2 * n * n + n)
     with if_finite(a) as failed:
         transpose(work, a, n, n)
-        failed.set(fails(fn, "dgeev", "N", "V", n, work, n, x, y, packed, 1, packed, n, y.after(n), 2 * BLOCK * (n + BLOCK)))
+        failed.set(
+            fails(fn, "dgeev", "N", "V", n, work, n, x, y, packed, 1, packed, n, y.after(n), 2 * BLOCK * (n + BLOCK))
+        )
         copy(real, x, n)
         copy(imaginary, y, n)
     # For a conjugate pair, LAPACK gives the real part of the first vector, and then its imaginary part.

@@ -25,7 +25,7 @@ _MOST_SQUARINGS = 1100  # only an infinite norm needs more
 
 
 def _multiply(out: Dense, x: Dense, y: Dense, m: Reg, n: Reg, k: Reg, forms: str = "NN") -> None:
-    """In Fortran order, an m×k matrix times a k×n one. A "T" in `forms` says that the operand is stored transposed."""
+    """In Fortran order, `x` is m by k and `y` k by n. A "T" in `forms` marks one that is stored transposed."""
     leading = k if forms[0] == "T" else m, n if forms[1] == "T" else k
     call(m.fn, "dgemm", *forms, m, n, k, 1.0, x, leading[0], y, leading[1], 0.0, out, m)
 
@@ -148,8 +148,11 @@ def _largest(x: Dense, count: Reg) -> Reg:
 
 
 def _root_of_pair(block: Dense, n: Reg) -> None:
-    """The root of a 2×2 block of the Schur form, whose eigenvalues are its diagonal plus and minus `imaginary`."""
-    real, imaginary = block[0], block[1].intrinsic("fabs").intrinsic("sqrt") * block[n].intrinsic("fabs").intrinsic("sqrt")
+    """The root of a block of two rows, whose eigenvalues are its diagonal plus and minus `imaginary`."""
+    real, imaginary = (
+        block[0],
+        block[1].intrinsic("fabs").intrinsic("sqrt") * block[n].intrinsic("fabs").intrinsic("sqrt"),
+    )
     ratio = real.intrinsic("fabs") / imaginary
     modulus = (ratio > 1e100).select(real.intrinsic("fabs"), imaginary * (ratio * ratio + 1).intrinsic("sqrt"))
     larger = ((modulus + real.intrinsic("fabs")) * 0.5).intrinsic("sqrt")

@@ -52,7 +52,9 @@ _KERNELS = {
     "eigh": _Kernel(partial(lapack.eigh, "L"), lambda n: 4 * n**3, lapack.eigen_words),
     "eigh_upper": _Kernel(partial(lapack.eigh, "U"), lambda n: 4 * n**3, lapack.eigen_words),
     "eigvalsh": _Kernel(lapack.eigvalsh, lambda n: 4 * n**3 / 3, lapack.eigen_words),
-    "triangular_solve": _on_rectangles(triangular.solve, lambda n, _, r, c: n * r * c, lambda n, _, r, c: n * n + r * c),
+    "triangular_solve": _on_rectangles(
+        triangular.solve, lambda n, _, r, c: n * r * c, lambda n, _, r, c: n * n + r * c
+    ),
     "banded_solve": _on_rectangles(factors.banded_solve, lambda w, n, _, k: 2 * n * w * (w + k), factors.banded_words),
     "lu": _on_rectangles(factors.lu, lambda m, n: m * n * n, lambda m, n: m * n + n),
     "pivot_order": _Kernel(factors.pivot_order, lambda n: 4 * n, None, False),

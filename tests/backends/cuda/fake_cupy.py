@@ -17,6 +17,7 @@ from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.linalg
 import toolchain
 
 EVENTS = Counter()  # of launches, products, graphs, allocations, uploads and downloads
@@ -170,6 +171,7 @@ class ndarray:
         return asarray, (self.get(),)
 
     copy, astype = _lifted(np.ndarray.copy), _lifted(np.ndarray.astype)
+    swapaxes, diagonal, all = _lifted(np.ndarray.swapaxes), _lifted(np.ndarray.diagonal), _lifted(np.ndarray.all)
 
 
 for _name in ("add", "sub", "mul", "truediv", "neg", "abs", "eq", "gt", "ge"):
@@ -374,6 +376,11 @@ def _quiet_unless_asked(function):
     return _lifted(call)
 
 
+def _solve_one_triangle(a, b, trans=0, lower=False):
+    assert a.ndim == 2, "expected square matrix"
+    return scipy.linalg.solve_triangular(a, b, trans, lower, check_finite=False)
+
+
 def modules():
     """`cupy` and `cupyx`."""
     names = "zeros arange eye concatenate stack broadcast_to swapaxes where argmax take_along_axis triu cumsum cumprod"
@@ -389,7 +396,7 @@ def modules():
             CUDARuntimeError=RuntimeError, getDeviceCount=lambda: 2, getDeviceProperties=lambda _: {"name": b"shim"}
         ),
     )
-    solvers = ("solve", "cholesky", "det", "slogdet", "eigh", "eigvalsh")
+    solvers = ("solve", "cholesky", "det", "slogdet", "eigh", "eigvalsh", "qr", "svd")
     cupy, cupyx = ModuleType("cupy"), ModuleType("cupyx")
     vars(cupy).update(
         {name: _lifted(getattr(np, name)) for name in names.split()},
@@ -403,7 +410,11 @@ def modules():
         cuda=cuda,
     )
     vars(cupyx).update(errstate=errstate, __spec__=ModuleSpec("cupyx", None))
-    return {"cupy": cupy, "cupyx": cupyx}
+    triangular = ModuleType("cupyx.scipy.linalg")
+    vars(triangular).update(
+        solve_triangular=_lifted(_solve_one_triangle), __spec__=ModuleSpec(triangular.__name__, None)
+    )
+    return {"cupy": cupy, "cupyx": cupyx, triangular.__name__: triangular}
 
 
 def install():
