@@ -19,8 +19,11 @@ from stagejit.ops import singular
 _EPSILON = float(np.finfo(FLOAT64).eps)
 
 
-def pseudo_inverse(a: Any, rtol: Any, atol: Any = 0.0) -> tuple[Any, Any, Any]:
-    """The pseudo-inverse in float64, the rank, and the singular values. Those up to the cutoff count as zero."""
+def pseudo_inverse(a: Any, rtol: Any, atol: Any = 0.0, combine: Any = np.add) -> tuple[Any, Any, Any]:
+    """The pseudo-inverse in float64, the rank, and the singular values.
+
+    Those up to the cutoff count as zero. `combine` makes that from the absolute tolerance and the relative one.
+    """
     noise = 8 * max(rows_and_columns(a.shape)) * float(np.finfo(a.dtype).eps)
     a = a.astype(FLOAT64, copy=False)
     values = np.linalg.svd(a, full_matrices=False).S
@@ -28,7 +31,7 @@ def pseudo_inverse(a: Any, rtol: Any, atol: Any = 0.0) -> tuple[Any, Any, Any]:
         return a.mT.copy(), (values > 0).sum(-1), values
     sizes = values.detach()[..., None, :]
     relative, absolute = (as_array(x)[..., None, None] for x in (rtol, atol))
-    is_kept = sizes > absolute + relative * sizes[..., :1]
+    is_kept = sizes > combine(absolute, relative * sizes[..., :1])
     rank = is_kept.sum(-1, keepdims=True)
     if rank.shape[:-2] != a.shape[:-2]:
         a = np.broadcast_to(a, rank.shape[:-2] + a.shape[-2:])

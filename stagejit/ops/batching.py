@@ -14,12 +14,17 @@ from stagejit.ir.graph import Graph, GraphBuilder, Node, Value
 from stagejit.ir.interpreter import Interpreter
 from stagejit.ir.layout import Span
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive
+from stagejit.ir.sizes import estimate
 from stagejit.ir.types import INT64, TAPE, Type, with_rank
 from stagejit.ops.arithmetic import add, mul, sub
 from stagejit.ops.indexing import gather
 from stagejit.ops.movement import transpose
 from stagejit.ops.sequences import cumsum
 from stagejit.ops.shaping import broadcast, filled, reshaped, sum_
+
+# An example with this many columns is a large product of its own. Joining such examples into one product would only
+# transpose them all, and leave the results in an order that the loops after it can't read in vectors.
+_WIDE = 192
 
 
 class Batch(NamedTuple):
@@ -89,12 +94,14 @@ def _contraction(batch: Batch, primitive: Primitive, operands: Sequence[Any], fl
 
     if not flags[1]:
         return _as_more_rows(batch, primitive, x, y)
-    if not flags[0]:
+    if not flags[0] and estimate(y.shape[-1]) >= max(_WIDE, estimate(x.shape[-2])):
+        x = batch.spread(x, False)
+    elif not flags[0]:
         return flipped(_as_more_rows(batch, primitive, flipped(y), flipped(x)))
     stack, shape = x.shape[:-2], (*x.shape[:-1], y.shape[-1])
     if shape[-2:] == (1, 1):  # a stack of dot products is a loop that fuses
         return reshaped(ap, ap(sum_, ap(mul, x, flipped(y)), axes=(len(shape) - 1,)), shape)
-    return reshaped(ap, ap(primitive, *[reshaped(ap, z, (math.prod(stack), *z.shape[-2:])) for z in operands]), shape)
+    return reshaped(ap, ap(primitive, *[reshaped(ap, z, (math.prod(stack), *z.shape[-2:])) for z in (x, y)]), shape)
 
 
 def _joint_index(batch: Batch, index: Any, rows: int) -> Any:

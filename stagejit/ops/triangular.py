@@ -38,6 +38,8 @@ def substituted(ap: Apply, a: Any, b: Any, lower: bool, transposed: bool = False
     attrs = {"lower": lower, "transposed": transposed, "right": right}
     if len(a.shape) == len(b.shape):
         return ap(triangular_solve, a, b, **attrs)
+    if not right and b.shape[-1] == 1:  # a stack of columns is a matrix of rows, without a copy
+        return reshaped(ap, substituted(ap, a, reshaped(ap, b, b.shape[:-1]), lower, not transposed, True), b.shape)
     if not right:
         return solved_by_one(ap, a, b, triangular_solve, **attrs)
     rows = reshaped(ap, b, (math.prod(b.shape[:-1]), b.shape[-1]))

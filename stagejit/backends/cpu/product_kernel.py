@@ -181,11 +181,11 @@ class PackSpec(NamedTuple):
             return [source.load(ty)]
         starts = [source.offset(column_stride * lane) for lane in range(ty.lanes)]
         if self.adjacent == "inner":
-            return _transposed([start.load(ty) for start in starts])
+            return transposed_square([start.load(ty) for start in starts])
         return [source.fn.vector([start.load(ty.times(1)) for start in starts])]
 
 
-def _transposed(rows: list[Reg]) -> list[Reg]:
+def transposed_square(rows: list[Reg]) -> list[Reg]:
     """Transposes a square of vectors, by swapping each bit of the row number with that bit of the lane number."""
     size, bit = len(rows), 1
     while bit < size:

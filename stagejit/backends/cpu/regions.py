@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,7 @@ _CHEAP_ACCUMULATOR_BYTES = 128 << 10
 _TERMS_WORTH_ACCUMULATORS = 256  # for fewer, clearing and adding up the copies takes longer than the product
 _TINY_BYTES = 8 << 10
 _WORTH_PACKING_BYTES, _ROWS_WORTH_PACKING = 16 << 10, 128
+_SHORT_STACK, _LARGE_SIDE = 32, 192
 # Regions over rows start at this phase. Phase 1 is kept for packing, so that waiting for it doesn't split a region.
 _FIRST_ROW_PHASE = 3
 
@@ -75,6 +77,22 @@ def _affords_accumulators(launch: Launch, axis: int) -> bool:
     return 4 * copied <= sum(
         launch.footprint(x) for position, x in enumerate(launch.operands) if position not in written
     )
+
+
+def _one_by_one(launch: Launch) -> list[Launch]:
+    """Splits a short stack of large products, so that each has its right operand packed and its rows shared out."""
+    if not isinstance(launch, Product) or not all(isinstance(size, int) for size in launch.shape):
+        return [launch]
+    batch, rows, columns, inner = launch.shape
+    # A long inner axis could be tiled instead, and its accumulators would stand for the whole stack's result.
+    if not (1 < batch <= _SHORT_STACK and min(rows, columns, inner) >= _LARGE_SIDE and inner < 4 * min(rows, columns)):
+        return [launch]
+
+    def item(x: Access, index: int) -> Access:
+        return x._replace(strides=(0, *x.strides[1:]), offset=x.offset + index * x.strides[BATCH])
+
+    items = [tuple(item(x, index) for x in launch.operands) for index in range(batch)]
+    return [replace(launch, shape=(1, rows, columns, inner), operands=operands) for operands in items]
 
 
 class _Finder(RegionFinder):
@@ -142,4 +160,4 @@ class _Finder(RegionFinder):
 
 def find_regions(launches: list[Launch], target: Target) -> list[Region]:
     """Groups the launches into regions, and gives those in an order in which they can run."""
-    return _Finder(launches, target).regions()
+    return _Finder([each for launch in launches for each in _one_by_one(launch)], target).regions()

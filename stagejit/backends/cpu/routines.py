@@ -14,6 +14,8 @@ from stagejit.backends.cpu import triangular_kernels as triangular
 from stagejit.backends.cpu.assembly import PTR, Function, Reg, Ty, Variable
 from stagejit.backends.cpu.calls import Call, Extent
 from stagejit.backends.cpu.lapack_library import library
+from stagejit.backends.cpu.substitution_kernel import Substitution, in_panels, schedule_substitution
+from stagejit.backends.cpu.target import host
 from stagejit.fuse.loop_ir import Access, Buffer, Routine
 from stagejit.ir.sizes import estimate
 from stagejit.ir.types import FLOAT64
@@ -73,16 +75,20 @@ def is_serial(routine: Routine) -> bool:
 
     That is so for LAPACK, which has its own threads and locks.
     """
-    return _KERNELS[routine.name].calls_lapack
+    return _KERNELS[routine.name].calls_lapack and not isinstance(routine, Substitution)
 
 
 def operations(routine: Routine) -> int:
     """Roughly estimates the operations for one item of the batch."""
+    if isinstance(routine, Substitution):
+        return routine.spec.size**2 * min(routine.spec.width, routine.count)
     kernel = _KERNELS[routine.name]
     return math.ceil(kernel.operations(*map(estimate, kernel.sizes(routine))))
 
 
 def with_workspace(routine: Routine) -> Routine:
+    if substitution := in_panels(routine, host()):
+        return substitution
     if (count := _KERNELS[routine.name].words) is None:
         return routine
     sizes = _KERNELS[routine.name].sizes(routine)
@@ -119,6 +125,8 @@ class RoutineSpec(NamedTuple):
 
 
 def schedule_routine(routine: Routine, batch: Extent) -> Call:
+    if isinstance(routine, Substitution):
+        return schedule_substitution(routine, batch)
     shapes = [*[()] * len(routine.stores), *routine.argument_cores, ()][: len(routine.operands)]
     types = tuple(Ty.of(access.buffer.dtype) for access in routine.operands)
     addresses, integer = library() if is_serial(routine) else ((), None)

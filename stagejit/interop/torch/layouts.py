@@ -5,6 +5,7 @@ from PyTorch's decompositions and meta functions, which don't always agree with 
 once, on zeros, and look at its result.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,13 @@ def memory_order(shape: Sequence[Any], strides: Sequence[Any]) -> list[int]:
     long = [axis for axis, size in enumerate(shape) if not statically_known_true(size == 1)]
     ordered = iter(sorted(long, key=lambda axis: -example_of(strides[axis])))
     return [next(ordered) if axis in long else axis for axis in range(len(shape))]
+
+
+def is_contiguous(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
+    sizes = list(map(example_of, shape))
+    return all(
+        sizes[axis] == 1 or example_of(step) == math.prod(sizes[axis + 1 :]) for axis, step in enumerate(strides)
+    )
 
 
 def has_strides(x: torch.Tensor, strides: Sequence[int]) -> bool:

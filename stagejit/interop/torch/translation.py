@@ -22,7 +22,9 @@ from stagejit.eager.interception import intercepting
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, shape_of, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
+from stagejit.interop.torch.layouts import is_contiguous
 from stagejit.interop.torch.operators import DRAWS, DTYPES, LOWERINGS, VIEWS
+from stagejit.interop.torch.operators.table import READING_LAYOUT
 from stagejit.interop.torch.records import CPU, SYMBOLIC, Call, CapturedNode, Ref, example_size, refs_in
 from stagejit.ir.graph import Graph, Value
 from stagejit.ir.sizes import symbol, symbols_in
@@ -171,6 +173,8 @@ class Translation(Tracer):
         refs = refs_in(call.result)
         types = [self.type_of(ref) for ref in refs]
         args, kwargs = tree_map(self._argument, (call.args, call.kwargs))
+        if call.op in READING_LAYOUT:
+            kwargs = {**kwargs, "is_contiguous": is_contiguous(call.args[0].shape, call.args[0].strides)}
         made = LOWERINGS[call.op](types[0] if isinstance(call.result, Ref) else types, *args, **kwargs)
         for ref, expected, result in zip(refs, types, tree_leaves(made), strict=True):
             tensor = result if isinstance(result, Tensor) else Tensor(result)

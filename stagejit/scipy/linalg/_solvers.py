@@ -87,7 +87,7 @@ def _rows(x: Any, order: Any) -> Any:
     return np.take_along_axis(x, order, -2)
 
 
-def _factored(a: Any) -> tuple[Any, Any]:
+def lu_packed(a: Any) -> tuple[Any, Any]:
     """The packed factors, and a pivot for every row."""
     rows, columns = rows_and_columns(a.shape)
     if 0 in (rows, columns):
@@ -102,7 +102,7 @@ def _factored(a: Any) -> tuple[Any, Any]:
 @or_scipys
 def lu_factor(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> tuple[Any, Any]:
     """Both LU factors in one matrix, and the pivots, for `lu_solve`."""
-    packed, swaps = _factored(*tensors(a, check_finite=check_finite))
+    packed, swaps = lu_packed(*tensors(a, check_finite=check_finite))
     if not is_tracing() and anywhere(np.linalg.diagonal(packed) == 0):
         warnings.warn("A diagonal element is exactly zero. Singular matrix.", LinAlgWarning, stacklevel=3)
     return packed, swaps[..., : min(packed.shape[-2:])]
@@ -128,7 +128,7 @@ def lu_solve(
     return as_columns(solved, b, size)
 
 
-def unpacked(packed: Any, swaps: Any) -> tuple[Any, Any, Any]:
+def lu_unpacked(packed: Any, swaps: Any) -> tuple[Any, Any, Any]:
     """The `p`, `l` and `u` of `a = p @ l @ u`, given a pivot for every row."""
     size = min(rows_and_columns(packed.shape))
     permutation = wrap(factorisations.permutation_matrix(record, operand(swaps), packed.dtype))
@@ -144,8 +144,8 @@ def lu(
     a: Any, permute_l: bool = False, overwrite_a: bool = False, check_finite: bool = True, p_indices: bool = False
 ) -> tuple[Any, ...]:
     """The `p`, `l` and `u` of `a = p @ l @ u`."""
-    packed, swaps = _factored(*tensors(a, check_finite=check_finite))
-    permutation, low, upper = unpacked(packed, swaps)
+    packed, swaps = lu_packed(*tensors(a, check_finite=check_finite))
+    permutation, low, upper = lu_unpacked(packed, swaps)
     if not (permute_l or p_indices):
         return permutation, low, upper
     indices = np.argsort(_order(swaps)).astype(np.int32)

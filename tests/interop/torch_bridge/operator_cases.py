@@ -11,6 +11,7 @@ INDEX, ROWS = torch.tensor([2, 0, 2, 1]), torch.tensor([[2, 0, 2, 1], [0, 0, 1, 
 MASK = ROWS > 0
 TIED = [[2.0, 2, 1, 0], [0, 0, 0, 0], [-1, 3, 3, -3]]
 NAMES = {"torch": torch, "F": F, "math": math, "INDEX": INDEX, "ROWS": ROWS, "MASK": MASK}
+NAMES |= {"L": torch.linalg, "aten": torch.ops.aten}
 
 # Expressions, separated by semicolons, in the operands of their group.
 UNARY = """
@@ -109,6 +110,21 @@ IMAGES = """
     F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], enable_gqa=True)
 """
 
+# `a` is square, `p` is positive definite in either triangle, and `b` is tall.
+LINEAR_ALGEBRA = """
+    L.cholesky(p + p.T); L.cholesky_ex(p + p.T, upper=True); b.cholesky_solve(p.tril()); p.triu().cholesky_inverse(True)
+    L.solve(a, b); L.solve(torch.stack([a, p]), b.T); L.solve(a, b.T, left=False); L.inv(a); L.det(a); L.slogdet(a)
+    L.solve_triangular(p, b, upper=True); L.solve_triangular(a, b.T, upper=False, left=False, unitriangular=True)
+    L.lu_factor(b); L.lu(b.T); L.lu_solve(*L.lu_factor(a), b); L.lu_solve(*L.lu_factor(a), b.T, left=False); L.qr(b)
+    L.eigvalsh(p); L.eigh(p, "U")[1] ** 2; L.svd(b, False).Vh ** 2; L.svdvals(b); L.cond(a); L.matrix_norm(b, "nuc")
+    L.matrix_exp(a); L.pinv(b); L.pinv(p + p.T, atol=1e-9, hermitian=True); L.matrix_rank(b.detach()); a.matrix_power(-2)
+    torch.lu_unpack(*L.lu_factor(b)); aten._linalg_det(a); aten._linalg_slogdet(a.T); aten._linalg_solve_ex(a, b)
+"""
+
+
+def matrices():
+    return {"a": leaf(3, 3), "p": leaf(3, 3) / 4 + torch.diag(torch.tensor([2.0, 4, 6])), "b": leaf(3, 2)}
+
 
 def points(dtype):
     return {"x": torch.tensor(POINTS, dtype=dtype)}
@@ -125,6 +141,7 @@ GROUPS = {
     "binary": (BINARY, pairs),
     "reductions": (REDUCTIONS, lambda: {"x": torch.tensor(TIED).double()}),
     "movements": (MOVEMENTS, lambda: {"x": leaf(3, 4), "y": leaf(3, 4)}),
+    "linear-algebra": (LINEAR_ALGEBRA, matrices),
     "images": (IMAGES, lambda: {"x": leaf(2, 4, 5, 6), "w": leaf(4, 4, 3, 3), "b": leaf(4)}),
 }
 

@@ -8,7 +8,8 @@ __all__ = ["DECOMPOSITIONS", "DRAWS", "DTYPES", "LOWERINGS", "VIEWS"]
 
 # Importing a module registers its lowerings. The last two build on those of the others.
 _MODULES = """
-    pointwise special_functions activations reductions movement indexing layers images resampling gradients foreach
+    pointwise special_functions activations reductions movement indexing layers images resampling
+    linear_algebra gradients foreach
 """
 for _module in _MODULES.split():
     import_module(f"{__name__}.{_module}")

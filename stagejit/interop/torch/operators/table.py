@@ -27,6 +27,7 @@ DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 TORCH_DTYPES = {dtype: key for key, dtype in DTYPES.items()}
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 VIEWS: dict[Any, Any] = {}  # each operator that takes a view, mapped to its form that is not in place
+READING_LAYOUT: set[Any] = set()
 
 _Lowering = TypeVar("_Lowering", bound=Callable[..., Any])
 
@@ -41,15 +42,18 @@ def _operators(names: str) -> Iterator[tuple[Any, Any]]:
             yield inplace, op
 
 
-def lowers(names: str, is_view: bool = False) -> Callable[[_Lowering], _Lowering]:
+def lowers(names: str, is_view: bool = False, reads_layout: bool = False) -> Callable[[_Lowering], _Lowering]:
     """Registers a lowering for the ATen operators `names`, which are separated by spaces.
 
-    It serves their in-place forms too, and the `_copy` form of a view.
+    It serves their in-place forms too, and the `_copy` form of a view. With `reads_layout`, the lowering is also told
+    whether its first operand `is_contiguous`.
     """
 
     def register(lowering: _Lowering) -> _Lowering:
         for op, pure in _operators(names):
             LOWERINGS[op] = lowering
+            if reads_layout:
+                READING_LAYOUT.add(op)
             if is_view:
                 VIEWS[op] = pure
                 packet, overload = pure.__name__.split(".")
