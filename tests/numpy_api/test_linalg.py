@@ -27,7 +27,6 @@ from numpy import linalg as la
 from numpy.polynomial import Polynomial
 
 import stagejit as sj
-from stagejit.errors import UnsupportedError
 
 VECTOR_ORDERS = (None, 0, 1, 2, 3, 4, 0.5, 1.5, -1, -2, np.inf, -np.inf)
 MATRIX_ORDERS = (None, "fro", "nuc", 1, -1, 2, -2, np.inf, -np.inf)
@@ -372,9 +371,8 @@ def test_least_squares_lose_no_more_digits_than_the_condition_number(scale):
 
 
 @all_modes
-def test_least_squares_refuse_a_deficient_rank(jit):
-    fn = jit(lambda a: la.lstsq(a, np.ones(5))[0])
-    fn(sj.tensor(normal(5, 3)))
-    for a in (normal(5, 2) @ normal(2, 3), np.zeros((5, 3)), np.ones((5, 3))):
-        with pytest.raises(UnsupportedError, match="full rank"):
-            getattr(fn, "compiled", fn)(sj.tensor(a))
+def test_least_squares_follow_a_change_of_rank(jit):
+    fn = jit(lambda a: la.lstsq(a, np.arange(5.0)))
+    for a in (normal(5, 3), normal(5, 2) @ normal(2, 3), np.zeros((5, 3)), np.ones((5, 3))):
+        for pair in zip(getattr(fn, "compiled", fn)(sj.tensor(a)), la.lstsq(a, np.arange(5.0)), strict=True):
+            assert_close(*pair)

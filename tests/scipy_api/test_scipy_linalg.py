@@ -28,13 +28,14 @@ def leaves(result):
 
 # `a` is square, `p` positive definite in either triangle, `t` tall, `b` has two columns and `v` is a vector.
 VALUES = expressions("""
-    sl.cholesky(p); sl.cholesky(p, lower=True); sl.cho_solve(sl.cho_factor(p), b); sl.cho_solve(sl.cho_factor(p, True), v)
+    sl.cholesky(p); sl.cholesky(p, lower=True); sl.cho_solve(sl.cho_factor(p), b)
+    sl.cho_solve(sl.cho_factor(p, True), v); sl.solve(p, v, True, assume_a="sym")
     sl.solve_triangular(p, v); sl.solve_triangular(p, b, "T", True); sl.solve_triangular(a, b, 1, unit_diagonal=True)
     sl.lu_factor(a); sl.lu_factor(t); sl.lu_factor(t.T); sl.lu(t); sl.lu(t.T, permute_l=True); sl.lu(t, p_indices=True)
     sl.lu_solve(sl.lu_factor(a), v); sl.lu_solve(sl.lu_factor(a), b, trans=1); sl.expm(a); sl.expm(9 * (a - a.T))
     sl.sqrtm(p + a / 9); sl.solve_sylvester(p, p[:2, :2], b); sl.solve_continuous_lyapunov(p, a); sl.det(a); sl.inv(a)
     sl.solve_banded((1, 1), a[:3] + 2, b); sl.solve_banded((2, 0), a[:3] + 3, v); sl.solve_banded((1, 2), a[:4] + 1, b)
-    sl.solve(a, v); sl.solve(a, b, transposed=True); sl.solve(p, b, assume_a="pos"); sl.solve(p, v, True, assume_a="sym")
+    sl.solve(a, v); sl.solve(a, b, transposed=True); sl.solve(p, b, assume_a="pos")
     sl.solve(p, v, assume_a="diagonal"); sl.solve(p, b, assume_a="tridiagonal"); sl.inv(p, assume_a="lower triangular")
     sl.block_diag(t, v, 2, np.ones((1, 2), int)); sl.toeplitz(v); sl.toeplitz(v, [1, 2]); sl.hankel(v); sl.circulant(v)
     sl.eigvalsh(a, lower=False); sl.eigh(a, p, subset_by_index=(1, 2))[1] ** 2; sl.eigh(a, p, type=3)[1] ** 2
@@ -81,7 +82,7 @@ def test_plain_arrays_get_scipys_own_result_and_mix_with_tensors():
     assert_close(linalg.solve(a=p.tolist(), b=sj.tensor(b)), la.solve(p, b))
 
 
-@pytest.mark.parametrize("size", [3, 37])
+@pytest.mark.parametrize("size", [3, 37])  # the larger has a whole panel of right-hand sides, and part of another
 def test_every_form_of_triangular_solve(size):
     """Transposes of either operand become attributes of the solve, so they cost no copy."""
 
@@ -101,6 +102,19 @@ def test_mapped_right_hand_sides_share_one_solve():
     compiled = on_hits(sj.func.vmap(lambda v, p: linalg.solve_triangular(p, v), (0, None)), "cpu")
     assert_close(compiled(rows, p), scipy.linalg.solve_triangular(p, rows.T).T)
     assert "float64[7, 3] = triangular_solve" in str(compiled.compiled.graph_for(rows, p))
+
+
+def test_a_stack_of_large_products_and_solves():
+    """These take the paths on which each product is packed by itself, and on which threads share the panels."""
+
+    def fn(a, stack):
+        mapped = sj.func.vmap(lambda x: a @ x + a.T @ x.T)(stack)
+        return mapped, linalg.solve_triangular(stack / 50 + np.eye(200), mapped)
+
+    a, stack = normal(200, 200), normal(3, 200, 200)
+    expected = a @ stack + a.T @ stack.mT
+    for pair in zip(on_hits(fn, "cpu")(a, stack), [expected, la.solve(np.triu(stack / 50 + np.eye(200)), expected)]):
+        assert_close(*pair, 1e-10)
 
 
 def test_the_gradient_of_cholesky_needs_no_general_solve():
@@ -145,7 +159,7 @@ def precise_lu(a):
 
 
 def precise_eig(a):
-    """The eigenvalue with the largest imaginary part and its vector, scaled as LAPACK does, in real and imaginary parts."""
+    """The parts of the eigenvalue that lies highest in the plane, and of its vector, scaled as LAPACK does."""
     values, vectors = mpmath.eig(mpmath.matrix(a.tolist()))
     at = max(range(len(a)), key=lambda k: values[k].imag)
     vector = vectors[:, at] / mpmath.norm(vectors[:, at]) / mpmath.sign(max(vectors[:, at], key=abs))
@@ -312,6 +326,7 @@ def test_a_banded_gradient_takes_linear_memory():
 SINGULAR, INFINITE, NILPOTENT = np.array([[1.0, 0], [0, 0]]), np.array([[1, 0], [np.inf, 1]]), np.eye(2, k=1)
 FAILURES = [
     (lambda a: linalg.solve_triangular(a, a), SINGULAR, la.LinAlgError, "failed at diagonal 1"),
+    (lambda a: linalg.solve_triangular(k := np.kron(np.eye(6), a), k), SINGULAR, la.LinAlgError, "singular"),
     (lambda a: linalg.cho_factor(a)[0], SINGULAR, la.LinAlgError, "positive definite"),
     (lambda a: linalg.solve_banded((1, 0), a, a), SINGULAR, la.LinAlgError, "singular"),
     (lambda a: linalg.solve_sylvester(a, a, a), SINGULAR, la.LinAlgError, "add up to zero"),
@@ -352,7 +367,8 @@ BAD_CALLS = """
 """
 REFUSED = """
     sl.qr(a, pivoting=True); sl.qr(a, mode="raw"); la.qr(a, "raw"); sl.eigh(a, subset_by_value=(0, 1)); sl.eig(a, p)
-    sl.eig(a, left=True); sl.svd(a, lapack_driver="gesvd"); sl.lstsq(a, v, lapack_driver="gelsy"); sl.eigh(a, driver="ev")
+    sl.eig(a, left=True); sl.svd(a, lapack_driver="gesvd"); sl.lstsq(a, v, lapack_driver="gelsy")
+    sl.eigh(a, driver="ev")
 """
 
 

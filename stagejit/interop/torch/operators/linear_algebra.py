@@ -13,7 +13,7 @@ from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 
 from stagejit.interop.torch.operators.indexing import failing_unless
-from stagejit.interop.torch.operators.table import full, lowers, require, with_value
+from stagejit.interop.torch.operators.table import lowers, require, with_value
 from stagejit.ir.types import Type
 from stagejit.numpy_api.decompositions import symmetric_from
 from stagejit.numpy_api.least_squares import pseudo_inverse
@@ -24,6 +24,11 @@ from stagejit.scipy.linalg._solvers import lu_packed, lu_unpacked
 def _symmetric(a: Any) -> Any:
     """`a`, with the derivatives of its symmetric part. PyTorch shares the gradient of one triangle between both."""
     return with_value((a + a.mT) / 2, a) if a.requires_grad else a
+
+
+def _info(out: Type, result: Any) -> Any:
+    """Zeros that are computed from `result`, so that a stage which reads only them still fails where it should."""
+    return (result.detach() < -np.inf).sum(tuple(range(len(out.shape), result.ndim)))
 
 
 def _nothing(out: Type, a: Any) -> Any:
@@ -77,10 +82,14 @@ def _solve(out: list[Type], a: Any, b: Any, is_contiguous: bool, left: bool = Tr
         x = np.linalg.solve(a, b[..., None])[..., 0]
     else:
         x = np.linalg.solve(a, b) if left else np.linalg.solve(a.mT, b.mT).mT
-    return x, *_saved_factors("_linalg_solve_ex", a, is_contiguous), full(0, out[3])
+    return (
+        x,
+        *_saved_factors("_linalg_solve_ex", a, is_contiguous),
+        _info(out[3], np.linalg.solve(a, np.ones((operator.index(a.shape[-1]), 1), a.dtype))),
+    )
 
 
-lowers("linalg_inv_ex")(lambda out, a, check_errors=False: (np.linalg.inv(a), full(0, out[1])))
+lowers("linalg_inv_ex")(lambda out, a, check_errors=False: (inverse := np.linalg.inv(a), _info(out[1], inverse)))
 lowers("linalg_matrix_exp")(lambda out, a: linalg.expm(a))
 
 
