@@ -5,6 +5,7 @@ CUSTOM_FUNCTION = "Write it in NumPy's functions, or wrap it in an sj.Function, 
 
 _NESTED = "`np.array(items, like=t)`, where t is any of the tensors and the lists may nest"
 _SOLVE = "Write `np.linalg.solve(a, b)`, with the matrix itself."
+_FACTORED = "Write `sj.scipy.linalg.{0}_solve(sj.scipy.linalg.{0}_factor(a), b)`."
 _ROOT = (
     "Find the root with plain numbers, such as a.item(), and then repeat Newton's step on tensors, "
     "`root = root - f(root, a) / slope(root, a)`: n steps make 2**n - 1 orders of derivatives exact. "
@@ -58,7 +59,14 @@ _REMEDIES: dict[str, dict[str, str]] = {
     },
     "numpy.polynomial": {"": "For a power series, write `np.polyval(coefficients[::-1], x)`. " + CUSTOM_FUNCTION},
     "scipy.linalg": {
-        "": "Import it from stagejit.scipy.linalg, whose functions take tensors. Wrap any other in an sj.Function."
+        **{
+            name: f"Write `sj.scipy.linalg.{name}(a)`."
+            for name in ("inv", "det", "norm", "pinv", "eigh", "eigvalsh", "cholesky", "expm", "sqrtm", "svd", "qr")
+        },
+        **{name: f"Write `sj.scipy.linalg.{name}(a, b)`." for name in ("solve", "solve_triangular", "lstsq")},
+        **dict.fromkeys(("cho_factor", "cho_solve"), _FACTORED.format("cho")),
+        **dict.fromkeys(("lu_factor", "lu_solve"), _FACTORED.format("lu")),
+        "": "sj.scipy.linalg has the linear algebra that takes tensors. Wrap any other in an sj.Function.",
     },
     "scipy.special": {
         **{name: f"Write `sj.special.{name}(x)`." for name in ("logsumexp", "softmax", "log_softmax")},

@@ -1,6 +1,7 @@
 """`np.linalg`'s SVD, QR and general eigenvalues, and the rank and the condition number."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,9 +32,16 @@ def _identities(like: Any, rows: int, columns: int) -> Any:
     return np.zeros_like(like, shape=(*like.shape[:-2], rows, columns)) + np.eye(rows, columns, dtype=like.dtype)
 
 
+def sides(a: Any) -> tuple[Any, int]:
+    """As `rows_and_columns`, but the rows of a tall matrix may stay symbolic, as the number of data points often is."""
+    if a.ndim >= 2 and a.shape[-2] > (columns := operator.index(a.shape[-1])):
+        return a.shape[-2], columns
+    return rows_and_columns(a.shape)
+
+
 @implements(np.linalg.svdvals)
 def _svdvals(x: Tensor, /) -> Tensor:
-    rows_and_columns(x.shape)
+    sides(x)
     return wrap(record(singular.svdvals, operand(floating(x))))
 
 
@@ -46,7 +54,7 @@ def _symmetric_svd(a: Any) -> Any:
 
 @implements(np.linalg.svd)
 def _svd(a: Tensor, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
-    x, (rows, columns) = floating(a), rows_and_columns(a.shape)
+    x, (rows, columns) = floating(a), rows_and_columns(a.shape) if full_matrices and compute_uv else sides(a)
     if not compute_uv:
         return _svdvals(symmetric_from(x) if hermitian else x)
     if hermitian:

@@ -11,8 +11,7 @@ from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, wrap
 from stagejit.ir.types import FLOAT64
 from stagejit.numpy_api.arguments import anywhere, as_array, as_tensor, floating, holds_tensor
-from stagejit.numpy_api.decompositions import symmetric_from
-from stagejit.numpy_api.linalg import rows_and_columns
+from stagejit.numpy_api.decompositions import sides, symmetric_from
 from stagejit.numpy_api.registry import implements, require_default
 from stagejit.ops import singular
 
@@ -24,7 +23,7 @@ def pseudo_inverse(a: Any, rtol: Any, atol: Any = 0.0, combine: Any = np.add) ->
 
     Those up to the cutoff count as zero. `combine` makes that from the absolute tolerance and the relative one.
     """
-    noise = 8 * max(rows_and_columns(a.shape)) * float(np.finfo(a.dtype).eps)
+    noise = 8 * max(sides(a)) * float(np.finfo(a.dtype).eps)
     a = a.astype(FLOAT64, copy=False)
     values = np.linalg.svd(a, full_matrices=False).S
     if 0 in a.shape[-2:]:
@@ -35,7 +34,7 @@ def pseudo_inverse(a: Any, rtol: Any, atol: Any = 0.0, combine: Any = np.add) ->
     rank = is_kept.sum(-1, keepdims=True)
     if rank.shape[:-2] != a.shape[:-2]:
         a = np.broadcast_to(a, rank.shape[:-2] + a.shape[-2:])
-    if not holds_tensor([relative, absolute]) and np.all(relative <= noise) and not np.any(absolute):
+    if not holds_tensor([rtol, atol]) and relative.ndim == 2 and rtol <= noise and not np.any(atol):
         return wrap(record(singular.pseudo_inverse, operand(a), operand(rank))), rank[..., 0, 0], values
     # The usual derivative assumes that the dropped singular values are zero. Where they aren't, they turn the kept
     # singular vectors, so the derivative must go through those. At rank 0 either way adds nothing, at any order.
@@ -48,7 +47,7 @@ def pseudo_inverse(a: Any, rtol: Any, atol: Any = 0.0, combine: Any = np.add) ->
 @implements(np.linalg.pinv)
 def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = 1e-15) -> Tensor:
     a = floating(a)
-    rtol = max(rows_and_columns(a.shape)) * float(np.finfo(a.dtype).eps) if rtol is None else rtol
+    rtol = max(sides(a)) * float(np.finfo(a.dtype).eps) if rtol is None else rtol
     inverse = pseudo_inverse(symmetric_from(a) if hermitian else a, rtol if rcond is None else rcond)[0]
     return inverse.astype(a.dtype, copy=False)
 
@@ -56,7 +55,7 @@ def _pinv(a: Any, rcond: Any = None, hermitian: bool = False, *, rtol: Any = 1e-
 def _solved(a: Any, b: Any, rcond: Any) -> tuple[Any, Any, Any]:
     if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
         raise LinAlgError(f"Incompatible dimensions: {a.shape} and {b.shape}")
-    rcond = max(rows_and_columns(a.shape)) * _EPSILON if rcond is None else rcond
+    rcond = max(sides(a)) * _EPSILON if rcond is None else rcond
     inverse, rank, values = pseudo_inverse(a, rcond if 0 <= rcond < 1 else _EPSILON / 2)  # as LAPACK reads it
     return inverse @ b, rank, values
 

@@ -267,6 +267,12 @@ def _checked(x: np.ndarray) -> np.ndarray:
     return x
 
 
+def _finite_type(x: Value) -> Type:
+    if x.dtype.kind != "f":
+        raise TypeError("finite needs floating-point numbers")
+    return x.type
+
+
 def _rewrite_finite(rw: Rewriter, x: Value) -> Value | None:
     """A check before a transpose leaves that a view."""
     if node := rw.producer(x, transpose):
@@ -282,6 +288,7 @@ finite: Primitive = elementwise(
     _checked,
     lambda g, _out, _x: g,
     body=lambda b, x: b("require", x, b("eq", b("sub", x, x), 0), dtype=x.dtype),
+    infer=_finite_type,
     rewrite=_rewrite_finite,
     examples=(Example((POSITIVE_EXAMPLE,), {}),),
 )

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from stagejit.ir.primitive import Apply, Example, Family, Primitive, Rules
+from stagejit.ir.sizes import estimate
 from stagejit.ir.types import INT64, Shape, Type
 from stagejit.ops.arithmetic import add, div, less, mul, or_, stop_gradient, sub, where
 from stagejit.ops.eigen import ResolventDerivative, as_row, column_sums, only, reciprocal_gaps, rounding_of
@@ -21,6 +22,12 @@ from stagejit.ops.linalg import on_stacks, part, product, stacked
 from stagejit.ops.masking import Mask, RulesWithMasks
 from stagejit.ops.movement import flipped
 from stagejit.ops.shaping import filled
+
+
+def shorter(shape: Shape) -> int:
+    """The number of singular values. Only the rows may be symbolic, and the trace then guards that they aren't fewer."""
+    rows, columns = shape[-2:]
+    return min(rows, columns) if isinstance(rows, int) else columns
 
 
 def _halves(ap: Apply, x: Any, a: Any) -> tuple[Any, Any]:
@@ -40,7 +47,7 @@ def _resolved(ap: Apply, g: Any, a: Any, vectors: Any, basis: Any, *inverses: An
     halves = []
     for sign, own, columns, along in zip((add, sub), bases, given, coordinates):
         halves.append(product(ap, own, ap(sign, alike, opposed)))
-        if own.shape[-2] > own.shape[-1]:
+        if own.shape[-2] != own.shape[-1]:
             halves[-1] = ap(add, halves[-1], ap(mul, ap(sub, columns, product(ap, own, along)), inverses[2]))
     return ap(singular_resolvent, stacked(ap, -2, *halves), g, a, vectors, basis, *inverses)
 
@@ -49,7 +56,7 @@ def _resolvent_type(*operands: Any) -> Type:
     value, _, a, *_ = operands
     if len(a.shape) < 2:
         raise ValueError("singular_resolvent needs matrices")
-    size = min(a.shape[-2:])
+    size = shorter(a.shape)
     tall = sum(a.shape[-2:]), size
     cores = tall, tall, a.shape[-2:], tall, tall, (size, size), (size, size), (1, size)
     if any((x.dtype, x.shape) != (value.dtype, a.shape[:-2] + core) for x, core in zip(operands, cores)):
@@ -95,13 +102,13 @@ def _through_null_space(ap: Apply, g: Any, a: Any, null: Any, has_full_rank: Any
 
 
 def _svd_rule(ap: Apply, g: Any, out: Any, a: Any, full: bool, masks: Sequence[Mask | None] = (None,) * 3) -> Any:
-    size, sides = min(a.shape[-2:]), [out[0], flipped(ap, out[2])]
+    size, sides = shorter(a.shape), [out[0], flipped(ap, out[2])]
     leading = [part(ap, x, -1, 0, size) for x in sides]
     terms = [] if g[1] is None else [_through_values(ap, g[1], leading[0], leading[1], masks[1])]
     if g[0] is None and g[2] is None:
         return terms[0]
     values = as_row(ap, ap(stop_gradient, out[1]))
-    rounding = rounding_of(ap, values, max(a.shape[-2:]))
+    rounding = rounding_of(ap, values, max(map(estimate, a.shape[-2:])))
     cotangents, uses = [filled(ap, 0, x) for x in leading], []
     for side, (given, mask) in enumerate(zip(g[::2], masks[::2])):
         if given is None:
@@ -110,7 +117,7 @@ def _svd_rule(ap: Apply, g: Any, out: Any, a: Any, full: bool, masks: Sequence[M
         used, count = mask and column_sums(ap, turned(mask.spread(ap, given.shape))), sides[side].shape[-1]
         cotangents[side] = part(ap, turned(given), -1, 0, size)
         uses.append(used if used is None else part(ap, used, -1, 0, size))
-        if count > size:
+        if count != size:
             by_null, null, used = (
                 x if x is None else part(ap, x, -1, size, count) for x in (turned(given), sides[side], used)
             )
@@ -124,7 +131,7 @@ def _svd_rule(ap: Apply, g: Any, out: Any, a: Any, full: bool, masks: Sequence[M
 
 
 def _svd_shapes(a: Shape, full: bool) -> list[Shape]:
-    if (size := min(a)) == 0:
+    if (size := shorter(a)) == 0:
         raise ValueError("svd needs matrices that aren't empty")
     return [(a[0], a[0] if full else size), (size,), (a[1] if full else size, a[1])]
 
@@ -150,7 +157,7 @@ def _svdvals_rule(ap: Apply, g: Any, _out: Any, a: Any, masks: Sequence[Mask | N
 
 svdvals = on_stacks(
     "svdvals",
-    lambda a: [(min(a),)],
+    lambda a: [(shorter(a),)],
     np.linalg.svdvals,
     RulesWithMasks(_svdvals_rule),
     Example((TALL_EXAMPLE,), {}),
@@ -179,7 +186,7 @@ def _evaluate_pseudo_inverse(a: np.ndarray, rank: np.ndarray) -> np.ndarray:
 
 def _pseudo_inverse_rule(ap: Apply, g: Any, out: Any, a: Any, _rank: Any) -> Any:
     """Golub and Pereyra's formula, which names no singular vector. No product has the longer side twice."""
-    if is_wide := a.shape[-2] < a.shape[-1]:
+    if is_wide := shorter(a.shape) != a.shape[-1]:
         g, out, a = (flipped(ap, x) for x in (g, out, a))
     times, back = partial(product, ap), flipped(ap, out)
     square = times(g, back)
@@ -198,5 +205,5 @@ pseudo_inverse: Primitive = Primitive(
     _evaluate_pseudo_inverse,
     Rules(_pseudo_inverse_rule, None),
     lowering=truncated_inverse,
-    examples=(Example((TALL_EXAMPLE, np.full((2, 1, 1), 2)), {}),),
+    examples=(Example((TALL_EXAMPLE, np.array([[[2]], [[3]]])), {}),),  # each keeps every singular value
 )

@@ -328,7 +328,7 @@ def test_the_error_names_the_call_and_its_suggestion_works(setup, call, name, eq
 
 
 def test_a_call_with_no_counterpart_is_sent_to_function():
-    assert re.match(r"prompt:3: linalg.expm .* sj.Function", refusal(program("linalg.expm(array * x)"), leaf(POINT)))
+    assert re.match(r"prompt:3: linalg.logm .* sj.Function", refusal(program("linalg.logm(array * x)"), leaf(POINT)))
 
 
 def test_an_unsupported_function_is_named_at_the_users_line():

@@ -29,7 +29,9 @@ def looped(fn, dims):
 
 
 def subsets(count):
-    return [dims for dims in product((0, None), repeat=count) if 0 in dims]
+    """Which operands are mapped. Of more than four, only one or all are, or there would be hundreds of cases."""
+    every = [dims for dims in product((0, None), repeat=count) if 0 in dims]
+    return [dims for dims in every if count <= 4 or dims.count(0) in (1, count)]
 
 
 @cases()

@@ -300,6 +300,17 @@ def test_a_derivative_that_does_not_exist_is_nan(name):
     assert np.isnan(derivatives(along_a_line(*UNDETERMINED[name])(t), t, 1)).all()
 
 
+def test_a_fit_serves_any_number_of_points():
+    def fit(a):
+        return la.lstsq(a, a[:, 0] ** 2)[0].sum() + (la.svd(a, full_matrices=False).U[:, 0] ** 4).sum()
+
+    compiled = sj.compile(fit)
+    for rows in (5, 6, 7, 8):
+        a = leaf(normal(rows, 3))
+        assert_close(*(sj.grad(each(a), [a])[0] for each in (compiled, fit)), 1e-10)
+    assert compiled.hits == 2
+
+
 def test_a_large_cotangent_costs_expm_no_accuracy():
     a = leaf(SQUARE)
     (gradient,) = sj.grad((linalg.expm(a) * POSITIVE * 1e120).sum(), [a])

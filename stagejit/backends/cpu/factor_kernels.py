@@ -3,6 +3,7 @@
 from stagejit.backends.cpu.assembly import BOOL, F64, I64, Function, Reg, Variable
 from stagejit.backends.cpu.lapack_calls import BLOCK, copy, elements, fails, if_finite, integers, transpose
 from stagejit.backends.cpu.sequence_kernels import Dense, counting
+from stagejit.ops.singular import shorter
 
 
 def lu(fn: Function, packed: Dense, swaps: Dense, a: Dense, work: Dense) -> None:
@@ -45,7 +46,7 @@ def qr(fn: Function, q: Dense, r: Dense, a: Dense, work: Dense, full: bool) -> N
 
 def svd_words(m: int, n: int, full: bool = False) -> int:
     """The matrix, the values, both sets of vectors, and LAPACK's integer and float work arrays."""
-    k = min(m, n)
+    k = shorter((m, n))
     return m * n + 9 * k + (m * m + n * n if full else (m + n) * k) + 4 * k * k + BLOCK * (m + n + k)
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from stagejit.numpy_api.arguments import anywhere
-from stagejit.numpy_api.decompositions import symmetric_from
+from stagejit.numpy_api.decompositions import sides, symmetric_from
 from stagejit.numpy_api.least_squares import pseudo_inverse
-from stagejit.numpy_api.linalg import rows_and_columns
 from stagejit.numpy_api.registry import require_default
 from stagejit.scipy.linalg._arguments import as_columns, or_scipys, order_of, tensors
 from stagejit.scipy.linalg._solvers import cholesky, solve_triangular
@@ -159,7 +158,7 @@ def pinv(a: Any, *, atol: Any = None, rtol: Any = None, return_rank: bool = Fals
     """The pseudo-inverse, at any rank."""
     (a,) = tensors(a, check_finite=check_finite)
     atol = 0.0 if atol is None else atol
-    rtol = max(rows_and_columns(a.shape)) * float(np.finfo(a.dtype).eps) if rtol is None else rtol
+    rtol = max(sides(a)) * float(np.finfo(a.dtype).eps) if rtol is None else rtol
     if anywhere(atol < 0) or anywhere(rtol < 0):
         raise ValueError("atol and rtol values must be positive.")
     inverse, rank, _ = pseudo_inverse(a, rtol, atol)
@@ -189,7 +188,7 @@ def lstsq(
     """The shortest least-squares solution, its residues, the rank and the singular values. It refuses `"gelsy"`."""
     require_default("lstsq", lapack_driver=(lapack_driver, None, "gelsd", "gelss"))
     a, b = tensors(a, b, check_finite=check_finite)
-    (rows, columns), epsilon = rows_and_columns(a.shape), float(np.finfo(a.dtype).eps)
+    (rows, columns), epsilon = sides(a), float(np.finfo(a.dtype).eps)
     inverse, rank, values = pseudo_inverse(a, epsilon if cond is None else cond if 0 <= cond < 1 else epsilon / 2)
     x = as_columns(lambda each: inverse @ each, b, rows).astype(a.dtype, copy=False)
     if rows > columns and not anywhere(rank < columns):

@@ -147,9 +147,16 @@ def _eigh(out: list[Type], a: Any, UPLO: Any = "L", compute_v: bool = True) -> A
 @lowers("_linalg_svd")
 def _svd(out: list[Type], a: Any, full_matrices: bool = False, compute_uv: bool = True, driver: Any = None) -> Any:
     require(driver is None, "choosing the driver of svd")
-    if compute_uv:
-        return tuple(np.linalg.svd(a, full_matrices))
-    return _nothing(out[0], a), np.linalg.svdvals(a), _nothing(out[2], a)
+    if not compute_uv:
+        return _nothing(out[0], a), np.linalg.svdvals(a), _nothing(out[2], a)
+    u, values, vt = np.linalg.svd(a, full_matrices=False)
+    if full_matrices and a.shape[-2] != a.shape[-1]:  # in PyTorch, no gradient flows through the further vectors
+        whole, size = np.linalg.svd(a.detach()), values.shape[-1]
+        u, vt = (
+            np.concatenate([u, whole.U[..., size:]], axis=-1),
+            np.concatenate([vt, whole.Vh[..., size:, :]], axis=-2),
+        )
+    return u, values, vt
 
 
 @lowers("linalg_pinv.atol_rtol_tensor")
