@@ -104,7 +104,7 @@ def _eigvals(a: Tensor) -> Tensor:
 
 
 @implements(np.linalg.matrix_rank)
-def _matrix_rank(A: Tensor, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Tensor:
+def _matrix_rank(A: Tensor, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Any:
     if rtol is not None and tol is not None:
         raise ValueError("`tol` and `rtol` can't be both set.")
     if A.ndim < 2:

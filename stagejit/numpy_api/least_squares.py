@@ -25,7 +25,7 @@ def pseudo_inverse(a: Any, rtol: Any, atol: Any = 0.0, combine: Any = np.add) ->
     """
     noise = 8 * max(sides(a)) * float(np.finfo(a.dtype).eps)
     a = a.astype(FLOAT64, copy=False)
-    values = np.linalg.svd(a, full_matrices=False).S
+    values: Any = np.linalg.svd(a, full_matrices=False).S
     if 0 in a.shape[-2:]:
         return a.mT.copy(), (values > 0).sum(-1), values
     sizes = values.detach()[..., None, :]

@@ -105,7 +105,7 @@ def permutation_matrix(ap: Apply, swaps: Any, dtype: np.dtype) -> Any:
 
 
 def unit_lower(ap: Apply, packed: Any) -> Any:
-    return ap(where, np.tri(*packed.shape[-2:], k=-1, dtype=bool), packed, identities(ap, packed))
+    return ap(where, np.tri(packed.shape[-2], packed.shape[-1], k=-1, dtype=bool), packed, identities(ap, packed))
 
 
 def _lu_shapes(a: Shape) -> list[Shape | Type]:

@@ -25,7 +25,7 @@ from stagejit.ops.shaping import filled
 
 
 def shorter(shape: Shape) -> int:
-    """The number of singular values. Only the rows may be symbolic, and the trace then guards that they aren't fewer."""
+    """The number of singular values. Only the rows may be symbolic, and the trace then guards that they are more."""
     rows, columns = shape[-2:]
     return min(rows, columns) if isinstance(rows, int) else columns
 

@@ -29,7 +29,7 @@ from stagejit.ops.shaping import reshaped
 
 def triangle(ap: Apply, x: Any, lower: bool, diagonal: bool = True) -> Any:
     """One triangle of each matrix, with or without the diagonal, and zeros elsewhere."""
-    below = np.tri(*x.shape[-2:], k=0 if lower == diagonal else -1, dtype=bool)
+    below = np.tri(x.shape[-2], x.shape[-1], k=0 if lower == diagonal else -1, dtype=bool)
     return ap(where, below, x, 0) if lower else ap(where, below, 0, x)
 
 

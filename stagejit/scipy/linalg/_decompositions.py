@@ -149,7 +149,7 @@ def qr(
     (a,) = tensors(a, check_finite=check_finite)
     if mode != "r":
         return tuple(np.linalg.qr(a, "reduced" if mode == "economic" else "complete"))
-    r = np.linalg.qr(a, "r")
+    r: Any = np.linalg.qr(a, "r")
     return (np.concatenate([r, np.zeros_like(a[..., r.shape[-2] :, :])], axis=-2),)
 
 

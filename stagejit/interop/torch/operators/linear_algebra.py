@@ -56,7 +56,7 @@ lowers("_linalg_check_errors")(lambda out, info, name, is_matrix: [])
 
 @lowers("linalg_cholesky_ex")
 def _cholesky(out: list[Type], a: Any, upper: bool = False, check_errors: bool = False) -> Any:
-    factor = np.linalg.cholesky(_symmetric(a), upper=upper)
+    factor: Any = np.linalg.cholesky(_symmetric(a), upper=upper)
     return factor, failing_unless(np.linalg.diagonal(factor.detach()) > 0).sum(-1)  # PyTorch reports a NaN too
 
 
