@@ -25,6 +25,11 @@ from stagejit.interop.torch.entry import backend
 UNDEFINED = ("empty", "new_empty")
 # PyTorch's second derivative of these misses a term where the exponent is 0 (docs/torch.md).
 WRONG_IN_PYTORCH = {(name, "order 2 at ties") for name in ("pow", "float_power", "__rpow__")}
+# PyTorch's gradient of these isn't zero in the triangle that they don't read.
+WRONG_IN_PYTORCH |= {(name, "order 1") for name in ("cholesky_solve", "cholesky_inverse", "linalg.pinv.hermitian")}
+# These have several right results, which differ in signs or in the choice between equal pivots.
+NOT_UNIQUE = {(name, "order 0") for name in ("svd", "linalg.svd", "linalg.eigh")}
+NOT_UNIQUE |= {(name, "order 0 at ties") for name in ("lu", "qr", "linalg.qr")}
 
 
 class Log(logging.Handler):
@@ -137,7 +142,8 @@ def survey(operator: Any, count: int, stage_backend: str, log: Log) -> tuple[str
             log.lines.append(f"it raises {type(error).__name__}: {first_line}")
         is_whole = graphs and not torch._dynamo.utils.counters["graph_break"]
         reasons.append(log.lines[0] if log.lines else None if is_whole else "Dynamo doesn't trace it")
-        if found and not operator.name.startswith(UNDEFINED) and (operator.name, found) not in WRONG_IN_PYTORCH:
+        is_expected = {(operator.name, found), (operator.full_name, found)} & (WRONG_IN_PYTORCH | NOT_UNIQUE)
+        if found and not operator.name.startswith(UNDEFINED) and not is_expected:
             return "wrong", f"sample {at}, {found}"
     left = [reason for reason in reasons if reason] if reasons else ["it has no samples"]
     return ("compiled", "") if not left else ("partly" if len(left) < len(reasons) else "pytorch", left[0])
