@@ -29,7 +29,7 @@ WRONG_IN_PYTORCH = {(name, "order 2 at ties") for name in ("pow", "float_power",
 WRONG_IN_PYTORCH |= {(name, "order 1") for name in ("cholesky_solve", "cholesky_inverse", "linalg.pinv.hermitian")}
 # These have several right results, which differ in signs or in the choice between equal pivots.
 NOT_UNIQUE = {(name, "order 0") for name in ("svd", "linalg.svd", "linalg.eigh")}
-NOT_UNIQUE |= {(name, "order 0 at ties") for name in ("lu", "qr", "linalg.qr")}
+NOT_UNIQUE |= {(name, "order 0 at ties") for name in ("lu", "qr", "linalg.qr", "svd", "linalg.svd")}
 
 
 class Log(logging.Handler):

@@ -118,7 +118,7 @@ LINEAR_ALGEBRA = """
     L.lu_factor(b); L.lu(b.T); L.lu_solve(*L.lu_factor(a), b); L.lu_solve(*L.lu_factor(a), b.T, left=False); L.qr(b)
     L.eigvalsh(p); L.eigh(p, "U")[1] ** 2; L.svd(b).U ** 2; L.svdvals(b); L.cond(a); L.matrix_norm(b, "nuc")
     L.matrix_exp(a); L.pinv(b); L.pinv(p + p.T, atol=1e-9, hermitian=True); L.matrix_rank(b.detach())
-    a.matrix_power(-2); L.inv_ex(a); L.qr(b, "r").R
+    a.matrix_power(-2); L.inv_ex(a); L.qr(b.detach(), "r").R
     torch.lu_unpack(*L.lu_factor(b)); aten._linalg_det(a); aten._linalg_slogdet(a.T); aten._linalg_solve_ex(a, b)
 """
 
