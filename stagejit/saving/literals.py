@@ -126,7 +126,9 @@ def read_attributes(value: Any, names: tuple[str, ...], symbols: int) -> Attrs:
                 return tuple(typed(read_literal(each), float) for each in short(content, _MOST_EXPONENT))
             case "order":
                 return integer(content, 0, _MOST_ORDER)
-            case "right":
+            case "below":
+                return integer(content, 0, MOST_BYTES)
+            case "right" | "lower" | "transposed" | "full":
                 return typed(content, bool)
             case "axis":
                 return integer(content, 0, _MOST_AXES - 1)
