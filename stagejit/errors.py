@@ -33,6 +33,10 @@ class UnsupportedError(NotImplementedError, TypeError):
     """A NumPy function, argument or dtype that stagejit doesn't cover."""
 
 
+class ComplexError(UnsupportedError):
+    """Code that is written for real numbers met a complex one. `Tensor` then looks for a rule for complex numbers."""
+
+
 class GradientError(RuntimeError):
     """A gradient was asked for that the tape can't give."""
 

@@ -102,8 +102,15 @@ def _record(tracer: Tracer, fn: Callable[..., Any], leaves: list[Any], tree: Tre
         raise NeedsEagerError("it changes a list or a dict that it was passed")
     if tracer.observed and any(node.primitive.runs_in_python for node in tracer.builder.nodes):
         raise NeedsEagerError("it branches on data and calls an opaque Function, which a failed guard would run twice")
+
+    def is_traced(leaf: Any) -> bool:
+        return isinstance(leaf, Tensor) and leaf._interceptor is tracer
+
     # A dataclass that holds no traced tensor is returned as the object that it is.
-    results, result_tree = flatten_opening(returned, lambda x: isinstance(x, Tensor) and x._interceptor is tracer, call)
+    results, result_tree = flatten_opening(returned, is_traced, call)
+    if any(isinstance(x, np.ndarray) and x.dtype.kind == "c" for x in results):  # as tensors, they nest
+        returned = unflatten(result_tree, (Tensor(x) if isinstance(x, np.ndarray) else x for x in results))
+        results, result_tree = flatten_opening(returned, is_traced, call)
     outputs = Outputs(tracer)
     results = [
         Tensor(x) if isinstance(x, np.ndarray) else Computed(x.formula) if type(x) is Dynamic else x for x in results

@@ -29,6 +29,22 @@ class Carried:
     """
 
 
+class Pair:
+    """The base of a complex tensor, which nests as a container of its real and imaginary parts.
+
+    So the code that takes arguments and results apart sees only real leaves.
+    """
+
+    __slots__ = ()
+
+    _parts: tuple[Any, Any]
+
+    @classmethod
+    def of(cls, real: Any, imag: Any) -> Any:
+        """The complex value with these parts."""
+        raise NotImplementedError
+
+
 def flatten(value: Any) -> tuple[list[Any], Tree | None]:
     """The leaves in order, and the structure. Every dataclass is a leaf."""
     leaves: list[Any] = []
@@ -41,6 +57,9 @@ def _flatten(value: Any, leaves: list[Any]) -> Tree | None:
         return Tree(kind, None, tuple([_flatten(item, leaves) for item in value]))
     if kind is dict or kind is OrderedDict:
         return Tree(kind, tuple(value), tuple([_flatten(item, leaves) for item in value.values()]))
+    if issubclass(kind, Pair):
+        leaves += value._parts
+        return Tree(kind, None, (None, None))
     leaves.append(value)
     return None
 
@@ -61,7 +80,7 @@ def container(tree: Tree, items: list[Any]) -> Any:
     """The outermost container of `tree`, with `items` as its children."""
     kind, keys, _ = tree
     if keys is None:
-        return items if kind is list else tuple.__new__(kind, items)
+        return items if kind is list else kind.of(*items) if issubclass(kind, Pair) else tuple.__new__(kind, items)
     if kind is dict or kind is OrderedDict:
         return kind(zip(keys, items))
     return keys[0] if kind is Carried else dataclass_with(kind, dict(zip(keys, items)))
@@ -81,6 +100,8 @@ def leaf_count(tree: Tree | None) -> int:
 
 
 def child_paths(tree: Tree, prefix: str) -> list[str]:
+    if issubclass(tree.kind, Pair):
+        return [f"{prefix}.real", f"{prefix}.imag"]
     keys = tree.keys or range(len(tree.children))
     return [f"{prefix}.{key}" for key in keys] if is_dataclass_tree(tree) else [f"{prefix}[{key!r}]" for key in keys]
 
@@ -147,7 +168,8 @@ def descendants(value: Any) -> Iterator[Any]:
         if id(item) in seen:
             continue
         seen.add(id(item))
-        yield item
+        if not issubclass(type(item), Pair):  # its two parts stand for it
+            yield item
         if parts := children_of(item):
             pending += parts[1]
 
@@ -168,6 +190,8 @@ def children_of(value: Any) -> tuple[tuple[Any, ...] | None, list[Any]] | None:
     kind = type(value)
     if kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
         return None, list(value)
+    if issubclass(kind, Pair):
+        return None, list(value._parts)
     if kind is not dict and kind is not OrderedDict:
         if not is_dataclass(value):
             return None

@@ -1,11 +1,12 @@
 """Calls a function eagerly, with the conventions of a compiled one."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from stagejit.eager.handle import read
+from stagejit.eager.complex_tensor import datas_of
 from stagejit.eager.tensor import Tensor
 from stagejit.trees import flatten, is_changed, unflatten
 
@@ -42,11 +43,11 @@ def call_eagerly(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
     given = (args, kwargs)
     args, kwargs = call = _as_tensors(given, made)
     before = flatten(call)
-    initial = [(array, tensor, read(tensor).data) for array, tensor in made.values()]
+    initial = [(array, tensor, datas_of(tensor)) for array, tensor in made.values()]
     returned = fn(*args, **kwargs)
     if call is not given and is_changed(call, *before):
         _copy_changes(call, given, {id(tensor): array for array, tensor in made.values()})
-    for array, tensor, data in initial:
-        if read(tensor).data is not data:
+    for array, tensor, datas in initial:
+        if any(map(operator.is_not, datas_of(tensor), datas)):
             array[...] = tensor
     return _as_tensors(returned, {})

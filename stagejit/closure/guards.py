@@ -14,7 +14,7 @@ from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor, as_supported_array
 from stagejit.ir.sizes import Size, symbol
 from stagejit.tracing.records import Traced
-from stagejit.trees import Tree
+from stagejit.trees import Pair, Tree
 
 _ARGUMENTS_DIFFER = ""  # no reason is given, because comparing the two signatures gives a better one
 
@@ -51,6 +51,10 @@ def _unpack(source: Source, name: str, tree: Tree | None, is_kind_known: bool = 
     """Guards the nesting of the variable `name`, and gives a variable for each of its leaves."""
     if tree is None:
         yield name
+        return
+    if issubclass(tree.kind, Pair):
+        miss_if(source, f"type({name}) is not {source.constant(tree.kind)}", _ARGUMENTS_DIFFER)
+        yield from source.unpack(f"{name}._parts", 2)
         return
     other_kind = "" if is_kind_known else f"type({name}) is not {source.constant(tree.kind)} or "
     miss_if(source, other_kind + (f"len({name}) != {len(tree.children)}" if tree.children else name), _ARGUMENTS_DIFFER)

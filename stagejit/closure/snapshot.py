@@ -9,6 +9,7 @@ import numpy as np
 from stagejit.backends.counters import TOTALS
 from stagejit.closure.cache import Args, Kwargs
 from stagejit.closure.compile import checked_options
+from stagejit.closure.device_arguments import as_tensors
 from stagejit.closure.listing import stage_listing
 from stagejit.closure.signature import ArrayKind, Signature
 from stagejit.closure.stored import StoredCache, StoredFunction, StoredTrace
@@ -61,7 +62,7 @@ class Trace(StoredFunction):
 def trace(fn: Callable[..., Any], args: Sequence[Any], nderivs: int | None = 0) -> tuple[Trace, Any]:
     """Traces `fn(*args)`, and gives the trace and the result. Constants are snapshots, and aren't guarded."""
     args = (args,) if isinstance(args, Tensor | np.ndarray) else tuple(args)
-    options = checked_options(nderivs)
+    args, options = as_tensors(args, {})[0], checked_options(nderivs)
     TOTALS.traces += 1
     try:
         made = Trace(StoredTrace(Signature.of(args, {}), trace_function(fn, args, {})), options)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from stagejit.eager.complex_tensor import ComplexTensor, joined, real_tensors, seeded_parts
 from stagejit.eager.handle import read
 from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.placement import placed_like
@@ -18,6 +19,17 @@ def _tensors(given: Tensor | Iterable[Tensor], role: str) -> list[Tensor]:
         if not isinstance(each, Tensor):
             raise TypeError(f"the {role} of grad must be tensors, not {type(each).__name__}")
     return tensors
+
+
+def _not_tracked(position: int) -> GradientError:
+    return GradientError(f"input {position} of grad does not require grad")
+
+
+def _unused(position: int) -> GradientError:
+    return GradientError(
+        f"input {position} of grad appears to not have been used in the graph. "
+        "Set allow_unused=True if this is the desired behavior."
+    )
 
 
 def grad(
@@ -41,10 +53,14 @@ def grad(
         grad_outputs = [grad_outputs]
     if len(grad_outputs) != len(outputs):
         raise GradientError(f"got {len(grad_outputs)} grad_outputs for {len(outputs)} outputs")
-    targets = list(map(read, _tensors(inputs, "inputs")))
+    inputs = _tensors(inputs, "inputs")
+    if ComplexTensor in map(type, outputs + inputs):
+        options = {"retain_graph": retain_graph, "create_graph": create_graph}
+        return _complex_grad(outputs, inputs, grad_outputs, allow_unused, options)
+    targets = list(map(read, inputs))
     for position, (_, edge) in enumerate(targets):
         if edge is None:
-            raise GradientError(f"input {position} of grad does not require grad")
+            raise _not_tracked(position)
     retain = create_graph if retain_graph is None else retain_graph
     cotangents = list(map(seed, outputs, grad_outputs))
     found = backward_pass(list(map(read, outputs)), cotangents, targets, create_graph, retain)
@@ -55,8 +71,26 @@ def grad(
         elif allow_unused:
             gradients.append(None)
         else:
-            raise GradientError(
-                f"input {position} of grad appears to not have been used in the graph. "
-                "Set allow_unused=True if this is the desired behavior."
-            )
+            raise _unused(position)
+    return tuple(gradients)
+
+
+def _complex_grad(
+    outputs: list[Tensor], inputs: list[Tensor], cotangents: Any, allow_unused: bool, options: dict[str, Any]
+) -> tuple[Any, ...]:
+    """The gradient by `a + 1j * b` is that by `a` plus `1j` times that by `b`, which is PyTorch's convention."""
+    ends, seeds = zip(*[pair for each in zip(outputs, cotangents) for pair in seeded_parts(*each)])
+    for position, x in enumerate(inputs):
+        if not all(read(part).edge for part in real_tensors(x)):
+            raise _not_tracked(position)
+    found = iter(grad(ends, [part for x in inputs for part in real_tensors(x)], seeds, allow_unused=True, **options))
+    gradients: list[Tensor | None] = []
+    for position, x in enumerate(inputs):
+        parts = [next(found) for _ in real_tensors(x)]
+        if any(part is not None for part in parts):
+            gradients.append(joined(*[0.0 if each is None else each for each in parts]) if parts[1:] else parts[0])
+        elif allow_unused:
+            gradients.append(None)
+        else:
+            raise _unused(position)
     return tuple(gradients)

@@ -76,11 +76,13 @@ class Sharing:
 class Handle:
     """The fields of a `Tensor`. Get its value with `read`, since `_var` may be out of date or need a proxy."""
 
-    __slots__ = ("__weakref__", "_grad", "_interceptor", "_is_parameter", "_sharing", "_var")
+    __slots__ = ("__weakref__", "_grad", "_interceptor", "_is_parameter", "_parts", "_sharing", "_var", "_whole")
 
     _var: Var
     _grad: Any
     _is_parameter: bool  # set only on a parameter, so that making any other tensor needn't store it
+    _parts: tuple[Any, Any]  # set only on a complex tensor, which has these two real ones in place of a `_var`
+    _whole: Any  # set only on the real part of a complex tensor: a weak reference to that tensor
     _sharing: Sharing | None
     _interceptor: Interceptor | None  # the one that was running when the handle was made
 

@@ -30,7 +30,7 @@ from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.interception import INTERCEPTOR, innermost, is_tracing
 from stagejit.eager.placement import adopted, constant_like, device_name, on_device, placed_like
 from stagejit.eager.tape import Leaf, Var, constant, new_var, owned, record, stopped
-from stagejit.errors import DeviceError, GradientError, TracingError, UnsupportedError
+from stagejit.errors import ComplexError, DeviceError, GradientError, TracingError, UnsupportedError
 from stagejit.ir.types import Shape, broadcast_shapes, supported
 from stagejit.ops.arithmetic import add, cast
 
@@ -46,31 +46,54 @@ _TAKE_LIKE |= {np.eye, np.identity, np.tri, np.arange}
 UNREAD: Any = object()  # the `.grad` of a proxy, until the traced function asks for it
 
 
+def on_complex(key: Any, *args: Any, **kwargs: Any) -> Any:
+    """Makes a call by the rules for complex numbers, after its implementation has raised `ComplexError`.
+
+    Catching that error costs real operands nothing, whereas looking for complex ones would slow every call.
+    """
+    return IMPLEMENTATIONS["complex"](key, args, kwargs)
+
+
 def _method(key: Any) -> Callable[..., Any]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return IMPLEMENTATIONS[key](self, *args, **kwargs)
+        try:
+            return IMPLEMENTATIONS[key](self, *args, **kwargs)
+        except ComplexError:
+            pass
+        return on_complex(key, self, *args, **kwargs)
 
+    method.key = key  # type: ignore[attr-defined]
     return method
 
 
-def _operator(ufunc: np.ufunc) -> Callable[[Tensor, Any], Tensor]:
-    return lambda self, other: IMPLEMENTATIONS[ufunc](self, other)
+def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def apply(x: Any, y: Any) -> Tensor:
+        if is_reflected:
+            x, y = y, x
+        try:
+            return IMPLEMENTATIONS[ufunc](x, y)
+        except ComplexError:
+            pass
+        return on_complex(ufunc, x, y)
+
+    return apply
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     """The plain, the reflected and the in-place operator."""
-    return (
-        _operator(ufunc),
-        lambda self, other: IMPLEMENTATIONS[ufunc](other, self),
-        lambda self, other: store(self, IMPLEMENTATIONS[ufunc](self, other), ufunc),
-    )
+    plain = _operator(ufunc)
+    return plain, _operator(ufunc, is_reflected=True), lambda self, other: store(self, plain(self, other), ufunc)
 
 
 def _compared(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
-    if may_be_differentiating():
-        edges = [edge for each in (x, y) if isinstance(each, Tensor) and (edge := read(each).edge)]
-        check_comparison(edges, sys._getframe(2))
-    return IMPLEMENTATIONS[ufunc](x, y)
+    try:
+        if may_be_differentiating():
+            edges = [edge for each in (x, y) if isinstance(each, Tensor) and (edge := read(each).edge)]
+            check_comparison(edges, sys._getframe(2))
+        return IMPLEMENTATIONS[ufunc](x, y)
+    except ComplexError:
+        pass
+    return on_complex(ufunc, x, y)
 
 
 def _ordering(ufunc: np.ufunc) -> Callable[[Tensor, Any], Tensor]:
@@ -90,7 +113,7 @@ def store(out: Any, result: Tensor, ufunc: np.ufunc) -> Any:
     """Writes a ufunc's result to its `out` argument, by NumPy's rules for casting and broadcasting."""
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot cast ufunc '{ufunc.__name__}' output from {result.dtype} to {out.dtype}")
-    if isinstance(out, Tensor) and shape_of(result) == shape_of(out):
+    if type(out) is Tensor and shape_of(result) == shape_of(out):
         var = converted(read(result), out.dtype)
         write(out, placed_like(var, read(out)) if type(var[0]) is np.ndarray else var)
     elif broadcast_shapes(shape_of(result), shape_of(out)) == shape_of(out):
@@ -106,13 +129,17 @@ class Tensor(Handle):
     __slots__ = ()
 
     def __init__(self, data: Any, dtype: Any = None, requires_grad: bool = False, *, device: str | None = None) -> None:
-        if isinstance(data, Tensor) or (type(data) is not np.ndarray and library_of(data)):
-            var = stopped(read(data).data if isinstance(data, Tensor) else adopted(data))
-            var = var if dtype is None else converted(var, supported(np.dtype(dtype)))
-        elif type(data) is Dynamic:
-            var = number_as(data, supported(np.array(data.value, dtype).dtype))
-        else:
-            var = constant(as_supported_array(np.array(data, dtype, order="C", subok=True)))
+        try:
+            if isinstance(data, Tensor) or (type(data) is not np.ndarray and library_of(data)):
+                var = stopped(read(data).data if isinstance(data, Tensor) else adopted(data))
+                var = var if dtype is None else converted(var, supported(np.dtype(dtype)))
+            elif type(data) is Dynamic:
+                var = number_as(data, supported(np.array(data.value, dtype).dtype))
+            else:
+                var = constant(as_supported_array(np.array(data, dtype, order="C", subok=True)))
+        except ComplexError:
+            IMPLEMENTATIONS["complex tensor"](self, data, dtype, requires_grad, device)
+            return
         var = var if device is None else on_device(var, device)
         self._var, self._grad, self._sharing, self._interceptor = var, None, None, INTERCEPTOR.get()
         if requires_grad:
@@ -289,6 +316,9 @@ class Tensor(Handle):
     def __float__(self) -> float:
         return float(self._as_numbers(is_explicit=False).item())
 
+    def __complex__(self) -> complex:
+        return complex(self._as_numbers(is_explicit=False).item())
+
     def __int__(self) -> int:
         return int(self._observed(np.int64).item())
 
@@ -331,14 +361,21 @@ class Tensor(Handle):
     # NumPy's protocols
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if method == "__call__" and not kwargs and (implementation := IMPLEMENTATIONS.get(ufunc)):
-            return implementation(*inputs)
-        return IMPLEMENTATIONS["ufunc"](ufunc, method, inputs, kwargs)
+        try:
+            if method == "__call__" and not kwargs and (implementation := IMPLEMENTATIONS.get(ufunc)):
+                return implementation(*inputs)
+            return IMPLEMENTATIONS["ufunc"](ufunc, method, inputs, dict(kwargs))
+        except ComplexError:
+            pass
+        return on_complex("ufunc", ufunc, method, inputs, kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if func not in IMPLEMENTATIONS:
             raise unsupported(f"{func.__module__}.{func.__name__}")
-        result = IMPLEMENTATIONS[func](*args, **kwargs)
+        try:
+            result = IMPLEMENTATIONS[func](*args, **kwargs)
+        except ComplexError:
+            result = on_complex(func, *args, **kwargs)
         return result.to(self.device) if func in _TAKE_LIKE and kwargs.get("device") is None else result
 
     # As on an ndarray
@@ -493,7 +530,9 @@ def as_supported_array(value: Any) -> np.ndarray:
 
 def shape_of(value: Any) -> Shape:
     """The shape with each symbolic size as a `Size`. `Tensor.shape` gives the user a `Dynamic` in its place."""
-    return local(value)._var.data.shape if isinstance(value, Tensor) else np.shape(value)
+    if not isinstance(value, Tensor):
+        return np.shape(value)
+    return local(value if type(value) is Tensor else value._parts[0])._var.data.shape
 
 
 def number_as(number: Any, dtype: np.dtype) -> Var:

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from stagejit.devices import HOST, library_of
 from stagejit.eager.batcher import Batcher
+from stagejit.eager.complex_tensor import is_complex
 from stagejit.eager.conversions import with_plain_refusals
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
@@ -64,7 +65,8 @@ def _arguments(call: Any, in_dims: Any) -> tuple[list[Any], Tree, list[Any], lis
     leaves, tree = flatten(call)
     assert tree is not None
     dims = leaves_like(tree.children[0], in_dims, "in_dims", repeats=True)
-    if mapped := [leaf for leaf, dim in zip(leaves, dims) if dim is not None and is_dataclass(leaf)]:
+    mapped = [leaf for leaf, dim in zip(leaves, dims) if dim is not None and is_dataclass(leaf)]
+    if mapped or any(map(is_complex, leaves)):
         leaves, tree = flatten_data(call, is_array, lambda x: any(x is each for each in mapped))
         assert tree is not None
         dims = leaves_like(tree.children[0], in_dims, "in_dims", repeats=True)
@@ -80,7 +82,7 @@ def _results(returned: Any, out_dims: Any, batcher: Batcher) -> tuple[list[Any],
     if tree is None and type(out_dims) is tuple and len(out_dims) == 1:
         (out_dims,) = out_dims  # as in torch.func, a single result may have its axis in a tuple
     dims = leaves_like(tree, out_dims, "out_dims", repeats=True)
-    if not any(map(is_dataclass, leaves)):
+    if not any(is_dataclass(x) or is_complex(x) for x in leaves):
         return leaves, tree, dims
 
     def was_made_inside(leaf: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.eager.complex_tensor import is_complex
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
@@ -52,6 +53,8 @@ def _chosen(args: Any, argnums: Argnums) -> Any:
 
 
 def _check_scalar(value: Any, transform: str, remedy: str) -> None:
+    if is_complex(value):
+        raise GradientError(f"{transform} needs a function with a real result; take its .real or its abs, or use vjp")
     if not isinstance(value, Tensor) or value.ndim:
         what = f"shape {current(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
         raise GradientError(f"{transform} needs a function that returns one scalar, not {what}; {remedy}")
@@ -229,7 +232,8 @@ def laplacian(func: Function, argnums: Argnums = 0, *, chunk_size: int | None = 
 
     def scalar(*args: Any, **kwargs: Any) -> Any:
         value = func(*args, **kwargs)
-        _check_scalar(wrap(as_var(value)) if is_numeric(value) else value, "laplacian", "index it or sum it")
+        is_real = is_numeric(value) and not is_complex(value)
+        _check_scalar(wrap(as_var(value)) if is_real else value, "laplacian", "index it or sum it")
         return value
 
     def trace(*args: Any, **kwargs: Any) -> Any:

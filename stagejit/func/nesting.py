@@ -11,6 +11,7 @@ import numpy as np
 
 from stagejit.closure.captured.watching import note_all_attributes_read
 from stagejit.devices import library_of
+from stagejit.eager.complex_tensor import ComplexTensor, is_complex, parts_of
 from stagejit.eager.tensor import Tensor
 from stagejit.trees import (
     Carried,
@@ -39,7 +40,7 @@ def is_array(leaf: Any) -> bool:
 
 
 def is_array_or_float(leaf: Any) -> bool:
-    return isinstance(leaf, float | np.floating) or is_array(leaf)
+    return isinstance(leaf, float | complex | np.inexact) or is_array(leaf)
 
 
 def _is_marked_static(kind: Any, name: str) -> bool:
@@ -49,22 +50,32 @@ def _is_marked_static(kind: Any, name: str) -> bool:
 
 
 def flatten_data(
-    value: Any, is_data: Test = is_array_or_float, may_open: Test | None = None, is_leaf: Test | None = None
+    value: Any,
+    is_data: Test = is_array_or_float,
+    may_open: Test | None = None,
+    is_leaf: Test | None = None,
+    opens_complex: bool = True,
 ) -> tuple[list[Any], Tree | None]:
     """Like `flatten`, but opens each dataclass that holds data. Its other contents are carried in the tree.
 
     may_open: is asked about each outermost dataclass. One that it rejects stays a leaf.
     is_leaf: marks further values as leaves, even if they are containers or settings.
+    opens_complex: whether a complex tensor, array or number that is data gives two real leaves.
     """
     if is_leaf is None:
         leaves, tree = flatten(value)
-        if not any(map(is_dataclass, leaves)):  # the common case, which `flatten` handles faster
+        if all(map(_is_plain_leaf, leaves)):  # the common case, which `flatten` handles faster
             return leaves, tree
-    return _flatten_data(value, is_data, may_open, is_leaf)
+    return _flatten_data(value, is_data, may_open, is_leaf, opens_complex)
+
+
+def _is_plain_leaf(leaf: Any) -> bool:
+    """Whether it is no dataclass, no complex value and no part of one."""
+    return not hasattr(leaf, "_whole") if type(leaf) is Tensor else not (is_dataclass(leaf) or is_complex(leaf))
 
 
 def _flatten_data(
-    value: Any, is_data: Test, may_open: Test | None, is_leaf: Test | None
+    value: Any, is_data: Test, may_open: Test | None, is_leaf: Test | None, opens_complex: bool
 ) -> tuple[list[Any], Tree | None]:
     leaves: list[Any] = []
 
@@ -82,7 +93,10 @@ def _flatten_data(
     def walk(item: Any, is_inside: bool) -> Tree | None:
         if is_inside and not contains(item, is_wanted_inside):
             return Tree(Carried, (item,), ())
-        parts = None if is_leaf is not None and is_leaf(item) else children_of(item)
+        if is_complex(item) and opens_complex and (isinstance(item, Tensor) or is_data(item)):
+            leaves.extend(parts_of(item))
+            return Tree(ComplexTensor, None, (None, None))
+        parts = None if is_complex(item) or (is_leaf is not None and is_leaf(item)) else children_of(item)
         if parts is not None and not is_dataclass(item):
             return Tree(type(item), parts[0], tuple([walk(child, is_inside) for child in parts[1]]))
         if parts is None or not (is_inside or is_outermost_to_open(item)) or is_in_cycle(item):
@@ -119,6 +133,10 @@ def _matching_fields(tree: Tree, value: Any, name: str) -> list[Any]:
 def _matching_children(tree: Tree, value: Any, name: str) -> list[Any]:
     if is_dataclass_tree(tree):
         return _matching_fields(tree, value, name)
+    if tree.kind is ComplexTensor:
+        if not (is_array_or_float(value) or isinstance(value, int)):
+            raise ValueError(f"{name} stands for a complex array, and so can't be {_described(value)}")
+        return list(parts_of(value) if is_complex(value) else (value, np.zeros_like(value)))
     if tree.keys is not None:
         if not isinstance(value, dict) or set(value) != set(tree.keys):
             raise ValueError(f"{name} must be a dict with the keys {list(tree.keys)}, not {_described(value)}")
@@ -179,7 +197,7 @@ def tree_map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: Test | None 
     rest: trees with the structure of `tree`. Each may nest deeper where `tree` has a leaf. Dicts match by key.
     is_leaf: says which further values `f` takes whole, such as a kind of container, None, or a dataclass's integers.
     """
-    leaves, structure = flatten_data(tree, is_leaf=is_leaf)
+    leaves, structure = flatten_data(tree, is_leaf=is_leaf, opens_complex=False)
     others = [leaves_like(structure, each, f"rest[{at}]", strict=True) for at, each in enumerate(rest)]
     empty = [at for at, leaf in enumerate(leaves) if _is_empty(leaf, is_leaf)]
     for position, parts in enumerate(others):
@@ -193,4 +211,5 @@ def tree_map(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: Test | None 
 
 def tree_leaves(tree: Any, is_leaf: Test | None = None) -> list[Any]:
     """The leaves that `tree_map` would visit, in the same order. A dict's come in the order of its keys' insertion."""
-    return [leaf for leaf in flatten_data(tree, is_leaf=is_leaf)[0] if not _is_empty(leaf, is_leaf)]
+    leaves, _ = flatten_data(tree, is_leaf=is_leaf, opens_complex=False)
+    return [leaf for leaf in leaves if not _is_empty(leaf, is_leaf)]

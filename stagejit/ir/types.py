@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stagejit.errors import UnsupportedError
+from stagejit.errors import ComplexError, UnsupportedError
 
 Shape = tuple[int, ...]
 
@@ -35,7 +35,7 @@ TAPE = Type(np.dtype(object), ())  # the handle of an opaque node's private tape
 def supported(dtype: np.dtype) -> np.dtype:
     if dtype not in DTYPES:
         if dtype.kind == "c":
-            raise UnsupportedError(f"complex numbers ({dtype}) are not supported; keep the two parts in real arrays")
+            raise ComplexError(f"complex numbers ({dtype}) are not supported here; use the real and imaginary parts")
         raise UnsupportedError(
             f"dtype {dtype} is not supported; convert the data to float32, float64, an integer type or bool"
         )

@@ -15,6 +15,7 @@ from stagejit.closure.captured.bytecode import reads_of
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.closure.compile import Compilable, CompiledFunction, Compiler, is_importable
 from stagejit.devices import is_device_name, library_for
+from stagejit.eager.complex_tensor import real_tensors
 from stagejit.eager.context import no_grad, scope
 from stagejit.eager.handle import read
 from stagejit.eager.interception import is_intercepted
@@ -194,8 +195,9 @@ class Module(Stateful, Compilable):
         if dtype.kind != "f":
             raise TypeError(f"a module can be cast only to a floating-point dtype, not {dtype}")
         for tensor in (*self.parameters(), *self.buffers()):
-            if tensor.dtype.kind == "f" and tensor.dtype != dtype:
-                _convert(tensor, dtype=dtype)
+            for part in real_tensors(tensor):  # a complex tensor gets the same precision
+                if part.dtype.kind == "f" and part.dtype != dtype:
+                    _convert(part, dtype=dtype)
         return self
 
     def to(self, *targets: Any, device: str | None = None, dtype: Any = None) -> Self:
@@ -319,7 +321,8 @@ def _distinct(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 def _convert(tensor: Tensor, **target: Any) -> None:
     if is_intercepted():
         raise TracingError("a compiled function can't cast or move a module; do that before the call")
-    requires_grad, grad = tensor.requires_grad, tensor.grad
-    tensor._var, tensor._sharing = read(Tensor(tensor, **target)), None
-    tensor.requires_grad_(requires_grad)
-    tensor.grad = None if grad is None else Tensor(grad, **target)
+    for part in real_tensors(tensor):
+        requires_grad, grad = part.requires_grad, part.grad
+        part._var, part._sharing = read(Tensor(part, **target)), None
+        part.requires_grad_(requires_grad)
+        part.grad = None if grad is None else Tensor(grad, **target)

@@ -170,7 +170,7 @@ def _parse(subscripts: str, ranks: tuple[int, ...]) -> tuple[tuple[Labels, ...],
     return terms, output
 
 
-def _split(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:
+def subscripts_and_arrays(operands: Sequence[Any]) -> tuple[str, Sequence[Any]]:
     """The subscripts and the arrays, from either form of call."""
     if isinstance(operands[0], str):
         return operands[0], operands[1:]
@@ -183,7 +183,7 @@ def _einsum(
     *operands: Any, out: Any = None, optimize: Any = False, dtype: Any = None, order: str = "K", casting: str = "safe"
 ) -> Tensor:
     require_default("einsum", order=(order, "K", "C"))
-    subscripts, given = _split(operands)
+    subscripts, given = subscripts_and_arrays(operands)
     arrays = list(map(as_array, given))
     terms, output = _parse(subscripts, tuple(x.ndim for x in arrays))
     if dtype is not None:

@@ -18,18 +18,22 @@ def implements(*keys: Any) -> Callable[[_Function], _Function]:
     """
 
     def register(function: _Function) -> _Function:
-        @wraps(function)
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return function(*args, **kwargs)
-            except TypeError:
-                _check_arguments(function, getattr(keys[0], "__name__", str(keys[0])), args, kwargs)
-                raise
-
-        IMPLEMENTATIONS.update(dict.fromkeys(keys, checked))
+        IMPLEMENTATIONS.update(dict.fromkeys(keys, checking_arguments(function, keys[0])))
         return function
 
     return register
+
+
+def checking_arguments(function: Callable[..., Any], key: Any) -> Callable[..., Any]:
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except TypeError:
+            _check_arguments(function, getattr(key, "__name__", str(key)), args, kwargs)
+            raise
+
+    return checked
 
 
 def _check_arguments(function: Callable[..., Any], name: str, args: Any, kwargs: Any) -> None:

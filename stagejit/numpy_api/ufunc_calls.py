@@ -108,7 +108,7 @@ def _log2_sum_exp2(a: Tensor, axis: Any, keepdims: bool) -> Any:
     return log_sum_exp(a * math.log(2), axis, keepdims) / math.log(2)
 
 
-def _by_halving(ufunc: np.ufunc, a: Any, axis: Any, keepdims: bool) -> Any:
+def by_halving(ufunc: np.ufunc, a: Any, axis: Any, keepdims: bool) -> Any:
     """Implements `ufunc.reduce` as a tree of pairwise calls, for a ufunc that is associative and commutative."""
     axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
     kept = [i for i in range(a.ndim) if i not in axes]
@@ -122,7 +122,7 @@ def _by_halving(ufunc: np.ufunc, a: Any, axis: Any, keepdims: bool) -> Any:
 
 
 for _ufunc in (np.hypot, np.gcd, np.lcm, np.bitwise_and, np.bitwise_or, np.bitwise_xor):
-    _reduction(_ufunc, partial(_by_halving, _ufunc))
+    _reduction(_ufunc, partial(by_halving, _ufunc))
 _reduction(np.logaddexp, log_sum_exp)
 _reduction(np.logaddexp2, _log2_sum_exp2)
 _reduction(np.fmax, partial(_skipping_nan, np.max, -np.inf))

@@ -7,7 +7,7 @@ import numpy as np
 
 from stagejit.eager.tensor import Tensor
 from stagejit.optim.groups import ParamGroup, assign
-from stagejit.optim.optimizer import Optimizer, State, checked, matches, placed, zeros_like
+from stagejit.optim.optimizer import Optimizer, State, checked, matches, no_steps, zeros_like
 
 
 def _with_decay(grad: Tensor, parameter: Tensor, group: ParamGroup) -> Tensor:
@@ -47,7 +47,7 @@ class SGD(Optimizer):
         return (
             {}
             if group._is_zero("momentum")
-            else {"step": placed(0, parameter), "momentum_buffer": zeros_like(parameter)}
+            else {"step": no_steps(parameter), "momentum_buffer": zeros_like(parameter)}
         )
 
     def _fits(self, state: State, parameter: Tensor, group: ParamGroup) -> bool:
@@ -99,7 +99,7 @@ class Adam(Optimizer):
         return ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if group["amsgrad"] else [])]
 
     def _initial_state(self, parameter: Tensor, group: ParamGroup) -> State:
-        return {"step": placed(0, parameter), **{key: zeros_like(parameter) for key in self._moments(group)}}
+        return {"step": no_steps(parameter), **{key: zeros_like(parameter) for key in self._moments(group)}}
 
     def _fits(self, state: State, parameter: Tensor, group: ParamGroup) -> bool:
         return all(matches(state.get(key), parameter) for key in self._moments(group))

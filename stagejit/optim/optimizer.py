@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stagejit.closure.captured.stateful import Stateful
+from stagejit.eager.complex_tensor import ComplexTensor, is_complex, real_tensors
 from stagejit.eager.context import enable_grad, no_grad
 from stagejit.eager.tensor import Tensor
 from stagejit.optim.groups import ParamGroup
@@ -40,6 +41,11 @@ def _ordered(params: Any) -> list[Any]:
 
 def _copied(value: Any) -> Any:
     return Tensor(value) if isinstance(value, Tensor) else value
+
+
+def no_steps(parameter: Tensor) -> Tensor:
+    """A count of zero steps, in the parameter's precision and on its device."""
+    return placed(0, real_tensors(parameter)[0])
 
 
 def placed(value: Any, like: Tensor) -> Tensor:
@@ -97,7 +103,8 @@ class Optimizer(Stateful):
             for group in self._groups():
                 for parameter in group["params"]:
                     if (grad := parameter.grad) is not None:
-                        self._update(parameter, grad, group, self._state_of(parameter, group))
+                        update = self._update_parts if type(parameter) is ComplexTensor else self._update
+                        update(parameter, grad, group, self._state_of(parameter, group))
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -149,6 +156,12 @@ class Optimizer(Stateful):
 
     def _update(self, parameter: Tensor, grad: Tensor, group: ParamGroup, state: State) -> None:
         raise NotImplementedError(f"{type(self).__name__} must define step")
+
+    def _update_parts(self, parameter: Tensor, grad: Tensor, group: ParamGroup, state: State) -> None:
+        """As in PyTorch, a complex parameter is two real ones. They share a step count, which only one advances."""
+        for at in (1, 0):
+            own = {key: x._parts[at] if is_complex(x) else _copied(x) if at else x for key, x in state.items()}
+            self._update(parameter._parts[at], grad._parts[at], group, own)
 
     def _state_of(self, parameter: Tensor, group: ParamGroup) -> State:
         state = self.state.get(parameter, {})

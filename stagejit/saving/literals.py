@@ -30,6 +30,8 @@ def write_literal(value: Any, place: str) -> Any:
         return value
     if kind is float:
         return ["float", struct.pack("<d", value).hex()]
+    if kind is complex:
+        return ["complex_number", [write_literal(part, place) for part in (value.real, value.imag)]]
     if kind is bytes:
         return ["bytes", value.hex()]
     if kind is tuple:
@@ -53,6 +55,8 @@ def read_literal(value: Any, depth: int = 0) -> Any:
         case "float", bits:
             require(len(packed := bytes.fromhex(typed(bits, str))) == 8, "a float must have 8 bytes")
             return struct.unpack("<d", packed)[0]
+        case "complex_number", parts:
+            return complex(*(typed(read_literal(each, depth + 1), float) for each in row(parts, 2)))
         case "bytes", digits:
             return bytes.fromhex(typed(digits, str))
         case "values", items:
@@ -122,7 +126,7 @@ def read_attributes(value: Any, names: tuple[str, ...], symbols: int) -> Attrs:
                 return integer(content, 0, _MOST_EXPONENT)
             case "order":
                 return integer(content, 0, _MOST_ORDER)
-            case "right":
+            case "right" | "odd":
                 return typed(content, bool)
             case "axis":
                 return integer(content, 0, _MOST_AXES - 1)

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import Any
 
+from stagejit.eager.complex_tensor import ComplexTensor
 from stagejit.errors import UnsupportedError
-from stagejit.saving.fields import require, row, rows, typed
+from stagejit.saving.fields import require, row, rows, tagged, typed
 from stagejit.saving.literals import MOST_DEPTH, read_literal, write_literal
 from stagejit.trees import Tree, is_dataclass_tree
 
 _KINDS: dict[str, type] = {"tuple": tuple, "list": list, "dict": dict, "ordered_dict": OrderedDict}
+_KINDS["complex"] = ComplexTensor
 _TAGS = {kind: tag for tag, kind in _KINDS.items()}
 
 NamedTuples = dict[tuple[str, tuple[str, ...]], type]  # by name and fields
@@ -47,6 +49,10 @@ def read_tree(value: Any, on_leaf: Callable[[Any], None], classes: NamedTuples, 
     match value:
         case ["tuple" | "list" as tag, children]:
             kind = _KINDS[tag]
+        case ["complex", parts]:
+            children = row(parts, 2)
+            require(all(tagged(x)[0] in ("array", "operand", "output") for x in children), "a part is not an array")
+            kind = ComplexTensor
         case ["dict" | "ordered_dict" as tag, pairs]:
             kind, children = _KINDS[tag], [child for _, child in rows(pairs, 2)]
             keys = tuple(read_literal(key) for key, _ in pairs)

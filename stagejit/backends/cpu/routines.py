@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from stagejit.backends.cpu import fourier_kernels as fourier
 from stagejit.backends.cpu import lapack_kernels as lapack
 from stagejit.backends.cpu import sequence_kernels as sequences
 from stagejit.backends.cpu.assembly import PTR, Function, Reg, Ty, Variable
@@ -42,6 +43,7 @@ _KERNELS = {
     "eigh": _Kernel(partial(lapack.eigh, "L"), lambda n: 4 * n**3, lapack.eigen_words),
     "eigh_upper": _Kernel(partial(lapack.eigh, "U"), lambda n: 4 * n**3, lapack.eigen_words),
     "eigvalsh": _Kernel(lapack.eigvalsh, lambda n: 4 * n**3 / 3, lapack.eigen_words),
+    **{name: _Kernel(fourier.render, fourier.operations, fourier.words, False) for name in fourier.ROUTINES},
 }
 
 
@@ -94,6 +96,8 @@ class RoutineSpec(NamedTuple):
 
 
 def schedule_routine(routine: Routine, batch: Extent) -> Call:
+    if routine.name in fourier.ROUTINES:  # their kernel takes many rows at a time
+        return fourier.schedule(routine, batch)
     shapes = [*[()] * len(routine.stores), *routine.argument_cores, ()][: len(routine.operands)]
     types = tuple(Ty.of(access.buffer.dtype) for access in routine.operands)
     addresses, integer = library() if is_serial(routine) else ((), None)

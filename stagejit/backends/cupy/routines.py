@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from stagejit.backends.cupy.steps import KernelStep
 from stagejit.errors import UnsupportedError
 from stagejit.fuse.loop_ir import Access, Routine
 from stagejit.ir.types import FLOAT64, INT64
+from stagejit.ops import fourier
 from stagejit.ops.linalg import cofactors_by_elimination
 
 
@@ -45,6 +46,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "eigh": _in_float64(cupy.linalg.eigh),
     "eigh_upper": _in_float64(lambda a: cupy.linalg.eigh(a, "U")),
     "eigvalsh": _in_float64(cupy.linalg.eigvalsh),
+    "fft": partial(fourier.transform, cupy),
+    "rfft": partial(fourier.real_transform, cupy),
+    "irfft": partial(fourier.inverse_real_transform, cupy),
 }
 
 
@@ -62,7 +66,7 @@ class RoutineStep(NamedTuple):
 
         def call(*pointers: Any) -> None:
             arrays = [cupy.ndarray(*each, pointer) for each, pointer in zip(types, pointers)]
-            returned = function(*arrays[len(routine.stores) :])
+            returned = function(*arrays[len(routine.stores) :], **routine.attrs)
             for out, result in zip(arrays, returned if len(routine.stores) > 1 else [returned]):
                 out[...] = result
 

@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import lu_factor, lu_solve
 
+from stagejit.ops.fourier import has_mirror, signal_length
+
 Routine = Callable[..., Any]
 
 
@@ -95,6 +97,17 @@ def _searchsorted(_require: Any, table: Any, keys: Any, right: bool) -> Any:
     return jnp.vectorize(search, signature="(n),(k)->(k)")(_ranks(table), _ranks(keys)).astype(np.int64)
 
 
+def _parts(spectrum: Any) -> Any:
+    return spectrum.real, spectrum.imag
+
+
+def _irfft(_require: Any, real: Any, imag: Any, odd: bool) -> Any:
+    """On a GPU the result is undefined unless the frequencies that must be real are so."""
+    length = signal_length(real.shape[-1], odd)
+    spectrum = lax.complex(real, jnp.where(has_mirror(length), imag, 0))
+    return jnp.fft.irfft(spectrum, length, norm="forward")
+
+
 ROUTINES: dict[str, Routine] = {
     "solve": _in_float64(_solve),
     "det": _in_float64(_det),
@@ -108,4 +121,7 @@ ROUTINES: dict[str, Routine] = {
     "cumprod": _scan(lax.cumprod),
     "argsort": lambda _require, x: jnp.argsort(_ranks(x), stable=True).astype(np.int64),
     "searchsorted": _searchsorted,
+    "fft": lambda _require, real, imag: _parts(jnp.fft.fft(lax.complex(real, imag))),
+    "rfft": lambda _require, x: _parts(jnp.fft.rfft(x)),
+    "irfft": _irfft,
 }

@@ -36,6 +36,7 @@ from stagejit.closure.captured.libraries import (
     author_of_module,
     users_classes,
 )
+from stagejit.eager.complex_tensor import real_tensors
 from stagejit.eager.tensor import Tensor
 from stagejit.holders import ABSENT, CONTAINERS, SEQUENCES, WRAPPERS, has_native_state, is_a, is_plain, own_dict
 
@@ -141,7 +142,7 @@ class Search:
     def _guard_members(self, members: Iterable[Any], fact: Fact) -> None:
         for member in members:
             if is_a(member, Tensor):
-                self.findings.keys.add(member)
+                self.findings.keys.update((member, *real_tensors(member)))
             else:
                 self.findings.guard_inside(member, f"a member of {fact.path}", fact.is_in_library)
 

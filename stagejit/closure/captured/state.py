@@ -27,6 +27,7 @@ from stagejit.closure.captured.watching import CannotWatchError, run_watched
 from stagejit.closure.guards import Miss, guard_static, miss_if
 from stagejit.closure.signature import Static, static_key
 from stagejit.closure.source import Source
+from stagejit.eager.complex_tensor import ComplexTensor
 from stagejit.eager.tensor import Tensor
 from stagejit.holders import ABSENT, CONTAINERS, SEQUENCES, builtin_base, is_a, is_plain, item_of, own_dict
 from stagejit.trees import Tree, argument_paths, flatten
@@ -255,8 +256,11 @@ def _guard(source: Source, facts: Sequence[Fact], keys: frozenset[Tensor]) -> di
         length = "" if fact.length is None else f" or {_length(source, value, name)} != {fact.length}"
         if is_a(value, Tensor) and value not in keys:
             first, _ = tensors.setdefault(value, (name, fact.path))
-            other = f"type({name}) is not {source.constant(Tensor)}" if first == name else f"{name} is not {first}"
-            miss_if(source, other, reason)
+            kind = source.constant(type(value))
+            miss_if(source, f"type({name}) is not {kind}" if first == name else f"{name} is not {first}", reason)
+            if type(value) is ComplexTensor and first == name:  # the trace captured its two parts
+                for part, variable in zip(value._parts, source.unpack(f"{name}._parts", 2)):
+                    tensors[part] = variable, f"a part of {fact.path}"
         elif is_plain(value):
             guard_static(source, name, Static(static_key(value), value), reason)
         elif is_a(value, (*SEQUENCES, dict, set, np.ndarray)) and not fact.by_identity:

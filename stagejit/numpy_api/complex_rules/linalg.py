@@ -1,0 +1,131 @@
+"""Linear algebra on complex matrices.
+
+Most of it works on the real matrix in which each element `a + 1j * b` is the block `[[a, -b], [b, a]]`, since that has
+the same sums, products and inverses.
+"""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from stagejit.eager.complex_tensor import is_complex, joined
+from stagejit.eager.tensor import Tensor, shape_of
+from stagejit.modes import errstate
+from stagejit.numpy_api.complex_rules.table import as_operand, as_they_are, complex_tensors, patched, refused, rule
+from stagejit.numpy_api.linalg import _check_square
+
+as_they_are(np.linalg.multi_dot)
+
+
+def _rows_paired(real: Any, imag: Any) -> Any:
+    *batch, rows, columns = real.shape
+    return np.stack([real, imag], -2).reshape((*batch, 2 * rows, columns))
+
+
+def _as_real(a: Any) -> Any:
+    _check_square(shape_of(a))
+    real, imag = a._parts
+    blocks = np.stack([_rows_paired(real, imag), _rows_paired(-imag, real)], -1)
+    return blocks.reshape((*a.shape[:-2], 2 * a.shape[-1], 2 * a.shape[-1]))
+
+
+def _as_complex_rows(x: Any) -> Tensor:
+    return joined(x[..., ::2, :], x[..., 1::2, :])
+
+
+def _hermitian(a: Any, is_upper: bool) -> Any:
+    """The matrix that one triangle of `a` stands for."""
+    _check_square(shape_of(a))
+    below = np.triu(a, 1).mT.conj() if is_upper else np.tril(a, -1)
+    return below + below.mT.conj() + np.tril(np.triu(a.real))
+
+
+@rule(np.linalg.solve)
+def _solve(a: Any, b: Any) -> Tensor:
+    is_real = not is_complex(a := as_operand(a))
+    whole, b = complex_tensors(a, b)
+    if is_real:
+        return joined(*[np.linalg.solve(whole.real, part) for part in b._parts])
+    if not b.ndim or shape_of(b)[-2:][0] != shape_of(whole)[-1]:
+        raise ValueError(f"solve: shapes {whole.shape} and {b.shape} have a mismatch in their core dimension")
+    columns = b[:, None] if b.ndim == 1 else b
+    solution = _as_complex_rows(np.linalg.solve(_as_real(whole), _rows_paired(*columns._parts)))
+    return solution[..., 0] if b.ndim == 1 else solution
+
+
+@rule(np.linalg.inv)
+def _inv(a: Any) -> Tensor:
+    _check_square(shape_of(a))
+    return _solve(a, np.eye(a.shape[-1], dtype=a.dtype))
+
+
+as_they_are(np.linalg.matrix_power)
+
+
+@rule(np.linalg.cholesky)
+def _cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
+    lower = _as_complex_rows(np.linalg.cholesky(_as_real(_hermitian(a, upper)))[..., ::2])
+    return lower.mT.conj() if upper else lower
+
+
+def _pivots(a: Any) -> Any:
+    """The pivots of Gaussian elimination along a last axis, each negated if rows were swapped for it.
+
+    The real form of a matrix loses the phase of its determinant, so this takes one step of the graph for each row.
+    """
+    _check_square(shape_of(a))
+    pivots = [np.ones_like(a, shape=(*a.shape[:-2], 1))]
+    for size in range(operator.index(a.shape[-1]), 0, -1):
+        best = np.argmax(abs(a[..., :1].detach()), -2, keepdims=True)
+        row = np.take_along_axis(a, best, -2)
+        others = np.where(np.arange(1, size)[:, None] == best, a[..., :1, :], a[..., 1:, :])
+        pivots.append(np.where(best == 0, row[..., :1], -row[..., :1])[..., 0])
+        with errstate(divide="ignore", invalid="ignore"):
+            factors = others[..., :1] / row[..., :1]
+        # After a column of zeros the value is still right, and the derivatives are NaN.
+        factors = joined(*[patched(part, row[..., :1] == 0, 0) for part in factors._parts])
+        a = others[..., 1:] - factors * row[..., 1:]
+    return np.concatenate(pivots, -1)
+
+
+@rule(np.linalg.det)
+def _det(a: Any) -> Tensor:
+    return _pivots(a).prod(-1)
+
+
+@rule(np.linalg.slogdet)
+def _slogdet(a: Any) -> Any:
+    pivots, result = _pivots(a), type(np.linalg.slogdet(np.empty((0, 0))))
+    with errstate(divide="ignore"):
+        return result(np.sign(pivots).prod(-1), np.log(pivots).real.sum(-1))
+
+
+def _norm(function: Any, x: Any, order: Any, axis: Any, keepdims: bool, is_of_matrices: bool) -> Tensor:
+    if is_of_matrices and order in (2, -2, "nuc"):
+        raise refused(f"the matrix norm of order {order!r}")
+    if order in ((None, "fro", "f") if is_of_matrices else (None, 2)):  # the sum of squares is smooth where one is 0
+        axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+        return np.linalg.vector_norm(np.stack(x._parts), axis=(0, *[at + 1 for at in axes]), keepdims=keepdims)[
+            0 if keepdims else ...
+        ].copy()
+    return function(abs(x), ord=order, axis=axis, keepdims=keepdims)
+
+
+@rule(np.linalg.vector_norm)
+def _vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
+    return _norm(np.linalg.vector_norm, x, ord, axis, keepdims, False)
+
+
+@rule(np.linalg.norm)
+def _any_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
+    count = x.ndim if axis is None else len(axis) if isinstance(axis, tuple) else 1
+    if count not in (1, 2) and not (axis is None and ord is None):
+        raise ValueError("Improper number of dimensions to norm.")
+    return _norm(np.linalg.norm, x, ord, axis, keepdims, count == 2)
+
+
+@rule(np.linalg.matrix_norm)
+def _matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro") -> Tensor:
+    return _any_norm(x, ord, (-2, -1), keepdims)
