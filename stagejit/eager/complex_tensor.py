@@ -20,7 +20,7 @@ from stagejit.eager.handle import read, read_in_mode
 from stagejit.eager.interception import Interceptor
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import owned, record
-from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, as_supported_array, converted, number_as, on_complex, wrap
+from stagejit.eager.tensor import IMPLEMENTATIONS, TAKE_LIKE, Tensor, as_supported_array, converted, number_as, on_complex, wrap
 from stagejit.errors import ComplexError, GradientError, UnsupportedError, user_line
 from stagejit.ir.types import broadcast_shapes
 from stagejit.ops.arithmetic import copy, integer_power, overwrite
@@ -285,7 +285,8 @@ class ComplexTensor(Tensor, Pair):
         return on_complex("ufunc", ufunc, method, inputs, kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return on_complex(func, *args, **kwargs)
+        result = on_complex(func, *args, **kwargs)
+        return result.to(self.device) if func in TAKE_LIKE and kwargs.get("device") is None else result
 
     # As on an ndarray
 

@@ -40,8 +40,8 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 # NumPy removes the argument `like` from calls of these before it dispatches. Only the tensor that receives the call
 # knows its device, so it moves the result there.
-_TAKE_LIKE = {np.array, np.asarray, np.asanyarray, np.zeros, np.ones, np.empty, np.full}
-_TAKE_LIKE |= {np.eye, np.identity, np.tri, np.arange}
+TAKE_LIKE = {np.array, np.asarray, np.asanyarray, np.zeros, np.ones, np.empty, np.full}
+TAKE_LIKE |= {np.eye, np.identity, np.tri, np.arange}
 
 UNREAD: Any = object()  # the `.grad` of a proxy, until the traced function asks for it
 
@@ -376,7 +376,7 @@ class Tensor(Handle):
             result = IMPLEMENTATIONS[func](*args, **kwargs)
         except ComplexError:
             result = on_complex(func, *args, **kwargs)
-        return result.to(self.device) if func in _TAKE_LIKE and kwargs.get("device") is None else result
+        return result.to(self.device) if func in TAKE_LIKE and kwargs.get("device") is None else result
 
     # As on an ndarray
 

@@ -35,13 +35,14 @@ class _UfuncFields(ctypes.Structure):
 
 
 @cache
-def _inner_loop(name: str, types: str) -> int:
-    """The address of the loop of one of pocketfft's ufuncs. None of these loops reads its `data`."""
+def _inner_loop(name: str, types: str) -> tuple[int, int]:
+    """The address of the loop of one of pocketfft's ufuncs, and the `data` that it takes as its last argument."""
     ufunc = getattr(import_module("numpy.fft._pocketfft_umath"), name, None)
     if isinstance(ufunc, np.ufunc) and types in ufunc.types:
         fields = _UfuncFields.from_address(id(ufunc) + object.__basicsize__)
         if (fields.nin, fields.nout, fields.nargs, fields.ntypes) == (2, 1, 3, ufunc.ntypes):
-            return fields.functions[ufunc.types.index(types)]
+            at = ufunc.types.index(types)
+            return fields.functions[at], fields.data[at] if fields.data else 0
     raise UnsupportedError(f'the cpu back end can\'t call {name} of this NumPy; compile with backend="numpy"')
 
 
@@ -95,7 +96,7 @@ def render(fn: Function, results: list[Dense], arguments: list[Dense], work: Den
     size_in, size_out = (ty.itemsize * len(parts) for parts in (arguments, results))
     steps = _table(fn, given * size_in, 0, made * size_out, size_in, size_out)
     pointers, sizes = _table(fn, source.start, scale, target.start), _table(fn, rows, given, made)
-    fn.call(fn.parameters[1].word(0, PTR), None, pointers, sizes, steps, fn.const(I64, 0).to(PTR))
+    fn.call(fn.parameters[1].word(0, PTR), None, pointers, sizes, steps, fn.parameters[1].word(1, PTR))
     if results[1:]:
         _move(target, results[0], results[1], rows * made, interleaves=False)
     return target.start.load(mark.ty).eq(mark)
@@ -130,4 +131,4 @@ def schedule(routine: Routine, batch: Extent) -> Call:
         "irfft": ("irfft", f"{pair}{real}->{real}"),
     }[routine.name]
     spec = _FourierSpec(routine.name, Ty.of(dtype))
-    return Call(spec, (batch, Extent(made), Extent(given)), (_inner_loop(name, types),))
+    return Call(spec, (batch, Extent(made), Extent(given)), _inner_loop(name, types))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from stagejit.eager.complex_tensor import is_complex, joined
-from stagejit.eager.tensor import Tensor, shape_of
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, shape_of
 from stagejit.modes import errstate
 from stagejit.numpy_api.complex_rules.table import as_operand, as_they_are, complex_tensors, patched, refused, rule
 from stagejit.numpy_api.linalg import _check_square
@@ -24,18 +24,18 @@ def _rows_paired(real: Any, imag: Any) -> Any:
     return np.stack([real, imag], -2).reshape((*batch, 2 * rows, columns))
 
 
-def _as_real(a: Any) -> Any:
+def as_real(a: Any) -> Any:
     _check_square(shape_of(a))
     real, imag = a._parts
     blocks = np.stack([_rows_paired(real, imag), _rows_paired(-imag, real)], -1)
     return blocks.reshape((*a.shape[:-2], 2 * a.shape[-1], 2 * a.shape[-1]))
 
 
-def _as_complex_rows(x: Any) -> Tensor:
+def as_complex_rows(x: Any) -> Tensor:
     return joined(x[..., ::2, :], x[..., 1::2, :])
 
 
-def _hermitian(a: Any, is_upper: bool) -> Any:
+def hermitian(a: Any, is_upper: bool) -> Any:
     """The matrix that one triangle of `a` stands for."""
     _check_square(shape_of(a))
     below = np.triu(a, 1).mT.conj() if is_upper else np.tril(a, -1)
@@ -51,7 +51,7 @@ def _solve(a: Any, b: Any) -> Tensor:
     if not b.ndim or shape_of(b)[-2:][0] != shape_of(whole)[-1]:
         raise ValueError(f"solve: shapes {whole.shape} and {b.shape} have a mismatch in their core dimension")
     columns = b[:, None] if b.ndim == 1 else b
-    solution = _as_complex_rows(np.linalg.solve(_as_real(whole), _rows_paired(*columns._parts)))
+    solution = as_complex_rows(np.linalg.solve(as_real(whole), _rows_paired(*columns._parts)))
     return solution[..., 0] if b.ndim == 1 else solution
 
 
@@ -61,12 +61,14 @@ def _inv(a: Any) -> Tensor:
     return _solve(a, np.eye(a.shape[-1], dtype=a.dtype))
 
 
-as_they_are(np.linalg.matrix_power)
+@rule(np.linalg.matrix_power)
+def _matrix_power(a: Any, n: int) -> Tensor:
+    return IMPLEMENTATIONS[np.linalg.matrix_power](*(_inv(a), -n) if n < 0 else (a, n))
 
 
 @rule(np.linalg.cholesky)
 def _cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
-    lower = _as_complex_rows(np.linalg.cholesky(_as_real(_hermitian(a, upper)))[..., ::2])
+    lower = as_complex_rows(np.linalg.cholesky(as_real(hermitian(a, upper)))[..., ::2])
     return lower.mT.conj() if upper else lower
 
 

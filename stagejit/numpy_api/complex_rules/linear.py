@@ -46,7 +46,8 @@ def _by_parts(key: Any, data: tuple[str, ...], /, *args: Any, **kwargs: Any) -> 
     names = [x for x in dict.fromkeys([*(data or list(given)[:1]), *_MORE_DATA]) if given.get(x) is not None]
     for name in names:
         _mapped(lambda x: operands.append(as_operand(x)), given[name], name)
-    if any(is_complex(x) for name, x in given.items() if name not in names):
+    is_narrowed = key in (np.insert, np.ediff1d) and not is_complex(operands[0])  # these keep their first dtype
+    if is_narrowed or any(is_complex(x) for name, x in given.items() if name not in names):
         raise refused(f"this use of {key.__name__}")
     dtype, like = common_part_dtype(operands) if asked is None else part_dtype(asked), beside(operands, args)
     if asked is not None:
@@ -78,6 +79,8 @@ _linear(np.compress, data=("a",))
 _linear(np.extract, data=("arr",))
 _linear(np.choose, data=("choices",))
 _linear(np.interp, data=("fp",))
+_linear(np.linspace, data=("start", "stop"))
+as_they_are(np.meshgrid, np.polyadd, np.polysub, np.tril_indices_from, np.triu_indices_from, np.diag_indices_from)
 as_they_are(np.shape, np.ndim, np.size, np.result_type, np.can_cast)
 as_they_are(np.save, np.savez, np.savez_compressed, np.savetxt, np.array2string)
 
@@ -187,7 +190,8 @@ def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, d
 def _converted(key: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     """Makes a real array, and converts it."""
     call = bound(key, args, kwargs)
-    dtype = call.arguments.get("dtype")
+    if np.dtype(dtype := call.arguments.get("dtype")).kind != "c":  # only `like` is complex
+        return IMPLEMENTATIONS[key](*args, **kwargs)
     call.arguments["dtype"] = part_dtype(dtype)
     return IMPLEMENTATIONS[key](*call.args, **call.kwargs).astype(dtype)
 

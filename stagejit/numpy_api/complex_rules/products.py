@@ -16,6 +16,11 @@ from stagejit.numpy_api.complex_rules.table import RULES, as_complex, as_operand
 from stagejit.numpy_api.einsum import subscripts_and_arrays
 
 
+def _as_array(value: Any) -> Any:
+    """Unlike a ufunc, a product takes a Python number at its full precision."""
+    return x if isinstance(x := as_operand(value), Tensor) else np.asarray(x)
+
+
 def _bilinear(product: Callable[[Any, Any], Any], x: Any, y: Any) -> Tensor:
     """Takes four real products, or two if one operand is real."""
     x, y = as_operand(x), as_operand(y)
@@ -31,7 +36,7 @@ def _product(key: Any, conjugated: int | None, /, *args: Any, **kwargs: Any) -> 
     """Calls a function that is bilinear in its first two arguments, once the one at `conjugated` is conjugated."""
     call = bound(key, args, kwargs)
     out = call.arguments.pop("out", None)
-    factors = [np.conjugate(x) if at == conjugated else x for at, x in enumerate(map(as_operand, call.args[:2]))]
+    factors = [np.conjugate(x) if at == conjugated else x for at, x in enumerate(map(_as_array, call.args[:2]))]
     return stored(_bilinear(lambda x, y: IMPLEMENTATIONS[key](x, y, *call.args[2:], **call.kwargs), *factors), out)
 
 
@@ -60,7 +65,7 @@ def _contracted(subscripts: str, *arrays: Any) -> Any:
 def _einsum(*operands: Any, out: Any = None, optimize: Any = False, dtype: Any = None) -> Tensor:
     """Contracts two operands at a time, since expanding all of them would double the work with each one."""
     subscripts, given = subscripts_and_arrays(operands)
-    arrays = [x if isinstance(x, Tensor) else np.asarray(x) for x in map(as_operand, given)]
+    arrays = list(map(_as_array, given))
     if dtype is not None:
         arrays = [as_complex(x, part_dtype(dtype), beside(arrays)) for x in arrays]
     if len(arrays) <= 2:

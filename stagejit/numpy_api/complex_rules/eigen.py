@@ -1,0 +1,81 @@
+"""Eigenvalues and eigenvectors of Hermitian matrices.
+
+The real form of such a matrix has each eigenvalue twice, so its eigenvectors have no derivatives. They give only the
+values here, and the derivatives come from the usual formula for a Hermitian matrix.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from stagejit.eager.complex_tensor import joined
+from stagejit.eager.function import Function, traceable
+from stagejit.eager.tensor import Tensor
+from stagejit.modes import errstate
+from stagejit.numpy_api.complex_rules.linalg import as_complex_rows, as_real, hermitian
+from stagejit.numpy_api.complex_rules.table import rule
+from stagejit.numpy_api.linalg import _is_upper
+
+
+def _agree(first: Any, second: Any, dtype: np.dtype) -> Any:
+    """At (i, j), whether `first[i]` and `second[j]` are the same eigenvalue to within rounding."""
+    rounding = 4 * float(np.finfo(dtype).eps + first.shape[-1] * np.finfo(np.float64).eps)
+    largest = abs(first).max(-1, keepdims=True, initial=0)[..., None]
+    return abs(first[..., None] - second[..., None, :]) <= rounding * largest
+
+
+def _eigenpairs(a: Any) -> tuple[Any, Any]:
+    """The real form gives twice as many vectors as each eigenspace needs, and any half of them may be dependent.
+
+    So each vector is an arbitrary mixture of those for its eigenvalue. Two passes then make the vectors orthonormal.
+    """
+    doubled, columns = np.linalg.eigh(as_real(a))
+    values, size = doubled[..., ::2], a.shape[-1]
+    places = np.arange(2 * size * size).reshape(2 * size, size)
+    is_own = _agree(doubled, values, values.dtype) | (np.arange(2 * size)[:, None] // 2 == np.arange(size))
+    vectors = as_complex_rows(columns @ (is_own * np.sin(1.0 + places * places)))
+    for _ in range(2):
+        vectors = np.linalg.solve(np.linalg.cholesky(vectors.mT.conj() @ vectors), vectors.mT.conj()).mT.conj()
+    return values, vectors
+
+
+@traceable
+class _HermitianEigenpairs(Function):
+    """Its derivatives hold only for results that don't depend on the phase of each vector."""
+
+    @staticmethod
+    def forward(ctx: Any, real: Tensor, imag: Tensor) -> Any:
+        values, vectors = _eigenpairs(joined(real, imag, np.dtype(np.float64)))
+        results = [x.astype(real.dtype) for x in (values, *vectors._parts)]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, by_values: Any, *by_vectors: Any) -> Any:
+        values, *parts = ctx.saved_tensors
+        vectors, diagonal = joined(*parts), np.eye(values.shape[-1], dtype=bool)
+        inner = 0 if by_values is None else by_values[..., None] * diagonal
+        if any(x is not None for x in by_vectors):
+            is_repeated = _agree(values.detach(), values.detach(), values.dtype)
+            gaps = values[..., None, :] - values[..., None] + np.where(is_repeated & ~diagonal, np.nan, diagonal)
+            turned = vectors.mT.conj() @ joined(*[0.0 if x is None else x for x in by_vectors])
+            with errstate(invalid="ignore"):
+                inner = inner + (turned - turned.mT.conj()) * (~diagonal / (2 * gaps)).astype(values.dtype)
+        return (vectors @ inner @ vectors.mT.conj())._parts
+
+
+@rule(np.linalg.eigvalsh)
+def _eigvalsh(a: Any, UPLO: str = "L") -> Tensor:
+    return _HermitianEigenpairs.apply(*hermitian(a, _is_upper(UPLO))._parts)[0]
+
+
+@rule(np.linalg.eigh)
+def _eigh(a: Any, UPLO: str = "L") -> Any:
+    """The largest element of each vector is made real and positive, which leaves no dependence on its phase."""
+    values, *parts = _HermitianEigenpairs.apply(*hermitian(a, _is_upper(UPLO))._parts)
+    vectors = joined(*parts)
+    if a.shape[-1]:
+        largest = np.take_along_axis(vectors, np.argmax(abs(vectors.detach()), -2, keepdims=True), -2)
+        vectors = vectors * np.sign(largest).conj()
+    return type(np.linalg.eigh(np.empty((0, 0))))(values, vectors)
