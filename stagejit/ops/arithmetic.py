@@ -11,6 +11,7 @@ from stagejit.ir.scalar import BodyBuilder, Scalar
 from stagejit.ir.types import BOOL, FLOAT64, Type, broadcast_shapes, supported
 from stagejit.ops.elementwise import boolean_type, elementwise, flat, is_number, same_type
 from stagejit.ops.movement import join_adjacent_pads
+from stagejit.ops.shaping import broadcast
 
 _INTEGERS = (Example((np.arange(-7, 8), np.arange(15) % 4), {}),)
 
@@ -121,13 +122,19 @@ copy = elementwise(
     is_linear=True,
 )
 
+
+def _newer(ap: Any, old: Any, new: Any) -> Any:
+    """The two differ in shape once the simplifier has looked through a broadcast of one of them."""
+    return new if new.shape == old.shape else ap(broadcast, new, shape=broadcast_shapes(old.shape, new.shape))
+
+
 # The second operand's value with the first one's history, which is what a write under `no_grad` leaves.
 overwrite: Primitive = elementwise(
     "overwrite",
-    lambda old, new: new,
+    lambda old, new: _newer(lambda _broadcast, x, shape: np.broadcast_to(x, shape), old, new),
     lambda g, _out, _old, _new: g,
     None,
-    lowering=lambda ap, old, new: new,
+    lowering=_newer,
     batching=lambda batch, operands, flags, _attrs: batch.ap(overwrite, *map(batch.spread, operands, flags)),
     cost=0,
     examples=(Example((np.arange(3), np.ones(3, int)), {}),),

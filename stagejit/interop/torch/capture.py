@@ -22,7 +22,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.layouts import eager_orders, empty_in_order, memory_order
-from stagejit.interop.torch.operators import DECOMPOSITIONS, DTYPES, LOWERINGS, VIEWS
+from stagejit.interop.torch.operators import DECOMPOSITIONS, LOWERINGS, VIEWS
+from stagejit.interop.torch.operators.table import dtype_problem
 from stagejit.interop.torch.records import (
     CPU,
     SYMBOLIC,
@@ -51,7 +52,7 @@ def _problem(tensor: torch.Tensor) -> str | None:
         return "a tensor is not a plain dense one"
     if tensor.device.type not in ("cpu", "cuda"):
         return f"the device {tensor.device.type} is not supported"
-    return None if tensor.dtype in DTYPES else f"the dtype {tensor.dtype} is not supported"
+    return dtype_problem(tensor)
 
 
 def makes_new_tensors(op: Any) -> bool:

@@ -14,7 +14,18 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from stagejit.interop.torch.records import SYMBOLIC, example_size
+from stagejit.closure.source import Source
+from stagejit.interop.torch.records import SYMBOLIC, Ref, example_size
+
+
+def as_operand(source: Source, tensor: str, ref: Ref) -> str:
+    """The expression for a tensor as a stage takes it. A complex one has its two parts along a further axis."""
+    return source.call(torch.view_as_real, f"{tensor}.resolve_conj()") if ref.dtype.is_complex else tensor
+
+
+def as_result(source: Source, tensor: str, ref: Ref) -> str:
+    """The inverse of `as_operand`."""
+    return source.call(torch.view_as_complex, tensor) if ref.dtype.is_complex else tensor
 
 
 def example_of(size: Any) -> int:

@@ -29,6 +29,10 @@ class Ref:
     problem: str | None  # the reason, if no stage can take or return this tensor
     view_of: Call | None = None  # the operator that took this view, whose first argument is its base
 
+    @property
+    def is_differentiable(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
 
 @dataclass(eq=False)
 class Call:

@@ -22,7 +22,7 @@ from stagejit.closure.formulas import Formulas
 from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.fallback import LeftToPyTorchError, StageError, reason_of, report
 from stagejit.interop.torch.first_stage import first_stage
-from stagejit.interop.torch.layouts import has_strides, memory_order
+from stagejit.interop.torch.layouts import as_operand, as_result, has_strides, memory_order
 from stagejit.interop.torch.operators import VIEWS
 from stagejit.interop.torch.partition import device_of, independent_groups
 from stagejit.interop.torch.records import CPU, SYMBOLIC, CapturedNode, Ref, refs_in
@@ -143,9 +143,12 @@ class Segment:
         results = self._call_stages(translation, values)
         for ref in updated:  # like PyTorch's batch norm, this doesn't raise the tensor's version counter
             source.line(f"{self._names[ref]}.data.copy_({results.pop(ref)})")
-        for ref, order in orders.items():  # PyTorch restricts writes to a view that was taken under `no_grad`
-            detach = ".detach()" * (not self._nodes[0].grad_enabled)
-            results[ref] = source.assign(f"{results[ref]}.permute({inverse(order)}){detach}")
+        detach = ".detach()" * (not self._nodes[0].grad_enabled)  # a view taken under `no_grad` can't be written to
+        for ref, result in results.items():
+            if ref in orders:
+                results[ref] = source.assign(f"{result}.permute({inverse(orders[ref])}){detach}")
+            elif ref.dtype.is_complex:
+                results[ref] = source.assign(result + detach)
         self._names |= results
 
     def _call_stages(self, translation: Translation, values: dict[Ref, Value]) -> dict[Ref, str]:
@@ -161,7 +164,8 @@ class Segment:
             outputs = {ref: values[ref] for ref in members}
             *functions, inputs, slots = first_stage(translation, outputs, saves, context.exposed, options, device)
             arrays = [formulas.name(x.formula) for x in inputs if x.operand is None]
-            tensors = [self._names[translation.refs[x.operand]] for x in inputs if x.operand is not None]
+            operands = [translation.refs[x.operand] for x in inputs if x.operand is not None]
+            tensors = [as_operand(source, self._names[ref], ref) for ref in operands]
             name, convention = source.variable(), functions[0].convention
             usual, hooked = (source.constant(x.apply) for x in functions)
             calls.append(f"{name} = ({hooked} if hooks else {usual})({listed([sizes, *arrays])}, {', '.join(tensors)})")
@@ -172,7 +176,7 @@ class Segment:
                 is_taken = slot in convention.tensor_inputs or slot in slots[:position]
                 results[ref] = source.variable()
                 copy = f".contiguous().to({source.constant(device)}, copy=True)"
-                calls.append(f"{results[ref]} = {named[slot]}{copy * is_taken}")
+                calls.append(f"{results[ref]} = {as_result(source, named[slot] + copy * is_taken, ref)}")
         # Nothing has been changed yet, so after a failure PyTorch can start over, and report a bad index itself.
         source.line(f"try: {'; '.join(calls)}")
         source.line(f"except {source.constant(StageError)} as error:")
@@ -209,7 +213,7 @@ class Segment:
         constants = [
             translation.refs[x.operand] for x in translation.inputs if x.operand is not None and not x.requires_grad
         ]
-        constants = [ref for ref in constants if ref.dtype.is_floating_point and ref not in translation.draws]
+        constants = [ref for ref in constants if ref.is_differentiable and ref not in translation.draws]
         flags = [f"{self._names[ref]}.requires_grad" for ref in constants]
         if flags and self._nodes[0].grad_enabled:  # a write to an input that shares its memory can cause this
             self._fall_back(f"if {' or '.join(flags)}", "'an input has come to require grad'")

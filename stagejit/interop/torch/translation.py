@@ -15,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
+from stagejit.eager.complex_tensor import ComplexTensor, datas_of, is_complex, part_dtype, real_tensors
 from stagejit.eager.context import GradMode, enable_grad
 from stagejit.eager.dynamic import Argument, Dynamic, NeedsFixedError, for_user
 from stagejit.eager.handle import read, write
@@ -23,6 +24,7 @@ from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, shape_of, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.operators import DRAWS, DTYPES, LOWERINGS, VIEWS
+from stagejit.interop.torch.operators.table import COMPLEX_DTYPES, COMPLEX_LOWERINGS, COPIED_VIEWS
 from stagejit.interop.torch.records import CPU, SYMBOLIC, Call, CapturedNode, Ref, example_size, refs_in
 from stagejit.ir.graph import Graph, Value
 from stagejit.ir.sizes import symbol, symbols_in
@@ -32,6 +34,22 @@ from stagejit.ops.arithmetic import stop_gradient
 from stagejit.tracing.tracer import Tracer
 
 _OPERATORS = {FloorDiv: operator.floordiv, Mod: operator.mod, PythonMod: operator.mod}
+_DTYPES = DTYPES | COMPLEX_DTYPES
+
+
+def own_tensor(tensor: Tensor) -> Tensor:
+    """A tensor with the same value and the same place on the tape, which later writes to `tensor` don't reach."""
+    parts = [wrap(read(part)) for part in real_tensors(tensor)]
+    return ComplexTensor.of(*parts) if parts[1:] else parts[0]
+
+
+def overwrite(target: Tensor, new: Tensor) -> None:
+    for part, var in zip(real_tensors(target), list(map(read, real_tensors(new))), strict=True):
+        write(part, var)
+
+
+def _has_edge(tensor: Tensor) -> bool:
+    return any(read(part).edge for part in real_tensors(tensor))
 
 
 def _known_divisor(size: Any, shape_env: Any) -> Any:
@@ -58,6 +76,7 @@ class Translation(Tracer):
         self.tensors: dict[Ref, Tensor] = {}
         self.initial: dict[Ref, Value] = {}  # each operand's value before any write
         self.draws: dict[Ref, Call] = {}  # the operands that PyTorch's generator makes, in order
+        self._copied: set[int] = set()  # the storages of which it has taken one of the `COPIED_VIEWS`
 
     def concrete(self, data: Any) -> NoReturn:
         raise LeftToPyTorchError("it needs the values of a tensor")
@@ -108,7 +127,7 @@ class Translation(Tracer):
     def type_of(self, ref: Ref) -> Type:
         if ref.problem:
             raise LeftToPyTorchError(ref.problem)
-        return Type(DTYPES[ref.dtype], tuple(map(self.size, ref.shape)))
+        return Type(_DTYPES[ref.dtype], tuple(map(self.size, ref.shape)))
 
     def _number(self, value: Any) -> Any:
         expression = self._expression(value)
@@ -127,15 +146,25 @@ class Translation(Tracer):
         if isinstance(value, Ref):
             return self.tensors[value]
         if isinstance(value, torch.Tensor):
-            return Tensor(np.array(value.tolist(), DTYPES[value.dtype]).reshape(value.shape))
+            return Tensor(np.array(value.tolist(), _DTYPES[value.dtype]).reshape(value.shape))
         return self._number(value) if isinstance(value, SYMBOLIC) else value
 
     def _add_operand(self, ref: Ref, requires_grad: bool) -> None:
-        dtype, shape = self.type_of(ref)
-        tensor = self.tensors[ref] = wrap(new_var((np.empty((), dtype), None)))
-        tensor._var = self._input(len(self.refs), tensor._var.data, shape, ref if requires_grad else None, tensor)
-        self.initial[ref] = tensor._var.data
+        self.tensors[ref] = self._new_input(len(self.refs), ref, requires_grad)
+        self.initial[ref] = datas_of(self.tensors[ref])[0]
         self.refs.append(ref)
+
+    def _new_input(self, position: int, ref: Ref, requires_grad: bool) -> Tensor:
+        dtype, shape = self.type_of(ref)
+        if ref.dtype.is_complex:
+            dtype, shape = part_dtype(dtype), (*shape, 2)
+        tensor = wrap(new_var((np.empty((), dtype), None)))
+        tensor._var = self._input(position, tensor._var.data, shape, ref if requires_grad else None, tensor)
+        return own_tensor(ComplexTensor.of(tensor[..., 0], tensor[..., 1])) if ref.dtype.is_complex else tensor
+
+    def require_writable(self, refs: Sequence[Ref]) -> None:
+        if any(ref.storage in self._copied for ref in refs):
+            raise LeftToPyTorchError("it writes to a complex tensor that has a real or a conjugate view")
 
     def add(self, each: CapturedNode) -> None:
         """Traces one node, and checks that the same results require grad on our tape as on PyTorch's."""
@@ -147,13 +176,14 @@ class Translation(Tracer):
             with GradMode(call.grad_enabled or not each.grad_enabled):
                 (self._draw if call.op in DRAWS else self._apply)(call)
         for ref, requires_grad in each.results.items():
-            if each.grad_enabled and ref in self.tensors and (read(self.tensors[ref]).edge is None) == requires_grad:
+            if each.grad_enabled and ref in self.tensors and _has_edge(self.tensors[ref]) != requires_grad:
                 raise LeftToPyTorchError("PyTorch tracks its gradient differently")
 
     def _draw(self, call: Call) -> None:
         """Makes the random numbers an operand of the stage."""
         is_tracked = call.is_inplace and self.tensors[call.args[0]].requires_grad
-        if is_tracked or call.result.device != CPU or call.kwargs.get("generator") is not None:
+        is_plain = call.result.device == CPU and not call.result.dtype.is_complex and call.result.storage not in self._copied
+        if is_tracked or not is_plain or call.kwargs.get("generator") is not None:
             raise LeftToPyTorchError(f"this use of {call.op} is not supported")
         drawn = replace(call.result, view_of=None)
         self._add_operand(drawn, False)
@@ -171,16 +201,23 @@ class Translation(Tracer):
         refs = refs_in(call.result)
         types = [self.type_of(ref) for ref in refs]
         args, kwargs = tree_map(self._argument, (call.args, call.kwargs))
-        made = LOWERINGS[call.op](types[0] if isinstance(call.result, Ref) else types, *args, **kwargs)
+        is_complex_call = any(x.dtype.kind == "c" for x in types) or any(map(is_complex, tree_leaves((args, kwargs))))
+        if is_complex_call and call.op not in COMPLEX_LOWERINGS:
+            raise LeftToPyTorchError(f"{call.op} is not supported on complex numbers")
+        self.require_writable(refs_in(call.args[0]) if call.is_inplace else ())
+        if call.op in COPIED_VIEWS:
+            self._copied.add(call.args[0].storage)
+        lowering = (COMPLEX_LOWERINGS if is_complex_call else LOWERINGS)[call.op]
+        made = lowering(types[0] if isinstance(call.result, Ref) else types, *args, **kwargs)
         for ref, expected, result in zip(refs, types, tree_leaves(made), strict=True):
             tensor = result if isinstance(result, Tensor) else Tensor(result)
             tensor = tensor.astype(expected.dtype, copy=False)
             if shape_of(tensor) != expected.shape:
                 raise LeftToPyTorchError(f"{call.op} is not supported for these sizes")
             if call.is_inplace:
-                write(args[0], read(tensor))
+                overwrite(args[0], tensor)
             else:  # any result but a view gets a new tensor, so that later writes to an operand don't reach it
-                self.tensors[ref] = tensor if call.op in VIEWS else wrap(read(tensor))
+                self.tensors[ref] = tensor if call.op in VIEWS else own_tensor(tensor)
 
     @property
     def has_sizes(self) -> bool:
@@ -190,14 +227,14 @@ class Translation(Tracer):
 
     def updated(self) -> list[Ref]:
         """The operands that the segment writes to. Only batch norm's running statistics can be among them."""
-        return [ref for ref in self.refs if read(self.tensors[ref]).data is not self.initial[ref]]
+        return [ref for ref in self.refs if datas_of(self.tensors[ref])[0] is not self.initial[ref]]
 
     def graph(self, outputs: Sequence[Value]) -> Graph:
         return self.builder.finish(outputs)
 
     def value_of(self, tensor: Tensor) -> Value:
         """The tensor's value in the graph. If it doesn't require grad, a gradient stop makes that so in the graph."""
-        data, edge = read(tensor)
+        data, edge = read(np.stack(tensor._parts, -1) if is_complex(tensor) else tensor)
         return self.value(data) if edge else self(stop_gradient, self.value(data))
 
 

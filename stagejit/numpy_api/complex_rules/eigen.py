@@ -11,7 +11,6 @@ import numpy as np
 from stagejit.eager.complex_tensor import joined
 from stagejit.eager.function import Function, traceable
 from stagejit.eager.tensor import Tensor
-from stagejit.modes import errstate
 from stagejit.numpy_api.complex_rules.linalg import as_complex_rows, as_real, hermitian
 from stagejit.numpy_api.complex_rules.table import rule
 from stagejit.numpy_api.linalg import _is_upper
@@ -47,7 +46,6 @@ class _HermitianEigenpairs(Function):
     def forward(ctx: Any, real: Tensor, imag: Tensor) -> Any:
         values, vectors = _eigenpairs(joined(real, imag, np.dtype(np.float64)))
         results = [x.astype(real.dtype) for x in (values, *vectors._parts)]
-        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*results)
         return tuple(results)
 
@@ -55,26 +53,38 @@ class _HermitianEigenpairs(Function):
     def backward(ctx: Any, by_values: Any, *by_vectors: Any) -> Any:
         values, *parts = ctx.saved_tensors
         vectors, diagonal = joined(*parts), np.eye(values.shape[-1], dtype=bool)
-        inner = 0 if by_values is None else by_values[..., None] * diagonal
-        if any(x is not None for x in by_vectors):
-            is_repeated = _agree(values.detach(), values.detach(), values.dtype)
-            gaps = values[..., None, :] - values[..., None] + np.where(is_repeated & ~diagonal, np.nan, diagonal)
-            turned = vectors.mT.conj() @ joined(*[0.0 if x is None else x for x in by_vectors])
-            with errstate(invalid="ignore"):
-                inner = inner + (turned - turned.mT.conj()) * (~diagonal / (2 * gaps)).astype(values.dtype)
+        is_repeated = _agree(values.detach(), values.detach(), values.dtype)
+        gaps = np.where(diagonal, 1, np.where(is_repeated, np.nan, values[..., None, :] - values[..., None]))
+        turned = vectors.mT.conj() @ joined(*by_vectors)
+        inner = (turned - turned.mT.conj()) * (~diagonal / (2 * gaps)) + by_values[..., None] * diagonal
         return (vectors @ inner @ vectors.mT.conj())._parts
+
+
+@traceable
+class _HermitianEigenvalues(Function):
+    """Unlike the vectors, these have a gradient even where some of them are repeated."""
+
+    @staticmethod
+    def forward(ctx: Any, real: Tensor, imag: Tensor) -> Any:
+        ctx.save_for_backward(real, imag)
+        return np.linalg.eigvalsh(as_real(joined(real, imag)))[..., ::2].copy()
+
+    @staticmethod
+    def backward(ctx: Any, by_values: Any) -> Any:
+        vectors = joined(*_HermitianEigenpairs.apply(*ctx.saved_tensors)[1:])
+        return ((vectors * by_values[..., None, :]) @ vectors.mT.conj())._parts
 
 
 @rule(np.linalg.eigvalsh)
 def _eigvalsh(a: Any, UPLO: str = "L") -> Tensor:
-    return _HermitianEigenpairs.apply(*hermitian(a, _is_upper(UPLO))._parts)[0]
+    return _HermitianEigenvalues.apply(*hermitian(a, _is_upper(UPLO))._parts)
 
 
 @rule(np.linalg.eigh)
 def _eigh(a: Any, UPLO: str = "L") -> Any:
     """The largest element of each vector is made real and positive, which leaves no dependence on its phase."""
-    values, *parts = _HermitianEigenpairs.apply(*hermitian(a, _is_upper(UPLO))._parts)
-    vectors = joined(*parts)
+    parts = hermitian(a, _is_upper(UPLO))._parts
+    values, vectors = _HermitianEigenvalues.apply(*parts), joined(*_HermitianEigenpairs.apply(*parts)[1:])
     if a.shape[-1]:
         largest = np.take_along_axis(vectors, np.argmax(abs(vectors.detach()), -2, keepdims=True), -2)
         vectors = vectors * np.sign(largest).conj()

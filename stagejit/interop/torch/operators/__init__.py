@@ -6,9 +6,10 @@ from stagejit.interop.torch.operators.table import DECOMPOSITIONS, DRAWS, DTYPES
 
 __all__ = ["DECOMPOSITIONS", "DRAWS", "DTYPES", "LOWERINGS", "VIEWS"]
 
-# Importing a module registers its lowerings. The last two build on those of the others.
+# Importing a module registers its lowerings. The last three build on those of the others.
 _MODULES = """
     pointwise special_functions activations reductions movement indexing layers images resampling gradients foreach
+    complex_numbers
 """
 for _module in _MODULES.split():
     import_module(f"{__name__}.{_module}")

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch._decomp import decomposition_table
 
+from stagejit.eager.complex_tensor import ComplexTensor, part_dtype
 from stagejit.eager.dynamic import for_user
 from stagejit.eager.handle import read
 from stagejit.eager.interception import innermost
@@ -19,6 +20,7 @@ from stagejit.eager.tape import new_var, record, with_data
 from stagejit.eager.tensor import Tensor, shape_of, wrap
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.ir.types import Type
+from stagejit.numpy_api.complex_rules.table import as_complex
 from stagejit.numpy_api.ufuncs import as_dtype, weak_operand
 from stagejit.ops.shaping import broadcast
 
@@ -26,12 +28,16 @@ _NAMES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float6
 DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 TORCH_DTYPES = {dtype: key for key, dtype in DTYPES.items()}
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
+# A complex tensor enters and leaves a stage as its `view_as_real`. An operator on one needs a lowering in this table.
+COMPLEX_DTYPES = {torch.complex64: np.dtype(np.complex64), torch.complex128: np.dtype(np.complex128)}
+COMPLEX_LOWERINGS: dict[Any, Callable[..., Any]] = {}
+COPIED_VIEWS: set[Any] = set()  # the views that we can only copy, so that a write would not pass through them
 VIEWS: dict[Any, Any] = {}  # each operator that takes a view, mapped to its form that is not in place
 
 _Lowering = TypeVar("_Lowering", bound=Callable[..., Any])
 
 
-def _operators(names: str) -> Iterator[tuple[Any, Any]]:
+def operators_named(names: str) -> Iterator[tuple[Any, Any]]:
     """Yields `(op, op)` for each named operator, and `(inplace, op)` too if it has an in-place form."""
     for name in names.split():
         packet, _, overload = name.partition(".")
@@ -48,7 +54,7 @@ def lowers(names: str, is_view: bool = False) -> Callable[[_Lowering], _Lowering
     """
 
     def register(lowering: _Lowering) -> _Lowering:
-        for op, pure in _operators(names):
+        for op, pure in operators_named(names):
             LOWERINGS[op] = lowering
             if is_view:
                 VIEWS[op] = pure
@@ -61,7 +67,7 @@ def lowers(names: str, is_view: bool = False) -> Callable[[_Lowering], _Lowering
 
 
 def lowering_of(name: str) -> Callable[..., Any]:
-    return LOWERINGS[next(_operators(name))[0]]
+    return LOWERINGS[next(operators_named(name))[0]]
 
 
 # PyTorch's decompositions preserve values, but not always derivatives. These are the ones that preserve both.
@@ -69,14 +75,20 @@ _DECOMPOSED = """
     addmv addr baddbmm mv dot vdot linalg_cross trace stack roll rot90 repeat tril triu eye eye.m diag_embed
     pixel_shuffle pixel_unshuffle soft_margin_loss im2col channel_shuffle block_diag mvlgamma
 """
-DECOMPOSITIONS = {op: decomposition_table[op] for op, pure in _operators(_DECOMPOSED) if op is pure}
+DECOMPOSITIONS = {op: decomposition_table[op] for op, pure in operators_named(_DECOMPOSED) if op is pure}
 
 # These take random numbers from PyTorch's generator, and read no more of a tensor than its layout. PyTorch makes such a
 # draw just before the stage that reads it, so a seed gives the same numbers as in eager code.
 _DRAWS = """
     bernoulli_.float uniform_ normal_ exponential_ rand randn randint randint.low rand_like randn_like randint_like
 """
-DRAWS = {op for op, pure in _operators(_DRAWS) if op is pure}
+DRAWS = {op for op, pure in operators_named(_DRAWS) if op is pure}
+
+
+def dtype_problem(tensor: torch.Tensor) -> str | None:
+    """The reason, if no stage can take a tensor of this dtype."""
+    is_supported = tensor.dtype in DTYPES or (tensor.dtype in COMPLEX_DTYPES and tensor.device.type == "cpu")
+    return None if is_supported else f"the dtype {tensor.dtype} is not supported"
 
 
 def require(holds: Any, what: str) -> None:
@@ -86,6 +98,8 @@ def require(holds: Any, what: str) -> None:
 
 def cast(x: Any, dtype: np.dtype) -> Any:
     """A tensor or a number, as a tensor of `dtype`."""
+    if dtype.kind == "c":
+        return as_complex(x, part_dtype(dtype), Tensor(0.0))
     return wrap(as_dtype(weak_operand(x), dtype))
 
 
@@ -94,6 +108,8 @@ def type_of(x: Any) -> Type:
 
 
 def full(value: Any, out: Type) -> Any:
+    if out.dtype.kind == "c":
+        return ComplexTensor.of(*[full(x, Type(x.dtype, out.shape)) for x in cast(value, out.dtype)._parts])
     return wrap(record(broadcast, as_dtype(weak_operand(value), out.dtype), shape=out.shape))
 
 

@@ -230,9 +230,7 @@ class _Planner:
         if operation.op in _READING_ONLY_A_LAYOUT:
             self._blanks.add(layout := replace(operation.args[0], view_of=None))
             operation = replace(operation, args=(layout, *operation.args[1:]), tracking={})
-        is_differentiable = any(
-            ref.dtype.is_floating_point for ref in [*leaves_of(operation.result, Ref), *operation.written]
-        )
+        is_differentiable = any(x.is_differentiable for x in [*leaves_of(operation.result, Ref), *operation.written])
         if at < self._last_pass and is_differentiable and set(operation.tracking.values()) - {Tracking.NONE}:
             raise TapesDifferError(
                 f"a gradient passes through {operation.op} at {operation.line}, which runs in PyTorch"

@@ -20,7 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from stagejit.closure.captured.frames import author_of_frame, line_of
 from stagejit.closure.captured.libraries import Author
 from stagejit.interop.torch.fallback import LeftToPyTorchError, reason_of
-from stagejit.interop.torch.operators import DECOMPOSITIONS, DTYPES, LOWERINGS, VIEWS
+from stagejit.interop.torch.operators import DECOMPOSITIONS, LOWERINGS, VIEWS
+from stagejit.interop.torch.operators.table import dtype_problem
 from stagejit.interop.torch.records import CPU, Ref
 from stagejit.interop.torch.step.events import (
     External,
@@ -178,9 +179,8 @@ class Recorder(TorchDispatchMode):
     def _new_ref(self, tensor: torch.Tensor) -> Ref:
         if self.describe(tensor) is None:
             raise LeftToPyTorchError("it uses a tensor that is not a plain dense one on the CPU")
-        problem = None if tensor.dtype in DTYPES else f"the dtype {tensor.dtype} is not supported"
         storage = self._storage_of(tensor)
-        ref = Ref(tensor.dtype, tuple(tensor.shape), tensor.stride(), storage, CPU, problem)
+        ref = Ref(tensor.dtype, tuple(tensor.shape), tensor.stride(), storage, CPU, dtype_problem(tensor))
         self._refs[id(tensor)] = ref, tensor
         self._by_storage.setdefault(storage, []).append((ref, tensor))
         return ref
@@ -193,11 +193,12 @@ class Recorder(TorchDispatchMode):
         first, *_ = relatives = self._by_storage[ref.storage]
         if first[0] is ref or first[0] in self.recording.externals:
             self._add_external(ref, tensor)
+            ref.problem = "a lazily conjugated tensor is not supported" if tensor.is_conj() else ref.problem
             return ref
         # Autograd makes shallow copies of tensors without calling an operator, as when it unpacks a saved one.
-        layout = ref.dtype, ref.shape, ref.strides, tensor.storage_offset()
+        layout = ref.dtype, ref.shape, ref.strides, tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
         for other, twin in relatives[:-1]:
-            if (other.dtype, other.shape, other.strides, twin.storage_offset()) == layout:
+            if (other.dtype, other.shape, other.strides, twin.storage_offset(), twin.is_conj(), twin.is_neg()) == layout:
                 ref.view_of = Operation(aten.detach.default, (other,), {}, ref, False, is_view=True)
                 return ref
         raise LeftToPyTorchError("it uses a view that no operator has taken")

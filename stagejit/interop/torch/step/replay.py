@@ -19,7 +19,7 @@ from stagejit.closure.guards import Miss, miss_if
 from stagejit.closure.source import Source, listed
 from stagejit.holders import put_attribute
 from stagejit.interop.torch.first_stage import FirstStage
-from stagejit.interop.torch.layouts import has_strides, memory_order
+from stagejit.interop.torch.layouts import as_operand, as_result, has_strides, memory_order
 from stagejit.interop.torch.records import SYMBOLIC, Ref
 from stagejit.interop.torch.step import optimisers
 from stagejit.interop.torch.step.events import (
@@ -90,9 +90,9 @@ def _tensors_in(result: Any) -> list[torch.Tensor]:
     return list(leaves_of(result, torch.Tensor))
 
 
-def _permuted(tensor: str, ref: Ref) -> str:
+def _permuted(source: Source, tensor: str, ref: Ref) -> str:
     """A stage returns contiguous arrays, so a root with other strides is computed transposed, and permuted back."""
-    order = memory_order(ref.shape, ref.strides)
+    order, tensor = memory_order(ref.shape, ref.strides), as_result(source, tensor, ref)
     return tensor if order == sorted(order) else f"{tensor}.permute({inverse(order)})"
 
 
@@ -190,7 +190,7 @@ class ReplayWriter:
                 self._given[ref] + (".data" if ref in self._recording.written else ".detach()")
             )
         elif ref in self._arrays:
-            self._names[ref] = source.assign(_permuted(source.call(torch.from_numpy, self._arrays.pop(ref)), ref))
+            self._names[ref] = source.assign(_permuted(source, source.call(torch.from_numpy, self._arrays.pop(ref)), ref))
         else:
             assert ref.view_of is not None and ref not in self._plan.gradients
             self._bind(ref.view_of.result, source.assign(self._call(ref.view_of)))
@@ -200,7 +200,7 @@ class ReplayWriter:
         order = memory_order(root.shape, root.strides)
         if root in self._arrays and order == sorted(order):
             return self._arrays[root]
-        return f"{self._tensor(root)}.numpy()"
+        return f"{as_operand(self._source, self._tensor(root), root)}.numpy()"
 
     def _bind(self, value: Any, expression: str) -> None:
         if isinstance(value, Ref):
@@ -292,7 +292,7 @@ class ReplayWriter:
         refs = [(x, given.requires_grad) for x, given in zip(part.inputs, first.inputs) if isinstance(x, Ref)]
         for ref in [ref for ref, flag in refs if flag and self._recording.externals[ref].requires_grad]:
             source.line(f"undo.start_gradient({self._given[ref]})")
-        tensors = [self._given[ref] if flag else self._tensor(ref) for ref, flag in refs]
+        tensors = [as_operand(source, self._given[ref] if flag else self._tensor(ref), ref) for ref, flag in refs]
         name = source.assign(source.call(first.usual.apply, listed(self._computed[part]), *tensors))
         named = dict(zip(convention.tensor_inputs, tensors))
         named |= {slot: f"{name}[{at}]" for at, slot in enumerate(convention.tensor_outputs)}
@@ -304,10 +304,10 @@ class ReplayWriter:
         ]
         for check in part.checks:
             self._write_check(check, source.call(content_of, results.pop(0)))
-        self._names |= {ref: source.assign(_permuted(result, ref)) for ref, result in zip(part.made, results)}
+        self._names |= {ref: source.assign(_permuted(source, result, ref)) for ref, result in zip(part.made, results)}
         self._before_writing(part.written)
         for ref, result in zip(part.written, results[len(part.made) :]):
-            source.line(f"{self._tensor(ref)}.copy_({result})")
+            source.line(f"{self._tensor(ref)}.copy_({as_result(source, result, ref)})")
 
     def _write_operation(self, step: InPyTorch) -> None:
         source, operation = self._source, step.operation

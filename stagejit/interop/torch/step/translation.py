@@ -6,18 +6,20 @@ for which the compiler picks the mode. Otherwise the operators that PyTorch's en
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from stagejit.eager.complex_tensor import datas_of, real_tensors
 from stagejit.eager.context import GradMode, enable_grad, no_grad
 from stagejit.eager.dynamic import Formula
 from stagejit.eager.grad import grad
-from stagejit.eager.handle import read, write
+from stagejit.eager.handle import read
 from stagejit.eager.interception import intercepting
-from stagejit.eager.tape import record
-from stagejit.eager.tensor import wrap
+from stagejit.eager.tape import new_var, record
+from stagejit.eager.tensor import Tensor
 from stagejit.interop.torch.fallback import LeftToPyTorchError
 from stagejit.interop.torch.operators import VIEWS
 from stagejit.interop.torch.operators.table import cast, full
@@ -31,7 +33,7 @@ from stagejit.interop.torch.step.events import (
     root_of,
     tracking_of,
 )
-from stagejit.interop.torch.translation import Translation
+from stagejit.interop.torch.translation import Translation, overwrite, own_tensor
 from stagejit.ir.graph import Constant, Graph, Value
 from stagejit.ir.types import Type
 from stagejit.ops.arithmetic import copy
@@ -42,6 +44,10 @@ from stagejit.tracing.records import Input
 
 class TapesDifferError(Exception):
     """Our tape can't stand in for PyTorch's, for the reason that is the message."""
+
+
+def _edges_of(tensor: Tensor) -> list[Any]:
+    return [read(part).edge for part in real_tensors(tensor)]
 
 
 class PartTranslation(Translation):
@@ -63,7 +69,7 @@ class PartTranslation(Translation):
     ) -> None:
         super().__init__({}, may_defer)
         self._gradients, self._targets, self._blanks = gradients, targets, blanks
-        self._places: dict[Ref, Any] = {}  # the edge of each target that isn't a leaf
+        self._places: dict[Ref, Any] = {}  # the edges of each target that isn't a leaf
         self._sources, self._leaves = sources, set[Ref]()
         self.modes: tuple[str, ...] = ()  # for the user: how each inner gradient is taken, and why
         self.made: dict[Ref, None] = {}  # the roots that it computes
@@ -111,8 +117,9 @@ class PartTranslation(Translation):
         """
         tensor = self.tensors[ref]
         if tensor.requires_grad and (ref in self._targets or tensor.is_leaf):
-            tensor._var = record(copy, read(tensor))
-            self._places[ref] = tensor._var.edge
+            for part in real_tensors(tensor):
+                part._var = record(copy, read(part))
+            self._places[ref] = _edges_of(tensor)
 
     def _in_graph(self, backward: BackwardPass) -> BackwardPass:
         backward = super()._in_graph(backward)
@@ -137,11 +144,14 @@ class PartTranslation(Translation):
             raise TapesDifferError("it makes a tensor require grad again, or after writing to it")
         self._leaves.add(ref)
         tensor = self.tensors[ref]
-        if ref in self._sources:  # it gets a second input, since what was computed from the first has no gradient
+        # A source gets a second input, since what was computed from the first has no gradient.
+        if ref in self._sources and ref.dtype.is_complex:
+            for part, data in zip(real_tensors(tensor), datas_of(self._new_input(self.refs.index(ref), ref, True))):
+                part._var = new_var((data, None))
+        elif ref in self._sources:
             dtype, shape = self.type_of(ref)
             tensor._var = self._input(self.refs.index(ref), np.empty((), dtype), shape, ref, tensor)
-        else:
-            tensor.requires_grad_()
+        tensor.requires_grad_()
 
     def graph(self, outputs: Sequence[Value]) -> Graph:
         sources = [value for value, each in zip(self.builder.inputs, self.inputs) if each.requires_grad]
@@ -157,20 +167,24 @@ class PartTranslation(Translation):
             self.mirror(operation.tracking)
         if operation.is_view and operation.result is None:
             return
-        before = [read(self.tensors[ref]).data for ref in operation.written]
+        self.require_writable(operation.written)
+        before = self._datas(operation.written)
         try:
             with GradMode(is_tracked and operation.grad_enabled):
                 self._apply(operation)
                 for ref in leaves_of(operation.result, Ref) if is_tracked and operation.grad_enabled else ():
                     self._give_own_place(ref)
         except Exception as error:
-            if any(read(self.tensors[ref]).data is not x for ref, x in zip(operation.written, before)):
+            if any(map(operator.is_not, self._datas(operation.written), before)):
                 raise
             raise LeftToPyTorchError(str(error).partition("\n")[0] or type(error).__name__) from None
         if not operation.is_view:
             self.operator_count += 1
             self.written |= dict.fromkeys(map(self.root, operation.written))
             self.made |= dict.fromkeys(x for x in leaves_of(operation.result, Ref) if x not in operation.written)
+
+    def _datas(self, refs: Sequence[Ref]) -> list[Any]:
+        return [data for ref in refs for data in datas_of(self.tensors[ref])]
 
     def add_check(self, check: ValueCheck) -> None:
         self.checks.append((check, self.value_of(self.tensor(check.ref))))
@@ -184,7 +198,7 @@ class PartTranslation(Translation):
         outputs = [self.tensors[ref] for ref in backward.outputs]
         cotangents = [None if ref is None else self.tensors[ref] for ref in backward.cotangents]
         targets = [self.tensors[x.target] for x in wanted]
-        if any(not x.is_leaf and read(x).edge != self._places.get(y.target) for x, y in zip(targets, wanted)):
+        if any(not x.is_leaf and _edges_of(x) != self._places.get(y.target) for x, y in zip(targets, wanted)):
             raise TapesDifferError("it takes a gradient by a view whose base has been written to")
         found = grad(
             outputs, targets, cotangents, retain_graph=True, create_graph=backward.create_graph, allow_unused=True
@@ -194,10 +208,11 @@ class PartTranslation(Translation):
             # Where PyTorch gives zeros, our rules may give no gradient at all.
             gradient = full(0, type) if gradient is None else cast(gradient, type.dtype)
             if is_added:
+                self.require_writable([ref])
                 with no_grad():
-                    write(self.tensor(ref), read(self.tensor(ref) + gradient))
+                    overwrite(self.tensor(ref), self.tensor(ref) + gradient)
                 self.written[self.root(ref)] = None
             else:
-                self.tensors[ref], self.made[ref] = wrap(read(gradient)), None
+                self.tensors[ref], self.made[ref] = own_tensor(gradient), None
                 with enable_grad():
                     self._give_own_place(ref)
