@@ -85,7 +85,9 @@ def _stand_in(
 
 def _may_keep_numbers(traced: Traced) -> bool:
     """Whether an opaque `Function` or a returned object could hold a run-time number, which a hit can't update."""
-    passed_through = [x for x in traced.leaves if not isinstance(x, Result | Computed | str | int | float | None)]
+    passed_through = [
+        x for x in traced.leaves if not isinstance(x, Result | Computed | str | int | float | complex | None)
+    ]
     return bool(passed_through) or any(node.primitive.runs_in_python for node in traced.graph.nodes)
 
 

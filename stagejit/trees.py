@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from stagejit.holders import attributes_of, has_native_state, own_dict, slots_of
 
@@ -80,7 +80,9 @@ def container(tree: Tree, items: list[Any]) -> Any:
     """The outermost container of `tree`, with `items` as its children."""
     kind, keys, _ = tree
     if keys is None:
-        return items if kind is list else kind.of(*items) if issubclass(kind, Pair) else tuple.__new__(kind, items)
+        if issubclass(kind, Pair):
+            return kind.of(*items)
+        return items if kind is list else tuple.__new__(cast(Any, kind), items)
     if kind is dict or kind is OrderedDict:
         return kind(zip(keys, items))
     return keys[0] if kind is Carried else dataclass_with(kind, dict(zip(keys, items)))

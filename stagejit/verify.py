@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from stagejit.closure.compile import CompiledFunction, compile, function_behind
+from stagejit.closure.device_arguments import as_tensors
 from stagejit.closure.snapshot import Trace
 from stagejit.eager.context import enable_grad
 from stagejit.eager.interception import is_intercepted
@@ -77,6 +78,7 @@ def verify(
         inner = getattr(fn, "_orig_mod", fn)
     else:
         function, args = _compiled(fn, args)
+        args, kwargs = as_tensors(args, kwargs)
         if function._options.ndarrays:  # ndarray results would hide the gradients by captured tensors
             options = replace(function._options, ndarrays=False)
             function = CompiledFunction(function.__wrapped__, options, function._enabled)

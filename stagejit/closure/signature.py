@@ -20,7 +20,7 @@ from stagejit.ir.types import Type
 from stagejit.tracing.records import Place
 from stagejit.trees import Tree, argument_paths, flatten
 
-_NUMBERS = (int, float, np.float32, np.float64, np.int64)
+_NUMBERS = (int, float, complex, np.float32, np.float64, np.complex128, np.int64)
 
 
 class ArrayKind(NamedTuple):
@@ -94,7 +94,7 @@ class Static:
     value: Any = dataclasses.field(compare=False)
 
     def __str__(self) -> str:
-        plain = isinstance(self.value, int | float | str | np.generic | None)
+        plain = isinstance(self.value, int | float | complex | str | np.generic | None)
         return repr(self.value) if plain else f"a {type(self.value).__name__}"
 
 

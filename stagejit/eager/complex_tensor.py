@@ -15,19 +15,31 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from stagejit.devices import HOST, library_of
-from stagejit.eager.dynamic import Dynamic
+from stagejit.eager.dynamic import Dynamic, current, number_parts
 from stagejit.eager.handle import read, read_in_mode
 from stagejit.eager.interception import Interceptor
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import owned, record
-from stagejit.eager.tensor import IMPLEMENTATIONS, TAKE_LIKE, Tensor, as_supported_array, converted, number_as, on_complex, wrap
+from stagejit.eager.tensor import (
+    IMPLEMENTATIONS,
+    TAKE_LIKE,
+    Tensor,
+    as_supported_array,
+    converted,
+    number_as,
+    on_complex,
+    wrap,
+)
 from stagejit.errors import ComplexError, GradientError, UnsupportedError, user_line
 from stagejit.ir.types import broadcast_shapes
 from stagejit.ops.arithmetic import copy, integer_power, overwrite
 from stagejit.ops.shaping import broadcast
 from stagejit.trees import Pair, flatten, unflatten
 
-_COMPLEX = {np.dtype(np.float32): np.dtype(np.complex64), np.dtype(np.float64): np.dtype(np.complex128)}
+_COMPLEX: dict[np.dtype, np.dtype] = {
+    np.dtype(np.float32): np.dtype(np.complex64),
+    np.dtype(np.float64): np.dtype(np.complex128),
+}
 _REAL = {whole: part for part, whole in _COMPLEX.items()}
 
 
@@ -61,6 +73,8 @@ def is_complex(value: Any) -> bool:
 
 def parts_of(value: Any) -> tuple[Any, Any]:
     """The real and imaginary parts of a complex value. Those of a tensor must not be handed to the user."""
+    if type(value) is Dynamic:
+        return number_parts(value)
     return value._parts if isinstance(value, Tensor) else (value.real, value.imag)
 
 
@@ -87,7 +101,7 @@ def _complex_array(real: Any, imag: Any) -> Any:
     return array
 
 
-def joined(real: Any, imag: Any, dtype: np.dtype | None = None) -> Any:
+def joined(real: Any, imag: Any, *, dtype: np.dtype | None = None) -> Any:
     """A new complex tensor from two real tensors, arrays or numbers, which are broadcast and converted to `dtype`.
 
     Each part gets its own place on the tape, and both require grad if either does. Only then is the gradient by the
@@ -133,7 +147,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Any, Any]:
 
 
 class ComplexTensor(Tensor, Pair):
-    """A tensor of complex64 or complex128. The methods that it inherits reach its rules through `on_complex`."""
+    """A tensor of complex64 or complex128. Its array methods and operators are rules in `numpy_api`."""
 
     __slots__ = ()
 
@@ -143,15 +157,13 @@ class ComplexTensor(Tensor, Pair):
         if type(real) is type(imag) is Tensor:
             known = real._whole() if hasattr(real, "_whole") else None
             return known if known is not None and known._parts[1] is imag else object.__new__(cls)._hold(real, imag)
-        if is_complex(real) or is_complex(imag):
+        (reals, tree), (imags, _) = flatten(real), flatten(imag)
+        if any(is_complex(x) or hasattr(x, "_whole") for x in reals):
             raise UnsupportedError(
                 "the derivative of a complex result by a complex argument is not one complex array. "
                 "Pass the real and imaginary parts as two arguments, or use jvp or vjp."
             )
-        (reals, tree), (imags, _) = flatten(real), flatten(imag)
         if tree is not None:
-            if any(hasattr(x, "_whole") for x in reals):
-                return cls.of(1j, 1j)
             return unflatten(tree, map(cls.of, reals, imags))
         if isinstance(real, Tensor) or isinstance(imag, Tensor):
             return joined(real, imag)
@@ -315,7 +327,7 @@ class ComplexTensor(Tensor, Pair):
 
     @real.setter
     def real(self, value: Any) -> None:
-        self[...] = joined(value, self._parts[1], self._parts[1].dtype)
+        self[...] = joined(value, self._parts[1], dtype=self._parts[1].dtype)
 
     @property
     def imag(self) -> Tensor:
@@ -332,7 +344,7 @@ class ComplexTensor(Tensor, Pair):
     __matmul__, __rmatmul__ = _operators(np.matmul)
 
 
-# The rules apply a real method to the parts, so no implementation for real tensors may be given a complex one.
+# The array methods go straight to the rules, since code for real tensors might take a complex one and be wrong.
 for _name, _inherited in vars(Tensor).items():
     if hasattr(_inherited, "key") and _name not in vars(ComplexTensor):
         setattr(ComplexTensor, _name, _directly(_inherited.key))
@@ -343,7 +355,7 @@ def _initialise(self: Tensor, data: Any, dtype: Any, requires_grad: bool, device
     if not (isinstance(data, Tensor) or type(data) is Dynamic or library_of(data)):
         data = np.array(data, dtype, subok=True)
         as_supported_array(np.empty_like(data, float, shape=()))  # this refuses a masked array
-    own = part_dtype(data.dtype if dtype is None else dtype)
+    own = part_dtype(getattr(current(data), "dtype", complex) if dtype is None else dtype)
     real = Tensor(parts_of(data)[0] if is_complex(data) else data, own, device=device)
     imag = Tensor(parts_of(data)[1] if is_complex(data) else np.zeros_like(real), own, device=device)
     self.__class__ = ComplexTensor

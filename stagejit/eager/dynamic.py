@@ -88,7 +88,7 @@ def for_user(size: Any) -> Any:
 
 def _computed(function: Callable[..., Any], *operands: Any) -> Any:
     """Applies an operator to numbers of which some are `Dynamic`, and tells the trace what a replay must repeat."""
-    if not all(type(x) in (Dynamic, int, float, bool) or isinstance(x, np.generic) for x in operands):
+    if not all(type(x) in (Dynamic, int, float, complex, bool) or isinstance(x, np.generic) for x in operands):
         return NotImplemented
     parts = tuple(x.formula if type(x) is Dynamic and x.is_live else current(x) for x in operands)
     tracer = running_tracer()
@@ -105,12 +105,17 @@ def _computed(function: Callable[..., Any], *operands: Any) -> Any:
     if isinstance(value, bool | np.bool_):
         tracer.assume(formula, bool(value))
         return value
-    if not isinstance(value, int | float | np.integer | np.floating):
+    if not isinstance(value, int | float | complex | np.number):
         raise NeedsFixedError(formula)
     if function is operator.pow:
         formula = Formula(_same_type, (formula, type(value)))
     tracer.note_formula(formula)
     return Dynamic(value, formula)
+
+
+def number_parts(number: Dynamic) -> tuple[Any, Any]:
+    """The real and imaginary parts of a complex number that changes from call to call."""
+    return _computed(np.real, number), _computed(np.imag, number)
 
 
 def _same_type(value: Any, kind: type) -> Any:
@@ -192,5 +197,5 @@ class Dynamic:
     __gt__, __ge__ = _method(operator.gt), _method(operator.ge)
     __eq__, __ne__ = _method(operator.eq), _method(operator.ne)
     __index__, __int__, __float__ = _fixing(operator.index), _fixing(int), _fixing(float)
-    __hash__, __format__ = _fixing(hash), _fixing(format)
+    __hash__, __format__, __complex__ = _fixing(hash), _fixing(format), _fixing(complex)
     __str__, __repr__ = _fixing(str), _fixing(repr)

@@ -547,7 +547,7 @@ def operand(value: Any) -> Any:
     if isinstance(value, Tensor):
         return read_in_mode(value)
     if type(value) is Dynamic:
-        return number_as(value, np.array(value.value).dtype)
+        return number_as(value, supported(np.array(value.value).dtype))
     return new_var((adopted(value), None)) if library_of(value) else as_supported_array(value)
 
 

@@ -108,7 +108,7 @@ for _kind in ("fft", "ifft", "rfft", "irfft"):
 
 
 def _shift(direction: int) -> Callable[..., Tensor]:
-    def shift(x: Tensor, axes: Any = None) -> Tensor:
+    def shift(x: Any, axes: Any = None) -> Any:
         axes = tuple(range(x.ndim)) if axes is None else tuple(np.atleast_1d(axes).tolist())
         return np.roll(x, [direction * (x.shape[axis] // 2) for axis in axes], axes)
 

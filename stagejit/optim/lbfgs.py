@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.closure.compile import compile
+from stagejit.eager.complex_tensor import real_tensors
 from stagejit.eager.context import enable_grad, no_grad
 from stagejit.eager.interception import running_tracer, under_vmap
 from stagejit.eager.tensor import Tensor
@@ -91,6 +92,10 @@ def _positive(name: str, value: int) -> int:
     return operator.index(value)
 
 
+def _real_parameters(group: ParamGroup) -> list[Tensor]:
+    return [part for parameter in group["params"] for part in real_tensors(parameter)]
+
+
 class LBFGS(Optimizer):
     """Each `step` makes up to `max_iter` iterations, on one group of parameters."""
 
@@ -149,7 +154,7 @@ class LBFGS(Optimizer):
             active = active & ~(slope > -least_change)
             if not (may_idle or active):
                 break
-            start = joined(group["params"])
+            start = joined(_real_parameters(group))
             if searches:
                 found, calls = strong_wolfe(
                     partial(self._trial, closure, start, memory.d),
@@ -183,7 +188,7 @@ class LBFGS(Optimizer):
             result = closure()
         if result is None or np.size(result) != 1:
             raise TypeError(f"the closure must return the loss, one number, not {result!r}")
-        grads = [zeros_like(x) if x.grad is None else x.grad for x in self.param_groups[0]["params"]]
+        grads = [zeros_like(x) if x.grad is None else x.grad for x in _real_parameters(self.param_groups[0])]
         return result, Tensor(result).reshape(()), joined(grads)
 
     def _trial(self, closure: Callable[[], Any], start: Tensor, direction: Tensor, step: float) -> Trial:
@@ -192,14 +197,14 @@ class LBFGS(Optimizer):
         return Trial(step, float(loss), float((grad * direction).sum()), grad)
 
     def _move_to(self, vector: Any) -> None:
-        params = self.param_groups[0]["params"]
+        params = _real_parameters(self.param_groups[0])
         for parameter, piece in zip(params, pieces(bare(vector), params)):
             assign(parameter, piece)
 
     def _initial_state(self, parameter: Tensor, group: ParamGroup) -> State:
         if parameter is not group["params"][0]:
             return {}
-        flat, rows = joined(group["params"]), group["history_size"]
+        flat, rows = joined(_real_parameters(group)), group["history_size"]
 
         def zeros(*shape: int) -> Tensor:
             return placed(np.zeros(shape, flat.dtype), flat)
@@ -221,5 +226,5 @@ class LBFGS(Optimizer):
     def _fits(self, state: State, parameter: Tensor, group: ParamGroup) -> bool:
         if parameter is not group["params"][0] or "steps" not in state:
             return parameter is not group["params"][0]
-        steps, dtype = state["steps"], np.result_type(*(x.dtype for x in group["params"]))
+        steps, dtype = state["steps"], np.result_type(*(x.dtype for x in _real_parameters(group)))
         return (len(steps), steps.dtype, steps.device) == (group["history_size"], dtype, parameter.device)

@@ -21,6 +21,7 @@ _MOST_AXES = 64
 _MOST_TERMS, _MOST_DEGREE, _MOST_QUOTIENTS = 64, 8, 8
 _MOST_EXPONENT = 1024
 _MOST_ORDER = 32  # of a derivative that is a primitive of its own
+_COMPLEX_TYPES: dict[str, type] = {f"{kind.__name__}_number": kind for kind in (complex, np.complex64, np.complex128)}
 _TYPE_NAMES = {kind: name for name, kind in NUMBER_TYPES.items()}
 
 
@@ -30,8 +31,8 @@ def write_literal(value: Any, place: str) -> Any:
         return value
     if kind is float:
         return ["float", struct.pack("<d", value).hex()]
-    if kind is complex:
-        return ["complex_number", [write_literal(part, place) for part in (value.real, value.imag)]]
+    if kind in _COMPLEX_TYPES.values():
+        return [kind.__name__ + "_number", [write_literal(float(part), place) for part in (value.real, value.imag)]]
     if kind is bytes:
         return ["bytes", value.hex()]
     if kind is tuple:
@@ -55,8 +56,10 @@ def read_literal(value: Any, depth: int = 0) -> Any:
         case "float", bits:
             require(len(packed := bytes.fromhex(typed(bits, str))) == 8, "a float must have 8 bytes")
             return struct.unpack("<d", packed)[0]
-        case "complex_number", parts:
-            return complex(*(typed(read_literal(each, depth + 1), float) for each in row(parts, 2)))
+        case tag, parts if tag in _COMPLEX_TYPES:
+            real, imag = (typed(read_literal(each, depth + 1), float) for each in row(parts, 2))
+            with errstate(all="ignore"):
+                return _COMPLEX_TYPES[tag](complex(real, imag))
         case "bytes", digits:
             return bytes.fromhex(typed(digits, str))
         case "values", items:

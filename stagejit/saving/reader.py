@@ -205,7 +205,7 @@ class _TraceReader:
             case ["size", size]:
                 return read_size(size, self._symbols)
         number = read_literal(value)
-        require(isinstance(number, int | float | np.generic), "a formula takes only numbers")
+        require(isinstance(number, int | float | complex | np.generic), "a formula takes only numbers")
         return number
 
     def _input(self, source: Any, value: Value) -> Input:

@@ -16,6 +16,8 @@ NUMBER_TYPES: dict[str, type] = {
     "bool": bool,
     "int": int,
     "float": float,
+    "complex": complex,
+    "numpy.complex128": np.complex128,
     **{f"numpy.{name}": dtype.type for name, dtype in DTYPE_NAMES.items()},
 }
 
@@ -111,6 +113,7 @@ FUNCTIONS = {
         *(NumberFunction(name, getattr(operator, name), (2,)) for name in _OPERATORS.split()),
         *(NumberFunction(f.__name__, f, (1,)) for f in (operator.neg, operator.pos, abs, math.floor, math.ceil)),
         NumberFunction("bool", bool, (1,)),
+        *(NumberFunction(f.__name__, f, (1,)) for f in (np.real, np.imag)),
         NumberFunction("round", round, (1, 2)),
         NumberFunction("same_type", _same_type, (2,)),
         *(NumberFunction(f"numpy.{name}", getattr(np, name), (getattr(np, name).nin,)) for name in _UFUNCS.split()),

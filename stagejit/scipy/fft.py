@@ -54,6 +54,8 @@ def _on_tensor(name: str, x: Tensor, given: dict[str, Any]) -> Tensor:
     """`overwrite_x` and `workers` only allow things that are never needed here."""
     require_default(name, plan=(given.get("plan"), None))
     kind, norm = name.rstrip("2n"), given["norm"]
+    s: Any
+    axes: Any
     if "axis" in given:
         s, axes = None if given["n"] is None else [fourier.checked_length(given["n"])], [given["axis"]]
     else:

@@ -102,6 +102,34 @@ def test_ndarrays_numbers_and_changing_sizes():
     assert_close(sj.compile(lambda z: z * z, ndarrays=True)(Z), Z * Z)
 
 
+def test_numbers_that_keep_changing_share_a_trace(tmp_path):
+    def evolve(z, dt, shift):
+        return np.exp(-1j * dt * z) * np.exp(1j * dt) + np.where(z.real > 0, shift, z)
+
+    compiled, z = sj.compile(evolve, backend="numpy"), sj.tensor(Z)
+    for dt in (0.1, 0.2, 0.3):
+        compiled(z, dt, dt * 1j)
+    with hit(compiled):
+        assert_close(compiled(z, 0.4, 1 + 2j), evolve(Z, 0.4, 1 + 2j))
+    sj.save(compiled, tmp_path / "evolve.sj")
+    assert_close(sj.load(tmp_path / "evolve.sj")(z, 0.5, 3j), evolve(Z, 0.5, 3j))
+
+
+def test_minimisers_take_complex_parameters():
+    def distance(z):
+        return (abs(z - W) ** 2).sum()
+
+    def closure():
+        optimiser.zero_grad()
+        (loss := distance(z)).backward()
+        return loss
+
+    optimiser = sj.optim.LBFGS([z := leaf(Z)])
+    optimiser.step(closure)
+    assert_close(z.detach(), W, 1e-6)
+    assert_close(sj.optim.minimize(distance, Z).x, W, 1e-6)
+
+
 def test_a_complex_tensor_may_key_a_dict():
     first, second = sj.tensor(Z), sj.tensor(W)
     scales = {first: 2.0}
@@ -136,7 +164,8 @@ def test_transforms(jit):
 def test_transforms_of_ndarrays_give_ndarrays():
     assert sj.func.grad(lambda z: (z * z).imag)(1 + 2j) == 4 + 2j
     assert type(sj.func.vmap(sj.compile(np.exp))(Z)) is np.ndarray
-    assert sj.func.tree_leaves({"z": (z := sj.tensor(Z))})[0] is z
+    z = sj.tensor(Z)
+    assert sj.func.tree_leaves({"z": z})[0] is z
     assert_close(sj.func.tree_map(np.multiply, [z], [W])[0], Z * W)
     with pytest.raises(GradientError, match="real result"):
         sj.func.grad(np.sum)(Z)
@@ -146,13 +175,16 @@ def test_verify_and_files(tmp_path):
     weight = leaf(W)
     function = sj.compile(lambda z, shift: np.fft.ifft(z * weight) ** 2 + shift, backend="numpy")
     sj.verify(function, (leaf(Z), 1j))
+    sj.verify(sj.compile(np.multiply, backend="numpy"), (Z, weight))
     sj.save(function, tmp_path / "function.sj")
     loaded, z = sj.load(tmp_path / "function.sj"), leaf(Z[::-1])
     assert_close(loaded(z, 1j), np.fft.ifft(Z[::-1] * W) ** 2 + 1j)
     assert_close(*[sj.grad(abs(each(z, 1j)).sum(), [z])[0] for each in (loaded, function)])
 
 
-@pytest.mark.parametrize(("name", "options"), [("Adam", {"amsgrad": True}), ("SGD", {"momentum": 0.9, "dampening": 0.5})])
+@pytest.mark.parametrize(
+    ("name", "options"), [("Adam", {"amsgrad": True}), ("SGD", {"momentum": 0.9, "dampening": 0.5})]
+)
 def test_optimisers_match_pytorch(name, options):
     torch = pytest.importorskip("torch")
     found = []

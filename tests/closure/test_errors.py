@@ -23,7 +23,6 @@ def test_going_past_nderivs_says_what_to_pass(nderivs, jit):
         ((np.ones(4), np.array([0])), ValueError, "broadcast"),
         ((np.ones(3), np.array([3])), IndexError, "out of (bounds|range)"),
         ((np.ones(3), np.array([0.0])), IndexError, "integer"),
-        ((np.ones(3, complex), np.array([0])), TypeError, "complex128"),
         ((np.ones(3, np.float16), np.array([0])), TypeError, "float16"),
         ((np.array(["a", "b", "c"]), np.array([0])), TypeError, "not supported"),
         ((np.ones(3, object), np.array([0])), TypeError, "object"),

@@ -52,7 +52,12 @@ def test_elementwise_values_on_both_sides_of_each_cut(dtype):
     calls = [getattr(np, name) for name in [*UNARY.split(), "rint", "isnan", "isfinite", "isreal", "logical_not"]]
     calls += [lambda z: z[:, None] / z, lambda z: z[:, None] * z, lambda z: z[:, None] == z, lambda z: np.sqrt(-1 * z)]
     calls += [lambda z, n=n: z**n for n in (0, 1, 2, 7, -3, 0.5, 1.5, 0.25 + 0.5j)]
-    calls += [lambda z: 1.25**z, lambda z: z[:, None] ** np.arange(-2, 4, dtype=np.int8), lambda z: z / 3, lambda z: 1j - z]
+    calls += [
+        lambda z: 1.25**z,
+        lambda z: z[:, None] ** np.arange(-2, 4, dtype=np.int8),
+        lambda z: z / 3,
+        lambda z: 1j - z,
+    ]
     for number, call in enumerate(calls):
         with np.errstate(all="ignore"):
             actual, expected = call(sj.tensor(z)).numpy(), call(z)
@@ -133,7 +138,10 @@ def assert_three_orders_match_pytorch(expressions, arrays, compiles):
 ARRAYS = [complex_normal(3, 3), complex_normal(3, 3, seed=1), normal(3, 3)]
 # PyTorch doesn't promote the operands of a product, and its `sign` of a complex number has another name.
 EXPRESSIONS = [
-    *(x.replace("x @", "(x + 0j) @").replace(", x, w)", ", x + 0j, w)", "einsum" in x) for x in each_of(DIFFERENTIATED)),
+    *(
+        x.replace("x @", "(x + 0j) @").replace(", x, w)", ", x + 0j, w)", "einsum" in x)
+        for x in each_of(DIFFERENTIATED)
+    ),
     *(f"xp.{name}(z)" for name in UNARY.replace("conjugate", "conj").replace(" sign", "").split()),
 ]
 EXPRESSIONS = [x.replace("solve(x,", "solve(x + 0j,") for x in EXPRESSIONS]
@@ -188,7 +196,8 @@ REFUSED = """
 z < 1; np.maximum(z, 0); z.max(); np.sort(z); z // 2; np.floor(z); z.astype(float); float(z[0]); x.__setitem__(0, z[0])
 x.__setitem__(0, 1j); x.__iadd__(z); np.add(z, 1, out=x); sj.tensor(z, float); sj.special.erf(z); sj.special.softmax(z)
 np.fft.rfft(z); np.median(z); x[z]; np.clip(x, 0, 1j); np.insert(x, 0, 1j); z.sum(dtype=float); np.arctan2(x, 1j)
-sj.tensor(np.ones(2, np.clongdouble)) if np.finfo(np.longdouble).bits > 64 else z < 1; sj.func.hessian(np.linalg.norm)(z)
+sj.tensor(np.ones(2, np.clongdouble)) if np.finfo(np.longdouble).bits > 64 else z < 1
+sj.func.hessian(np.linalg.norm)(z)
 """
 
 

@@ -193,10 +193,9 @@ REFUSED = {
     "initial": (UnsupportedError, "initial", lambda x: np.logaddexp.reduce(x, initial=1)),
     "method": (UnsupportedError, "add.reduceat", lambda x: np.add.reduceat(x, [0])),
     "no identity": (ValueError, "no identity", lambda x: np.lcm.reduce(x[:0].astype(int))),
-    "complex number": (UnsupportedError, "complex", lambda x: x * 1j),
-    "complex comparison": (UnsupportedError, "complex", lambda x: x == 1j),
+    "complex comparison": (UnsupportedError, "complex", lambda x: x < 1j),
     "complex array": (UnsupportedError, "complex", lambda x: np.fmax(x, Y + 1j)),
-    "complex dtype": (UnsupportedError, "complex", lambda x: np.sqrt(x, dtype=complex)),
+    "complex dtype": (UnsupportedError, "complex", lambda x: np.floor(np.sqrt(x * x, dtype=complex))),
     "condition": (TypeError, "boolean", lambda x: np.select([x], [x])),
 }
 

@@ -64,10 +64,11 @@ def test_the_names_of_version_1():
         (1,): "abs acos acosh asin asinh atan atanh cbrt ceil copy cos cosh erf exp exp2 expm1 floor log log10 log1p "
         "log2 neg not rint sigmoid sign sin sinh softplus_slope sqrt stop_gradient tan tanh trunc bitcast erfc gammaln "
         "argsort cholesky cofactor cumprod cumsum det eigh eigh_upper eigvalsh slogdet "
-        "eigh_pair eigh_upper_pair slogdet_pair",
+        "eigh_pair eigh_upper_pair slogdet_pair rfft",
         (2,): "add and atan2 div eq floor_divide gather hypot le logaddexp lt matmul maximum minimum mul ne or "
         "overwrite pow remainder sub xor copysign direction fmod gap gcd nextafter shift_left shift_right solve "
-        "softplus softplus_gate",
+        "softplus softplus_gate fft",
+        (2, "odd"): "irfft",
         (2, "right"): "searchsorted",
         (3,): "where monomial",
         (6,): "resolvent",
@@ -88,7 +89,9 @@ def test_the_names_of_version_1():
     assert {*PRIMITIVES, *FILE_NAMES.values()} - calls == set(USAGES), (
         "a new primitive needs a name in saving/vocabulary.py"
     )
-    plain = "abs add bool ceil eq floor floordiv ge gt le lt mod mul ne neg pos pow round same_type sub truediv"
+    plain = (
+        "abs add bool ceil eq floor floordiv ge gt imag le lt mod mul ne neg pos pow real round same_type sub truediv"
+    )
     assert sorted(x for x in FUNCTIONS if "." not in x) == plain.split()
     ufuncs = (
         "absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh cbrt ceil copysign cos cosh deg2rad degrees "

@@ -182,7 +182,9 @@ class Translation(Tracer):
     def _draw(self, call: Call) -> None:
         """Makes the random numbers an operand of the stage."""
         is_tracked = call.is_inplace and self.tensors[call.args[0]].requires_grad
-        is_plain = call.result.device == CPU and not call.result.dtype.is_complex and call.result.storage not in self._copied
+        is_plain = (
+            call.result.device == CPU and not call.result.dtype.is_complex and call.result.storage not in self._copied
+        )
         if is_tracked or not is_plain or call.kwargs.get("generator") is not None:
             raise LeftToPyTorchError(f"this use of {call.op} is not supported")
         drawn = replace(call.result, view_of=None)
@@ -232,9 +234,10 @@ class Translation(Tracer):
     def graph(self, outputs: Sequence[Value]) -> Graph:
         return self.builder.finish(outputs)
 
-    def value_of(self, tensor: Tensor) -> Value:
+    def value_of(self, tensor: Any) -> Value:
         """The tensor's value in the graph. If it doesn't require grad, a gradient stop makes that so in the graph."""
-        data, edge = read(np.stack(tensor._parts, -1) if is_complex(tensor) else tensor)
+        tensor = np.stack(tensor._parts, -1) if is_complex(tensor) else tensor
+        data, edge = read(tensor)
         return self.value(data) if edge else self(stop_gradient, self.value(data))
 
 

@@ -44,7 +44,7 @@ class _HermitianEigenpairs(Function):
 
     @staticmethod
     def forward(ctx: Any, real: Tensor, imag: Tensor) -> Any:
-        values, vectors = _eigenpairs(joined(real, imag, np.dtype(np.float64)))
+        values, vectors = _eigenpairs(joined(real, imag, dtype=np.dtype(np.float64)))
         results = [x.astype(real.dtype) for x in (values, *vectors._parts)]
         ctx.save_for_backward(*results)
         return tuple(results)

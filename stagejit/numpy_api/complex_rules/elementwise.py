@@ -249,7 +249,7 @@ def _integer_power(z: Parts, exponents: np.ndarray) -> Parts:
 
 @rule(np.power)
 def _power(x: Any, y: Any) -> Tensor:
-    z, w = split(x, y.fixed() if type(y) is Dynamic and isinstance(y, int) else y)
+    z, w = split(x, y.fixed() if type(y) is Dynamic else y)  # the formula depends on the exponent
     if not isinstance(w.re, Tensor) and not np.any(w.im):
         if np.all((abs(w.re) <= _LARGEST_MULTIPLIED_POWER) & (w.re == np.rint(w.re))):
             return joined(*_integer_power(z, np.asarray(w.re, int)))

@@ -31,7 +31,7 @@ def as_real(a: Any) -> Any:
     return blocks.reshape((*a.shape[:-2], 2 * a.shape[-1], 2 * a.shape[-1]))
 
 
-def as_complex_rows(x: Any) -> Tensor:
+def as_complex_rows(x: Any) -> Any:
     return joined(x[..., ::2, :], x[..., 1::2, :])
 
 
@@ -104,14 +104,13 @@ def _slogdet(a: Any) -> Any:
         return result(np.sign(pivots).prod(-1), np.log(pivots).real.sum(-1))
 
 
-def _norm(function: Any, x: Any, order: Any, axis: Any, keepdims: bool, is_of_matrices: bool) -> Tensor:
+def _norm(function: Any, x: Any, order: Any, axis: Any, keepdims: bool, is_of_matrices: bool) -> Any:
     if is_of_matrices and order in (2, -2, "nuc"):
         raise refused(f"the matrix norm of order {order!r}")
     if order in ((None, "fro", "f") if is_of_matrices else (None, 2)):  # the sum of squares is smooth where one is 0
         axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
-        return np.linalg.vector_norm(np.stack(x._parts), axis=(0, *[at + 1 for at in axes]), keepdims=keepdims)[
-            0 if keepdims else ...
-        ].copy()
+        norm = np.linalg.vector_norm(np.stack(x._parts, -1), axis=(*axes, x.ndim), keepdims=keepdims)
+        return norm.squeeze(-1) if keepdims else norm
     return function(abs(x), ord=order, axis=axis, keepdims=keepdims)
 
 

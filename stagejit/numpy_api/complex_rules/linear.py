@@ -34,6 +34,10 @@ def _mapped(function: Callable[[Any], Any], value: Any, name: str) -> Any:
     return function(value)
 
 
+def _part(at: int, x: Any) -> Tensor:
+    return x._parts[at]
+
+
 def _paired(real: Any, imag: Any) -> Any:
     return type(real)(map(_paired, real, imag)) if isinstance(real, list | tuple) else ComplexTensor.of(real, imag)
 
@@ -55,7 +59,7 @@ def _by_parts(key: Any, data: tuple[str, ...], /, *args: Any, **kwargs: Any) -> 
     wholes = {name: _mapped(lambda x: as_complex(x, dtype, like), given[name], name) for name in names}
     results = []
     for at in (0, 1):
-        given.update({name: _mapped(lambda x, at=at: x._parts[at], x, name) for name, x in wholes.items()})
+        given.update({name: _mapped(partial(_part, at), x, name) for name, x in wholes.items()})
         results.append(IMPLEMENTATIONS[key](*call.args, **call.kwargs))
     return stored(_paired(*results), out)
 
@@ -81,7 +85,7 @@ _linear(np.choose, data=("choices",))
 _linear(np.interp, data=("fp",))
 _linear(np.linspace, data=("start", "stop"))
 as_they_are(np.meshgrid, np.polyadd, np.polysub, np.tril_indices_from, np.triu_indices_from, np.diag_indices_from)
-as_they_are(np.shape, np.ndim, np.size, np.result_type, np.can_cast)
+as_they_are(np.apply_along_axis, np.shape, np.ndim, np.size, np.result_type, np.can_cast)
 as_they_are(np.save, np.savez, np.savez_compressed, np.savetxt, np.array2string)
 
 
@@ -92,6 +96,7 @@ def _each(function: Any) -> Callable[..., Any]:
     return call
 
 
+_function: Any
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
     rule(_function)(_each(_function))
 
@@ -117,11 +122,11 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
 
 
 @rule(np.pad)
-def _pad(array: Any, pad_width: Any, mode: str = "constant", **options: Any) -> Tensor:
+def _pad(array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Tensor:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap") or not is_complex(array):
         raise refused(f"pad of {array.dtype} with the mode {mode!r}")
     values = np.asarray(options.pop("constant_values"), complex) if "constant_values" in options else None
-    extras = [{}, {}] if values is None else [{"constant_values": values.real}, {"constant_values": values.imag}]
+    extras: Any = [{}, {}] if values is None else [{"constant_values": values.real}, {"constant_values": values.imag}]
     return _paired(*[np.pad(x, pad_width, mode, **options, **more) for x, more in zip(array._parts, extras)])
 
 
@@ -150,7 +155,7 @@ def _astype(x: Any, dtype: Any, order: str = "K", casting: str = "unsafe", *, co
 
 
 @rule(np.full_like)
-def _full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", **options: Any) -> Tensor:
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, order: Any = "K", **options: Any) -> Any:
     like, dtype = a._parts[0] if is_complex(a) else a, np.dtype(a.dtype if dtype is None else dtype)
     if dtype.kind != "c" and not is_complex(fill_value):
         return np.full_like(like, fill_value, dtype, order, **options)

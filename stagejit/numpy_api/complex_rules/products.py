@@ -40,6 +40,7 @@ def _product(key: Any, conjugated: int | None, /, *args: Any, **kwargs: Any) -> 
     return stored(_bilinear(lambda x, y: IMPLEMENTATIONS[key](x, y, *call.args[2:], **call.kwargs), *factors), out)
 
 
+_key: Any
 for _key in (np.matmul, np.dot, np.tensordot, np.inner, np.outer, np.kron, np.cross, np.convolve):
     RULES[_key] = partial(_product, _key, None)
 for _key in (np.linalg.matmul, np.linalg.tensordot, np.linalg.outer, np.linalg.cross):
@@ -72,7 +73,9 @@ def _einsum(*operands: Any, out: Any = None, optimize: Any = False, dtype: Any =
         return stored(_contracted(subscripts, *arrays), out)
     path = [tuple(step) for step in optimize[1:]] if isinstance(optimize, list) else "auto"
     shapes = [current(x.shape) for x in arrays]
-    for places, _, step, *_ in opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize=path)[1].contraction_list:
+    for places, _, step, *_ in opt_einsum.contract_path(subscripts, *shapes, shapes=True, optimize=path)[
+        1
+    ].contraction_list:
         terms, result = step.split("->")
         waiting, labels = [arrays.pop(place) for place in places], terms.split(",")
         while len(waiting) > 2:  # a step may take more than two operands

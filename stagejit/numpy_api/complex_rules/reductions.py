@@ -64,7 +64,7 @@ def _std(a: Any, axis: Any = None, **options: Any) -> Tensor:
 
 
 @rule(np.average)
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
+def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: Any = False) -> Tensor:
     if is_complex(weights):
         raise refused("average with complex weights")
     return joined(*[np.average(part, axis, weights, keepdims=keepdims) for part in complex_tensors(a)[0]._parts])

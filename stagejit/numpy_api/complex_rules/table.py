@@ -117,9 +117,9 @@ def as_complex(value: Any, dtype: np.dtype, like: Tensor) -> Any:
     """The value as a complex tensor whose parts have `dtype`. One that is so already is returned as it is."""
     value = as_operand(value)
     if type(value) is ComplexTensor:
-        return value if value._parts[0].dtype == dtype else joined(*value._parts, dtype)
+        return value if value._parts[0].dtype == dtype else joined(*value._parts, dtype=dtype)
     if isinstance(value, Tensor):
-        return joined(value, 0.0, dtype)
+        return joined(value, 0.0, dtype=dtype)
     made = Tensor(value, np.result_type(dtype, 1j))
     return made if made.device == like.device else made.to(like.device)
 

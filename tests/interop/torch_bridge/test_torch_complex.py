@@ -46,7 +46,7 @@ def test_a_fourier_operator_as_a_whole_step():
 
 def test_complex_operands_and_results():
     def fn(z, w, x):
-        y = (z * w.conj() / (2j + x)).exp() + torch.polar(x, z.imag) * torch.complex(x, w.real)
+        y = (z * w.conj() / (2j + x)).exp() + torch.polar(x.exp(), z.imag) * torch.complex(x, w.real)
         transforms = torch.fft.ifft(y, norm="ortho"), torch.fft.fft2(x), torch.fft.hfft(w, 5), torch.fft.ihfft(x)
         return (z @ w.mH).T * 2, z.abs() * w.angle(), torch.cat([z, x]).sum(0) ** 2, *transforms
 

@@ -99,9 +99,9 @@ def test_a_nested_region_has_a_second_derivative():
 def test_unsupported_parts_run_in_pytorch_between_compiled_ones():
     def fn(x):
         y = torch.special.i0e(x.sin()) + torch.special.i0e(x.cos())
-        return F.dropout(torch.fft.fft(y).abs().tanh(), 0.5).exp()
+        return F.dropout(torch.fft.fft(y).sigmoid().abs().tanh(), 0.5).exp()
 
-    agree(fn, leaf(6), order=3, left=["i0e", "fft", "abs"], **QUICK)
+    agree(fn, leaf(6), order=3, left=["i0e", "sigmoid"], **QUICK)
 
 
 def test_half_precision_and_autocast():

@@ -73,9 +73,9 @@ def _by_parts(*positions: int) -> Callable[[_Lowering], _Lowering]:
 
 _UNCHANGED = """
     add.Tensor add.Scalar sub.Tensor sub.Scalar rsub.Tensor rsub.Scalar mul.Tensor mul.Scalar div.Tensor div.Scalar neg
-    reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh
-    addcmul addcdiv where.self masked_fill.Scalar masked_fill.Tensor clone _to_copy lift_fresh lift_fresh_copy copy
-    fill.Scalar fill.Tensor zero cat sum sum.dim_IntList mean mean.dim cumsum mm bmm addmm
+    reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh asin acos atan asinh acosh
+    atanh addcmul addcdiv where.self masked_fill.Scalar masked_fill.Tensor clone _to_copy lift_fresh
+    lift_fresh_copy copy fill.Scalar fill.Tensor zero cat sum sum.dim_IntList mean mean.dim cumsum mm bmm addmm
     zeros zeros_like new_zeros _efficientzerotensor empty.memory_format empty_like new_empty empty_strided
     new_empty_strided ones ones_like new_ones full full_like new_full scalar_tensor
 """
@@ -96,7 +96,9 @@ _adapt("isnan", lambda _: lambda out, z: np.isnan(z))
 
 def _power(out: Type, z: Any, exponent: Any) -> Any:
     """Another exponent would give a NaN at a base of zero, where PyTorch has a gradient."""
-    require(type(exponent) in (int, float) and exponent % 1 == 0 and abs(exponent) < 64, "this power of complex numbers")
+    require(
+        type(exponent) in (int, float) and exponent % 1 == 0 and abs(exponent) < 64, "this power of complex numbers"
+    )
     return z**exponent
 
 

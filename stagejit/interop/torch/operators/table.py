@@ -29,7 +29,7 @@ DTYPES = {getattr(torch, name): np.dtype(name) for name in _NAMES}
 TORCH_DTYPES = {dtype: key for key, dtype in DTYPES.items()}
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 # A complex tensor enters and leaves a stage as its `view_as_real`. An operator on one needs a lowering in this table.
-COMPLEX_DTYPES = {torch.complex64: np.dtype(np.complex64), torch.complex128: np.dtype(np.complex128)}
+COMPLEX_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("complex64", "complex128")}
 COMPLEX_LOWERINGS: dict[Any, Callable[..., Any]] = {}
 COPIED_VIEWS: set[Any] = set()  # the views that we can only copy, so that a write would not pass through them
 VIEWS: dict[Any, Any] = {}  # each operator that takes a view, mapped to its form that is not in place
@@ -87,8 +87,12 @@ DRAWS = {op for op, pure in operators_named(_DRAWS) if op is pure}
 
 def dtype_problem(tensor: torch.Tensor) -> str | None:
     """The reason, if no stage can take a tensor of this dtype."""
-    is_supported = tensor.dtype in DTYPES or (tensor.dtype in COMPLEX_DTYPES and tensor.device.type == "cpu")
-    return None if is_supported else f"the dtype {tensor.dtype} is not supported"
+    if tensor.dtype not in COMPLEX_DTYPES:
+        return None if tensor.dtype in DTYPES else f"the dtype {tensor.dtype} is not supported"
+    # `view_as_complex` rejects the strides that NumPy gives an empty array.
+    if tensor.device.type != "cpu" or any(type(size) is int and not size for size in tensor.shape):
+        return "a complex tensor is empty, or is not on the CPU"
+    return None
 
 
 def require(holds: Any, what: str) -> None:

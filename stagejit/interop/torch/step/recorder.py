@@ -198,7 +198,14 @@ class Recorder(TorchDispatchMode):
         # Autograd makes shallow copies of tensors without calling an operator, as when it unpacks a saved one.
         layout = ref.dtype, ref.shape, ref.strides, tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
         for other, twin in relatives[:-1]:
-            if (other.dtype, other.shape, other.strides, twin.storage_offset(), twin.is_conj(), twin.is_neg()) == layout:
+            if (
+                other.dtype,
+                other.shape,
+                other.strides,
+                twin.storage_offset(),
+                twin.is_conj(),
+                twin.is_neg(),
+            ) == layout:
                 ref.view_of = Operation(aten.detach.default, (other,), {}, ref, False, is_view=True)
                 return ref
         raise LeftToPyTorchError("it uses a view that no operator has taken")

@@ -190,7 +190,9 @@ class ReplayWriter:
                 self._given[ref] + (".data" if ref in self._recording.written else ".detach()")
             )
         elif ref in self._arrays:
-            self._names[ref] = source.assign(_permuted(source, source.call(torch.from_numpy, self._arrays.pop(ref)), ref))
+            self._names[ref] = source.assign(
+                _permuted(source, source.call(torch.from_numpy, self._arrays.pop(ref)), ref)
+            )
         else:
             assert ref.view_of is not None and ref not in self._plan.gradients
             self._bind(ref.view_of.result, source.assign(self._call(ref.view_of)))
