@@ -155,6 +155,14 @@ class ndarray:
     def __setitem__(self, key, value):
         _lifted(lambda target, source: np.copyto(target, source, "unsafe") or target)(self[key], value)
 
+    def _part(self, at):
+        """A view of the real or the imaginary parts."""
+        dtype = self._host.real.dtype
+        return ndarray(self.shape, dtype, self.data + at * dtype.itemsize, self.strides)
+
+    real = property(lambda self: self._part(0), lambda self, value: self._part(0).__setitem__(..., value))
+    imag = property(lambda self: self._part(1), lambda self, value: self._part(1).__setitem__(..., value))
+
     def __bool__(self):
         return bool(self.get())
 
@@ -400,6 +408,8 @@ def modules():
         argsort=_lifted(partial(np.argsort, kind="stable")),
         from_dlpack=lambda source: source.__dlpack__(stream=1).array,
         linalg=SimpleNamespace(**{name: _quiet_unless_asked(getattr(np.linalg, name)) for name in solvers}),
+        empty=ndarray,
+        fft=SimpleNamespace(**{name: _lifted(getattr(np.fft, name)) for name in ("fft", "rfft", "irfft")}),
         cuda=cuda,
     )
     vars(cupyx).update(errstate=errstate, __spec__=ModuleSpec("cupyx", None))
