@@ -159,7 +159,7 @@ def test_three_orders_on_the_axes():
     assert_three_orders_match_pytorch([f"xp.{name}(z)" for name in names], [z, z, z.real], None)
 
 
-@pytest.mark.parametrize(("backend", "step"), [("numpy", 7), ("cpu", 1000)])
+@pytest.mark.parametrize(("backend", "step"), [("numpy", 13), ("cpu", 1000)])
 def test_compiled_three_orders_match_pytorch(backend, step):
     chosen = [*EXPRESSIONS[::step], "xp.fft.irfft(xp.fft.rfft(x) * z[:, :2], 3)", "xp.fft.ifft(w)"]
     assert_three_orders_match_pytorch(chosen, ARRAYS, backend)

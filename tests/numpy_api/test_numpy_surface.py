@@ -197,7 +197,7 @@ def test_ufunc_writes_to_out(jit):
 @pytest.mark.parametrize(
     ("expression", "name"),
     [
-        ("np.fft.fft(v)", "numpy.fft.fft"),
+        ("np.packbits(i > 0)", "numpy.packbits"),
         ("special.zeta(v)", "zeta"),
         ("np.subtract.reduceat(v, [0])", "subtract.reduceat"),
         ("m.reshape(4, 3, order='A')", "order"),

@@ -95,7 +95,9 @@ def render(fn: Function, results: list[Dense], arguments: list[Dense], work: Den
     target.start.store(mark)
     size_in, size_out = (ty.itemsize * len(parts) for parts in (arguments, results))
     steps = _table(fn, given * size_in, 0, made * size_out, size_in, size_out)
-    pointers, sizes = _table(fn, source.start, scale, target.start), _table(fn, rows, given, made)
+    # The inverse real loop uses vectors only if its argument is as long as its result, though it reads just half.
+    declared = given if results[1:] else made
+    pointers, sizes = _table(fn, source.start, scale, target.start), _table(fn, rows, declared, made)
     fn.call(fn.parameters[1].word(0, PTR), None, pointers, sizes, steps, fn.parameters[1].word(1, PTR))
     if results[1:]:
         _move(target, results[0], results[1], rows * made, interleaves=False)
