@@ -81,6 +81,7 @@ _REMEDIES: dict[str, dict[str, str]] = {
         "`-0.5 * ((x - mean) @ np.linalg.solve(cov, x - mean) + np.linalg.slogdet(2 * np.pi * cov)[1])`.",
         "": "Write its formula with NumPy's functions and those of sj.special, such as gammaln and xlogy.",
     },
+    "scipy.fft": {"": "Import it from stagejit.scipy.fft, whose transforms take tensors."},
     "scipy.sparse": {
         "": _SPARSE,
         **dict.fromkeys(("diags", "diags_array"), "Write `np.diag(t)`, which is dense."),

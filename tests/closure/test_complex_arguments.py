@@ -82,6 +82,11 @@ def test_arguments_captures_results_and_updates(jit):
     assert_close(total, 2 * Z.sum())
 
 
+@all_modes
+def test_a_constant_part_keeps_its_shape(jit):
+    assert_close(jit(lambda x: np.fft.fft(x.astype(complex)))(leaf(Z.real)), np.fft.fft(Z.real))
+
+
 def test_ndarrays_numbers_and_changing_sizes():
     captured = W[0].copy()
 
