@@ -86,6 +86,7 @@ _REMEDIES: dict[str, dict[str, str]] = {
         "multivariate_normal.logpdf": "Write `sj.scipy.stats.multivariate_normal.logpdf(x, mean, cov)`.",
         "": "Write `from stagejit.scipy import stats`, which has the common distributions for tensors.",
     },
+    "scipy.fft": {"": "Import it from stagejit.scipy.fft, whose transforms take tensors."},
     "scipy.sparse": {
         "": _SPARSE,
         **dict.fromkeys(("diags", "diags_array"), "Write `np.diag(t)`, which is dense."),

@@ -16,6 +16,8 @@ NUMBER_TYPES: dict[str, type] = {
     "bool": bool,
     "int": int,
     "float": float,
+    "complex": complex,
+    "numpy.complex128": np.complex128,
     **{f"numpy.{name}": dtype.type for name, dtype in DTYPE_NAMES.items()},
 }
 
@@ -66,6 +68,9 @@ USAGES = {
     **_each("singular_resolvent", 8, "f"),
     **_each("cumsum cumprod argsort", 1, "biuf"),
     **_each("searchsorted", 2, "biuf", "right"),
+    **_each("rfft", 1, "f"),
+    **_each("fft", 2, "f"),
+    **_each("irfft", 2, "f", "odd"),
     **_each("where", 3, "b"),
     **_each("cast", 1, "biuf", "dtype"),
     **_each("integer_power", 1, "iuf", "exponent"),
@@ -120,6 +125,7 @@ FUNCTIONS = {
         *(NumberFunction(name, getattr(operator, name), (2,)) for name in _OPERATORS.split()),
         *(NumberFunction(f.__name__, f, (1,)) for f in (operator.neg, operator.pos, abs, math.floor, math.ceil)),
         NumberFunction("bool", bool, (1,)),
+        *(NumberFunction(f.__name__, f, (1,)) for f in (np.real, np.imag)),
         NumberFunction("round", round, (1, 2)),
         NumberFunction("same_type", _same_type, (2,)),
         *(NumberFunction(f"numpy.{name}", getattr(np, name), (getattr(np, name).nin,)) for name in _UFUNCS.split()),

@@ -17,7 +17,7 @@ from stagejit.eager.interception import Rewindable
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var
 from stagejit.eager.tensor import UNREAD, Tensor, as_supported_array, wrap
 from stagejit.errors import TracingError, user_line
-from stagejit.ir.graph import GraphBuilder, Node, Value
+from stagejit.ir.graph import Constant, GraphBuilder, Node, Value
 from stagejit.ir.sizes import Size, substitute, symbol, symbols_in
 from stagejit.ir.types import Shape, Type
 from stagejit.stages.modes.nodes import BackwardPass, CannotDeferError

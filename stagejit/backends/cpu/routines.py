@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stagejit.backends.cpu import factor_kernels as factors
+from stagejit.backends.cpu import fourier_kernels as fourier
 from stagejit.backends.cpu import lapack_kernels as lapack
 from stagejit.backends.cpu import matrix_function_kernels as functions
 from stagejit.backends.cpu import sequence_kernels as sequences
@@ -67,6 +68,7 @@ _KERNELS = {
     "expm": _Kernel(functions.expm, lambda n: 20 * n**3, lambda n: 7 * n * n + n),
     "sqrtm": _Kernel(functions.sqrtm, lambda n: 30 * n**3, lambda n: functions.schur_words(n) + n * n),
     "sylvester": _Kernel(functions.sylvester, lambda m, n, _: 30 * (m**3 + n**3), functions.sylvester_words),
+    **{name: _Kernel(fourier.render, fourier.operations, fourier.words, False) for name in fourier.ROUTINES},
 }
 
 
@@ -127,6 +129,8 @@ class RoutineSpec(NamedTuple):
 def schedule_routine(routine: Routine, batch: Extent) -> Call:
     if isinstance(routine, Substitution):
         return schedule_substitution(routine, batch)
+    if routine.name in fourier.ROUTINES:  # their kernel takes many rows at a time
+        return fourier.schedule(routine, batch)
     shapes = [*[()] * len(routine.stores), *routine.argument_cores, ()][: len(routine.operands)]
     types = tuple(Ty.of(access.buffer.dtype) for access in routine.operands)
     addresses, integer = library() if is_serial(routine) else ((), None)

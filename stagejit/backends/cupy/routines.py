@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from stagejit.errors import UnsupportedError
 from stagejit.fuse.loop_ir import Access, Routine
 from stagejit.ir.primitive import PRIMITIVES
 from stagejit.ir.types import FLOAT64, INT64
+from stagejit.ops import fourier
 from stagejit.ops.linalg import cofactors_by_elimination
 
 
@@ -79,6 +80,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "svd": _in_float64(_raising(lambda a, full: cupy.linalg.svd(a, full))),
     "svdvals": _in_float64(_raising(lambda a: cupy.linalg.svd(a, False, False))),
     **{name: _on_host(name) for name in ("lu", "pivot_order", "eig", "expm", "sqrtm", "sylvester", "banded_solve")},
+    "fft": partial(fourier.transform, cupy),
+    "rfft": partial(fourier.real_transform, cupy),
+    "irfft": partial(fourier.inverse_real_transform, cupy),
 }
 
 
