@@ -12,9 +12,7 @@ CUSTOM_FUNCTION = "Write it in NumPy's functions, or wrap it in an sj.Function, 
 _NAMESPACE = "With import stagejit.numpy as np, this works as it is written."
 _NESTED = "`np.array(items, like=t)`, where t is any of the tensors and the lists may nest"
 _SOLVE = "Write `np.linalg.solve(a, b)`, with the matrix itself."
-_CHOLESKY_SOLVE = (
-    "Factor with `low = np.linalg.cholesky(a)`, and solve with `np.linalg.solve(low.T, np.linalg.solve(low, b))`."
-)
+_FACTORED = "Write `sj.scipy.linalg.{0}_solve(sj.scipy.linalg.{0}_factor(a), b)`."
 _ROOT = (
     "Find the root with plain numbers, such as a.item(), and then repeat Newton's step on tensors, "
     "`root = root - f(root, a) / slope(root, a)`: n steps make 2**n - 1 orders of derivatives exact. "
@@ -66,11 +64,14 @@ _REMEDIES: dict[str, dict[str, str]] = {
     "numpy.random": {"": "Draw from `sj.random.default_rng(seed)`, whose normal, gamma and other draws take tensors."},
     "numpy.polynomial": {"": "For a power series, write `np.polyval(coefficients[::-1], x)`. " + CUSTOM_FUNCTION},
     "scipy.linalg": {
-        **{name: f"Write `np.linalg.{name}(a)`." for name in ("inv", "det", "norm", "pinv", "eigh", "eigvalsh")},
-        **dict.fromkeys(("solve", "solve_triangular", "lu_factor", "lu_solve"), _SOLVE),
-        **dict.fromkeys(("cho_factor", "cho_solve"), _CHOLESKY_SOLVE),
-        "cholesky": "Write `np.linalg.cholesky(a).T` for SciPy's upper factor.",
-        "lstsq": "Write `np.linalg.lstsq(a, b)`.",
+        **{
+            name: f"Write `sj.scipy.linalg.{name}(a)`."
+            for name in ("inv", "det", "norm", "pinv", "eigh", "eigvalsh", "cholesky", "expm", "sqrtm", "svd", "qr")
+        },
+        **{name: f"Write `sj.scipy.linalg.{name}(a, b)`." for name in ("solve", "solve_triangular", "lstsq")},
+        **dict.fromkeys(("cho_factor", "cho_solve"), _FACTORED.format("cho")),
+        **dict.fromkeys(("lu_factor", "lu_solve"), _FACTORED.format("lu")),
+        "": "sj.scipy.linalg has the linear algebra that takes tensors. Wrap any other in an sj.Function.",
     },
     "scipy.special": {
         **{name: f"Write `sj.special.{name}(x)`." for name in ("logsumexp", "softmax", "log_softmax")},
@@ -85,6 +86,7 @@ _REMEDIES: dict[str, dict[str, str]] = {
         "multivariate_normal.logpdf": "Write `sj.scipy.stats.multivariate_normal.logpdf(x, mean, cov)`.",
         "": "Write `from stagejit.scipy import stats`, which has the common distributions for tensors.",
     },
+    "scipy.fft": {"": "Import it from stagejit.scipy.fft, whose transforms take tensors."},
     "scipy.sparse": {
         "": _SPARSE,
         **dict.fromkeys(("diags", "diags_array"), "Write `np.diag(t)`, which is dense."),

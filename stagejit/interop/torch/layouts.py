@@ -5,6 +5,7 @@ from PyTorch's decompositions and meta functions, which don't always agree with 
 once, on zeros, and look at its result.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,18 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from stagejit.interop.torch.records import SYMBOLIC, example_size
+from stagejit.closure.source import Source
+from stagejit.interop.torch.records import SYMBOLIC, Ref, example_size
+
+
+def as_operand(source: Source, tensor: str, ref: Ref) -> str:
+    """The expression for a tensor as a stage takes it. A complex one has its two parts along a further axis."""
+    return source.call(torch.view_as_real, f"{tensor}.resolve_conj()") if ref.dtype.is_complex else tensor
+
+
+def as_result(source: Source, tensor: str, ref: Ref) -> str:
+    """The inverse of `as_operand`."""
+    return source.call(torch.view_as_complex, tensor) if ref.dtype.is_complex else tensor
 
 
 def example_of(size: Any) -> int:
@@ -26,6 +38,13 @@ def memory_order(shape: Sequence[Any], strides: Sequence[Any]) -> list[int]:
     long = [axis for axis, size in enumerate(shape) if not statically_known_true(size == 1)]
     ordered = iter(sorted(long, key=lambda axis: -example_of(strides[axis])))
     return [next(ordered) if axis in long else axis for axis in range(len(shape))]
+
+
+def is_contiguous(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
+    sizes = list(map(example_of, shape))
+    return all(
+        sizes[axis] == 1 or example_of(step) == math.prod(sizes[axis + 1 :]) for axis, step in enumerate(strides)
+    )
 
 
 def has_strides(x: torch.Tensor, strides: Sequence[int]) -> bool:

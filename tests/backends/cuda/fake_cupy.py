@@ -17,6 +17,7 @@ from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
+import scipy.linalg
 import toolchain
 
 EVENTS = Counter()  # of launches, products, graphs, allocations, uploads and downloads
@@ -155,6 +156,14 @@ class ndarray:
     def __setitem__(self, key, value):
         _lifted(lambda target, source: np.copyto(target, source, "unsafe") or target)(self[key], value)
 
+    def _part(self, at):
+        """A view of the real or the imaginary parts."""
+        dtype = self._host.real.dtype
+        return ndarray(self.shape, dtype, self.data + at * dtype.itemsize, self.strides)
+
+    real = property(lambda self: self._part(0), lambda self, value: self._part(0).__setitem__(..., value))
+    imag = property(lambda self: self._part(1), lambda self, value: self._part(1).__setitem__(..., value))
+
     def __bool__(self):
         return bool(self.get())
 
@@ -170,6 +179,7 @@ class ndarray:
         return asarray, (self.get(),)
 
     copy, astype = _lifted(np.ndarray.copy), _lifted(np.ndarray.astype)
+    swapaxes, diagonal, all = _lifted(np.ndarray.swapaxes), _lifted(np.ndarray.diagonal), _lifted(np.ndarray.all)
 
 
 for _name in ("add", "sub", "mul", "truediv", "neg", "abs", "eq", "gt", "ge"):
@@ -374,6 +384,11 @@ def _quiet_unless_asked(function):
     return _lifted(call)
 
 
+def _solve_one_triangle(a, b, trans=0, lower=False):
+    assert a.ndim == 2, "expected square matrix"
+    return scipy.linalg.solve_triangular(a, b, trans, lower, check_finite=False)
+
+
 def modules():
     """`cupy` and `cupyx`."""
     names = "zeros arange eye concatenate stack broadcast_to swapaxes where argmax take_along_axis triu cumsum cumprod"
@@ -389,7 +404,7 @@ def modules():
             CUDARuntimeError=RuntimeError, getDeviceCount=lambda: 2, getDeviceProperties=lambda _: {"name": b"shim"}
         ),
     )
-    solvers = ("solve", "cholesky", "det", "slogdet", "eigh", "eigvalsh")
+    solvers = ("solve", "cholesky", "det", "slogdet", "eigh", "eigvalsh", "qr", "svd")
     cupy, cupyx = ModuleType("cupy"), ModuleType("cupyx")
     vars(cupy).update(
         {name: _lifted(getattr(np, name)) for name in names.split()},
@@ -400,10 +415,16 @@ def modules():
         argsort=_lifted(partial(np.argsort, kind="stable")),
         from_dlpack=lambda source: source.__dlpack__(stream=1).array,
         linalg=SimpleNamespace(**{name: _quiet_unless_asked(getattr(np.linalg, name)) for name in solvers}),
+        empty=ndarray,
+        fft=SimpleNamespace(**{name: _lifted(getattr(np.fft, name)) for name in ("fft", "rfft", "irfft")}),
         cuda=cuda,
     )
     vars(cupyx).update(errstate=errstate, __spec__=ModuleSpec("cupyx", None))
-    return {"cupy": cupy, "cupyx": cupyx}
+    triangular = ModuleType("cupyx.scipy.linalg")
+    vars(triangular).update(
+        solve_triangular=_lifted(_solve_one_triangle), __spec__=ModuleSpec(triangular.__name__, None)
+    )
+    return {"cupy": cupy, "cupyx": cupyx, triangular.__name__: triangular}
 
 
 def install():

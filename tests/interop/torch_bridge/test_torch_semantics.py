@@ -99,9 +99,9 @@ def test_a_nested_region_has_a_second_derivative():
 def test_unsupported_parts_run_in_pytorch_between_compiled_ones():
     def fn(x):
         y = x.sin().logcumsumexp(0) + x.cos().logcumsumexp(0)
-        return F.dropout(torch.fft.fft(y).abs().tanh(), 0.5).exp()
+        return F.dropout(torch.fft.fft(y).sigmoid().abs().tanh(), 0.5).exp()
 
-    agree(fn, leaf(6), order=3, left=["logcumsumexp", "fft", "abs"], **QUICK)
+    agree(fn, leaf(6), order=3, left=["logcumsumexp", "sigmoid"], **QUICK)
 
 
 def test_half_precision_and_autocast():
