@@ -9,12 +9,15 @@ ARRAY_LIBRARIES = ("numpy", "scipy", "pandas")  # what their code does to a tens
 _PASSED_THROUGH = (*ARRAY_LIBRARIES, "functools", "contextlib")  # the last two call our own code back
 
 
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith((_PACKAGE, "<stagejit"))
+
+
 def user_frame() -> FrameType:
     """The innermost frame that belongs to the user."""
     frame = sys._getframe(1)
     while frame.f_back is not None:
-        is_ours = frame.f_code.co_filename.startswith((_PACKAGE, "<stagejit"))
-        if not is_ours and frame.f_globals.get("__name__", "").partition(".")[0] not in _PASSED_THROUGH:
+        if not is_ours(frame) and frame.f_globals.get("__name__", "").partition(".")[0] not in _PASSED_THROUGH:
             break
         frame = frame.f_back
     return frame

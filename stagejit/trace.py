@@ -51,7 +51,7 @@ def trace_function(
     may_defer: derivatives of high order skip the tape, and repeated calls share a graph. If that raises
         `CannotDeferError`, trace again without it.
     """
-    tracer = Tracer(report, may_defer and optimize, optimize)
+    tracer = Tracer(report, may_defer=may_defer and optimize, optimize=optimize)
     leaves, tree = flatten((args, kwargs))
     with intercepting(tracer):
         leaves = [

@@ -13,21 +13,18 @@ from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import converted
 from stagejit.errors import UnsupportedError, user_line
 from stagejit.func.carries import Leaves, float_dtype_in, fresh
-from stagejit.func.conventions import as_var, delivered, is_numeric
+from stagejit.func.conventions import as_var, delivered, is_none_of, is_numeric, is_tensor
 from stagejit.func.lanes import Condition
-from stagejit.func.loops import run_for_length, run_while_flagged
+from stagejit.func.loops import run_for_length, run_recomputed, run_while_flagged
 from stagejit.func.nesting import flatten_data, is_array
 from stagejit.ir.sizes import Size
 from stagejit.ir.types import BOOL, INT64, Type
 from stagejit.ops.arithmetic import add, less, not_
 from stagejit.tracing.control import (
     BRANCH,
-    CHECKPOINT,
     Construct,
     MustUnrollError,
-    apply_body,
     apply_branches,
-    placeholders,
 )
 from stagejit.trees import unflatten
 
@@ -106,7 +103,7 @@ def scan(
         return carries, stacked.setdefault(types, Leaves(returned[1], "y", dtype)).vars
 
     carries, stacks = run_for_length(
-        Construct("scan", f), step, carry.vars, sliced.vars, count, bool(reverse), bool(checkpoint)
+        Construct("scan"), step, carry.vars, sliced.vars, count, bool(reverse), bool(checkpoint)
     )
     return delivered((carry.nested(carries), [*stacked.values()][-1].nested(stacks)), (init, xs))
 
@@ -129,7 +126,7 @@ def while_loop(
         returned = body_fun(carry.nested(carries[1:]))
         return flagged(carry.matched(returned, "the body of while_loop must keep the type of its carry")), ()
 
-    construct = Construct("while_loop", cond_fun, body_fun)
+    construct = Construct("while_loop")
     return delivered(carry.nested(run_while_flagged(construct, step, flagged(carry.vars), checkpoint)[1:]), init_val)
 
 
@@ -158,7 +155,7 @@ def fori_loop(
     first, stop = (_scalar(x, "iu", "a bound of fori_loop must be one integer") for x in (lower, upper))
     typed = [var.dtype for x, var in ((lower, first), (upper, stop)) if not isinstance(x, int)]
     first, stop = (converted(x, np.result_type(*typed) if typed else INT64) for x in (first, stop))
-    carry, construct = Leaves(init_val, "carry", float_dtype_in(init_val)), Construct("fori_loop", body_fun)
+    carry, construct = Leaves(init_val, "carry", float_dtype_in(init_val)), Construct("fori_loop")
 
     def step(carries: Sequence[Var], _rows: Sequence[Var]) -> _Flat:
         returned = body_fun(fresh(carries[0]), carry.nested(carries[1:]))
@@ -200,7 +197,7 @@ class _Branches:
         return self.results.vars
 
     def traced(self, is_true: Var, true_fun: Callable[..., Any], false_fun: Callable[..., Any]) -> Sequence[Var]:
-        construct = Construct("cond", true_fun, false_fun)
+        construct = Construct("cond")
         if_true, if_false = (construct.once(partial(self.run, x), BRANCH) for x in (true_fun, false_fun))
         if [x.dtype for x in if_true.carries] != [x.dtype for x in if_false.carries]:
             if_true = construct.once(partial(self.run, true_fun), BRANCH)  # its Python number takes the other's dtype
@@ -250,22 +247,13 @@ def checkpoint(
         raise UnsupportedError("checkpoint takes no policy; checkpoint only the parts that are to be recomputed")
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        found: list[Leaves] = []
+        found: list[Any] = []  # the leaves of the result, and its tree
 
         def run() -> list[Var]:
-            own_args, own_kwargs = _with_fresh_arrays((args, kwargs))
-            found.append(Leaves(fun(*own_args, **own_kwargs), "result"))
-            return found[-1].vars
+            found[:] = flatten_data(fun(*args, **kwargs), is_tensor, is_none_of((args, kwargs)))
+            return [as_var(x) for x in found[0] if is_tensor(x)]
 
-        results = run_recomputed(Construct("checkpoint", fun), run)
-        return delivered(found[-1].nested(results), (args, kwargs))
+        results = map(fresh, run_recomputed(Construct("checkpoint"), run))
+        return unflatten(found[1], (next(results) if is_tensor(x) else x for x in found[0]))
 
     return update_wrapper(checkpointed, fun, updated=())
-
-
-def run_recomputed(construct: Construct, run: Callable[[], Sequence[Var]]) -> Sequence[Var]:
-    if is_tracing():
-        with suppress(MustUnrollError):
-            body = construct.once(run, CHECKPOINT)
-            return apply_body(body, placeholders(body.carries), (), CHECKPOINT)
-    return run()

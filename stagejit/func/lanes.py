@@ -58,15 +58,22 @@ class Condition:
             return body(arguments)
 
 
-class _Guard(Batcher):
-    """Makes safe what a body captures. It is a `vmap` that maps nothing, and so passes every operation on."""
+class PassThrough(Batcher):
+    """A `vmap` that maps nothing, and so passes every operation on. A subclass changes what it needs to."""
+
+    def __init__(self) -> None:
+        super().__init__(1, randomness="same")
+
+    def data_for_new_leaf(self, var: Var) -> Any:
+        return self.parent.data_for_new_leaf(var)
+
+
+class _Guard(PassThrough):
+    """Makes safe what a body captures."""
 
     def __init__(self, condition: Condition) -> None:
-        super().__init__(1, randomness="same")
+        super().__init__()
         self._condition = condition
 
     def seen_inside(self, var: Var) -> Var:
         return self._condition.safe(var)
-
-    def data_for_new_leaf(self, var: Var) -> Any:
-        return self.parent.data_for_new_leaf(var)

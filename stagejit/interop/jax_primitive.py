@@ -25,7 +25,9 @@ from stagejit.closure.compiled_stage import CompiledStage, CompiledVariant
 from stagejit.closure.pull_back import pull_back
 from stagejit.errors import UnsupportedError
 from stagejit.fuse.lowering import lower
+from stagejit.fuse.scans import prune_scans
 from stagejit.ir.graph import Graph, GraphBuilder, Value, nested_nodes
+from stagejit.ir.primitive import Family
 from stagejit.ir.types import FLOAT64, Type
 from stagejit.ops.arithmetic import copy
 from stagejit.ops.shaping import filled
@@ -33,6 +35,7 @@ from stagejit.stages.activity import downstream
 from stagejit.stages.loops.counted_call import counted_call
 from stagejit.stages.passes import remove_dead_code
 from stagejit.stages.stage import Options, Stage
+from stagejit.stages.tangent import NoForwardRuleError, check_custom_backwards
 
 Positions = tuple[int, ...]
 # For each enclosing `jax.vmap`, outermost first, which inputs it maps. Their batch axes come first, in that order.
@@ -169,10 +172,16 @@ class _Tangents(DifferentiableGraph):
         forward, given = backward.pull_back(tuple(range(len(by))), tuple(cotangents))
         # A user's backward need not be linear. It isn't if the result still reads the cotangents, or if they pass
         # through an operation that has no derivative.
-        used = {x for node in forward.graph.nodes for x in node.operands}
+        used = {x for node in prune_scans(forward.graph).nodes for x in node.operands}
         carried = downstream(backward.graph, backward.graph.inputs[count:])
         cut = {x for node in backward.graph.nodes if node.primitive.derivative is None for x in node.operands}
-        if not (used.isdisjoint(forward.graph.inputs[count : cotangents.stop]) and cut.isdisjoint(carried)):
+        is_linear = used.isdisjoint(forward.graph.inputs[count : cotangents.stop]) and cut.isdisjoint(carried)
+        try:
+            for loop in (node for node in self.primal.graph.nodes if node.family is Family.CONTROL):
+                check_custom_backwards(loop.attrs["body"])
+        except NoForwardRuleError:
+            is_linear = False
+        if not is_linear:
             raise UnsupportedError("forward mode needs each Function's backward to be linear in its cotangents")
         zeros = [filled(builder, 0, type) for type in self.types]
         found = dict(zip(given, builder.inline(forward.graph, [*inputs, *zeros, *(tangents[at] for at in by)])))

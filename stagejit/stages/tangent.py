@@ -192,7 +192,7 @@ def _transposed_rule(
     if is_users and attrs["name"].endswith(OFF_THE_TAPE):
         raise NoForwardRuleError(attrs["name"])
     if primitive.family is Family.CONTROL:
-        _check_custom_backwards(attrs["body"])
+        check_custom_backwards(attrs["body"])
     operands, results = list(map(builder.input, types)), result_types(primitive, types, attrs)
     outputs, cotangents = list(map(builder.input, results)), list(map(builder.input, results))
     seeds = [x if x.dtype.kind == "f" else None for x in cotangents]
@@ -208,7 +208,7 @@ def _transposed_rule(
     return _TransposedRule(graph, tuple(present), tuple(x in found for x in cotangents))
 
 
-def _check_custom_backwards(body: Graph) -> None:
+def check_custom_backwards(body: Graph) -> None:
     """Raises if the body of a loop applies a `Function` whose backward can't be transposed."""
     for node in nested_nodes(body.nodes):
         if node.family is Family.CALL and node.primitive.derivative is not None:

@@ -15,7 +15,7 @@ from stagejit.eager.enclosure import Enclosure
 from stagejit.eager.function_call import FunctionCall
 from stagejit.eager.function_node import FunctionNode
 from stagejit.eager.handle import read
-from stagejit.eager.interception import Rewindable, intercepting
+from stagejit.eager.interception import Rewindable, innermost, intercepting
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var, next_order, plain_apply
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import TracingError, user_line
@@ -82,6 +82,8 @@ class BodyTracer(Enclosure, Recorder):
         self._inputs: dict[tuple[int, Edge | None], Value] = {}
         self._examples: dict[Value, Callable[[], np.ndarray]] = {}  # what each input is in the first run
         self._draw_count = 0
+        self.reads_flags = False  # whether the graph may depend on which tensors require grad
+        self.is_repeat = False  # whether this body, or one around it, has been traced before
 
     def _input(self, type: Type, example: Callable[[], np.ndarray]) -> Value:
         value = self.builder.input(type)
@@ -160,10 +162,9 @@ class BodyTracer(Enclosure, Recorder):
         self._refuse("sets the .grad of a tensor from outside it; use sj.func.grad")
 
     def escape_error(self) -> TracingError:
-        return TracingError(
-            "this tensor was made in the body of a loop or a branch, which a compiled function traces only once, and "
-            "has escaped. Return it from the body."
-        )
+        if innermost().is_within(self.root):
+            self._refuse("keeps a tensor that it made, in a list or on an object; return that tensor instead")
+        return self.root.escape_error()
 
     # Gradients
 
@@ -179,9 +180,10 @@ class BodyTracer(Enclosure, Recorder):
                     "for that of this iteration alone, use sj.func.grad"
                 )
             self.parent.note_backward(reached, targets)
-        self.parent.note_requires_grad_read()
+        self.note_requires_grad_read()
 
     def note_requires_grad_read(self) -> None:
+        self.reads_flags = True
         self.parent.note_requires_grad_read()
 
     def mark_gradients(self, gradients: Sequence[Var], backward: BackwardPass) -> list[Any]:

@@ -4,8 +4,8 @@ Everything here deals in flat lists of `Var`s. `func/control.py` takes the user'
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
 from typing import Any, NamedTuple, NoReturn, cast
 
 from stagejit.eager.dynamic import for_user
@@ -13,17 +13,20 @@ from stagejit.eager.interception import innermost, intercepting
 from stagejit.eager.tape import Var, new_var, owned, record
 from stagejit.eager.tensor import converted, number_as
 from stagejit.errors import user_line
-from stagejit.ir.graph import Graph, Node, Value
+from stagejit.ir.graph import Graph, GraphBuilder, Node, Value
 from stagejit.ir.types import INT64, Type
 from stagejit.ops.arithmetic import not_
 from stagejit.ops.calls import opaque
 from stagejit.ops.shaping import filled
+from stagejit.stages.activity import downstream
 from stagejit.stages.loops import primitive as _declared  # noqa: F401  (a `Scan` finds its primitive by name)
 from stagejit.stages.loops.chunks import in_chunks
 from stagejit.stages.loops.form import COUNT, LENGTH, Carry, Draft, Feed, Scan
 from stagejit.stages.loops.invariants import apply_with_invariants_outside
+from stagejit.stages.passes import simplify
 from stagejit.tracing.body import BodyTracer
 from stagejit.tracing.draws import drawn_beforehand
+from stagejit.tracing.local_state import LocalState
 from stagejit.tracing.recorder import Recorder
 from stagejit.tracing.records import CannotRollError
 
@@ -31,10 +34,15 @@ from stagejit.tracing.records import CannotRollError
 Step = Callable[[Sequence[Var], Sequence[Var]], tuple[Sequence[Var], Sequence[Var]]]
 
 _NO_GRAPH = Graph((), (), ())
+_MOST_PEELED = 4
 
 
 class MustUnrollError(Exception):
     """The body calls back into Python, so each iteration needs nodes of its own. Tracing it has changed nothing."""
+
+
+class MustPeelError(Exception):
+    """The first iteration does something else than the later ones, so it must run ahead of the loop."""
 
 
 class TracedBody(NamedTuple):
@@ -44,51 +52,72 @@ class TracedBody(NamedTuple):
     graph: Graph
     carries: Sequence[Var]
     rows: Sequence[Var]
+    without_grad: Collection[Value]  # among the inputs that aren't carries
+
+    @property
+    def captured(self) -> list[int]:
+        return [id(x.operand.data) for x in self.tracer.captured if id(x.operand.data) not in self.tracer.numbers]
 
     @property
     def identity(self) -> Any:
         """Equal for two traces that compute the same. Calls of a `Function` can be compared only by name."""
-        captured = [id(x.operand.data) for x in self.tracer.captured if id(x.operand.data) not in self.tracer.numbers]
-        return str(self.graph) if self.opaque_node else self.graph.fingerprint, captured
+        return str(self.graph) if self.opaque_node else self.graph.fingerprint, self.captured
 
     @property
     def opaque_node(self) -> Node | None:
         return next((node for node in self.tracer.builder.nodes if node.primitive is opaque), None)
 
 
-def _cell_contents(functions: Sequence[Callable[..., Any]]) -> list[Any]:
-    contents = []
-    for cell in (cell for function in functions for cell in getattr(function, "__closure__", None) or ()):
-        with suppress(ValueError):  # it is empty
-            contents.append(cell.cell_contents)
-    return contents
+def _as_it_runs(body: TracedBody, flags: Sequence[bool]) -> Any:
+    """What the body computes if its carries require grad as `flags` say, in a form that can be compared.
+
+    Stopping the gradient of a value that has none does nothing, so such nodes are left out.
+    """
+    graph, carries = body.graph, len(flags)
+    sources = [*compress(graph.inputs, flags), *(x for x in graph.inputs[carries:] if x not in body.without_grad)]
+    active, builder = downstream(graph, sources), GraphBuilder(inputs=graph.inputs)
+
+    def step(node: Node, operands: list[Value]) -> Sequence[Value]:
+        is_idle = node.primitive.is_identity or (node.primitive.stops_gradient and node.operands[0] not in active)
+        return operands if is_idle else builder.keep(node, operands)
+
+    with intercepting(None):
+        return simplify(builder.finish(builder.inline(graph, graph.inputs, step)), pinned=()).fingerprint, body.captured
 
 
 class Construct:
-    """One call of a control-flow function, in a trace. `functions` are those that the user passed to it."""
+    """One call of a control-flow function, in a trace."""
 
-    def __init__(self, name: str, *functions: Callable[..., Any]) -> None:
-        self._name, self._line, self._functions = name, user_line(), functions
+    def __init__(self, name: str) -> None:
+        self._name, self._line, self._is_traced = name, user_line(), False
+        self._peeled = 0
 
     def refuse(self, what: str) -> NoReturn:
         raise CannotRollError(f"the body of the {self._name} at {self._line} {what}")
 
     def _refuse_state(self) -> NoReturn:
-        self.refuse("changes a Python variable or object, but is traced only once; carry that state instead")
+        self.refuse("changes a Python variable or object, but isn't traced for each run; carry that state instead")
 
     def trace(
         self, step: Step, firsts: Sequence[Var], flags: Sequence[bool], arrays: Sequence[Var], like: Scan
     ) -> TracedBody:
         """Traces one run. `flags` say which of the carries require grad."""
-        tracer, before = BodyTracer(self.refuse, like), _cell_contents(self._functions)
+        tracer = BodyTracer(self.refuse, like)
+        tracer.is_repeat, self._is_traced = (self._is_traced and like.repeats) or _is_repeat(), True
+        state = LocalState(tracer.root.first_frame)
         with intercepting(tracer), tracer:
             stand_ins = list(map(tracer.stand_in, firsts, flags))
-            carries, rows = step(stand_ins, [tracer.stand_in(x, x.edge is not None, is_row=True) for x in arrays])
+            given = [tracer.stand_in(x, x.edge is not None, is_row=True) for x in arrays]
+            carries, rows = step(stand_ins, given)
             graph, notes = tracer.finish([*carries, *rows])
-        if list(map(id, _cell_contents(self._functions))) != list(map(id, before)):
+        if state.has_changed():
             self._refuse_state()
         tracer.root.notes += notes
-        return TracedBody(tracer, graph, carries, rows)
+        without_grad = {
+            *(x.data for x in given if not x.edge),
+            *(x.input for x in tracer.captured if not x.operand.edge),
+        }
+        return TracedBody(tracer, graph, carries, rows, without_grad)
 
     def check_is_closed(self, body: TracedBody) -> None:
         if node := body.opaque_node:
@@ -99,19 +128,30 @@ class Construct:
     def loop(self, step: Step, firsts: Sequence[Var], arrays: Sequence[Var], like: Scan) -> Sequence[Var]:
         """The last carries and the stacks. The step may change a carry's dtype, but only a few times.
 
-        A body can see whether its carries require grad, and an iteration may make one do so. So the body is traced
-        until that settles. The outermost one is then traced again, which shows whether it keeps state in Python.
+        A body can see whether its carries require grad, and an iteration may change that. So the body is traced for
+        each way in which they do. The loop takes the trace in which all do that ever do, if that can stand for the
+        others. One more trace then shows whether the body keeps state in Python.
         """
-        flags = [x.edge is not None for x in firsts]
-        while True:
-            body = self.trace(step, firsts, flags, arrays, like)
-            following = [flag or x.edge is not None for flag, x in zip(flags, body.carries)]
-            if following == flags and [x.dtype for x in firsts] == [x.dtype for x in body.carries]:
-                break
-            flags, firsts = following, [converted(x, last.dtype) for x, last in zip(firsts, body.carries)]
-        if not _is_within_a_loop() and self.trace(step, firsts, flags, arrays, like).identity != body.identity:
+        bodies: dict[tuple[bool, ...], TracedBody] = {}
+        flags = first_flags = tuple(x.edge is not None for x in firsts)
+        while flags not in bodies:
+            body = bodies[flags] = self.trace(step, firsts, flags, arrays, like)
+            flags = tuple(x.edge is not None for x in body.carries)
+            if [x.dtype for x in firsts] != [x.dtype for x in body.carries]:
+                firsts = [converted(x, last.dtype) for x, last in zip(firsts, body.carries)]
+                bodies, flags = {}, first_flags
+        settled = tuple(map(any, zip(*bodies)))
+        body = bodies.get(settled) or self.trace(step, firsts, settled, arrays, like)
+        if not _is_repeat() and self.trace(step, firsts, settled, arrays, like).identity != body.identity:
             self._refuse_state()
         self.check_is_closed(body)
+        for flags, other in bodies.items():
+            may_differ = other is not body and (other.tracer.reads_flags or body.tracer.reads_flags)
+            if may_differ and _as_it_runs(other, flags) != _as_it_runs(body, flags):
+                self._peeled += 1
+                if self._peeled > _MOST_PEELED:
+                    self.refuse("depends on which of its carries require grad, and that keeps changing")
+                raise MustPeelError
         return apply_body(body, firsts, arrays, like)
 
     def once(self, run: Callable[[], Sequence[Var]], like: Scan) -> TracedBody:
@@ -121,11 +161,12 @@ class Construct:
         return body
 
 
-def _is_within_a_loop() -> bool:
+def _is_repeat() -> bool:
+    """Whether the running code is a body that has been traced before, so that the loops in it have been checked."""
     interceptor: Any = innermost()
-    while interceptor is not None and not (isinstance(interceptor, BodyTracer) and interceptor.repeats):
+    while interceptor is not None and not isinstance(interceptor, BodyTracer):
         interceptor = interceptor.parent
-    return interceptor is not None
+    return interceptor is not None and interceptor.is_repeat
 
 
 def scan_like(**attributes: Any) -> Scan:

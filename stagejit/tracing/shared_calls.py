@@ -18,7 +18,6 @@ from stagejit.eager.handle import read
 from stagejit.eager.interception import innermost, intercepting
 from stagejit.eager.tape import Leaf, Var, record
 from stagejit.eager.tensor import Tensor, wrap
-from stagejit.errors import TracingError
 from stagejit.ir.graph import Constant, Graph, GraphBuilder, Node, Value, by_content, nested_nodes
 from stagejit.ir.interpreter import Interpreter
 from stagejit.ops.shaping import reshape
@@ -41,9 +40,6 @@ def _refuse(_what: str = "") -> NoReturn:
 
 
 class _CallTracer(BodyTracer):
-    def escape_error(self) -> TracingError:
-        return _refuse() if innermost().tracer is self.root else self.root.escape_error()
-
     def draw(self, draw: Any) -> NoReturn:
         _refuse()
 

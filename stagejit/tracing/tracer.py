@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -72,11 +73,12 @@ class Tracer(Recorder):
 
     in_compiled_function = True
 
-    def __init__(self, report: Progress | None = None, may_defer: bool = False, optimize: bool = True) -> None:
+    def __init__(self, report: Progress | None = None, *, may_defer: bool = False, optimize: bool = True) -> None:
         super().__init__()
         self.tracer, self.inlines_functions = self, may_inline_functions()
         self._report, self.optimize = report, optimize
         self.notes: list[str] = []  # for the user, about the loops
+        self.first_frame = id(sys._getframe(1))
         self.may_share_calls = may_defer
         self.calls: dict[object, Any] = {}  # the history of each compiled function's calls (see `shared_calls.py`)
         self.feeding_results: dict[Edge, Value] = {}  # those of a shared call from which its others are computed

@@ -5,6 +5,7 @@ import math
 import re
 import tracemalloc
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -201,6 +202,65 @@ def test_masks_pass_into_and_out_of_a_loop(jit):
         actual = gradient_tower(jit(lambda x: with_loop(lambda f, c: fori_loop(0, 2, f, c), x)), as_tensors(x), 3)
     assert np.isfinite(expected[-1][1]).all()
     assert_towers_close(actual, expected)
+
+
+@compiled_modes
+def test_an_infinite_slope_in_the_first_or_the_last_iteration_is_not_used(jit):
+    def falling(repeat, k):  # from rest, where the drag has an infinite slope
+        return repeat(lambda _, v: v + 0.1 * (np.array([1.0, -9.8]) - k * np.sqrt((v * v).sum()) * v), np.zeros(2))[1]
+
+    def unused_root(x):  # the last is that of zero
+        return while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, np.sqrt((2 - s[0]) * x), s[2] + s[1]), (0, x, x))[2]
+
+    def curvature(repeat, mode):
+        return mode(grad(lambda k: falling(repeat, k)))
+
+    expected = curvature(lambda f, v: f(2, f(1, f(0, v))), grad)(0.3)
+    for mode in (grad, sj.func.jacfwd):
+        assert_close(jit(curvature(lambda f, v: fori_loop(0, 3, f, v), mode))(np.array(0.3)), expected)
+    assert_close(jit(grad(unused_root))(np.array(2.0)), 2.5 + 8**-0.5)
+
+
+@all_modes
+def test_an_iteration_that_sees_a_carry_without_grad_may_do_something_else(jit):
+    def f(w):
+        def step(c):
+            return c * w if c.requires_grad else 2 * c * w
+
+        last, ys = scan(lambda c, x: (step(c), c * x), 1.0, np.arange(3.0), reverse=True)
+        return last, ys, while_loop(lambda c: c < 30, step, 1.0)
+
+    w = leaf(3.0)
+    last, ys, grown = jit(f)(w)
+    assert_same([last, ys, grown, *sj.grad(last + grown, [w])], [54.0, np.array([0.0, 6, 2]), 54.0, 108.0])
+
+
+def test_a_scan_without_iterations_draws_nothing():
+    rng = sj.random.default_rng(0)
+    assert scan(lambda c, _: (c, rng.normal(size=2)), 0.0, length=0)[1].shape == (0, 2)
+    assert rng.random().item() == np.random.default_rng(0).random()
+
+
+@compiled_modes
+def test_a_checkpoint_passes_on_what_is_not_a_tensor(jit):
+    def f(x):
+        y, factor, name = checkpoint(lambda x: (np.sin(x), 2.0, "sine"))(x)
+        return y * factor * len(name)
+
+    assert_same(jit(f)(np.float32([1, 2])), 8 * np.sin(np.float32([1, 2])))
+
+
+@compiled_modes
+def test_a_body_may_count_its_calls_outside_the_compiled_function(jit):
+    calls = 0
+
+    def body(_, c):
+        nonlocal calls
+        calls += 1
+        return 2 * c
+
+    assert jit(lambda x: fori_loop(0, 10, body, x))(np.ones(())).item() == 1024
+    assert calls == 2
 
 
 @all_modes
@@ -447,6 +507,31 @@ def takes_from_an_iterator(x):
     return fori_loop(0, 3, lambda _, c: c * next(factors), x)
 
 
+def takes_from_an_iterator_in_an_inner_loop(x):
+    return fori_loop(0, 2, lambda i, c: takes_from_an_iterator(c / c), x)
+
+
+def warms_up(x):
+    steps = [0]
+
+    def body(_, c):
+        steps[0] += 1
+        return c + (steps[0] < 5)
+
+    return fori_loop(0, 9, body, x)
+
+
+def keeps_a_tensor(x):
+    holder = SimpleNamespace(total=x)
+
+    def body(_, c):
+        holder.total = holder.total + c
+        return c
+
+    fori_loop(0, 4, body, x)
+    return holder.total
+
+
 def writes_outside(x):
     total = x * 2
 
@@ -469,6 +554,9 @@ def differentiates_through_earlier_iterations(x):
         (branches_in_python, "reads a tensor's value in Python"),
         (counts_in_python, "changes a Python variable"),
         (takes_from_an_iterator, "changes a Python variable"),
+        (takes_from_an_iterator_in_an_inner_loop, "changes a Python variable"),
+        (warms_up, "changes a Python variable"),
+        (keeps_a_tensor, "keeps a tensor that it made"),
         (writes_outside, "writes to a tensor from outside"),
         (differentiates_through_earlier_iterations, "goes back through the earlier iterations"),
     ],

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.ir.graph import Constant, Value
+from stagejit.ir.graph import Constant, Node, Value
 from stagejit.ir.primitive import Apply
 from stagejit.ir.types import BOOL, Type
 from stagejit.ops.arithmetic import less
-from stagejit.ops.masking import Mask, starts_masks
-from stagejit.ops.shaping import filled
+from stagejit.ops.masking import Mask
+from stagejit.ops.shaping import broadcast, filled
 from stagejit.stages.activity import backward_path, downstream
 from stagejit.stages.derive import Derived, derive, keeping_masks
-from stagejit.stages.loops.form import COUNT, LENGTH, Carry, Draft, Feed, Scan, once_per_body
+from stagejit.stages.loops.form import COUNT, FLAG_TYPE, LENGTH, Carry, Draft, Feed, Scan, once_per_body
 from stagejit.stages.loops.saving import activity
 
 
@@ -83,24 +83,21 @@ class _Reverser:
             return source.position < self.scan.carries + self.scan.sliced
         return source.position >= self.first_stack
 
-    def with_settled_masks(self, masked: set[int]) -> tuple[Derived, set[int]]:
+    def with_settled_masks(self, given: set[int]) -> tuple[Derived, set[int]]:
         """A carry's mask that starts in one iteration goes into the next, so the masked positions are a fixed point.
 
-        An absent cotangent is zeros whose mask is empty. That mask is kept only where it lasts beyond one iteration.
+        An absent cotangent is zeros with an empty mask, so that an infinite slope in the last iteration isn't used.
         """
-        body = self.scan.body
-        may_mask = masked or any(starts_masks(node.primitive, node.attrs) for node in body.nodes)
-        on_trial = set(self.carried) - self.seeded if may_mask else set()
+        body, masked = self.scan.body, given | (set(self.carried) - self.seeded)
         while True:
-            derived = self.derived(keeping_masks(body.outputs, self.seeds, masked | on_trial))
-            lasting = {position for position in self.carried if body.inputs[position] in derived.masks}
-            if on_trial <= lasting <= masked | on_trial:
-                return derived, masked | on_trial
-            masked, on_trial = masked | (lasting - on_trial), on_trial & lasting
+            derived = self.derived(keeping_masks(body.outputs, self.seeds, masked))
+            if (lasting := {position for position in self.carried if body.inputs[position] in derived.masks}) <= masked:
+                return derived, masked
+            masked = masked | lasting
 
-    def reversal(self, masked: set[int]) -> _Reversal:
+    def reversal(self, given: set[int]) -> _Reversal:
         scan, inputs = self.scan, self.scan.body.inputs
-        (builder, gradients, masks), masked = self.with_settled_masks(masked)
+        (builder, gradients, masks), masked = self.with_settled_masks(given)
         masked_seeds = keeping_masks(scan.body.outputs, self.seeds, masked)
         sources = [*self.known.values(), *(_Source(_Role.COTANGENT, position) for position in self.seeds)]
         feeds = dict(zip([*sources, *(_Source(_Role.MASK, position) for position in masked_seeds)], builder.inputs))
@@ -110,11 +107,18 @@ class _Reverser:
                 return masks[x].spread(builder, x.shape)
             return filled(builder, x in gradients, Type(BOOL, x.shape))
 
-        draft, results = Draft(count=_Source(_Role.OPERAND, len(inputs))), []
+        draft, results = Draft(count=_Source(_Role.OPERAND, len(inputs))), list[_Source | None]()
+        spread: list[Node] = []
         for position in self.carried:
             x = inputs[position]
             outputs = {_Role.COTANGENT: gradients.get(x) or filled(builder, 0, x)}
-            outputs |= {_Role.MASK: mask_of(x)} if position in masked else {}
+            if position in given or x in masks:
+                outputs[_Role.MASK] = mask_of(x)
+            elif mask := feeds.pop(_Source(_Role.MASK, position), None):  # one boolean will do for all the elements
+                is_present = Value(FLAG_TYPE)
+                spread.append(Node(broadcast, (is_present,), {"shape": x.shape}, (mask,)))
+                draft.carries.append(Carry(np.array(False), is_present, Constant(np.array(x in gradients))))
+                results.append(None)
             for role, output in outputs.items():
                 source = _Source(role, position)
                 draft.carries.append(Carry(source, feeds.pop(source, Value(output.type)), output))
@@ -128,10 +132,10 @@ class _Reverser:
                 if (x := inputs[position]) in gradients:
                     found += [gradients[x], *([mask_of(x)] if x in masks else [])]
                     results += [_Source(_Role.COTANGENT, position), *[_Source(_Role.MASK, position)] * (x in masks)]
-        given = [(x, index) for index, x in enumerate(results) if x and self.needed[x.position]]
+        wanted = [(x, index) for index, x in enumerate(results) if x and self.needed[x.position]]
         return _Reversal(
-            *draft.finish(builder.nodes, scan._replace(reverse=not scan.reverse)),
-            *({x.position: index for x, index in given if x.role is role} for role in (_Role.COTANGENT, _Role.MASK)),
+            *draft.finish([*spread, *builder.nodes], scan._replace(reverse=not scan.reverse)),
+            *({x.position: index for x, index in wanted if x.role is role} for role in (_Role.COTANGENT, _Role.MASK)),
         )
 
 
