@@ -27,6 +27,7 @@ from stagejit.ops import draws
 from stagejit.stages.loops.form import LENGTH, Feed, Scan
 from stagejit.stages.modes.choice import choose_modes
 from stagejit.stages.modes.nodes import BackwardPass
+from stagejit.stages.modes.preparation import passes_in
 from stagejit.stages.passes import inline_calls, remove_dead_code
 from stagejit.tracing.draws import STATE_TYPE, StateSampler, has_portable_state, read_state, trial_sample
 from stagejit.tracing.recorder import Recorder
@@ -98,13 +99,22 @@ class BodyTracer(Enclosure, Recorder):
         value = self._input(Type(first.dtype, first.shape[is_row:]), lambda: self.parent.concrete(first.data)[index])
         return new_var((value, (_StandIn(()), 0) if requires_grad else None))
 
-    def finish(self, outputs: Sequence[Var]) -> tuple[Graph, tuple[str, ...]]:
-        """The graph, whose last outputs are the `states`, and the notes on the modes of its inner gradients."""
+    def finish(self, outputs: Sequence[Var]) -> Graph:
+        """The graph as it was traced. Its last outputs are the `states`."""
         values = [*(self.value(self._inside(*x)) for x in outputs), *self.states.values()]
-        graph = Graph(tuple(self.builder.inputs), (*self._first_draws, *self.builder.nodes), tuple(values))
+        return Graph(tuple(self.builder.inputs), (*self._first_draws, *self.builder.nodes), tuple(values))
+
+    def with_chosen_modes(self, graph: Graph) -> Graph:
+        """The finished graph, with its inner gradients in the cheaper mode. An equal body reuses that choice."""
+        if not passes_in(graph):
+            return inline_calls(graph)
+        chosen, builder = self.root.chosen_bodies, GraphBuilder(inputs=graph.inputs)
         with intercepting(None):
-            graph, notes = choose_modes(graph, [x for x in graph.inputs if x.dtype.kind == "f"], self.root.optimize)
-        return inline_calls(graph), notes
+            if graph.fingerprint not in chosen:
+                sources = [x for x in graph.inputs if x.dtype.kind == "f"]
+                chosen[graph.fingerprint] = choose_modes(graph, sources, self.root.optimize)
+            self.root.notes += chosen[graph.fingerprint].notes
+            return builder.finish(builder.inline(inline_calls(chosen[graph.fingerprint].graph), graph.inputs))
 
     # Values from outside
 

@@ -23,7 +23,7 @@ from stagejit.stages.loops import primitive as _declared  # noqa: F401  (a `Scan
 from stagejit.stages.loops.chunks import in_chunks
 from stagejit.stages.loops.form import COUNT, LENGTH, Carry, Draft, Feed, Scan
 from stagejit.stages.loops.invariants import apply_with_invariants_outside
-from stagejit.stages.passes import simplify
+from stagejit.stages.passes import inline_calls, simplify
 from stagejit.tracing.body import BodyTracer
 from stagejit.tracing.draws import drawn_beforehand
 from stagejit.tracing.local_state import LocalState
@@ -73,7 +73,7 @@ def _as_it_runs(body: TracedBody, flags: Sequence[bool]) -> Any:
 
     Stopping the gradient of a value that has none does nothing, so such nodes are left out.
     """
-    graph, carries = body.graph, len(flags)
+    graph, carries = inline_calls(body.graph), len(flags)
     sources = [*compress(graph.inputs, flags), *(x for x in graph.inputs[carries:] if x not in body.without_grad)]
     active, builder = downstream(graph, sources), GraphBuilder(inputs=graph.inputs)
 
@@ -109,10 +109,9 @@ class Construct:
             stand_ins = list(map(tracer.stand_in, firsts, flags))
             given = [tracer.stand_in(x, x.edge is not None, is_row=True) for x in arrays]
             carries, rows = step(stand_ins, given)
-            graph, notes = tracer.finish([*carries, *rows])
+            graph = tracer.finish([*carries, *rows])
         if state.has_changed():
             self._refuse_state()
-        tracer.root.notes += notes
         without_grad = {
             *(x.data for x in given if not x.edge),
             *(x.input for x in tracer.captured if not x.operand.edge),
@@ -203,7 +202,7 @@ def apply_body(
     body: TracedBody, firsts: Sequence[Var], arrays: Sequence[Var], like: Scan, count: Var | None = None
 ) -> Sequence[Var]:
     """Applies the scan on the tape, and gives the last carries and the stacks."""
-    repeats = body.tracer.repeats
+    body, repeats = body._replace(graph=body.tracer.with_chosen_modes(body.graph)), body.tracer.repeats
     draft = _draft(body, firsts, arrays, like, reads_carries=repeats)
     draft.count = count
     with intercepting(None):

@@ -116,12 +116,11 @@ def _shared(root: Tracer, history: CallHistory, run: Callable[[], Any]) -> Any:
         leaves, tree = flatten_opening(run(), lambda x: isinstance(x, Tensor) and x._interceptor is tracer)
         leaves = [tracer.original(x) if isinstance(x, Tensor) else x for x in leaves]
         made = {x: read(x) for x in leaves if isinstance(x, Tensor) and x._interceptor is tracer}
-        graph, notes = tracer.finish(list(made.values()))
+        graph = tracer.with_chosen_modes(tracer.finish(list(made.values())))
         has_leaf = any(x.edge and type(x.edge[0]) is Leaf for x in made.values())
         calls_python = any(node.primitive.runs_in_python for node in nested_nodes(graph.nodes))
         if not made or has_leaf or calls_python or tracer.is_aliased(made):
             _refuse()
-    root.notes += notes
     with intercepting(None):
         template, arrays = _with_constants_as_inputs(graph := remove_dead_code(graph))
         bodies = history.bodies.setdefault(template.fingerprint, _Bodies(template, list(map(by_content, arrays))))

@@ -21,6 +21,7 @@ from stagejit.errors import TracingError, user_line
 from stagejit.ir.graph import GraphBuilder, Node, Value
 from stagejit.ir.sizes import Size, substitute, symbol, symbols_in
 from stagejit.ir.types import Shape, Type
+from stagejit.stages.modes.choice import Chosen
 from stagejit.stages.modes.nodes import BackwardPass, CannotDeferError
 from stagejit.tracing.custom_backward import may_inline_functions
 from stagejit.tracing.draws import STATE_TYPE, read_state
@@ -78,6 +79,7 @@ class Tracer(Recorder):
         self.tracer, self.inlines_functions = self, may_inline_functions()
         self._report, self.optimize = report, optimize
         self.notes: list[str] = []  # for the user, about the loops
+        self.chosen_bodies: dict[Any, Chosen] = {}  # the modes in loops' bodies, by their fingerprints
         self.first_frame = id(sys._getframe(1))
         self.may_share_calls = may_defer
         self.calls: dict[object, Any] = {}  # the history of each compiled function's calls (see `shared_calls.py`)
