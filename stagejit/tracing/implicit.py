@@ -24,7 +24,7 @@ from stagejit.ir.types import Type
 from stagejit.ops.shaping import reshaped
 from stagejit.stages.activity import downstream
 from stagejit.stages.implicit import implicit
-from stagejit.stages.passes import remove_dead_code
+from stagejit.stages.passes import inline_calls, remove_dead_code
 from stagejit.tracing.body import BodyTracer
 from stagejit.tracing.control import CHECKPOINT, Construct
 
@@ -45,6 +45,12 @@ class _EagerTracer(BodyTracer):
     def __init__(self, refuse: Callable[[str], NoReturn]) -> None:
         super().__init__(refuse, CHECKPOINT)
         self.in_compiled_function, self.tape_observer = True, None
+
+    def with_chosen_modes(self, graph: Graph) -> Graph:
+        return inline_calls(graph)
+
+    def escape_error(self) -> TracingError:
+        self._refuse("keeps a tensor that it made, in a list or on an object; return that tensor instead")
 
     def observe(self, data: Any) -> np.ndarray:
         return super().observe(data) if self.is_mapped else self.concrete(data)
@@ -90,7 +96,8 @@ def with_implicit_derivatives(name: str, residual: Callable[[Tensor], Tensor], r
 
     tracer = BodyTracer(Construct(name).refuse, CHECKPOINT) if is_tracing() else _EagerTracer(refuse)
     with intercepting(tracer), tracer:
-        body, _ = tracer.finish([read(residual(wrap(tracer.stand_in(found, requires_grad=False))))])
+        value = residual(wrap(tracer.stand_in(found, requires_grad=False)))
+        body = tracer.with_chosen_modes(tracer.finish([read(value)]))
     if tracer.ahead or tracer.states:
         refuse("draws random numbers")
     if not tracer.captured or not (is_tracing() or tracer.is_mapped or any(x.operand.edge for x in tracer.captured)):
