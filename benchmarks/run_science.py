@@ -47,7 +47,9 @@ def compiled(name: str, contestant: str) -> tuple[Callable[..., list[Any]], list
     jax.config.update("jax_enable_x64", True)
     scipy = SimpleNamespace(linalg=jax.scipy.linalg, stats=jax.scipy.stats, optimize=SimpleNamespace(root=jax_root))
     transforms = {name: getattr(jax, name) for name in ("grad", "value_and_grad", "hessian")}
-    function, arguments = make(jax.numpy, scipy, SimpleNamespace(scan=jax.lax.scan, fori_loop=jax.lax.fori_loop, **transforms))
+    function, arguments = make(
+        jax.numpy, scipy, SimpleNamespace(scan=jax.lax.scan, fori_loop=jax.lax.fori_loop, **transforms)
+    )
     jitted = jax.jit(lambda *given: jax.tree.leaves(function(*given)))
     return lambda *given: jax.block_until_ready(jitted(*given)), list(map(jax.numpy.asarray, arguments))
 

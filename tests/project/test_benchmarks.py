@@ -27,6 +27,7 @@ contestants, measuring, workloads = map(importlib.import_module, ["contestants",
 WORKLOADS = workloads.WORKLOADS | importlib.import_module("more_workloads").WORKLOADS
 SCALED_WORKLOADS = importlib.import_module("scaled_workloads").WORKLOADS
 EQUATIONS = importlib.import_module("equations").WORKLOADS | importlib.import_module("more_equations").WORKLOADS
+run_science = importlib.import_module("run_science")
 sys.path.remove(str(BENCHMARKS))
 
 
@@ -99,6 +100,15 @@ def jax_in_this_process(monkeypatch):
 def test_scan_computes_the_same_step(name):
     assert contestants.takes_part("jax-scan", WORKLOADS[name])
     assert_same_step(WORKLOADS[name], "jax-scan", "sj-eager")
+
+
+@pytest.mark.parametrize("name", run_science.PROGRAMS)
+@pytest.mark.usefixtures("jax_in_this_process")
+def test_the_scientific_programs_agree_with_jax(name):
+    ours, before = run_science.ScienceTrial(name, "sj-whole"), sj.counters().native_calls
+    for got, want in zip(ours.values(), run_science.ScienceTrial(name, "jax-jit").values()):
+        assert np.linalg.norm(got - want) < 1e-7 * np.linalg.norm(want)
+    assert sj.counters().native_calls > before
 
 
 @pytest.mark.parametrize("name", ["lstm", "forces"])
