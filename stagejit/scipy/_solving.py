@@ -38,7 +38,7 @@ def refuse_given(name: str, **unsupported: Any) -> None:
             raise UnsupportedError(f"{name} doesn't support the argument {argument}")
 
 
-def or_raise(x: Tensor, holds: Tensor, failure: str) -> Tensor:
+def or_raise(x: Tensor, holds: Any, failure: str) -> Tensor:
     """`x`, if `holds` is true. Otherwise this raises the error of that name in `ops/checks.py`."""
     return wrap(record(checked, read_in_mode(x), read_in_mode(holds), failure=failure))
 

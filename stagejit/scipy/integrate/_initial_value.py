@@ -42,7 +42,7 @@ def _started(
     if np.any(atol < np.zeros(())) or np.shape(atol) not in ((), y.shape):
         raise ValueError("`atol` must not be negative, and must be a number or have the shape of `y0`.")
 
-    def function(t: Tensor, y: Tensor) -> Tensor:
+    def function(t: Tensor, y: Tensor) -> Any:
         slope = as_real_tensor(fun(t.astype(y.dtype), y.copy()), y.dtype)
         if slope.size not in (1, y.size):
             raise ValueError(f"the function gives shape {current(slope.shape)} for a state of shape {current(y.shape)}")
@@ -54,7 +54,7 @@ def _started(
     return stepper, stepper.first_state(start, y, first_step)
 
 
-def _at_times(stepper: Stepper, first: State, times: Tensor, most_tries: int = 0) -> tuple[State, Tensor]:
+def _at_times(stepper: Stepper, first: State, times: Any, most_tries: int = 0) -> tuple[State, Tensor]:
     """The last state, and a row of the solution for each time. The rows after a failure are NaN."""
     points = np.concatenate([first.t[None], times, stepper.end[None]])
     times = or_raise(times, np.all(stepper.direction * np.diff(points) >= 0), "times")
@@ -93,7 +93,7 @@ class _Ends:
     __array__ = __array_ufunc__ = __array_function__ = __len__ = __iter__ = __getattr__ = _refuse
 
 
-def _each_step(stepper: Stepper, state: State) -> tuple[State, Tensor, Tensor]:
+def _each_step(stepper: Stepper, state: State) -> tuple[State, Any, Any]:
     steps = [state]
     while stepper.is_before(state, stepper.end):
         state = stepper.tried(state)
@@ -124,6 +124,8 @@ def solve_ivp(
     stepper, first = _started(
         lambda t, y: fun(t, y[:, None] if vectorized else y, *extra), start, end, y0, method, **options
     )
+    t: Any
+    y: Any
     if t_eval is not None:
         if (t := as_real_tensor(t_eval, np.float64)).ndim != 1:
             raise ValueError("`t_eval` must be 1-dimensional.")

@@ -39,7 +39,7 @@ class _Partition(NamedTuple):
     count: Any
 
 
-def _at_each(function: Callable[[Any], Any], points: Tensor) -> Tensor:
+def _at_each(function: Callable[[Any], Any], points: Tensor) -> Any:
     """Eagerly the function gets one number at a time, as from SciPy, and so may branch on it."""
 
     def value(x: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ class Stepper:
     function: Callable[[Any, Any], Tensor]
     tableau: Any
     end: Tensor
-    direction: Tensor
+    direction: Any
     rtol: Any
     atol: Any
     max_step: Any

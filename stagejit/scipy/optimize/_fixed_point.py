@@ -12,7 +12,7 @@ from stagejit.scipy._solving import as_real_tensor, delivered_like_scipy, or_rai
 from stagejit.tracing.implicit import searching, with_implicit_derivatives
 
 
-def _extrapolated(first: Tensor, second: Tensor, third: Tensor) -> Tensor:
+def _extrapolated(first: Tensor, second: Tensor, third: Tensor) -> Any:
     """Aitken's estimate of the limit of three iterates, element by element."""
     bend = third - 2 * second + first
     return np.where(bend != 0, first - (second - first) ** 2 / np.where(bend != 0, bend, 1), third)
@@ -31,7 +31,7 @@ def fixed_point(
 
     def step(state: tuple[Tensor, Any, Any]) -> tuple[Tensor, Any, Any]:
         x, _, count = state
-        new = iterate(x)
+        new: Any = iterate(x)
         new = np.broadcast_to(_extrapolated(x, new, iterate(new)) if method == "del2" else new, x.shape).astype(x.dtype)
         return new, np.all(abs(new - x) < tolerance * np.where(x != 0, abs(x), 1)), count + 1
 
