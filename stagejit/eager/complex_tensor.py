@@ -7,6 +7,7 @@ its value gets a `ComplexError`, so nothing takes it for real data.
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -15,6 +16,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from stagejit.devices import HOST, library_of
+from stagejit.eager.conversions import stand_in_for_sparse
 from stagejit.eager.dynamic import Dynamic, current, number_parts
 from stagejit.eager.handle import read, read_in_mode
 from stagejit.eager.interception import Interceptor
@@ -22,6 +24,7 @@ from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import owned, record
 from stagejit.eager.tensor import (
     IMPLEMENTATIONS,
+    PLOTTING,
     TAKE_LIKE,
     Tensor,
     as_supported_array,
@@ -223,6 +226,10 @@ class ComplexTensor(Tensor, Pair):
     def _observed(self, as_dtype: Any = None) -> np.ndarray:
         return _complex_array(*[part._observed() for part in self._parts])
 
+    def _note_conversion(self) -> None:
+        for part in self._parts:
+            part._note_conversion()
+
     def numpy(self) -> np.ndarray:
         """A read-only copy of the data."""
         array = _complex_array(*[part.numpy() for part in self._parts])
@@ -230,6 +237,8 @@ class ComplexTensor(Tensor, Pair):
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if (stand_in := stand_in_for_sparse(sys._getframe().f_back, not self.ndim)) is not None:
+            return stand_in
         if copy is False:
             raise ValueError("a complex tensor can't become an ndarray without a copy")
         return np.asarray(_complex_array(*[part.__array__() for part in self._parts]), dtype)
@@ -271,6 +280,10 @@ class ComplexTensor(Tensor, Pair):
         settings = f", device={where!r}" * (where != HOST) + ", requires_grad=True" * self.requires_grad
         return f"tensor({shown}, dtype={self.dtype}{settings})"
 
+    def __str__(self) -> str:
+        is_plain = self._parts[0]._interceptor is None and self.device == HOST and not self.requires_grad
+        return str(self.numpy()) if is_plain else repr(self)
+
     def _slots_to_copy(self) -> dict[str, Any]:
         self._parts[0]._slots_to_copy()  # this raises unless it is a leaf
         return {"grad": self.grad} | ({"_is_parameter": True} if hasattr(self, "_is_parameter") else {})
@@ -297,6 +310,9 @@ class ComplexTensor(Tensor, Pair):
         return on_complex("ufunc", ufunc, method, inputs, kwargs)
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if func not in IMPLEMENTATIONS or caller.startswith(PLOTTING):
+            return IMPLEMENTATIONS["function"](func, args, kwargs, caller)
         result = on_complex(func, *args, **kwargs)
         return result.to(self.device) if func in TAKE_LIKE and kwargs.get("device") is None else result
 

@@ -118,6 +118,8 @@ def remedy_for(module: str, function: str) -> str:
     remedy = known.get(function) or known.get("", CUSTOM_FUNCTION)
     if package != "scipy":
         return remedy
+    if "`sj.scipy." in remedy:
+        return remedy
     if (ours := _counterpart(inner, function)) is None:
         return f"{remedy} SciPy's functions for tensors are in stagejit.scipy."
     pointer = f"Use {ours}, which takes tensors."

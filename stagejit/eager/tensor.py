@@ -48,7 +48,7 @@ TAKE_LIKE |= {np.eye, np.identity, np.tri, np.arange}
 
 _SPARSE = (sparray, spmatrix)
 SCALINGS = (np.multiply, np.divide)  # the operators whose other operand may be a sparse matrix
-_PLOTTING = ("matplotlib.", "mpl_toolkits.")  # these need real ndarrays from NumPy's functions
+PLOTTING = ("matplotlib.", "mpl_toolkits.")  # these need real ndarrays from NumPy's functions
 
 UNREAD: Any = object()  # the `.grad` of a proxy, until the traced function asks for it
 
@@ -59,6 +59,15 @@ def on_complex(key: Any, *args: Any, **kwargs: Any) -> Any:
     Catching that error costs real operands nothing, whereas looking for complex ones would slow every call.
     """
     return IMPLEMENTATIONS["complex"](key, args, kwargs)
+
+
+def implemented(key: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the implementation for `key`, or the rule for complex numbers if it meets one."""
+    try:
+        return IMPLEMENTATIONS[key](*args, **kwargs)
+    except ComplexError:
+        pass
+    return on_complex(key, *args, **kwargs)
 
 
 def _method(key: Any) -> Callable[..., Any]:
@@ -395,7 +404,7 @@ class Tensor(Handle):
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        if func not in IMPLEMENTATIONS or caller.startswith(_PLOTTING):
+        if func not in IMPLEMENTATIONS or caller.startswith(PLOTTING):
             return IMPLEMENTATIONS["function"](func, args, kwargs, caller)
         try:
             result = IMPLEMENTATIONS[func](*args, **kwargs)

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from stagejit.eager.complex_tensor import is_complex
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
 from stagejit.eager.tape import Var, record
@@ -90,6 +91,9 @@ class Leaves:
             if not (is_numeric(leaf) if is_present else leaf is None):
                 path, was = list(paths(self._tree, self._name))[position], "an array" if is_present else "None"
                 refuse(f"{path} went from {was} to {'None' if leaf is None else f'a {type(leaf).__name__}'}")
+            if is_complex(leaf):
+                path = list(paths(self._tree, self._name))[position]
+                refuse(f"{path} went from real to complex; make it complex from the start, as 0j is")
             present += [leaf] * is_present
         vars = list(map(self._converted, range(len(present)), present))
         for path, var, expected in zip(self.paths, vars, self.types):

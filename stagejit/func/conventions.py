@@ -15,7 +15,9 @@ from stagejit.trees import contains, flatten, is_dataclass, unflatten
 
 
 def is_numeric(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor | np.ndarray | np.number | np.bool_ | float | int) or bool(library_of(leaf))
+    return isinstance(leaf, Tensor | np.ndarray | np.number | np.bool_ | float | int | complex) or bool(
+        library_of(leaf)
+    )
 
 
 def as_var(leaf: Any) -> Var:

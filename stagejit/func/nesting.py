@@ -136,7 +136,9 @@ def _matching_children(tree: Tree, value: Any, name: str) -> list[Any]:
     if tree.kind is ComplexTensor:
         if not (is_array_or_float(value) or isinstance(value, int)):
             raise ValueError(f"{name} stands for a complex array, and so can't be {_described(value)}")
-        return list(parts_of(value) if is_complex(value) else (value, np.zeros_like(value)))
+        if is_complex(value):
+            return list(parts_of(value))
+        return [value, np.zeros_like(value) if hasattr(value, "dtype") else 0.0]
     if tree.keys is not None:
         if not isinstance(value, dict) or set(value) != set(tree.keys):
             raise ValueError(f"{name} must be a dict with the keys {list(tree.keys)}, not {_described(value)}")
@@ -175,7 +177,10 @@ def leaves_like(tree: Tree | None, value: Any, name: str, repeats: bool = False,
 
 
 def _check_same_structure(tree: Tree, value: Any, name: str, places: list[tuple[Tree | None, Any, str]]) -> None:
-    if type(value) is not tree.kind:
+    if tree.kind is ComplexTensor:
+        if is_array(value) and not is_complex(value):  # a Python number has no dtype to keep
+            raise ValueError(f"{name} went from complex to real; convert it with astype")
+    elif type(value) is not tree.kind:
         raise ValueError(f"{name} is a {type(value).__name__}, but the first tree has a {tree.kind.__name__} there")
     for child, part, path in places:
         if child is not None and child.kind is Carried and child.keys:

@@ -9,9 +9,9 @@ import numpy as np
 
 from stagejit.eager.dynamic import Dynamic
 from stagejit.eager.interception import is_tracing
-from stagejit.eager.tensor import IMPLEMENTATIONS, TAKE_LIKE, Tensor
+from stagejit.eager.tensor import TAKE_LIKE, Tensor, implemented
 from stagejit.numpy._functions import holds_dynamic, implemented_or_on_data, named_like
-from stagejit.numpy_api.arguments import anywhere, as_array
+from stagejit.numpy_api.arguments import anywhere, real_or_complex
 from stagejit.numpy_api.on_data import as_tensors, tensors_in
 
 _MODULE = "stagejit.numpy"
@@ -21,7 +21,7 @@ _FROM_DATA = (np.array, np.asarray, np.asanyarray)
 def _with_tensors_for_numbers(value: Any) -> Any:
     """Makes a tensor of each run-time number in a nested list, since NumPy would fix it at its present value."""
     if type(value) is Dynamic:
-        return as_array(value)
+        return real_or_complex(value)
     return [_with_tensors_for_numbers(x) for x in value] if isinstance(value, list | tuple) else value
 
 
@@ -33,9 +33,7 @@ def _constructor(function: Any) -> Callable[..., Any]:
         has_tensor = next(tensors_in(given), None) is not None
         if has_tensor or kwargs.get("copy") is False or (is_tracing() and holds_dynamic(given)):
             options = {name: x for name, x in kwargs.items() if name != "subok"}  # a tensor has no subclass to keep
-            result = implemented_or_on_data(
-                partial(IMPLEMENTATIONS[function], *args, **options), function, args, kwargs
-            )
+            result = implemented_or_on_data(partial(implemented, function, *args, **options), function, args, kwargs)
         else:
             result = as_tensors(function(*args, **kwargs))
         device = like.device if device is None and isinstance(like, Tensor) else device

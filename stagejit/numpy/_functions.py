@@ -13,9 +13,9 @@ import numpy as np
 
 from stagejit.eager.dynamic import Dynamic
 from stagejit.eager.interception import is_tracing
-from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, implemented
 from stagejit.errors import UnsupportedError
-from stagejit.numpy_api.arguments import as_array, as_tensor, holds_tensor
+from stagejit.numpy_api.arguments import any_tensor, holds_tensor, real_or_complex
 from stagejit.numpy_api.on_data import call_on_data, is_gradient_at_stake, tensors_in
 
 # A list that is passed to one of these is a sequence of arrays. Any other function takes a list for one array.
@@ -36,7 +36,7 @@ def holds_dynamic(value: Any) -> bool:
 
 
 def _joined(value: Any) -> Any:
-    return as_array(value) if isinstance(value, list | tuple) and holds_tensor(value) else value
+    return real_or_complex(value) if isinstance(value, list | tuple) and holds_tensor(value) else value
 
 
 def _with_items_joined(value: Any) -> Any:
@@ -46,7 +46,7 @@ def _with_items_joined(value: Any) -> Any:
 def _run(function: Any, key: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
     """Calls `function` with arguments in which NumPy is sure to find a tensor, so that it hands the call over."""
     if key is np.block:
-        return IMPLEMENTATIONS[key](*args, **kwargs)
+        return implemented(key, *args, **kwargs)
     prepare = _with_items_joined if key in _TAKE_SEQUENCES else _joined
     is_at = type(key) is tuple and key[1] == "at"  # whose second argument is an index, which may be a tuple
     args = [x if is_at and place == 1 else prepare(x) for place, x in enumerate(args)]
@@ -54,7 +54,7 @@ def _run(function: Any, key: Any, args: Any, kwargs: dict[str, Any], tensors: li
     # NumPy looks only at some arguments of a function, such as the array of `take`, but at every operand of a ufunc.
     keeps_first = isinstance(key, np.ufunc | tuple) or key in _WRITE or key in _TAKE_SEQUENCES
     if args and not keeps_first and type(args[0]) in (np.ndarray, list):
-        args[0] = as_tensor(args[0], tensors[0]) if tensors else Tensor(args[0])
+        args[0] = any_tensor(args[0], tensors[0]) if tensors else Tensor(args[0])
     return function(*args, **kwargs)
 
 

@@ -5,14 +5,16 @@ from typing import Any
 import numpy as np
 
 from stagejit.devices import library_of
+from stagejit.eager.complex_tensor import real_tensors
 from stagejit.eager.dynamic import Dynamic
 from stagejit.eager.handle import read
 from stagejit.eager.interception import innermost
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import owned, record
 from stagejit.eager.tensor import Tensor, as_supported_array, operand, shape_of, wrap
+from stagejit.errors import ComplexError
 from stagejit.ir.sizes import Size
-from stagejit.ir.types import FLOAT64, INT64, Type
+from stagejit.ir.types import FLOAT64, INT64, Type, supported
 from stagejit.ops.shaping import filled
 
 
@@ -29,10 +31,31 @@ def as_array(value: Any) -> Any:
     return np.stack(list(map(as_array, value))) if holds_tensor(value) else as_supported_array(value)
 
 
+def real_or_complex(value: Any) -> Any:
+    """As `as_array`, but it takes complex ndarrays and numbers too."""
+    try:
+        return as_array(value)
+    except ComplexError:
+        if type(value) is Dynamic or library_of(value):
+            return Tensor(value)
+    return np.stack(list(map(real_or_complex, value))) if holds_tensor(value) else np.asarray(value)
+
+
+def real_array(value: Any) -> Any:
+    """As `as_array`, but a complex tensor raises `ComplexError`, as a complex ndarray does."""
+    supported((x := as_array(value)).dtype)
+    return x
+
+
 def floating(value: Any) -> Any:
-    """As `as_array`, with integers and booleans in float64."""
+    """As `real_array`, with integers and booleans in float64."""
     x = as_array(value)
-    return x if x.dtype.kind == "f" else x.astype(FLOAT64)
+    return x if x.dtype.kind == "f" else real_array(x).astype(FLOAT64)
+
+
+def conjugated(x: Any) -> Any:
+    """`np.conjugate`, which doesn't copy a real array."""
+    return x.conj() if x.dtype.kind == "c" else x
 
 
 def array_operand(value: Any) -> Any:
@@ -43,7 +66,13 @@ def array_operand(value: Any) -> Any:
 def as_tensor(value: Any, beside: Tensor) -> Tensor:
     """Converts `value` to a tensor. Anything that isn't one already is copied to the device of `beside`."""
     value = as_array(value)
-    return value if isinstance(value, Tensor) else wrap(placed_like(owned(value), read(beside)))
+    return value if isinstance(value, Tensor) else wrap(placed_like(owned(value), read(real_tensors(beside)[0])))
+
+
+def any_tensor(value: Any, beside: Tensor) -> Tensor:
+    """As `as_tensor`, for a value that may be complex."""
+    x = real_or_complex(value)
+    return Tensor(x).to(beside.device) if isinstance(x, np.ndarray) and x.dtype.kind == "c" else as_tensor(x, beside)
 
 
 def known(value: Any) -> Any:

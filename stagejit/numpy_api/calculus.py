@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from stagejit.errors import UnsupportedError
-from stagejit.numpy_api.arguments import as_array, floating, sliced
+from stagejit.numpy_api.arguments import as_array, floating, real_or_complex, sliced
 from stagejit.numpy_api.registry import implements
 
 
@@ -128,9 +128,9 @@ def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
 
 @implements(np.polyval)
 def _polyval(p: Any, x: Any) -> Any:
-    x = as_array(x)
+    x = real_or_complex(x)
     result = np.zeros_like(x)
-    for coefficient in as_array(p):
+    for coefficient in real_or_complex(p):
         result = result * x + coefficient
     return result
 

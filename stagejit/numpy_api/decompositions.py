@@ -2,16 +2,16 @@
 
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
 
+from stagejit.eager.complex_tensor import joined
 from stagejit.eager.tape import record
-from stagejit.eager.tensor import Tensor, operand, wrap
+from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
 from stagejit.numpy_api.arguments import as_array, floating
-from stagejit.numpy_api.linalg import rows_and_columns, square_matrices
+from stagejit.numpy_api.linalg import check_square, rows_and_columns, square_matrices
 from stagejit.numpy_api.registry import implements, require_default
 from stagejit.ops import factorisations, general_eigen, singular
 
@@ -23,7 +23,7 @@ _EigResult: Any = type(np.linalg.eig(np.empty((0, 0))))
 
 def symmetric_from(a: Any, lower: bool = True) -> Any:
     """The symmetric matrix for which one triangle of `a` stands."""
-    square_matrices(a)
+    check_square(shape_of(a))
     below = np.tri(rows_and_columns(a.shape)[0], dtype=bool)
     return np.where(below if lower else below.T, a, a.mT)
 
@@ -85,22 +85,16 @@ def _qr(a: Tensor, mode: str = "reduced") -> Any:
     return r if mode == "r" else _QRResult(q, r)
 
 
-def eig_parts(a: Any) -> Sequence[Any]:
-    """The real and the imaginary part of the eigenvalues, and then those of the eigenvectors."""
-    return list(map(wrap, record(general_eigen.eig, square_matrices(a))))
-
-
 @implements(np.linalg.eig)
 def _eig(a: Tensor) -> Any:
     """The results are complex even if every eigenvalue is real, since a dtype can't depend on data."""
-    real, imaginary, real_vectors, imaginary_vectors = eig_parts(a)
-    return _EigResult(real + 1j * imaginary, real_vectors + 1j * imaginary_vectors)
+    real, imaginary, real_vectors, imaginary_vectors = map(wrap, record(general_eigen.eig, square_matrices(a)))
+    return _EigResult(joined(real, imaginary), joined(real_vectors, imaginary_vectors))
 
 
 @implements(np.linalg.eigvals)
 def _eigvals(a: Tensor) -> Tensor:
-    real, imaginary, *_ = eig_parts(a)
-    return real + 1j * imaginary
+    return _eig(a).eigenvalues
 
 
 @implements(np.linalg.matrix_rank)

@@ -22,8 +22,8 @@ from stagejit.ops.shaping import broadcast, reshaped
 from stagejit.ops.triangular import cholesky
 
 # NumPy doesn't export the named tuples that it returns.
-_EighResult: Any = type(np.linalg.eigh(np.empty((0, 0))))
-_SlogdetResult: Any = type(np.linalg.slogdet(np.empty((0, 0))))
+EighResult: Any = type(np.linalg.eigh(np.empty((0, 0))))
+SlogdetResult: Any = type(np.linalg.slogdet(np.empty((0, 0))))
 
 
 def rows_and_columns(shape: Shape) -> tuple[int, int]:
@@ -33,14 +33,14 @@ def rows_and_columns(shape: Shape) -> tuple[int, int]:
     return operator.index(shape[-2]), operator.index(shape[-1])
 
 
-def _check_square(shape: Shape) -> None:
+def check_square(shape: Shape) -> None:
     if operator.ne(*rows_and_columns(shape)):
         raise LinAlgError("Last 2 dimensions of the array must be square")
 
 
 def square_matrices(a: Any) -> Any:
     x = operand(floating(a))
-    _check_square(x.shape)
+    check_square(x.shape)
     return x
 
 
@@ -76,7 +76,7 @@ def _det(a: Tensor) -> Tensor:
 @implements(np.linalg.slogdet)
 def _slogdet(a: Tensor) -> Any:
     sign, logarithm = record(ops.slogdet, square_matrices(a))
-    return _SlogdetResult(wrap(record(stop_gradient, sign)), wrap(logarithm))
+    return SlogdetResult(wrap(record(stop_gradient, sign)), wrap(logarithm))
 
 
 @implements(np.linalg.cholesky)
@@ -86,7 +86,7 @@ def _cholesky(a: Tensor, /, *, upper: bool = False) -> Tensor:
     return wrap(record(cholesky, square_matrices(a)))
 
 
-def _is_upper(triangle: str) -> bool:
+def names_upper(triangle: str) -> bool:
     if triangle.upper() not in ("L", "U"):
         raise ValueError("UPLO argument must be 'L' or 'U'")
     return triangle.upper() == "U"
@@ -94,17 +94,19 @@ def _is_upper(triangle: str) -> bool:
 
 @implements(np.linalg.eigvalsh)
 def _eigvalsh(a: Tensor, UPLO: str = "L") -> Tensor:
-    return wrap(record(eigen.eigvalsh, flipped(record, square_matrices(a)) if _is_upper(UPLO) else square_matrices(a)))
+    return wrap(
+        record(eigen.eigvalsh, flipped(record, square_matrices(a)) if names_upper(UPLO) else square_matrices(a))
+    )
 
 
 @implements(np.linalg.eigh)
 def _eigh(a: Tensor, UPLO: str = "L") -> Any:
-    return _EighResult(*map(wrap, record(eigen.eigh_upper if _is_upper(UPLO) else eigen.eigh, square_matrices(a))))
+    return EighResult(*map(wrap, record(eigen.eigh_upper if names_upper(UPLO) else eigen.eigh, square_matrices(a))))
 
 
 @implements(np.linalg.matrix_power)
 def _matrix_power(a: Tensor, n: int) -> Tensor:
-    _check_square(shape_of(a))
+    check_square(shape_of(a))
     try:
         n = operator.index(n)
     except TypeError:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.eager.complex_tensor import datas_of
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.conversions import no_derivative, unsupported
-from stagejit.eager.handle import read
 from stagejit.eager.interception import innermost
-from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor
+from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, implemented
 from stagejit.errors import ARRAY_LIBRARIES, UnsupportedError
 from stagejit.numpy_api.arguments import holds_tensor
 
@@ -37,7 +37,7 @@ def is_gradient_at_stake(tensors: Sequence[Tensor]) -> bool:
 def are_constants(values: Sequence[Any]) -> bool:
     """Whether each tensor among the values could be converted to an ndarray, which `Tensor.__array__` decides."""
     tensors = list(tensors_in(values))
-    datas = [read(x).data for x in tensors]
+    datas = [data for x in tensors for data in datas_of(x)]
     is_known = all(isinstance(x, np.ndarray) or innermost().is_captured_constant(x) for x in datas)
     return is_known and not is_gradient_at_stake(tensors)
 
@@ -113,7 +113,7 @@ def _for_library(function: Any, args: Sequence[Any], kwargs: dict[str, Any], cal
         return call_on_data(function, args, kwargs, gives_tensors=False)
     if function not in IMPLEMENTATIONS:
         raise unsupported(f"{function.__module__}.{function.__name__}")
-    return IMPLEMENTATIONS[function](*args, **kwargs)
+    return implemented(function, *args, **kwargs)
 
 
 IMPLEMENTATIONS["function"] = _for_library

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import spmatrix
 
+from stagejit.eager.complex_tensor import joined, real_tensors
 from stagejit.eager.conversions import sparse_operand
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, operand, wrap
@@ -32,7 +33,8 @@ def sparse_product(matrix: Any, x: Any, is_on_left: bool) -> Any:
     if matrix.ndim == 1:
         return terms.sum(0, terms.dtype)
     places, count = entries.coords[1 - summed].astype(INT64), matrix.shape[1 - summed]
-    sums: Any = wrap(record(scatter_add, operand(terms), places, rows=int(count)))
+    parts = [wrap(record(scatter_add, operand(part), places, rows=int(count))) for part in real_tensors(terms)]
+    sums = joined(*parts) if parts[1:] else parts[0]
     return np.moveaxis(sums, 0, axis).copy() if axis else sums
 
 

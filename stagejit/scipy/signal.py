@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import stagejit.numpy
-from stagejit.numpy_api.arguments import as_array, holds_tensor
+from stagejit.numpy_api.arguments import conjugated, holds_tensor, real_or_complex
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d"]
 
@@ -27,7 +27,7 @@ def _scipy() -> Any:
 def _operands(in1: Any, in2: Any, mode: str) -> tuple[Any, Any]:
     if mode not in ("full", "same", "valid"):
         raise ValueError("acceptable mode flags are 'valid', 'same', or 'full'")
-    x, y = as_array(in1), as_array(in2)
+    x, y = real_or_complex(in1), real_or_complex(in2)
     if x.ndim != y.ndim:
         raise ValueError("in1 and in2 should have the same dimensionality")
     if x.size == 0 or y.size == 0:
@@ -91,7 +91,7 @@ def correlate(in1: Any, in2: Any, mode: str = "full", method: str = "auto") -> A
 
 
 def _mirrored(y: Any) -> Any:
-    return np.flip(y.conj() if y.dtype.kind == "c" else y)
+    return np.flip(conjugated(y))
 
 
 def _on_images(in1: Any, in2: Any, mode: str, boundary: str, fillvalue: Any, is_correlation: bool) -> Any:

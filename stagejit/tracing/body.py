@@ -212,6 +212,12 @@ class BodyTracer(Enclosure, Recorder):
             (outside,) = apply_graph(plain_apply(), inline_calls(graph), [x.operand.data for x in self.captured])
             return outside if isinstance(outside, np.ndarray) else self.parent.observe(outside)
 
+    def is_captured_constant(self, data: Any) -> bool:
+        if not (isinstance(data, Value) and data in self._values.own):
+            return self.parent.is_captured_constant(data)
+        outer = {x.input: x.operand.data for x in self.captured}
+        return all(x in outer and self.parent.is_captured_constant(outer[x]) for x in self._sources(data))
+
     def host_input(
         self,
         function: Callable[..., np.ndarray],

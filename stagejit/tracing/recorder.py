@@ -63,6 +63,14 @@ class Recorder(Interceptor):
     def _note_progress(self) -> None:
         """The graph has one more node."""
 
+    def _sources(self, value: Value) -> set[Value]:
+        """The inputs of the graph that the value is computed from."""
+        sources = {value}
+        for node in reversed(self.builder.nodes):
+            if not sources.isdisjoint(node.outputs):
+                sources = sources.difference(node.outputs).union(node.operands)
+        return {x for x in sources if not isinstance(x, Constant)}
+
     def _stopped(self, value: Value) -> Value:
         if value not in self._inert and value not in self._stops:
             self._stops[value] = self.builder(stop_gradient, value)

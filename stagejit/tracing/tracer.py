@@ -17,7 +17,7 @@ from stagejit.eager.interception import Rewindable
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Var, new_var
 from stagejit.eager.tensor import UNREAD, Tensor, as_supported_array, wrap
 from stagejit.errors import TracingError, user_line
-from stagejit.ir.graph import Constant, GraphBuilder, Node, Value
+from stagejit.ir.graph import GraphBuilder, Node, Value
 from stagejit.ir.sizes import Size, substitute, symbol, symbols_in
 from stagejit.ir.types import Shape, Type
 from stagejit.stages.modes.nodes import BackwardPass, CannotDeferError
@@ -119,13 +119,8 @@ class Tracer(Recorder):
     def is_captured_constant(self, data: Any) -> bool:
         if not isinstance(data, Value):
             return False
-        sources = {data}
-        for node in reversed(self.builder.nodes):
-            if not sources.isdisjoint(node.outputs):
-                sources = sources.difference(node.outputs).union(node.operands)
         captured = [self.operands[self.positions[proxy]].initial for proxy in self._captured.values()]
-        sources -= {x.data for x in captured if x.edge is None}
-        return all(isinstance(x, Constant) for x in sources)
+        return self._sources(data) <= {x.data for x in captured if x.edge is None}
 
     # Sizes, numbers and draws
 

@@ -354,7 +354,7 @@ def test_a_conversion_by_pandas_is_refused_at_the_users_line(line, name, way):
     ("line", "name"), [("sparse.diags(x)", "diags"), ("stats.gaussian_kde(array[0], bw_method=t)", "gaussian_kde")]
 )
 def test_a_library_that_rejects_a_tensor_itself_gets_a_note(line, name, way):
-    with pytest.raises(ValueError, match=f"prompt:3: {name} was given a tensor.* Write"):
+    with pytest.raises(ValueError, match=f"prompt:3: {name} was given a tensor.* (Write `np|Use stagejit.scipy)"):
         TAKING_A_GRADIENT[way](program(line))
 
 

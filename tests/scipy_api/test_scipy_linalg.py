@@ -12,7 +12,6 @@ from harness import all_modes, array, assert_close, derivatives, leaf, normal, o
 
 import stagejit as sj
 from stagejit.errors import UnsupportedError
-from stagejit.numpy_api.decompositions import eig_parts
 from stagejit.scipy import linalg
 
 la = np.linalg
@@ -46,6 +45,7 @@ VALUES = expressions("""
     la.lstsq(b @ b.T, v, 1e-5); la.svd(t[:0]); la.qr(t[:, :0], "complete"); sl.lu_factor(a[:0, :0]); la.matrix_rank(v)
     sl.solve_triangular(np.stack([p, p.T]), v); sl.cho_solve((p, True), np.stack([b, -b])); sl.expm(np.stack([a, p]))
     sl.lu_solve(sl.lu_factor(np.stack([a, p])), b); sl.solve_banded((0, 1), p[:2] + 3, np.stack([b, b * b]))
+    la.eig(a); sl.eigvals(a)
 """)
 
 
@@ -169,9 +169,10 @@ def precise_eig(a):
 
 
 def leading_eigenpair(a):
-    real, imaginary, *vectors = eig_parts(a)
-    at = np.argmax(imaginary)
-    return np.stack([np.concatenate([x[at][None], v[:, at]]) for x, v in zip((real, imaginary), vectors)])
+    values, vectors = la.eig(a)
+    at = np.argmax(values.imag)
+    pair = np.concatenate([values[at][None], vectors[:, at]])
+    return np.stack([pair.real, pair.imag])
 
 
 def from_bands(bands, above):
@@ -279,18 +280,17 @@ def test_compiled_derivatives_match_mpmath(name, expected_derivatives):
 
 
 @all_modes
-def test_the_parts_of_eig_match_numpy(jit):
+def test_eig_of_a_stack_matches_numpy(jit):
     stack = np.stack([normal(12, 12), symmetric(normal(12, 12))])
-    real, imaginary, *vectors = map(array, jit(eig_parts)(sj.tensor(stack)))
-    assert_close(real + 1j * imaginary, la.eig(stack).eigenvalues, 1e-10)
-    assert_close(vectors[0] + 1j * vectors[1], la.eig(stack).eigenvectors, 1e-10)
+    for pair in zip(jit(la.eig)(sj.tensor(stack)), la.eig(stack), strict=True):
+        assert_close(*pair, 1e-10)
 
 
 UNDETERMINED = {
     "a vector of a repeated singular value": (BESIDE_REPEATS, lambda a: la.svd(a).U[:, 1]),
     "a vector of a zero singular value": (BESIDE_REPEATS, lambda a: la.svd(a).Vh[3]),
     "one of two null vectors": (TALL, lambda a: la.svd(a).U[:, -1]),
-    "a vector of a repeated eigenvalue": (np.eye(2), lambda a: eig_parts(a)[2]),
+    "a vector of a repeated eigenvalue": (np.eye(2), lambda a: la.eig(a).eigenvectors.real),
 }
 
 
@@ -344,7 +344,7 @@ FAILURES = [
     (linalg.sqrtm, -SINGULAR, la.LinAlgError, "negative eigenvalue"),
     (linalg.sqrtm, NILPOTENT, la.LinAlgError, "no square root"),
     (linalg.cholesky, INFINITE, ValueError, "infs or NaNs"),
-    (lambda a: eig_parts(a)[0], INFINITE, la.LinAlgError, "infs or NaNs"),
+    (la.eigvals, INFINITE, la.LinAlgError, "infs or NaNs"),
     (lambda a: linalg.lu_solve((a, (a[0] * 0 + a[1, 0]).astype(int)), a), 2 - SINGULAR, IndexError, "pivot"),
 ]
 

@@ -144,7 +144,6 @@ def test_compositions_survive_saving():
     assert_close(sj.grad(loaded(x).sum(), x)[0], sj.grad(fn(x).sum(), x)[0])
 
 
-@pytest.mark.skip(reason="needs complex tensors")
 def test_spherical_harmonics_are_scipys():
     theta, phi = np.array([0.3, 2, 1]), np.array([1, -0.5, 4])
     actual = special.sph_harm_y(DEGREES, ORDERS, leaf(theta), leaf(phi))

@@ -13,7 +13,7 @@ from stagejit.eager.function import Function, traceable
 from stagejit.eager.tensor import Tensor
 from stagejit.numpy_api.complex_rules.linalg import as_complex_rows, as_real, hermitian
 from stagejit.numpy_api.complex_rules.table import rule
-from stagejit.numpy_api.linalg import _is_upper
+from stagejit.numpy_api.linalg import EighResult, names_upper
 
 
 def _agree(first: Any, second: Any, dtype: np.dtype) -> Any:
@@ -77,15 +77,15 @@ class _HermitianEigenvalues(Function):
 
 @rule(np.linalg.eigvalsh)
 def _eigvalsh(a: Any, UPLO: str = "L") -> Tensor:
-    return _HermitianEigenvalues.apply(*hermitian(a, _is_upper(UPLO))._parts)
+    return _HermitianEigenvalues.apply(*hermitian(a, names_upper(UPLO))._parts)
 
 
 @rule(np.linalg.eigh)
 def _eigh(a: Any, UPLO: str = "L") -> Any:
     """The largest element of each vector is made real and positive, which leaves no dependence on its phase."""
-    parts = hermitian(a, _is_upper(UPLO))._parts
+    parts = hermitian(a, names_upper(UPLO))._parts
     values, vectors = _HermitianEigenvalues.apply(*parts), joined(*_HermitianEigenpairs.apply(*parts)[1:])
     if a.shape[-1]:
         largest = np.take_along_axis(vectors, np.argmax(abs(vectors.detach()), -2, keepdims=True), -2)
         vectors = vectors * np.sign(largest).conj()
-    return type(np.linalg.eigh(np.empty((0, 0))))(values, vectors)
+    return EighResult(values, vectors)

@@ -14,20 +14,20 @@ from stagejit.eager.complex_tensor import is_complex, joined
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, shape_of
 from stagejit.modes import errstate
 from stagejit.numpy_api.complex_rules.table import as_operand, as_they_are, complex_tensors, patched, refused, rule
-from stagejit.numpy_api.linalg import _check_square
+from stagejit.numpy_api.linalg import SlogdetResult, check_square
 
 as_they_are(np.linalg.multi_dot)
 
 
-def _rows_paired(real: Any, imag: Any) -> Any:
+def rows_paired(real: Any, imag: Any) -> Any:
     *batch, rows, columns = real.shape
     return np.stack([real, imag], -2).reshape((*batch, 2 * rows, columns))
 
 
 def as_real(a: Any) -> Any:
-    _check_square(shape_of(a))
+    check_square(shape_of(a))
     real, imag = a._parts
-    blocks = np.stack([_rows_paired(real, imag), _rows_paired(-imag, real)], -1)
+    blocks = np.stack([rows_paired(real, imag), rows_paired(-imag, real)], -1)
     return blocks.reshape((*a.shape[:-2], 2 * a.shape[-1], 2 * a.shape[-1]))
 
 
@@ -37,7 +37,7 @@ def as_complex_rows(x: Any) -> Any:
 
 def hermitian(a: Any, is_upper: bool) -> Any:
     """The matrix that one triangle of `a` stands for."""
-    _check_square(shape_of(a))
+    check_square(shape_of(a))
     below = np.triu(a, 1).mT.conj() if is_upper else np.tril(a, -1)
     return below + below.mT.conj() + np.tril(np.triu(a.real))
 
@@ -51,13 +51,13 @@ def _solve(a: Any, b: Any) -> Tensor:
     if not b.ndim or shape_of(b)[-2:][0] != shape_of(whole)[-1]:
         raise ValueError(f"solve: shapes {whole.shape} and {b.shape} have a mismatch in their core dimension")
     columns = b[:, None] if b.ndim == 1 else b
-    solution = as_complex_rows(np.linalg.solve(as_real(whole), _rows_paired(*columns._parts)))
+    solution = as_complex_rows(np.linalg.solve(as_real(whole), rows_paired(*columns._parts)))
     return solution[..., 0] if b.ndim == 1 else solution
 
 
 @rule(np.linalg.inv)
 def _inv(a: Any) -> Tensor:
-    _check_square(shape_of(a))
+    check_square(shape_of(a))
     return _solve(a, np.eye(a.shape[-1], dtype=a.dtype))
 
 
@@ -77,7 +77,7 @@ def _pivots(a: Any) -> Any:
 
     The real form of a matrix loses the phase of its determinant, so this takes one step of the graph for each row.
     """
-    _check_square(shape_of(a))
+    check_square(shape_of(a))
     pivots = [np.ones_like(a, shape=(*a.shape[:-2], 1))]
     for size in range(operator.index(a.shape[-1]), 0, -1):
         best = np.argmax(abs(a[..., :1].detach()), -2, keepdims=True)
@@ -99,9 +99,9 @@ def _det(a: Any) -> Tensor:
 
 @rule(np.linalg.slogdet)
 def _slogdet(a: Any) -> Any:
-    pivots, result = _pivots(a), type(np.linalg.slogdet(np.empty((0, 0))))
+    pivots = _pivots(a)
     with errstate(divide="ignore"):
-        return result(np.sign(pivots).prod(-1), np.log(pivots).real.sum(-1))
+        return SlogdetResult(np.sign(pivots).prod(-1), np.log(pivots).real.sum(-1))
 
 
 def _norm(function: Any, x: Any, order: Any, axis: Any, keepdims: bool, is_of_matrices: bool) -> Any:

@@ -10,15 +10,10 @@ import opt_einsum
 from stagejit.eager.complex_tensor import ComplexTensor, is_complex, joined, part_dtype
 from stagejit.eager.dynamic import current
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor
-from stagejit.numpy_api.arguments import stored
+from stagejit.numpy_api.arguments import real_or_complex, stored
 from stagejit.numpy_api.complex_rules.elementwise import split
 from stagejit.numpy_api.complex_rules.table import RULES, as_complex, as_operand, as_they_are, beside, bound, rule
 from stagejit.numpy_api.einsum import subscripts_and_arrays
-
-
-def _as_array(value: Any) -> Any:
-    """Unlike a ufunc, a product takes a Python number at its full precision."""
-    return x if isinstance(x := as_operand(value), Tensor) else np.asarray(x)
 
 
 def _bilinear(product: Callable[[Any, Any], Any], x: Any, y: Any) -> Tensor:
@@ -36,7 +31,7 @@ def _product(key: Any, conjugated: int | None, /, *args: Any, **kwargs: Any) -> 
     """Calls a function that is bilinear in its first two arguments, once the one at `conjugated` is conjugated."""
     call = bound(key, args, kwargs)
     out = call.arguments.pop("out", None)
-    factors = [np.conjugate(x) if at == conjugated else x for at, x in enumerate(map(_as_array, call.args[:2]))]
+    factors = [np.conjugate(x) if at == conjugated else x for at, x in enumerate(map(real_or_complex, call.args[:2]))]
     return stored(_bilinear(lambda x, y: IMPLEMENTATIONS[key](x, y, *call.args[2:], **call.kwargs), *factors), out)
 
 
@@ -50,7 +45,7 @@ for _key in (np.vdot, np.vecdot, np.linalg.vecdot):
 RULES[np.correlate] = partial(_product, np.correlate, 1)
 if hasattr(np, "matvec"):  # from NumPy 2.2
     RULES[np.matvec], RULES[np.vecmat] = partial(_product, np.matvec, None), partial(_product, np.vecmat, 0)
-as_they_are(np.einsum_path, np.vander)
+as_they_are(np.einsum_path, np.vander, np.polyval)
 
 
 def _contracted(subscripts: str, *arrays: Any) -> Any:
@@ -66,7 +61,7 @@ def _contracted(subscripts: str, *arrays: Any) -> Any:
 def _einsum(*operands: Any, out: Any = None, optimize: Any = False, dtype: Any = None) -> Tensor:
     """Contracts two operands at a time, since expanding all of them would double the work with each one."""
     subscripts, given = subscripts_and_arrays(operands)
-    arrays = list(map(_as_array, given))
+    arrays = list(map(real_or_complex, given))
     if dtype is not None:
         arrays = [as_complex(x, part_dtype(dtype), beside(arrays)) for x in arrays]
     if len(arrays) <= 2:
@@ -83,12 +78,3 @@ def _einsum(*operands: Any, out: Any = None, optimize: Any = False, dtype: Any =
             waiting[:2], labels[:2] = [_contracted(f"{labels[0]},{labels[1]}->{merged}", *waiting[:2])], [merged]
         arrays.append(_contracted(f"{','.join(labels)}->{result}", *waiting))
     return stored(arrays[0], out)
-
-
-@rule(np.polyval)
-def _polyval(p: Any, x: Any) -> Any:
-    x = as_operand(x)
-    result = np.zeros_like(x)
-    for coefficient in as_operand(p):
-        result = result * x + coefficient
-    return result

@@ -6,6 +6,7 @@ from inspect import BoundArguments, Signature, signature
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy.sparse import issparse
 
 from stagejit.devices import library_of
 from stagejit.eager.complex_tensor import ComplexTensor, is_complex, joined, part_dtype
@@ -13,9 +14,9 @@ from stagejit.eager.conversions import unsupported
 from stagejit.eager.dynamic import Dynamic, current
 from stagejit.eager.handle import read
 from stagejit.eager.tape import with_data
-from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, store, wrap
+from stagejit.eager.tensor import IMPLEMENTATIONS, SCALINGS, Tensor, store, wrap
 from stagejit.errors import UnsupportedError, user_line
-from stagejit.numpy_api.arguments import holds_tensor
+from stagejit.numpy_api.arguments import any_tensor, holds_tensor
 from stagejit.numpy_api.registry import checking_arguments
 
 RULES: dict[Any, Callable[..., Any]] = {}  # with the keys of `IMPLEMENTATIONS`
@@ -46,6 +47,8 @@ def refused(name: str) -> UnsupportedError:
 def _call(key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if key == "ufunc":
         return _call_ufunc(*args)
+    if key in (*SCALINGS, np.matmul) and any(map(issparse, args)):  # that code takes complex operands itself
+        return IMPLEMENTATIONS[key](*args) if key is np.matmul else IMPLEMENTATIONS["sparse"](key, *args)
     if key in RULES:
         return RULES[key](*args, **kwargs)
     name = ".".join([key[0].__name__, key[1]]) if isinstance(key, tuple) else key.__name__
@@ -71,6 +74,7 @@ def _call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], kwargs: dic
         inputs = list(map(as_operand, inputs))
         if not (any(map(is_complex, inputs)) and holds_tensor(inputs)):  # only `out` is complex, or a tensor
             result = ufunc(*inputs, **options)
+            result = any_tensor(result, out) if isinstance(out, Tensor) else result
         else:
             result = _call(ufunc, tuple(inputs), options)
     return result if out is None else store(out, result, ufunc)

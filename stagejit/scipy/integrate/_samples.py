@@ -7,19 +7,21 @@ import scipy.integrate
 from numpy.lib.array_utils import normalize_axis_index
 
 import stagejit.numpy
-from stagejit.numpy_api.arguments import as_array, as_tensor, floating, holds_tensor
+from stagejit.eager.complex_tensor import is_complex
+from stagejit.numpy_api.arguments import any_tensor, floating, holds_tensor, real_array
 from stagejit.numpy_api.on_data import tensors_in
 
 
 def _samples_and_steps(y: Any, x: Any, dx: Any, axis: int) -> tuple[Any, Any]:
     """`y` as a tensor, and the steps between its samples, with `axis` last. A constant step stays a scalar."""
-    y = floating(as_tensor(y, next(tensors_in([y, x, dx]))))
+    y = any_tensor(y, next(tensors_in([y, x, dx])))
+    y = y if is_complex(y) else floating(y)
     y = np.moveaxis(y, normalize_axis_index(axis, y.ndim), -1)
     if y.shape[-1] == 0:
         raise ValueError("At least one point is required along `axis`.")
     if x is None:
         return y, dx
-    x = as_array(x)
+    x = real_array(x)
     if x.ndim not in (1, y.ndim):
         raise ValueError("If given, shape of x must be 1-D or the same as y.")
     x = x if x.ndim == 1 else np.moveaxis(x, axis, -1)
@@ -75,7 +77,7 @@ def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Any:
     """The integral along `axis` by Simpson's rule, for any number of samples and any spacing."""
     if not holds_tensor([y, x, dx]):
         return scipy.integrate.simpson(y, x=x, dx=dx, axis=axis)
-    if x is None and not isinstance(dx, int | float) and np.ndim(dx := as_array(dx)):
+    if x is None and not isinstance(dx, int | float) and np.ndim(dx := real_array(dx)):
         raise ValueError("dx must be a scalar; give uneven samples' positions as x")
     y, steps = _samples_and_steps(y, x, dx, axis)
     if y.shape[-1] <= 2:

@@ -7,11 +7,12 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import scipy.linalg
 
+from stagejit.eager.complex_tensor import is_complex, joined, parts_of
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import Tensor, operand, wrap
-from stagejit.errors import UnsupportedError
-from stagejit.ir.types import broadcast_shapes
-from stagejit.numpy_api.arguments import as_array, as_tensor, floating, holds_tensor
+from stagejit.errors import UnsupportedError, user_line
+from stagejit.ir.types import FLOAT64, broadcast_shapes
+from stagejit.numpy_api.arguments import any_tensor, holds_tensor, real_or_complex
 from stagejit.numpy_api.linalg import rows_and_columns, with_batch
 from stagejit.ops.linalg import finite
 
@@ -29,15 +30,19 @@ def or_scipys(function: _Function) -> _Function:
     return cast(_Function, either)
 
 
-def tensors(*arguments: Any, check_finite: bool = False, beside: Any = None) -> list[Any]:
-    """The arguments as tensors of one floating-point dtype, on the device of the first tensor or of `beside`."""
-    arrays = list(map(as_array, arguments))
-    if any(x.dtype.kind == "c" for x in arrays):
-        raise UnsupportedError("stagejit.scipy.linalg takes only real matrices")
-    dtype = np.result_type(*[floating(x).dtype for x in arrays])
+def tensors(*arguments: Any, check_finite: bool = False, beside: Any = None, takes_complex: bool = False) -> list[Any]:
+    """The arguments as tensors of one inexact dtype, on the device of the first tensor or of `beside`."""
+    arrays = list(map(real_or_complex, arguments))
+    if not takes_complex and any(map(is_complex, arrays)):
+        raise UnsupportedError(f"{user_line()}: this function of stagejit.scipy.linalg takes only real matrices")
+    dtype = np.result_type(*[x.dtype if x.dtype.kind in "fc" else FLOAT64 for x in arrays])
     beside = next((x for x in arrays if isinstance(x, Tensor)), beside)
-    converted = [as_tensor(x, beside).astype(dtype, copy=False) for x in arrays]
-    return [wrap(record(finite, operand(x))) for x in converted] if check_finite else converted
+    converted = [any_tensor(x, beside).astype(dtype, copy=False) for x in arrays]
+    return list(map(_checked_finite, converted)) if check_finite else converted
+
+
+def _checked_finite(x: Any) -> Any:
+    return joined(*map(_checked_finite, parts_of(x))) if is_complex(x) else wrap(record(finite, operand(x)))
 
 
 def order_of(a: Any) -> int:

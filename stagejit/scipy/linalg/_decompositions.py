@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.numpy_api.arguments import anywhere
+from stagejit.numpy_api.arguments import anywhere, conjugated
 from stagejit.numpy_api.decompositions import sides, symmetric_from
 from stagejit.numpy_api.least_squares import pseudo_inverse
 from stagejit.numpy_api.registry import require_default
@@ -17,11 +17,11 @@ def _standard_problem(a: Any, b: Any, lower: bool, type: int, check_finite: bool
     """A symmetric matrix with the eigenvalues of the pair, and the lower Cholesky factor of `b`, or None."""
     if type not in (1, 2, 3):
         raise ValueError('"type" keyword only accepts 1, 2, and 3.')
-    a, *others = tensors(*([a] if b is None else [a, b]), check_finite=check_finite)
+    a, *others = tensors(*([a] if b is None else [a, b]), check_finite=check_finite, takes_complex=b is None)
     if any(order_of(x) != order_of(a) for x in (a, *others)):
         raise ValueError(f"wrong b dimensions {others[0].shape}, should be {a.shape}")
     if not others:
-        return a if lower else a.mT, None
+        return a if lower else conjugated(a.mT), None
     a, low = symmetric_from(a, lower), cholesky(others[0] if lower else others[0].mT, True, check_finite=False)
     if type != 1:
         return low.mT @ a @ low, low
@@ -201,4 +201,4 @@ def lstsq(
 @or_scipys
 def norm(a: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, check_finite: bool = True) -> Any:
     """The norm of a vector or a matrix, as in `np.linalg.norm`."""
-    return np.linalg.norm(tensors(a, check_finite=check_finite)[0], ord, axis, keepdims)
+    return np.linalg.norm(tensors(a, check_finite=check_finite, takes_complex=True)[0], ord, axis, keepdims)

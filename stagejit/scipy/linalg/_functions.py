@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.eager.complex_tensor import is_complex
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import operand, wrap
+from stagejit.numpy_api.complex_rules.linalg import as_complex_rows, as_real
 from stagejit.ops import matrix_functions
 from stagejit.scipy.linalg._arguments import one_batch, or_scipys, order_of, tensors
 
@@ -19,7 +21,10 @@ def _square(a: Any) -> Any:
 @or_scipys
 def expm(A: Any) -> Any:
     """The matrix exponential. Each order of derivatives takes eight times the work of the one before."""
-    return wrap(record(matrix_functions.expm, _square(A)))
+    (a,) = tensors(A, takes_complex=True)
+    if is_complex(a):
+        return as_complex_rows(expm(as_real(np.atleast_2d(a)))[..., ::2])
+    return wrap(record(matrix_functions.expm, _square(a)))
 
 
 @or_scipys

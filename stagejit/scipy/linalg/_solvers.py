@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 from scipy.linalg import LinAlgWarning
 
+from stagejit.eager.complex_tensor import is_complex, parts_of
 from stagejit.eager.interception import is_tracing
 from stagejit.eager.tape import record
 from stagejit.eager.tensor import operand, wrap
-from stagejit.numpy_api.arguments import anywhere, as_array, as_tensor
+from stagejit.errors import UnsupportedError
+from stagejit.numpy_api.arguments import any_tensor, anywhere, as_array, as_tensor, conjugated
+from stagejit.numpy_api.complex_rules.linalg import as_complex_rows, as_real, hermitian, rows_paired
 from stagejit.numpy_api.decompositions import symmetric_from
 from stagejit.numpy_api.linalg import rows_and_columns
 from stagejit.ops import factorisations
@@ -27,8 +30,19 @@ def _is_transposed(trans: Any) -> bool:
 
 
 def _substituted(a: Any, b: Any, lower: bool, transposed: bool = False) -> Any:
+    if is_complex(a):
+        a, lower = (a.mT, not lower) if transposed else (a, lower)
+        return _complex_substituted(np.tril(a) if lower else np.triu(a), b, lower)
     operands = (operand(a), operand(b)) if a.ndim == 2 else one_batch(a, b)
     return wrap(substituted(record, operands[0], operands[1], bool(lower), transposed))
+
+
+def _complex_substituted(a: Any, b: Any, lower: bool) -> Any:
+    """The real form of a triangular matrix is triangular if its diagonal is real, so each row is first rotated."""
+    diagonal = np.linalg.diagonal(a)[..., None]
+    moduli = abs(diagonal.detach())
+    turns = diagonal.conj() / np.where(moduli == 0, 1, moduli)
+    return as_complex_rows(_substituted(as_real(turns * a), rows_paired(*parts_of(turns * b)), lower))
 
 
 def _with_unit_diagonal(a: Any) -> Any:
@@ -46,7 +60,8 @@ def solve_triangular(
     check_finite: bool = True,
 ) -> Any:
     """Solves `a @ x = b`, or with `trans` the transposed system, from one triangle of `a`."""
-    (a, b), transposed = tensors(a, b, check_finite=check_finite), _is_transposed(trans)
+    (a, b), transposed = tensors(a, b, check_finite=check_finite, takes_complex=True), _is_transposed(trans)
+    a = conjugated(a) if trans in (2, "C") else a
     size, a = order_of(a), _with_unit_diagonal(a) if unit_diagonal else a
     return as_columns(lambda columns: _substituted(a, columns, lower, transposed), b, size)
 
@@ -54,7 +69,8 @@ def solve_triangular(
 @or_scipys
 def cholesky(a: Any, lower: bool = False, overwrite_a: bool = False, check_finite: bool = True) -> Any:
     """The upper or the `lower` Cholesky factor, from that triangle of `a`."""
-    return np.linalg.cholesky(np.atleast_2d(*tensors(a, check_finite=check_finite)), upper=not lower)
+    (a,) = tensors(a, check_finite=check_finite, takes_complex=True)
+    return np.linalg.cholesky(np.atleast_2d(a), upper=not lower)
 
 
 @or_scipys
@@ -69,9 +85,10 @@ def cho_solve(c_and_lower: tuple[Any, Any], b: Any, overwrite_b: bool = False, c
     factor, flags = c_and_lower
     if (lower := bool(np.all(flags))) != bool(np.any(flags)):  # for a stack, SciPy's `cho_factor` gives an array
         raise ValueError("the factors of a stack must be all lower or all upper")
-    factor, b = tensors(factor, b, check_finite=check_finite)
+    factor, b = tensors(factor, b, check_finite=check_finite, takes_complex=True)
+    first, second = (factor, conjugated(factor)) if lower else (conjugated(factor), factor)
     return as_columns(
-        lambda x: _substituted(factor, _substituted(factor, x, lower, not lower), lower, lower), b, order_of(factor)
+        lambda x: _substituted(second, _substituted(first, x, lower, not lower), lower, lower), b, order_of(factor)
     )
 
 
@@ -178,10 +195,14 @@ def solve_banded(
 
 def _solver(a: Any, assume_a: str | None, lower: bool, transposed: bool = False) -> Any:
     """The function that solves for columns. It reads only the elements that the structure `assume_a` calls for."""
+    if is_complex(a) and assume_a in ("diagonal", "tridiagonal"):
+        raise UnsupportedError(f"assume_a={assume_a!r} takes only real matrices")
     match assume_a:
         case "pos" | "positive definite":
             factor = cho_factor(a, lower, check_finite=False)
             return lambda b: cho_solve(factor, b, check_finite=False)
+        case "her" | "hermitian" if is_complex(a):
+            return lambda b: np.linalg.solve(hermitian(a, not lower), b)
         case "upper triangular" | "lower triangular":
             return lambda b: _substituted(a, b, assume_a == "lower triangular", transposed)
         case "diagonal":
@@ -209,7 +230,9 @@ def solve(
     transposed: bool = False,
 ) -> Any:
     """Solves `a @ x = b`. `assume_a` names a structure that decides which elements are read, such as `"pos"`."""
-    a, b = tensors(a, b, check_finite=check_finite)
+    a, b = tensors(a, b, check_finite=check_finite, takes_complex=True)
+    if transposed and is_complex(a):
+        raise UnsupportedError("transposed takes only real matrices; pass a.T or a.conj().T")
     size = order_of(a := np.atleast_2d(a))
     return as_columns(_solver(a, assume_a, lower, bool(transposed)), np.atleast_1d(b), size)
 
@@ -219,12 +242,13 @@ def inv(
     a: Any, overwrite_a: bool = False, check_finite: bool = True, *, assume_a: str | None = None, lower: bool = False
 ) -> Any:
     """The inverse. `assume_a` is as for `solve`."""
-    (a,) = tensors(a, check_finite=check_finite)
-    identity = as_tensor(np.eye(order_of(a), dtype=a.dtype), a)
+    (a,) = tensors(a, check_finite=check_finite, takes_complex=True)
+    identity = any_tensor(np.eye(order_of(a), dtype=a.dtype), a)
     return _solver(a, assume_a, lower)(identity)
 
 
 @or_scipys
 def det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Any:
-    """The determinant, in float64."""
-    return np.linalg.det(tensors(a, check_finite=check_finite)[0].astype(np.float64, copy=False))
+    """The determinant, in float64 or complex128."""
+    (a,) = tensors(a, check_finite=check_finite, takes_complex=True)
+    return np.linalg.det(a.astype(np.result_type(a.dtype, np.float64), copy=False))

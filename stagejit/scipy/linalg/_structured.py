@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from stagejit.eager.tensor import Tensor
-from stagejit.numpy_api.arguments import as_array, as_tensor
+from stagejit.numpy_api.arguments import any_tensor, real_or_complex
 from stagejit.scipy.linalg._arguments import or_scipys
 
 
 def _alike(arguments: Any, core_axes: int) -> list[Any]:
     """The arguments as tensors of one dtype, with at least `core_axes` axes, and before those one batch."""
-    arrays = [x[(None,) * (core_axes - x.ndim)] if x.ndim < core_axes else x for x in map(as_array, arguments)]
+    arrays = [x[(None,) * (core_axes - x.ndim)] if x.ndim < core_axes else x for x in map(real_or_complex, arguments)]
     beside, dtype = next(x for x in arrays if isinstance(x, Tensor)), np.result_type(*[x.dtype for x in arrays])
-    arrays = [as_tensor(x, beside).astype(dtype, copy=False) for x in arrays]
+    arrays = [any_tensor(x, beside).astype(dtype, copy=False) for x in arrays]
     if all(x.ndim == core_axes for x in arrays):
         return arrays
     batch = np.broadcast_shapes(*[x.shape[:-core_axes] for x in arrays])
@@ -40,7 +40,7 @@ def block_diag(*arrs: Any) -> Any:
 @or_scipys
 def toeplitz(c: Any, r: Any = None) -> Any:
     """The matrix with constant diagonals whose first column is `c`, and whose first row continues as `r` does."""
-    c, r = _alike([c, np.conjugate(as_array(c)) if r is None else r], 1)
+    c, r = _alike([c, np.conjugate(real_or_complex(c)) if r is None else r], 1)
     rows, columns = _indices(c), _indices(r)
     return np.concatenate([c[..., ::-1], r[..., 1:]], axis=-1)[..., rows[::-1, None] + columns]
 
@@ -48,7 +48,7 @@ def toeplitz(c: Any, r: Any = None) -> Any:
 @or_scipys
 def hankel(c: Any, r: Any = None) -> Any:
     """The matrix with constant antidiagonals whose first column is `c`, and whose last row continues as `r` does."""
-    c, r = _alike([c, np.zeros_like(as_array(c)) if r is None else r], 1)
+    c, r = _alike([c, np.zeros_like(real_or_complex(c)) if r is None else r], 1)
     return np.concatenate([c, r[..., 1:]], axis=-1)[..., _indices(c)[:, None] + _indices(r)]
 
 

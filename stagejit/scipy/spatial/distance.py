@@ -12,7 +12,7 @@ import scipy.spatial.distance
 
 from stagejit.errors import UnsupportedError
 from stagejit.func import vmap
-from stagejit.numpy_api.arguments import anywhere, as_array, as_tensor, floating, holds_tensor, stored
+from stagejit.numpy_api.arguments import anywhere, as_array, as_tensor, floating, holds_tensor, real_array, stored
 from stagejit.numpy_api.norms import power_off_zero
 from stagejit.numpy_api.on_data import tensors_in
 
@@ -90,7 +90,7 @@ def _named_metric(name: str, samples: list[Any], options: dict[str, Any]) -> Cal
         options["VI"] = np.linalg.inv(np.atleast_2d(np.cov(points.T)))
     for key, shape in {"w": (width,), "V": (width,), "VI": (width, width)}.items():
         if key in options:
-            options[key] = as_array(options[key]).astype(samples[0].dtype, copy=False)
+            options[key] = real_array(options[key]).astype(samples[0].dtype, copy=False)
             if options[key].shape != shape:
                 raise ValueError(f"{key} must have the shape {shape}, but it has {options[key].shape}")
     if "w" in options and anywhere(options["w"] < 0):

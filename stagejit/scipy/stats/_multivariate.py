@@ -11,6 +11,7 @@ from stagejit.closure.captured.stateful import Stateful
 from stagejit.eager.tensor import Tensor
 from stagejit.modes import errstate
 from stagejit.numpy_api.registry import require_default
+from stagejit.scipy.linalg import solve_triangular
 from stagejit.scipy.stats._continuous import norm
 from stagejit.scipy.stats._univariate import Frozen, finished, in_common_dtype, unless
 from stagejit.special import logsumexp
@@ -19,7 +20,7 @@ from stagejit.special import logsumexp
 def _log_normal_density(deviations: Any, cov: Any) -> Any:
     """The components lie along the last axis of `deviations`."""
     factor, size = np.linalg.cholesky(cov), cov.shape[0]
-    whitened = np.linalg.solve(factor, deviations.reshape(-1, size).T)
+    whitened = solve_triangular(factor, deviations.reshape(-1, size).T, lower=True, check_finite=False)
     squares = (whitened * whitened).sum(0).reshape(deviations.shape[:-1])
     return -0.5 * squares - (np.log(np.diagonal(factor)).sum() + size * math.log(2 * math.pi) / 2)
 

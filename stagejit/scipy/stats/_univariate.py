@@ -17,13 +17,13 @@ from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import UnsupportedError
 from stagejit.ir.types import FLOAT64
 from stagejit.modes import errstate
-from stagejit.numpy_api.arguments import as_array
+from stagejit.numpy_api.arguments import real_array
 from stagejit.numpy_api.ufuncs import as_dtype, weak_operand
 
 
 def in_common_dtype(*values: Any, widen: bool = False) -> tuple[np.dtype, list[Any]]:
     """The floating dtype of a result, and the values as tensors or ndarrays of it or, with `widen`, of float64."""
-    given = [x if type(x) in (int, float, Dynamic) else as_array(x) for x in values]
+    given = [x if type(x) in (int, float, Dynamic) else real_array(x) for x in values]
     dtype = np.result_type(*[getattr(x, "dtype", 0.0) if type(x) is not Dynamic else 0.0 for x in given], 0.0)
     working = FLOAT64 if widen else dtype
     return dtype, [
