@@ -34,7 +34,7 @@ def sparse_product(matrix: Any, x: Any, is_on_left: bool) -> Any:
         return terms.sum(0, terms.dtype)
     places, count = entries.coords[1 - summed].astype(INT64), matrix.shape[1 - summed]
     parts = [wrap(record(scatter_add, operand(part), places, rows=int(count))) for part in real_tensors(terms)]
-    sums = joined(*parts) if parts[1:] else parts[0]
+    sums: Any = joined(*parts) if parts[1:] else parts[0]
     return np.moveaxis(sums, 0, axis).copy() if axis else sums
 
 

@@ -216,7 +216,7 @@ class BodyTracer(Enclosure, Recorder):
         if not (isinstance(data, Value) and data in self._values.own):
             return self.parent.is_captured_constant(data)
         outer = {x.input: x.operand.data for x in self.captured}
-        return all(x in outer and self.parent.is_captured_constant(outer[x]) for x in self._sources(data))
+        return all(x in outer and self.parent.is_captured_constant(outer[x]) for x in self._inputs_behind(data))
 
     def host_input(
         self,

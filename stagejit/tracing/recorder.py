@@ -63,7 +63,7 @@ class Recorder(Interceptor):
     def _note_progress(self) -> None:
         """The graph has one more node."""
 
-    def _sources(self, value: Value) -> set[Value]:
+    def _inputs_behind(self, value: Value) -> set[Value]:
         """The inputs of the graph that the value is computed from."""
         sources = {value}
         for node in reversed(self.builder.nodes):

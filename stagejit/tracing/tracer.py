@@ -120,7 +120,7 @@ class Tracer(Recorder):
         if not isinstance(data, Value):
             return False
         captured = [self.operands[self.positions[proxy]].initial for proxy in self._captured.values()]
-        return self._sources(data) <= {x.data for x in captured if x.edge is None}
+        return self._inputs_behind(data) <= {x.data for x in captured if x.edge is None}
 
     # Sizes, numbers and draws
 

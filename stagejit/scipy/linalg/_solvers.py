@@ -39,7 +39,7 @@ def _substituted(a: Any, b: Any, lower: bool, transposed: bool = False) -> Any:
 
 def _complex_substituted(a: Any, b: Any, lower: bool) -> Any:
     """The real form of a triangular matrix is triangular if its diagonal is real, so each row is first rotated."""
-    diagonal = np.linalg.diagonal(a)[..., None]
+    diagonal: Any = np.linalg.diagonal(a)[..., None]
     moduli = abs(diagonal.detach())
     turns = diagonal.conj() / np.where(moduli == 0, 1, moduli)
     return as_complex_rows(_substituted(as_real(turns * a), rows_paired(*parts_of(turns * b)), lower))
