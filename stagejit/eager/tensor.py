@@ -32,6 +32,7 @@ from stagejit.eager.handle import Handle, Sharing, is_contiguous, local, read, r
 from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.interception import INTERCEPTOR, innermost, is_tracing
 from stagejit.eager.placement import adopted, constant_like, device_name, on_device, placed_like
+from stagejit.eager.scalar_updates import warn_if_shared
 from stagejit.eager.tape import Leaf, Var, constant, new_var, owned, record, stopped
 from stagejit.errors import ComplexError, DeviceError, GradientError, TracingError, UnsupportedError
 from stagejit.ir.types import Shape, broadcast_shapes, supported
@@ -101,7 +102,13 @@ def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Callable[[Tensor, 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     """The plain, the reflected and the in-place operator."""
     plain = _operator(ufunc)
-    return plain, _operator(ufunc, is_reflected=True), lambda self, other: store(self, plain(self, other), ufunc)
+
+    def in_place(self: Tensor, other: Any) -> Any:
+        if not shape_of(self) and GRAD_ENABLED.get():  # under `no_grad`, it is a parameter's update
+            warn_if_shared(self, sys._getframe(1))
+        return store(self, plain(self, other), ufunc)
+
+    return plain, _operator(ufunc, is_reflected=True), in_place
 
 
 def _compared(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
