@@ -101,9 +101,11 @@ class Simplifier(GraphBuilder):
         return node if node is not None and node.primitive is primitive else None
 
     def emit(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
-        if primitive.family in (Family.CALL, Family.CONTROL):  # it may have side effects, or a backward of its own
+        if primitive.family is Family.CALL:  # it may have side effects, or a backward of its own
             return self.append(primitive, operands, attrs)
         operands = tuple([self._constant(x) if isinstance(x, Constant) else x for x in operands])
+        if primitive.family is Family.CONTROL:
+            return self._merged_loop(primitive, operands, attrs)
         key = (
             primitive,
             frozenset(operands) if primitive.commutative else operands,
@@ -120,6 +122,15 @@ class Simplifier(GraphBuilder):
             self._producers[result] = self.nodes[-1]
         self._made[key] = result
         return result
+
+    def _merged_loop(self, primitive: Primitive, operands: tuple[Value, ...], attrs: Attrs) -> Any:
+        """Bodies are large, so they are compared only between loops that have the same operands."""
+        earlier = self._made.setdefault((primitive, operands), [])
+        for known, results in earlier if self._merges else ():
+            if all(by_content(known[name]) == by_content(value) for name, value in attrs.items()):
+                return results
+        earlier.append((attrs, self.append(primitive, operands, attrs)))
+        return earlier[-1][1]
 
     def copy_pinned(self, node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         """Like `copy`, but the node is kept as it is, and no later node is merged with it or looks through it."""
