@@ -156,6 +156,8 @@ class Tensor(Handle):
     @property
     def is_leaf(self) -> bool:
         """Whether no recorded operation made it."""
+        if interceptor := INTERCEPTOR.get():
+            interceptor.note_requires_grad_read()
         edge = read(self).edge
         return edge is None or isinstance(edge[0], Leaf)
 

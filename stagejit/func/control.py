@@ -234,10 +234,14 @@ def cond(
     return delivered(branches.results.nested(results), (pred, operands))
 
 
+def _unshared(leaf: Any) -> Any:
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
 def checkpoint(
     fun: Callable[..., Any], *, prevent_cse: bool = True, policy: Any = None, static_argnums: Any = ()
 ) -> Callable[..., Any]:
-    """`fun`, whose derivative computes its intermediate values again instead of keeping them.
+    """`fun`, whose derivative computes its intermediate values again instead of keeping them. Its results are copies.
 
     An argument that isn't an array is always static, and the second run is never merged with the first. So
     `static_argnums` and `prevent_cse` change nothing. A `policy` is refused.
@@ -254,6 +258,6 @@ def checkpoint(
             return [as_var(x) for x in found[0] if is_tensor(x)]
 
         results = map(fresh, run_recomputed(Construct("checkpoint"), run))
-        return unflatten(found[1], (next(results) if is_tensor(x) else x for x in found[0]))
+        return unflatten(found[1], (next(results) if is_tensor(x) else _unshared(x) for x in found[0]))
 
     return update_wrapper(checkpointed, fun, updated=())

@@ -11,6 +11,7 @@ import numpy as np
 
 from stagejit.devices import library_of
 from stagejit.eager.draws import Draw
+from stagejit.eager.dynamic import formula_of
 from stagejit.eager.enclosure import Enclosure
 from stagejit.eager.function_call import FunctionCall
 from stagejit.eager.function_node import FunctionNode
@@ -76,7 +77,8 @@ class BodyTracer(Enclosure, Recorder):
         self._refuse, self._start = refuse, next_order()
         self.repeats, self._may_draw_ahead = like.repeats, like.bound == LENGTH
         self.captured: list[Feed] = []  # each operand is a `Var` from outside
-        self.numbers: set[int] = set()  # the ids of the captured data that this trace asked for, and no other shares
+        # Each trace asks anew for the numbers that change from call to call. These are their formulas, by their ids.
+        self.numbers: dict[int, Any] = {}
         self.ahead: dict[Rewindable, list[Feed]] = {}  # the draws to make beforehand, each with its input
         self.first_states: dict[Rewindable, Value] = {}
         self._first_draws: list[Node] = []  # those that were to be made beforehand, until the state was needed
@@ -234,7 +236,7 @@ class BodyTracer(Enclosure, Recorder):
         if generator is not None:
             self._refuse("makes or seeds a random generator; do that before it")
         data = self.parent.host_input(function, arguments, shape)
-        self.numbers.add(id(data))
+        self.numbers[id(data)] = function, formula_of(arguments)
         return self._inside(data)
 
     # Random draws

@@ -55,8 +55,9 @@ class TracedBody(NamedTuple):
     without_grad: Collection[Value]  # among the inputs that aren't carries
 
     @property
-    def captured(self) -> list[int]:
-        return [id(x.operand.data) for x in self.tracer.captured if id(x.operand.data) not in self.tracer.numbers]
+    def captured(self) -> list[Any]:
+        ids = [id(x.operand.data) for x in self.tracer.captured]
+        return list(map(self.tracer.numbers.get, ids, ids))
 
     @property
     def identity(self) -> Any:
@@ -101,7 +102,12 @@ class Construct:
     def trace(
         self, step: Step, firsts: Sequence[Var], flags: Sequence[bool], arrays: Sequence[Var], like: Scan
     ) -> TracedBody:
-        """Traces one run. `flags` say which of the carries require grad."""
+        """Traces one run. `flags` say which of the carries require grad.
+
+        The first run may change Python's state if it is sure to happen, and no later run would change anything or
+        compute something else. Filling a cache is such a change.
+        """
+        may_change = like.bound == LENGTH and not self._is_traced
         tracer = BodyTracer(self.refuse, like)
         tracer.is_repeat, self._is_traced = (self._is_traced and like.repeats) or _is_repeat(), True
         state = LocalState(tracer.root.first_frame)
@@ -110,13 +116,18 @@ class Construct:
             given = [tracer.stand_in(x, x.edge is not None, is_row=True) for x in arrays]
             carries, rows = step(stand_ins, given)
             graph = tracer.finish([*carries, *rows])
-        if state.has_changed():
-            self._refuse_state()
         without_grad = {
             *(x.data for x in given if not x.edge),
             *(x.input for x in tracer.captured if not x.operand.edge),
         }
-        return TracedBody(tracer, graph, carries, rows, without_grad)
+        body = TracedBody(tracer, graph, carries, rows, without_grad)
+        if state.has_changed() and (
+            not may_change
+            or body.opaque_node  # it will run once more, as Python's own
+            or (like.repeats and self.trace(step, firsts, flags, arrays, like).identity != body.identity)
+        ):
+            self._refuse_state()
+        return body
 
     def check_is_closed(self, body: TracedBody) -> None:
         if node := body.opaque_node:

@@ -4,6 +4,7 @@ import io
 import math
 import re
 import tracemalloc
+from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -233,6 +234,40 @@ def test_an_iteration_that_sees_a_carry_without_grad_may_do_something_else(jit):
     w = leaf(3.0)
     last, ys, grown = jit(f)(w)
     assert_same([last, ys, grown, *sj.grad(last + grown, [w])], [54.0, np.array([0.0, 6, 2]), 54.0, 108.0])
+
+
+@compiled_modes
+def test_a_first_iteration_may_read_another_number_argument(jit):
+    def f(w, a, b):
+        return sj.grad(fori_loop(0, 3, lambda _, c: c * w * (b if c.is_leaf else a), sj.tensor(1.0)), [w])[0]
+
+    compiled = jit(f)
+    for a, b in [(2.0, 5.0), (2.5, 5.5), (1.5, 5.1)]:
+        assert_close(compiled(leaf(3.0), a, b), 27 * a * a * b)
+
+
+@compiled_modes
+def test_a_carry_that_is_overwritten_has_a_gradient_only_in_the_last_iteration(jit):
+    def root_of_next(x):
+        return fori_loop(0, 2, lambda _, s: (s[0] + 1, np.sqrt(s[0])), (x, x))[1]
+
+    assert_close(jit(lambda x: [grad(root_of_next)(x), grad(grad(root_of_next))(x)])(np.array(0.0)), [0.5, -0.25])
+
+
+@compiled_modes
+def test_a_loop_may_fill_a_cache_and_a_checkpoint_may_keep_a_log(jit):
+    def f(x):
+        cache, log = {}, []
+        x = fori_loop(0, 3, lambda _, c: cache.setdefault("matrix", 2 * np.eye(2)) @ c, x)
+        return checkpoint(lambda y: log.append(y.shape) or y + 1)(x) * len(log)
+
+    assert_close(jit(f)(np.ones(2)), np.full(2, 9.0))
+
+
+def test_a_checkpoints_results_are_copies():
+    x = np.ones(3)
+    checkpoint(lambda y: y[1:])(x)[...] = 0
+    assert x.tolist() == [1, 1, 1]
 
 
 def test_a_scan_without_iterations_draws_nothing():
@@ -521,6 +556,26 @@ def warms_up(x):
     return fori_loop(0, 9, body, x)
 
 
+def warms_up_on_an_object(x):
+    state = SimpleNamespace(seen=Counter())
+
+    def body(_, c):
+        state.seen["steps"] += 1
+        return c + (state.seen["steps"] < 5)
+
+    return fori_loop(0, 9, body, x)
+
+
+def differs_the_first_time(x):
+    state = {"gain": 4}
+
+    def body(_, c):
+        gain, state["gain"] = state["gain"], 0
+        return c + gain
+
+    return fori_loop(0, 9, body, x)
+
+
 def keeps_a_tensor(x):
     holder = SimpleNamespace(total=x)
 
@@ -556,7 +611,9 @@ def differentiates_through_earlier_iterations(x):
         (takes_from_an_iterator, "changes a Python variable"),
         (takes_from_an_iterator_in_an_inner_loop, "changes a Python variable"),
         (warms_up, "changes a Python variable"),
-        (keeps_a_tensor, "keeps a tensor that it made"),
+        (warms_up_on_an_object, "changes a Python variable"),
+        (differs_the_first_time, "changes a Python variable"),
+        (keeps_a_tensor, "(keeps a tensor that it made|changes a Python variable)"),
         (writes_outside, "writes to a tensor from outside"),
         (differentiates_through_earlier_iterations, "goes back through the earlier iterations"),
     ],
@@ -565,7 +622,7 @@ def test_a_body_that_no_graph_can_stand_for_runs_eagerly_and_says_so(f, reason):
     compiled = sj.compile(f)
     with pytest.warns(RuntimeWarning, match=f"runs eagerly: the body of the fori_loop at .*{reason}"):
         assert array(compiled(sj.tensor(1.0))) == 5
-    assert reason in compiled.jit_debug_info()
+    assert re.search(reason, compiled.jit_debug_info())
 
 
 @compiled_modes

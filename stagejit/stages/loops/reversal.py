@@ -87,11 +87,15 @@ class _Reverser:
         """A carry's mask that starts in one iteration goes into the next, so the masked positions are a fixed point.
 
         An absent cotangent is zeros with an empty mask, so that an infinite slope in the last iteration isn't used.
+        That of a carry which the body overwrites is absent from all iterations but the last.
         """
         body, masked = self.scan.body, given | (set(self.carried) - self.seeded)
         while True:
             derived = self.derived(keeping_masks(body.outputs, self.seeds, masked))
-            if (lasting := {position for position in self.carried if body.inputs[position] in derived.masks}) <= masked:
+            lasting = {position for position in self.carried if body.inputs[position] in derived.masks}
+            if self.scan.repeats:
+                lasting |= {position for position in self.carried if body.inputs[position] not in derived.gradients}
+            if lasting <= masked:
                 return derived, masked
             masked = masked | lasting
 
@@ -117,7 +121,9 @@ class _Reverser:
             elif mask := feeds.pop(_Source(_Role.MASK, position), None):  # one boolean will do for all the elements
                 is_present = Value(FLAG_TYPE)
                 spread.append(Node(broadcast, (is_present,), {"shape": x.shape}, (mask,)))
-                draft.carries.append(Carry(np.array(False), is_present, Constant(np.array(x in gradients))))
+                draft.carries.append(
+                    Carry(np.array(position in self.seeded), is_present, Constant(np.array(x in gradients)))
+                )
                 results.append(None)
             for role, output in outputs.items():
                 source = _Source(role, position)
