@@ -10,6 +10,7 @@ import numpy as np
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.conversions import array_cuts_gradient
 from stagejit.eager.handle import put, read, write
+from stagejit.eager.interception import is_tracing
 from stagejit.eager.placement import placed_like
 from stagejit.eager.tape import owned, record, stopped
 from stagejit.eager.tensor import Tensor, operand, shape_of, wrap
@@ -20,7 +21,7 @@ from stagejit.numpy_api.arguments import anywhere, as_array, as_tensor, check_ca
 from stagejit.numpy_api.indexing import Selection, flat_index, select, table_of
 from stagejit.numpy_api.registry import implements
 from stagejit.numpy_api.ufuncs import as_dtype, weak_operand
-from stagejit.ops.arithmetic import add, copy, less, overwrite, sub, where
+from stagejit.ops.arithmetic import add, copy, equal, less, overwrite, sub, where
 from stagejit.ops.indexing import gather, scatter_add, scatter_max
 from stagejit.ops.movement import inverse, permuted
 from stagejit.ops.shaping import broadcast, reshaped
@@ -70,8 +71,14 @@ def _replaced(table: Any, rows: Any, updates: Any) -> Any:
 
     If a row is repeated, its last update wins, and only that gets a gradient.
     """
+    column = table.shape[:1] + (1,) * (len(table.shape) - 1)
+    if is_tracing() and type(rows.shape[0]) is int and rows.shape[0] == 1:
+        # As in a loop's `out[i] = x`. The derivative then saves one index of each iteration, and not one for each row.
+        every = operand(positions(table.shape[0]))
+        is_written = record(equal, every, record(gather, every, rows))  # the gather checks the index's bounds
+        return record(where, reshaped(record, is_written, column), updates, table)
     last = _last_writers(rows, table.shape[0])
-    untouched = reshaped(record, record(less, last, 0), last.shape + (1,) * (len(table.shape) - 1))
+    untouched = reshaped(record, record(less, last, 0), column)
     return record(where, untouched, table, record(gather, updates, last))
 
 

@@ -264,6 +264,22 @@ def test_a_loop_may_fill_a_cache_and_a_checkpoint_may_keep_a_log(jit):
     assert_close(jit(f)(np.ones(2)), np.full(2, 9.0))
 
 
+@compiled_modes
+def test_a_write_at_the_index_saves_nothing_as_large_as_the_array(jit):
+    def powers(x, last):
+        def body(i, out):
+            out[i] = out[i + 1] * x
+            return out
+
+        return fori_loop(0, 11, lambda i, out: body(last - i, out), np.ones(12))[0]
+
+    slope = jit(grad(powers))
+    assert_close(slope(np.array(2.0), np.array(-2)), 11 * 2.0**10)
+    with pytest.raises(IndexError):
+        slope(np.array(2.0), np.array(-3))
+    assert "[11, 12]" not in str(sj.compile(grad(powers)).graph_for(np.array(2.0), np.array(-2)))
+
+
 def test_a_checkpoints_results_are_copies():
     x = np.ones(3)
     checkpoint(lambda y: y[1:])(x)[...] = 0
