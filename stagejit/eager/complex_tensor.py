@@ -306,9 +306,6 @@ class ComplexTensor(Tensor, Pair):
 
     # NumPy's protocols
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        return on_complex("ufunc", ufunc, method, inputs, kwargs)
-
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
         if func not in IMPLEMENTATIONS or caller.startswith(PLOTTING):

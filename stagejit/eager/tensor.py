@@ -36,6 +36,7 @@ from stagejit.eager.tape import Leaf, Var, constant, new_var, owned, record, sto
 from stagejit.errors import ComplexError, DeviceError, GradientError, TracingError, UnsupportedError
 from stagejit.ir.types import Shape, broadcast_shapes, supported
 from stagejit.ops.arithmetic import add, cast
+from stagejit.trees import Pair
 
 # The key is a NumPy function or ufunc, a pair of a ufunc and its method, or the name of an operator that NumPy has no
 # function for.
@@ -132,7 +133,7 @@ def store(out: Any, result: Tensor, ufunc: np.ufunc) -> Any:
     """Writes a ufunc's result to its `out` argument, by NumPy's rules for casting and broadcasting."""
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise TypeError(f"cannot cast ufunc '{ufunc.__name__}' output from {result.dtype} to {out.dtype}")
-    if type(out) is Tensor and shape_of(result) == shape_of(out):
+    if isinstance(out, Tensor) and not isinstance(out, Pair) and shape_of(result) == shape_of(out):
         var = converted(read(result), out.dtype)
         write(out, placed_like(var, read(out)) if type(var[0]) is np.ndarray else var)
     elif broadcast_shapes(shape_of(result), shape_of(out)) == shape_of(out):
@@ -395,12 +396,18 @@ class Tensor(Handle):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         try:
-            if method == "__call__" and not kwargs and (implementation := IMPLEMENTATIONS.get(ufunc)):
-                return implementation(*inputs)
-            return IMPLEMENTATIONS["ufunc"](ufunc, method, inputs, dict(kwargs))
-        except ComplexError:
-            pass
-        return on_complex("ufunc", ufunc, method, inputs, kwargs)
+            if type(self) is Tensor or not isinstance(self, Pair):
+                try:
+                    if method == "__call__" and not kwargs and (implementation := IMPLEMENTATIONS.get(ufunc)):
+                        return implementation(*inputs)
+                    return IMPLEMENTATIONS["ufunc"](ufunc, method, inputs, dict(kwargs))
+                except ComplexError:
+                    pass
+            return on_complex("ufunc", ufunc, method, inputs, kwargs)
+        except UnsupportedError:
+            if (result := IMPLEMENTATIONS["ufunc on constants"](ufunc, method, inputs, kwargs)) is None:
+                raise
+            return result
 
     def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals.get("__name__", "")
@@ -597,7 +604,7 @@ def shape_of(value: Any) -> Shape:
     """The shape with each symbolic size as a `Size`. `Tensor.shape` gives the user a `Dynamic` in its place."""
     if not isinstance(value, Tensor):
         return np.shape(value)
-    return local(value if type(value) is Tensor else value._parts[0])._var.data.shape
+    return local(value if type(value) is Tensor or not isinstance(value, Pair) else value._parts[0])._var.data.shape
 
 
 def number_as(number: Any, dtype: np.dtype) -> Var:

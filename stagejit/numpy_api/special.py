@@ -19,7 +19,7 @@ from stagejit.ops import gamma, transcendental
 def float_dtype(ufunc: np.ufunc, *given: Any) -> np.dtype:
     """The result dtype of one of SciPy's ufuncs, found by calling it on a sample, in place of `resolve_dtypes`."""
     result = ufunc(*[each(1) if isinstance(each, type) else np.ones(1, each) for each in given])
-    return (result[0] if ufunc.nout > 1 else result).dtype
+    return (result[0] if isinstance(result, tuple) else result).dtype
 
 
 def direct_special(ufunc: np.ufunc, primitive: Primitive, **attrs: Any) -> None:

@@ -21,6 +21,10 @@ from stagejit.numpy_api.special import log_sum_exp
 from stagejit.numpy_api.ufuncs import as_dtype, given_dtype, tensors_of, weak_operand, where
 
 
+def _is_scipys(ufunc: np.ufunc) -> bool:
+    return getattr(np, ufunc.__name__, None) is not ufunc
+
+
 def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     outs = kwargs.pop("out", (None,) * ufunc.nout)
     if method == "outer" and ufunc in IMPLEMENTATIONS:
@@ -29,16 +33,20 @@ def _call(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[st
     name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
     implementation = IMPLEMENTATIONS.get(ufunc if method == "__call__" else (ufunc, method))
     if implementation is None:
-        is_scipys = getattr(np, ufunc.__name__, None) is not ufunc
-        if is_scipys and not any(x is not None for x in outs) and are_constants(inputs):
-            return call_on_data(getattr(ufunc, method), inputs, kwargs)
-        raise unsupported(f"the ufunc {name}", is_scipys)
+        raise unsupported(f"the ufunc {name}", _is_scipys(ufunc))
     if method == "__call__" and ufunc.signature is None:
         return _elementwise(ufunc, inputs, outs, **kwargs)
     return stored(implementation(*inputs, **kwargs), outs[0])
 
 
-IMPLEMENTATIONS["ufunc"] = _call
+def _on_constants(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """SciPy's own result for a call of its ufunc that tensors refuse, if the operands are constants. Otherwise None."""
+    if _is_scipys(ufunc) and "out" not in kwargs and are_constants(inputs):
+        return call_on_data(getattr(ufunc, method), inputs, kwargs)
+    return None
+
+
+IMPLEMENTATIONS["ufunc"], IMPLEMENTATIONS["ufunc on constants"] = _call, _on_constants
 
 
 def _loop(ufunc: np.ufunc, values: list[Any], outs: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
@@ -51,7 +59,7 @@ def _loop(ufunc: np.ufunc, values: list[Any], outs: tuple[Any, ...], options: di
         return ()
     signature = (None,) * ufunc.nin + (np.dtype(options["dtype"]),) * ufunc.nout
     # SciPy's ufuncs use one dtype for all of their operands, so `resolve_dtypes` isn't asked.
-    if getattr(np, ufunc.__name__, None) is not ufunc:
+    if _is_scipys(ufunc):
         return signature[-1:] * ufunc.nin
     return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), signature=signature, casting="unsafe")[: ufunc.nin]
 

@@ -194,7 +194,8 @@ def test_determinant_of_singular_matrices():
 
 REFUSED = """
 z < 1; np.maximum(z, 0); z.max(); np.sort(z); z // 2; np.floor(z); z.astype(float); float(z[0]); x.__setitem__(0, z[0])
-x.__setitem__(0, 1j); x.__iadd__(z); np.add(z, 1, out=x); sj.tensor(z, float); sj.special.erf(z); sj.special.softmax(z)
+x.__setitem__(0, 1j); x.__iadd__(z); np.add(z, 1, out=x); sj.tensor(z, float); sj.special.softmax(z)
+sj.special.erf(z.requires_grad_())
 np.fft.rfft(z); np.median(z); x[z]; np.clip(x, 0, 1j); np.insert(x, 0, 1j); z.sum(dtype=float); np.arctan2(x, 1j)
 sj.tensor(np.ones(2, np.clongdouble)) if np.finfo(np.longdouble).bits > 64 else z < 1
 sj.func.hessian(np.linalg.norm)(z)
@@ -205,3 +206,12 @@ sj.func.hessian(np.linalg.norm)(z)
 def test_no_imaginary_part_is_dropped(expression):
     with pytest.raises((TypeError, IndexError), match=r"complex|valid indices"):
         eval(expression, {"np": np, "sj": sj, "z": sj.tensor([1j, 2]), "x": sj.tensor([1.0, 2])})
+
+
+def test_a_subclass_of_tensor_is_not_taken_for_a_complex_one():
+    class Marked(sj.Tensor):
+        pass
+
+    x = Marked([1.0, 2])
+    x += 1
+    assert (np.square(x).reshape(2, 1) * x[0]).tolist() == [[8], [18]]

@@ -71,8 +71,11 @@ def test_a_singular_complex_triangle_raises():
         sj.scipy.linalg.solve_triangular(sj.tensor([[1j, 2], [0, 0]]), [1, 1])
 
 
-def test_a_complex_constant_prints_as_an_ndarray():
-    assert str(stagejit.numpy.ones(2, complex)) == str(np.ones(2, complex))
+def test_a_complex_constant_stands_in_for_an_ndarray():
+    z = stagejit.numpy.array(COMPLEX[1])
+    assert str(z) == str(COMPLEX[1])
+    for function in (scipy.special.erf, scipy.special.wofz, scipy.linalg.norm):
+        assert_close(function(z), function(COMPLEX[1]))
 
 
 def python_scan(f, carry, xs):
