@@ -53,11 +53,32 @@ def _without_scaling(ap: Apply, g: _Parts, vectors: _Parts) -> _Parts:
     return real, ap(sub, imaginary, turn)
 
 
+def _gaps(ap: Apply, values: _Parts) -> tuple[_Parts, Any]:
+    """`values[j] - values[i]` at (i, j), and whether that is zero to within rounding."""
+    rows = [as_row(ap, x) for x in values]
+    gaps = [ap(sub, x, flipped(ap, x)) for x in rows]
+    return gaps, ap(less_equal, ap(hypot, *gaps), rounding_of(ap, ap(hypot, *rows), values[0].shape[-1]))
+
+
+def _nan_if_defective(ap: Apply, values: _Parts, vectors: _Parts, masks: Sequence[Mask | None]) -> Any:
+    """For each matrix 1, or NaN if an eigenvalue of a Jordan block is used, whose derivative would be finite but wrong.
+
+    The left eigenvectors of such a block are huge. Those of the repeated eigenvalues are summed with unequal weights,
+    so that they don't cancel.
+    """
+    size, dtype = values[0].shape[-1], values[0].dtype
+    chosen = column_sums(ap, ap(and_, _gaps(ap, values)[1], ~np.eye(size, dtype=bool)))
+    if all(masks):
+        uses = [mask.spread(ap, values[0].shape) for mask in masks if mask]
+        chosen = ap(and_, chosen, as_row(ap, reduce(partial(ap, or_), uses)))
+    weights = flipped(ap, ap(where, chosen, np.sqrt(2 + np.arange(size)).astype(dtype), 0))
+    total = column_sums(ap, ap(abs_, _from_eigenbasis(ap, vectors, (weights, weights))))
+    return ap(where, ap(less_equal, total, size * float(np.finfo(dtype).eps) ** -0.5), np.ones((), dtype), math.nan)
+
+
 def _inverse_gaps(ap: Apply, values: _Parts, used: Any) -> _Parts:
     """The conjugate of `1 / (values[j] - values[i])` at (i, j): NaN for a repeated eigenvalue whose vector is used."""
-    rows, size = [as_row(ap, x) for x in values], values[0].shape[-1]
-    gaps, diagonal = [ap(sub, x, flipped(ap, x)) for x in rows], np.eye(size, dtype=bool)
-    is_repeated = ap(less_equal, ap(hypot, *gaps), rounding_of(ap, ap(hypot, *rows), size))
+    (gaps, is_repeated), diagonal = _gaps(ap, values), np.eye(values[0].shape[-1], dtype=bool)
     length = ap(hypot, ap(where, is_repeated, 1, gaps[0]), gaps[1])
     inverses = [ap(where, is_repeated, math.nan, ap(div, ap(div, x, length), length)) for x in gaps]
     return [only(ap, used, ap(where, diagonal, 0, x)) for x in inverses]
@@ -74,7 +95,10 @@ def _eig_rule(ap: Apply, g: Any, out: Any, _a: Any, masks: Sequence[Mask | None]
         coordinates = _times(ap, partial(product, ap), adjoint, _without_scaling(ap, given[2:], vectors))
         mixing = _times(ap, partial(ap, mul), coordinates, _inverse_gaps(ap, out[:2], used))
         rows = [ap(add, *pair) for pair in zip(rows, _times(ap, partial(product, ap), mixing, adjoint))]
-    return _from_eigenbasis(ap, vectors, rows)
+    gradient = _from_eigenbasis(ap, vectors, rows)
+    if value_masks := [mask for x, mask in zip(g[:2], masks) if x is not None]:
+        return ap(mul, gradient, _nan_if_defective(ap, out[:2], vectors, value_masks))
+    return gradient
 
 
 def _parts(*arrays: np.ndarray) -> list[np.ndarray]:
