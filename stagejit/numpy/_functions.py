@@ -25,6 +25,8 @@ _TAKE_SEQUENCES |= {np.choose, np.select, np.piecewise, np.lexsort, np.ravel_mul
 _WRITE = {np.copyto, np.put, np.putmask, np.place, np.put_along_axis, np.fill_diagonal, np.nan_to_num}
 # These ask about the object or its memory, of which a copy of the data would tell nothing.
 _INSPECT = {"iterable", "info", "isfortran", "may_share_memory", "shares_memory", "nested_iters", "test"}
+# NumPy's own code for these computes with a tensor.
+_GENERIC = {np.fft.fftfreq, np.fft.rfftfreq}
 _UFUNC_METHODS = ("accumulate", "at", "outer", "reduce", "reduceat")
 _UFUNC_ATTRIBUTES = ("identity", "nargs", "nin", "nout", "ntypes", "resolve_dtypes", "signature", "types")
 _SIMPLE = frozenset({Tensor, float, int, bool, str, type(None)})
@@ -73,7 +75,7 @@ def _offered(function: Any, key: Any) -> Callable[..., Any]:
     is_ufunc = isinstance(key, np.ufunc | tuple)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not is_ufunc and key not in IMPLEMENTATIONS:
+        if not is_ufunc and key not in IMPLEMENTATIONS and key not in _GENERIC:
             return call_on_data(function, args, kwargs)
         if args and type(args[0]) is Tensor and not kwargs and _SIMPLE.issuperset(map(type, args)):  # the usual call
             return implemented_or_on_data(partial(function, *args), function, args, kwargs)

@@ -22,6 +22,11 @@ def holds_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, list | tuple) and any(map(holds_tensor, value)))
 
 
+def has_gradient(value: Any) -> bool:
+    """Whether the value is a tensor that is being differentiated, which must not become a Python number."""
+    return isinstance(value, Tensor) and any(operand(part).edge for part in real_tensors(value))
+
+
 def as_array(value: Any) -> Any:
     """The value as a tensor or an ndarray. An ndarray is left as it is, since it mixes with tensors on any device."""
     if isinstance(value, Tensor):

@@ -8,14 +8,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from stagejit.eager.tensor import Tensor
 from stagejit.ir.types import FLOAT64
-from stagejit.numpy_api.arguments import floating
+from stagejit.numpy_api.arguments import floating, has_gradient
 from stagejit.numpy_api.registry import implements
 from stagejit.numpy_api.ufuncs import with_cusp
 
 _Axes = tuple[int, ...]
 
 
-def power_off_zero(x: Any, exponent: float) -> Any:
+def power_off_zero(x: Any, exponent: Any) -> Any:
     """`x ** exponent`, except that a zero gives zero and gets no gradient.
 
     It is written with arithmetic, because `where` would start a cotangent mask, which costs more.
@@ -34,16 +34,18 @@ def _extreme(magnitudes: Any, axes: _Axes, order: float) -> Any:
 def _of_vectors(x: Any, order: Any, axes: _Axes) -> Any:
     if isinstance(order, str):
         raise ValueError(f"Invalid norm order '{order}' for vectors")
-    order = 2.0 if order is None else float(order)
-    if math.isinf(order):
+    is_variable = has_gradient(order)
+    order = order.astype(x.dtype).reshape(()) if is_variable else 2.0 if order is None else float(order)
+    if abs(order) == math.inf:
         return _extreme(abs(x), axes, order)
-    if order in (0, 1):
+    if order == 0 or (order == 1 and not is_variable):
         return (abs(x) if order else x**0 * (x != 0)).sum(axes, keepdims=True)
     if order < 0:
         total = power_off_zero(abs(x), order).sum(axes, keepdims=True)
         has_zero = (x == 0).any(axes, keepdims=True).astype(x.dtype)
         return (total + has_zero) ** (1 / order) * (1 - has_zero)
-    terms = x**order if order % 2 == 0 else power_off_zero(abs(x), order)  # an even power is smooth at zero
+    base = np.where(x < 0, -x, x) if is_variable else x  # the derivative by the order takes its logarithm
+    terms = base**order if order % 2 == 0 else power_off_zero(abs(x), order)  # an even power is smooth at zero
     return with_cusp(power_off_zero(terms.sum(axes, keepdims=True), 1 / order), x)
 
 

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from stagejit.eager.complex_tensor import is_complex, joined
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, shape_of
 from stagejit.modes import errstate
+from stagejit.numpy_api.arguments import has_gradient
 from stagejit.numpy_api.complex_rules.table import as_operand, as_they_are, complex_tensors, patched, refused, rule
 from stagejit.numpy_api.linalg import SlogdetResult, check_square
 
@@ -107,7 +108,8 @@ def _slogdet(a: Any) -> Any:
 def _norm(function: Any, x: Any, order: Any, axis: Any, keepdims: bool, is_of_matrices: bool) -> Any:
     if is_of_matrices and order in (2, -2, "nuc"):
         raise refused(f"the matrix norm of order {order!r}")
-    if order in ((None, "fro", "f") if is_of_matrices else (None, 2)):  # the sum of squares is smooth where one is 0
+    is_euclidean = not has_gradient(order) and order in ((None, "fro", "f") if is_of_matrices else (None, 2))
+    if is_euclidean:  # the sum of squares is smooth where one is 0
         axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
         norm = np.linalg.vector_norm(np.stack(x._parts, -1), axis=(*axes, x.ndim), keepdims=keepdims)
         return norm.squeeze(-1) if keepdims else norm

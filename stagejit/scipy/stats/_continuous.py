@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special
 
 from stagejit.numpy_api.expansions import integral
-from stagejit.scipy.stats._univariate import Continuous, Symmetric, log_one_minus_exp, unless
+from stagejit.scipy.stats._univariate import Continuous, Symmetric, from_powers, log_one_minus_exp, unless
 
 _LOG_2, _LOG_PI = math.log(2), math.log(math.pi)
 _LOG_ROOT_TWO_PI = (_LOG_2 + _LOG_PI) / 2
@@ -178,6 +178,9 @@ class _WeibullMin(_FromSurvival):
     def _log_density(self, x: Any, c: Any) -> Any:
         return np.log(c) + special.xlogy(c - 1, x) - x**c
 
+    def _density(self, x: Any, c: Any) -> Any:
+        return from_powers(self._log_density(x, c), np.log(c) - x**c, (x, c - 1))
+
     def _logsf(self, x: Any, c: Any) -> Any:
         return -(x**c)
 
@@ -230,6 +233,9 @@ class _Gamma(Continuous):
     def _log_density(self, x: Any, a: Any) -> Any:
         return special.xlogy(a - 1, x) - x - special.gammaln(a)
 
+    def _density(self, x: Any, a: Any) -> Any:
+        return from_powers(self._log_density(x, a), -x - special.gammaln(a), (x, a - 1))
+
     def _cdf(self, x: Any, a: Any) -> Any:
         return special.gammainc(a, x)
 
@@ -244,6 +250,9 @@ class _Chi2(Continuous):
 
     def _log_density(self, x: Any, df: Any) -> Any:
         return gamma._log_density(x / 2, df / 2) - _LOG_2
+
+    def _density(self, x: Any, df: Any) -> Any:
+        return gamma._density(x / 2, df / 2) / 2
 
     def _cdf(self, x: Any, df: Any) -> Any:
         return special.gammainc(df / 2, x / 2)
@@ -346,6 +355,9 @@ class _Beta(Continuous):
 
     def _log_density(self, x: Any, a: Any, b: Any) -> Any:
         return special.xlogy(a - 1, x) + special.xlog1py(b - 1, -x) - special.betaln(a, b)
+
+    def _density(self, x: Any, a: Any, b: Any) -> Any:
+        return from_powers(self._log_density(x, a, b), -special.betaln(a, b), (x, a - 1), (1 - x, b - 1))
 
     def _cdf(self, x: Any, a: Any, b: Any) -> Any:
         return special.betainc(a, b, x)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from stagejit.scipy.stats._univariate import Discrete, log_one_minus_exp
+from stagejit.scipy.stats._univariate import Discrete, from_powers, log_one_minus_exp
 
 
 def _is_count(n: Any) -> Any:
@@ -56,6 +56,9 @@ class _Binom(Discrete):
     def _log_density(self, k: Any, n: Any, p: Any) -> Any:
         return _log_choices(n, k) + special.xlogy(k, p) + special.xlog1py(n - k, -p)
 
+    def _density(self, k: Any, n: Any, p: Any) -> Any:
+        return from_powers(self._log_density(k, n, p), _log_choices(n, k), (p, k), (1 - p, n - k))
+
     def _cdf(self, k: Any, n: Any, p: Any) -> Any:
         return special.betaincc(k + 1, n - k, p)
 
@@ -85,6 +88,10 @@ class _Nbinom(Discrete):
     def _log_density(self, k: Any, n: Any, p: Any) -> Any:
         return n * np.log(p) + special.xlog1py(k, -p) - np.log(n + k) - special.betaln(n, k + 1)
 
+    def _density(self, k: Any, n: Any, p: Any) -> Any:
+        log_factor = n * np.log(p) - np.log(n + k) - special.betaln(n, k + 1)
+        return from_powers(self._log_density(k, n, p), log_factor, (1 - p, k))
+
     def _cdf(self, k: Any, n: Any, p: Any) -> Any:
         return special.betainc(n, k + 1, p)
 
@@ -102,6 +109,9 @@ class _Geom(Discrete):
 
     def _log_density(self, k: Any, p: Any) -> Any:
         return special.xlog1py(k - 1, -p) + np.log(p)
+
+    def _density(self, k: Any, p: Any) -> Any:
+        return from_powers(self._log_density(k, p), np.log(p), (1 - p, k - 1))
 
     def _logsf(self, k: Any, p: Any) -> Any:
         return k * np.log1p(-p)
@@ -124,6 +134,9 @@ class _Poisson(Discrete):
 
     def _log_density(self, k: Any, mu: Any) -> Any:
         return special.xlogy(k, mu) - mu - special.gammaln(k + 1)
+
+    def _density(self, k: Any, mu: Any) -> Any:
+        return from_powers(self._log_density(k, mu), -mu - special.gammaln(k + 1), (mu, k))
 
     def _cdf(self, k: Any, mu: Any) -> Any:
         return special.gammaincc(k + 1, mu)

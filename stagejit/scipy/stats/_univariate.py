@@ -48,6 +48,17 @@ def log_one_minus_exp(x: Any) -> Any:
     return np.where(x > -0.7, np.log(-np.expm1(x)), np.log1p(-np.exp(x)))
 
 
+def from_powers(logarithm: Any, log_factor: Any, *powers: tuple[Any, Any]) -> Any:
+    """`exp(logarithm)`, which equals `exp(log_factor)` times `base ** exponent` for each of the `powers`.
+
+    Where a power is 0, the logarithm is infinite and would make every derivative NaN, so the product is used there.
+    """
+    vanishes, product = np.False_, np.exp(np.minimum(log_factor, 700))  # an overflow would turn the 0 into NaN
+    for base, exponent in powers:
+        vanishes, product = vanishes | ((base == 0) & (exponent > 0)), product * base**exponent
+    return unless(vanishes, product, np.exp(logarithm))
+
+
 class Frozen(Stateful):
     """A distribution with its parameters. Its methods take only the variable."""
 
