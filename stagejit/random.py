@@ -9,15 +9,17 @@ from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
+import scipy.special
 
 from stagejit.eager.draws import Draw
 from stagejit.eager.dynamic import Dynamic, as_size, current
 from stagejit.eager.interception import in_compiled_function, innermost, is_tracing
-from stagejit.eager.tensor import Tensor, as_supported_array, operand, shape_of
+from stagejit.eager.tensor import Tensor, as_supported_array, shape_of
 from stagejit.errors import UnsupportedError
 from stagejit.ir.types import Shape, broadcast_shapes
-from stagejit.numpy_api.arguments import as_array, holds_tensor
+from stagejit.numpy_api.arguments import as_array, has_gradient, holds_tensor
 from stagejit.numpy_api.shapes import as_sizes
+from stagejit.quantiles import at_fixed_quantile
 from stagejit.tracing.records import NeedsEagerError
 
 __all__ = ["Generator", "default_generator", "default_rng", "manual_seed", "seed"]
@@ -41,6 +43,11 @@ def _shape(size: Any, *parameters: Any) -> Shape:
     if broadcast_shapes(shape, *shapes) != shape:
         raise ValueError(f"the size {current(shape)} is not compatible with the parameters' shapes")
     return shape
+
+
+def _joined(parameter: Any) -> Any:
+    """A list that holds tensors as one tensor, so that it keeps their gradients."""
+    return as_array(parameter) if holds_tensor(parameter) else parameter
 
 
 def _frozen(value: Any) -> Any:
@@ -128,19 +135,21 @@ class Generator:
 
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Tensor:
         """Differentiable by bounds that are tensors."""
+        low, high = _joined(low), _joined(high)
         if isinstance(low, Tensor) or isinstance(high, Tensor):
             return low + np.subtract(high, low) * self.random(_shape(size, low, high))
         return self._distribution("uniform", (low, high), size)
 
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Tensor:
         """Differentiable by parameters that are tensors."""
+        loc, scale = _joined(loc), _joined(scale)
         if isinstance(loc, Tensor) or isinstance(scale, Tensor):
             return loc + scale * self.standard_normal(_shape(size, loc, scale))
         return self._distribution("normal", (loc, scale), size)
 
     def exponential(self, scale: Any = 1.0, size: Any = None) -> Tensor:
         """Differentiable by a scale that is a tensor."""
-        if isinstance(scale, Tensor):
+        if isinstance(scale := _joined(scale), Tensor):
             return scale * self.standard_exponential(_shape(size, scale))
         return self._distribution("exponential", (scale,), size)
 
@@ -156,15 +165,23 @@ class Generator:
         return self._distribution("poisson", (lam,), size)
 
     def gamma(self, shape: Any, scale: Any = 1.0, size: Any = None) -> Tensor:
-        """Differentiable by a scale that is a tensor."""
-        _require_constant("the shape of a gamma draw", shape)
-        if isinstance(scale, Tensor):
-            return scale * self._distribution("standard_gamma", (shape,), _shape(size, shape, scale))
+        """Differentiable by parameters that are tensors."""
+        shape, scale = _joined(shape), _joined(scale)
+        if isinstance(scale, Tensor) or has_gradient(shape):
+            size = _shape(size, shape, scale)
+            return np.multiply(scale, self._reparametrised("standard_gamma", scipy.special.gammainc, (shape,), size))
         return self._distribution("gamma", (shape, scale), size)
 
     def beta(self, a: Any, b: Any, size: Any = None) -> Tensor:
-        _require_constant("the parameters of a beta draw", a, b)
-        return self._distribution("beta", (a, b), size)
+        """Differentiable by parameters that are tensors."""
+        return self._reparametrised("beta", scipy.special.betainc, (_joined(a), _joined(b)), size)
+
+    def _reparametrised(self, name: str, cdf: Callable[..., Any], parameters: tuple[Any, ...], size: Any) -> Any:
+        """A draw whose derivatives are those of the inverse of `cdf`, which takes the parameters first."""
+        sample = self._distribution(name, tuple(x.detach() if has_gradient(x) else x for x in parameters), size)
+        if not any(map(has_gradient, parameters)):
+            return sample
+        return at_fixed_quantile(sample, cdf, parameters)
 
     def multivariate_normal(
         self,
@@ -183,7 +200,11 @@ class Generator:
         shape = (*leading, *shape_of(mean))
         if isinstance(cov, Tensor) and method == "cholesky":
             return mean + self.standard_normal(shape) @ np.linalg.cholesky(cov).T
-        _require_constant('the covariance of a draw whose method is not "cholesky"', cov)
+        if has_gradient(cov):
+            raise UnsupportedError(
+                'there is no derivative by the covariance of a draw whose method is not "cholesky"; '
+                "detach the tensor if none is wanted"
+            )
         return mean + self._draw(_centred_normal, shape, _frozen(cov), leading, check_valid, tol, method)
 
     def permutation(self, x: Any) -> Tensor:
@@ -199,17 +220,13 @@ class Generator:
         return chosen if rows is None else rows[chosen]
 
 
-def _require_constant(what: str, *parameters: Any) -> None:
-    if any(holds_tensor(x) and operand(as_array(x)).edge for x in parameters):
-        raise UnsupportedError(f"there is no derivative by {what}; detach the tensor if none is wanted")
-
-
 def _centred_normal(stream: np.random.Generator, cov: Any, size: Any, check_valid: Any, tol: float, method: Any) -> Any:
     return stream.multivariate_normal(np.zeros(len(cov)), cov, size, check_valid, tol, method=method)
 
 
 def _population(x: Any) -> tuple[Tensor | None, Any]:
     """The rows to choose from, or None if `x` is just a count, and how many there are."""
+    x = _joined(x)
     if type(x) is Dynamic or not shape_of(x):
         return None, as_size(x)
     return x if isinstance(x, Tensor) else Tensor(x), shape_of(x)[0]

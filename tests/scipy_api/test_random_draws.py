@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from harness import all_modes, assert_close, assert_gradients_match_differences, assert_same, leaf
+import scipy.stats
+from harness import all_modes, assert_close, assert_gradients_match_differences, assert_same, derivatives, leaf, on_hits
 
 import stagejit as sj
 
@@ -55,15 +56,33 @@ def test_draws_are_differentiable_by_scale_mean_and_covariance():
 
 
 @pytest.mark.parametrize(
-    "draw",
+    ("draw", "family"),
     [
-        lambda rng, t: rng.gamma(t),
-        lambda rng, t: rng.gamma([t, t]),
-        lambda rng, t: rng.beta(1, t),
-        lambda rng, t: rng.multivariate_normal(MEAN, t * COV),
+        (lambda rng, t: rng.gamma([t, 0.3 * t], 2), lambda t: scipy.stats.gamma([t, 0.3 * t], scale=2)),
+        (lambda rng, t: rng.beta(t, [1, t * t]), lambda t: scipy.stats.beta(t, [1, t * t])),
     ],
 )
-def test_a_parameter_without_a_derivative_is_refused_unless_it_is_constant(draw):
+def test_a_draw_moves_with_its_shape_parameters_at_a_fixed_quantile(draw, family):
+    sample, step, t = draw(np.random.default_rng(0), 2.0), 1e-3, leaf(2.0)
+    below, at, above = (family(2 + k * step).ppf(family(2).cdf(sample)).sum() for k in (-1, 0, 1))
+    assert_close(ours := draw(sj.random.default_rng(0), t), sample)
+    assert_close(derivatives(ours.sum(), t, 2), [(above - below) / 2 / step, (above - 2 * at + below) / step**2], 1e-5)
+    compiled = on_hits(sj.func.grad(lambda t: draw(sj.random.default_rng(0), t).sum()), "numpy")
+    assert_close(compiled(sj.tensor(2.0)), (above - below) / 2 / step, 1e-5)
+
+
+def test_a_list_of_tensors_keeps_its_gradients():
+    def fn(t):
+        rng, pair = sj.random.default_rng(0), [t, 2 * t]
+        return rng.normal(pair), rng.uniform(0, pair), rng.exponential(pair), rng.gamma(2, pair), rng.permutation(pair)
+
+    assert_gradients_match_differences(fn, [np.array(1.5)], order=1)
+
+
+def test_a_covariance_without_a_derivative_is_refused_unless_it_is_constant():
+    def draw(rng, t):
+        return rng.multivariate_normal(MEAN, t * COV)
+
     with pytest.raises(NotImplementedError, match="no derivative by"):
         draw(sj.random.default_rng(0), leaf(2.0))
     assert_same(draw(sj.random.default_rng(0), sj.tensor(2.0)), draw(np.random.default_rng(0), 2.0))
