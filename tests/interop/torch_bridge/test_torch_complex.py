@@ -80,3 +80,11 @@ def test_a_step_that_returns_and_updates_complex_tensors():
         return SimpleNamespace(step=step, model=model)
 
     compare(build, 4, 2, lambda call: [torch.view_as_complex(fields(call)[0].reshape(-1, 2, 2)).clone()])
+
+
+def test_general_eigenvalues_and_vectors():
+    def fn(a):
+        values, vectors = torch.linalg.eig(a)
+        return torch.linalg.eigvals(a).exp().sum(), (vectors * values) @ vectors.mH
+
+    agree(fn, leaf(3, 3), **QUICK)

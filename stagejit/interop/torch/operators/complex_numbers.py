@@ -109,6 +109,14 @@ _complex_only("_conj_physical")(lambda out, z: np.conjugate(z))
 _complex_only("view_as_complex", is_view=True)(lambda out, x: ComplexTensor.of(x[..., 0], x[..., 1]))
 _complex_only("view_as_real", is_view=True)(lambda out, z: np.stack(z._parts, -1))
 _complex_only("_conj", is_view=True)(lambda out, z: np.conjugate(z))
+
+
+@_complex_only("linalg_eig")
+def _eig(out: list[Type], a: Any) -> Any:
+    require(a.dtype.kind == "f", "the eigenvalues of a complex matrix")
+    return list(np.linalg.eig(a))
+
+
 COPIED_VIEWS.update(op for op, _ in operators_named("view_as_real _conj"))
 
 
