@@ -32,7 +32,10 @@ def pair(name: str, value: Any, least: int) -> tuple[int, int]:
 
 def uniform_parameter(shape: tuple[int, ...], fan_in: int, dtype: np.dtype) -> Tensor:
     bound = fan_in**-0.5 if fan_in > 0 else 0.0
-    return Parameter(default_generator.uniform(-bound, bound, shape).astype(dtype))
+    values = default_generator.uniform(-bound, bound, shape)
+    if dtype.kind == "c":  # as in PyTorch, both parts are drawn
+        values = values + 1j * default_generator.uniform(-bound, bound, shape)
+    return Parameter(values.astype(dtype))
 
 
 def as_tensor(x: Any) -> Any:

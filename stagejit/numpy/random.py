@@ -40,6 +40,10 @@ class Generator(_numpy.random.Generator):
 class RandomState(_numpy.random.RandomState):
     """NumPy's legacy generator, whose methods take and give tensors."""
 
+    def __reduce__(self) -> tuple[_Any, ...]:
+        _, bit_generator, state = super().__reduce__()
+        return RandomState, bit_generator, state
+
 
 for _kind in (Generator, RandomState):
     for _name, _method in vars(_kind.__mro__[1]).items():

@@ -17,6 +17,7 @@ from stagejit.errors import UnsupportedError
 from stagejit.ir.primitive import PRIMITIVES, Family, Primitive
 from stagejit.ir.types import BOOL, DTYPES, FLOAT64, supported
 from stagejit.modes import errstate
+from stagejit.numpy_api.arguments import array_operand
 from stagejit.numpy_api.registry import implements
 from stagejit.ops import arithmetic as ops
 from stagejit.ops import transcendental
@@ -37,7 +38,7 @@ def weak_operand(value: Any) -> Any:
     kind = type(value)
     if kind is Tensor:
         return read_in_mode(value)
-    return value if _weak_kind(value) else operand(value)
+    return value if _weak_kind(value) else array_operand(value)
 
 
 def as_dtype(value: Any, dtype: np.dtype) -> Any:

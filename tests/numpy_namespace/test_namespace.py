@@ -339,3 +339,11 @@ def test_scipy_computes_with_tensors_by_the_array_api_standard():
     path = os.pathsep.join(sys.path)
     script = Path(__file__).with_name("array_api_script.py")
     subprocess.run([sys.executable, script], env={**os.environ, "SCIPY_ARRAY_API": "1", "PYTHONPATH": path}, check=True)
+
+
+def test_a_copy_of_a_legacy_generator_continues_its_stream_in_tensors():
+    original = np.random.RandomState(0)
+    original.randn()  # it keeps the second number of a pair
+    draws = pickle.loads(pickle.dumps(original)).randn(2)
+    assert isinstance(draws, sj.Tensor)
+    assert draws.tolist() == original.randn(2).tolist()

@@ -168,3 +168,12 @@ def test_a_density_estimate_serves_any_number_of_samples():
     for x in map(normal, range(5, 10)):
         assert_close(compiled(x), scipy.stats.gaussian_kde(x).logpdf(x / 2))
     assert (compiled.misses, compiled.hits) == (2, 3)
+
+
+def test_a_complex_number_in_a_list_keeps_its_precision():
+    single = np.float32(1)
+    assert_close(stagejit.numpy.array([sj.tensor(single), 0.1j]), np.array([single, 0.1j]))
+
+
+def test_a_complex_layer_starts_with_random_imaginary_parts():
+    assert np.all(sj.nn.Linear(2, 2, dtype=np.complex64).weight.imag != 0)

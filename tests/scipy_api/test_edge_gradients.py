@@ -13,7 +13,7 @@ GRID, POINTS = np.linspace(0, 1, 3), normal(3, 4)
 CASES = """
     np.linalg.norm(t * POINTS[0], t); np.linalg.norm(t * GRID, t - 1); np.linalg.vector_norm(t * POINTS, ord=-t)
     np.linalg.norm(t + 1j * GRID, t); sp.spatial.distance.pdist(POINTS, "minkowski", p=t)
-    np.fft.fftfreq(3, t)[1]; np.fft.rfftfreq(4, d=t)
+    np.fft.fftfreq(3, t)[1]; np.fft.rfftfreq(4, d=t); np.ones(2) * [t, 3]; abs([t, 1j] - np.ones(2))
     st.gamma.pdf(GRID, t + 0.5, scale=t); st.chi2.pdf(GRID, 2 * t, scale=t); st.weibull_min.pdf(GRID, t, scale=t)
     st.beta.pdf(GRID, t, t * t); st.beta.pdf(GRID, 300 * t, 300 * t); st.poisson.pmf([1, 2], t - 2)
     st.binom.pmf([1, 2], 3, t - 2); st.binom.pmf(2, 3, 3 - t); st.nbinom.pmf(1, 2, 3 - t); st.geom.pmf(2, 3 - t)

@@ -16,7 +16,7 @@ from stagejit.eager.handle import read
 from stagejit.eager.tape import with_data
 from stagejit.eager.tensor import IMPLEMENTATIONS, SCALINGS, Tensor, store, wrap
 from stagejit.errors import UnsupportedError, user_line
-from stagejit.numpy_api.arguments import any_tensor, holds_tensor
+from stagejit.numpy_api.arguments import any_tensor, holds_tensor, real_or_complex
 from stagejit.numpy_api.registry import checking_arguments
 
 RULES: dict[Any, Callable[..., Any]] = {}  # with the keys of `IMPLEMENTATIONS`
@@ -99,7 +99,7 @@ def as_operand(value: Any) -> Any:
         return value
     if library_of(value):
         return Tensor(value)
-    return np.stack(list(map(as_operand, value))) if holds_tensor(value) else np.asarray(value)
+    return real_or_complex(value) if holds_tensor(value) else np.asarray(value)
 
 
 def beside(*values: Any) -> Tensor:
