@@ -15,6 +15,7 @@ KEEP_THE_GRADIENT = [
     *(stats.gmean, stats.skew, stats.kurtosis, stats.zscore, stats.sem, stats.circmean, stats.differential_entropy),
     *(integrate.trapezoid, integrate.cumulative_simpson, integrate.romb),
     lambda x: special.rel_entr(x, x[::-1]),
+    lambda x: sj.scipy.stats.norm.cdf(x) + sj.scipy.stats.gamma.logpdf(POINT, x),
     lambda x: Rotation.from_rotvec(x[:3]).apply(x[3:6]),
 ]
 

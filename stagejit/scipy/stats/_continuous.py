@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from stagejit.numpy_api.expansions import integral
+from stagejit.scipy.stats import _special as special
 from stagejit.scipy.stats._univariate import Continuous, Symmetric, from_powers, log_one_minus_exp, unless
 
 _LOG_2, _LOG_PI = math.log(2), math.log(math.pi)

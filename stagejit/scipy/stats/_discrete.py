@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
-from scipy import special
 
+from stagejit.scipy.stats import _special as special
 from stagejit.scipy.stats._univariate import Discrete, from_powers, log_one_minus_exp
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.eager.tensor import Tensor
 from stagejit.modes import errstate
 from stagejit.numpy_api.registry import require_default
 from stagejit.scipy.linalg import solve_triangular
+from stagejit.scipy.stats import _special as special
 from stagejit.scipy.stats._continuous import norm
 from stagejit.scipy.stats._univariate import Frozen, finished, in_common_dtype, unless
 from stagejit.special import logsumexp
