@@ -30,7 +30,7 @@ WRONG_IN_PYTORCH |= {(name, "order 1") for name in ("cholesky_solve", "cholesky_
 # PyTorch's gradient of `polar` is 0 at a length of 0, and that of a repeated singular value's vectors is noise.
 WRONG_IN_PYTORCH |= {(name, "order 1 at ties") for name in ("polar", "svd", "linalg.svd")}
 # These have several right results, which differ in signs or in the choice between equal pivots.
-NOT_UNIQUE = {(name, "order 0") for name in ("svd", "linalg.svd", "linalg.eigh")}
+NOT_UNIQUE = {(name, "order 0") for name in ("svd", "linalg.svd", "linalg.eig", "linalg.eigh")}
 NOT_UNIQUE |= {(name, "order 0 at ties") for name in ("lu", "qr", "linalg.qr", "svd", "linalg.svd")}
 
 
