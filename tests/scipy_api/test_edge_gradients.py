@@ -40,3 +40,19 @@ def test_an_eigenvalue_of_a_jordan_block_has_no_gradient():
         assert_close(second, 2 * diagonalisable)
     largest = sj.func.grad(lambda a: np.linalg.eigvals(a).real.max())
     assert_close(largest(jordan), np.outer([0, 0, 1], [1, 1, 1]))
+
+
+def test_a_complex_determinant_gives_no_derivatives_that_are_only_rounding_errors():
+    u, v, *rows = np.random.default_rng(0).normal(size=(5, 3, 2)) @ [1, 1j]
+    regular = np.array(rows)
+
+    def determinant(s, base):
+        return np.linalg.det(base + s * regular).real
+
+    third = sj.func.grad(sj.func.grad(sj.func.grad(determinant)))
+    value, slope = sj.func.value_and_grad(determinant)(0.0, np.outer(u, v))
+    assert abs(value) < 1e-25
+    assert np.isnan([slope, third(0.0, np.outer(u, v))]).all()
+    graded = regular * [[1], [1e-20], [1e-30]]
+    assert third(1.0, graded) == pytest.approx(6 * np.linalg.det(regular).real)
+    assert np.isfinite(sj.func.grad(determinant)(0.0, graded))

@@ -19,6 +19,8 @@ from stagejit.numpy_api.linalg import SlogdetResult, check_square
 
 as_they_are(np.linalg.multi_dot)
 
+_ROUNDING_ERRORS = 64
+
 
 def rows_paired(real: Any, imag: Any) -> Any:
     *batch, rows, columns = real.shape
@@ -73,34 +75,44 @@ def _cholesky(a: Any, /, *, upper: bool = False) -> Tensor:
     return lower.mT.conj() if upper else lower
 
 
-def _pivots(a: Any) -> Any:
+def _pivots(a: Any) -> tuple[Any, Any]:
     """The pivots of Gaussian elimination along a last axis, each negated if rows were swapped for it.
 
+    It also gives the scale of the terms that were summed for each.
     The real form of a matrix loses the phase of its determinant, so this takes one step of the graph for each row.
     """
     check_square(shape_of(a))
     pivots = [np.ones_like(a, shape=(*a.shape[:-2], 1))]
+    scales, sizes = [pivots[0].real], abs(a.detach())
     for size in range(operator.index(a.shape[-1]), 0, -1):
         best = np.argmax(abs(a[..., :1].detach()), -2, keepdims=True)
-        row = np.take_along_axis(a, best, -2)
-        others = np.where(np.arange(1, size)[:, None] == best, a[..., :1, :], a[..., 1:, :])
+        row, row_sizes = (np.take_along_axis(x, best, -2) for x in (a, sizes))
+        is_swapped = np.arange(1, size)[:, None] == best
+        others, other_sizes = (np.where(is_swapped, x[..., :1, :], x[..., 1:, :]) for x in (a, sizes))
+        scales.append(row_sizes[..., 0, :1])
         pivots.append(np.where(best == 0, row[..., :1], -row[..., :1])[..., 0])
         with errstate(divide="ignore", invalid="ignore"):
             factors = others[..., :1] / row[..., :1]
         # After a column of zeros the value is still right, and the derivatives are NaN.
         factors = joined(*[patched(part, row[..., :1] == 0, 0) for part in factors._parts])
         a = others[..., 1:] - factors * row[..., 1:]
-    return np.concatenate(pivots, -1)
+        sizes = other_sizes[..., 1:] + abs(factors.detach()) * row_sizes[..., 1:]
+    return np.concatenate(pivots, -1), np.concatenate(scales, -1)
 
 
 @rule(np.linalg.det)
 def _det(a: Any) -> Tensor:
-    return _pivots(a).prod(-1)
+    """With two pivots that are only rounding errors, higher derivatives would be too, so all of them are NaN."""
+    pivots, scales = _pivots(a)
+    determinant = pivots.prod(-1)
+    is_lost = (abs(pivots.detach()) < _ROUNDING_ERRORS * np.finfo(a.dtype).eps * scales).sum(-1) >= 2
+    spoiler = np.where(is_lost, np.nan, np.ones((), scales.dtype))
+    return joined(*[patched(part * spoiler, is_lost, part.detach()) for part in determinant._parts])
 
 
 @rule(np.linalg.slogdet)
 def _slogdet(a: Any) -> Any:
-    pivots = _pivots(a)
+    pivots, _ = _pivots(a)
     with errstate(divide="ignore"):
         return SlogdetResult(np.sign(pivots).prod(-1), np.log(pivots).real.sum(-1))
 
