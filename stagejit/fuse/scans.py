@@ -74,7 +74,9 @@ def prune_scans(graph: Graph) -> Graph:
     live, nodes = set(graph.outputs), []
     for node in reversed(graph.nodes):
         if True in (used := tuple(x in live for x in node.outputs)):
-            nodes.append(_without_unused_results(node, used) if node.family is Family.CONTROL else node)
+            # A body isn't lowered yet, and so may hold control nodes that are no loops, such as `implicit`.
+            is_loop = node.family is Family.CONTROL and not node.primitive.lowering
+            nodes.append(_without_unused_results(node, used) if is_loop else node)
             live.update(nodes[-1].operands)
     return replace(graph, nodes=tuple(reversed(nodes)))
 
