@@ -101,6 +101,11 @@ class BodyTracer(Enclosure, Recorder):
     def finish(self, outputs: Sequence[Var]) -> Graph:
         """The graph as it was traced. Its last outputs are the `states`."""
         values = [*(self.value(self._inside(*x)) for x in outputs), *self.states.values()]
+        # Each trace of an inner body asks for numbers of its own, and only the one that was kept uses them.
+        used = {*values, *(x for node in self.builder.nodes for x in node.operands)}
+        for feed in [x for x in self.captured if id(x.operand.data) in self.numbers and x.input not in used]:
+            self.captured = [x for x in self.captured if x is not feed]
+            self.builder.inputs.remove(feed.input)
         return Graph(tuple(self.builder.inputs), (*self._first_draws, *self.builder.nodes), tuple(values))
 
     def with_chosen_modes(self, graph: Graph) -> Graph:
