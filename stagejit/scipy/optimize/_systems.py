@@ -62,7 +62,7 @@ def _next_search(
     jacobian, limits = jacobian_at(x), np.finfo(x.dtype)
     with errstate(all="ignore"):  # a step that isn't finite is turned down
         # A shift below the rounding error of each row keeps a singular Jacobian from raising.
-        shift = float(limits.eps) * math.e * abs(jacobian).max(1) + float(limits.tiny) ** 0.25 * ~jacobian.any(1)
+        shift = float(limits.eps) * math.e * abs(jacobian).max(1) + limits.tiny**0.25 * ~jacobian.any(1)
         newton = -np.linalg.solve(jacobian + np.eye(x.shape[0], dtype=x.dtype) * shift, residual)
         step = _dogleg(newton, jacobian, residual, radius)
         trial = function(x + step)
