@@ -13,6 +13,7 @@ SCOPE: ContextVar[str] = ContextVar("scope", default="")
 # alone, are on the host wherever the user's tensors are.
 IN_BACKWARD: ContextVar[bool] = ContextVar("in_backward", default=False)
 DIFFERENTIATING: ContextVar[bool] = ContextVar("differentiating", default=False)
+SEARCHING: ContextVar[bool] = ContextVar("searching", default=False)  # whether a solver is looking for its answer
 
 
 class GradMode(Mode, variables=(GRAD_ENABLED,)):
@@ -37,6 +38,11 @@ def enable_grad() -> GradMode:
 
 class differentiating(Mode, variables=(DIFFERENTIATING, GRAD_ENABLED)):
     """Marks a block as the function that a transform such as `sj.func.grad` differentiates, and enables grad in it."""
+
+
+def is_differentiable() -> bool:
+    """Whether a derivative that the user sees may go through what is computed now."""
+    return GRAD_ENABLED.get() and not SEARCHING.get()
 
 
 class _Scope(Mode, variables=(SCOPE,)):

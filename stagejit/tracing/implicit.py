@@ -5,22 +5,23 @@ To learn what that is, the function is traced once at the root, in eager code to
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
 
 from stagejit.devices import HOST
-from stagejit.eager.context import GRAD_ENABLED, no_grad
+from stagejit.eager.context import GRAD_ENABLED, SEARCHING
+from stagejit.eager.conversions import listing_conversions
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
 from stagejit.eager.interception import in_compiled_function, intercepting, is_tracing
 from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import TracingError, UnsupportedError, user_line
-from stagejit.ir.graph import Graph, GraphBuilder
+from stagejit.ir.graph import Graph, GraphBuilder, Value
 from stagejit.ir.primitive import Family
 from stagejit.ir.types import Type
+from stagejit.modes import Mode
 from stagejit.ops.shaping import reshaped
 from stagejit.stages.activity import downstream
 from stagejit.stages.implicit import implicit
@@ -31,12 +32,19 @@ from stagejit.tracing.control import CHECKPOINT, Construct
 MOST_COUPLED_UNKNOWNS = 8192  # their Jacobian is a dense matrix
 
 
-def searching() -> AbstractContextManager[Any]:
+class searching(Mode, variables=(SEARCHING, GRAD_ENABLED)):
     """The mode for a solver's search, which nothing differentiates.
 
     `verify` holds fixed whatever a gradient is stopped at, so there the search must stay on the tape.
     """
-    return nullcontext() if in_compiled_function() and not is_tracing() else no_grad()
+
+    def __init__(self) -> None:
+        pass
+
+    def _switch(self) -> None:
+        SEARCHING.set(True)
+        if is_tracing() or not in_compiled_function():
+            GRAD_ENABLED.set(False)
 
 
 class _EagerTracer(BodyTracer):
@@ -95,13 +103,21 @@ def with_implicit_derivatives(name: str, residual: Callable[[Tensor], Tensor], r
         raise TracingError(f"{name} at {line} can't be differentiated, since its function {what}")
 
     tracer = BodyTracer(Construct(name).refuse, CHECKPOINT) if is_tracing() else _EagerTracer(refuse)
+    converted: list[Var] = []
     with intercepting(tracer), tracer:
-        value = residual(wrap(tracer.stand_in(found, requires_grad=False)))
-        body = tracer.with_chosen_modes(tracer.finish([read(value)]))
+        with listing_conversions(converted):
+            value = residual(wrap(tracer.stand_in(found, requires_grad=True)))
+        traced = tracer.finish([read(value)])
+        body = tracer.with_chosen_modes(traced)
     if tracer.ahead or tracer.states:
         refuse("draws random numbers")
     if not tracer.captured or not (is_tracing() or tracer.is_mapped or any(x.operand.edge for x in tracer.captured)):
         return root
+    if not downstream(traced, traced.inputs[:1]).isdisjoint(x.data for x in converted if isinstance(x.data, Value)):
+        refuse(
+            "turns its argument into a Python number, as float and math.exp do; use NumPy's functions or, for a "
+            "number that is only logged, x.detach().item()"
+        )
     with intercepting(None):
         body = _as_systems(remove_dead_code(body), name)
     operands = [reshaped(record, found, body.inputs[0].shape), *(x.operand for x in tracer.captured)]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.eager.context import SEARCHING
 from stagejit.errors import user_line
 from stagejit.ir.primitive import Family, Primitive, Rules
 from stagejit.ops.arithmetic import overwrite, stop_gradient
@@ -26,14 +27,15 @@ class StoppedValues:
     """Keeps the values whose gradient is stopped fixed between runs, so that finite differences see them as constants.
 
     `remember` is the hook for the first run, and `held()` gives the hook for each shifted one. The inside of a
-    `Function` runs on a private tape that no hook sees, so a value that is stopped there is not kept fixed.
+    `Function` runs on a private tape that no hook sees, so a value that is stopped there is not kept fixed. Nor is
+    one within a solver's search, which may take another number of steps in each run.
     """
 
     def __init__(self) -> None:
         self._values: list[np.ndarray] = []
 
     def remember(self, primitive: Primitive, operands: Sequence[Any], result: Any) -> Any:
-        if primitive is stop_gradient or primitive is overwrite:
+        if (primitive is stop_gradient or primitive is overwrite) and not SEARCHING.get():
             self._values.append(operands[0])
         return result
 
@@ -41,6 +43,8 @@ class StoppedValues:
         values = iter(self._values)
 
         def hold(primitive: Primitive, operands: Sequence[Any], result: Any) -> Any:
+            if SEARCHING.get():
+                return result
             if primitive is overwrite:  # the new data has the old tensor's gradient, so it shifts as that tensor does
                 return np.asarray(result + (operands[0] - next(values)))
             return next(values) if primitive is stop_gradient else result
