@@ -16,21 +16,23 @@ from stagejit.stages.taylor import Series
 
 
 def propagate(
-    seeds: Mapping[Edge, Sequence[Var]], roots: Sequence[Edge | None], order: int, create_graph: bool
+    seeds: Mapping[Edge, Sequence[Var]], roots: Sequence[Edge | None], order: int, create_graph: bool, oldest: int = -1
 ) -> list[list[Var | None]]:
     """For each order from 1 to `order`, the Taylor coefficient of each of the `roots`. `seeds` has whole series.
 
     An absent coefficient is None. Raises `NoForwardRuleError` if a node on the way has only a backward rule.
+    The pass doesn't go through nodes from before the order `oldest`.
     """
     # In a context of its own, so that no mode that is set during the pass can outlast it.
-    return copy_context().run(_sweep, seeds, roots, order, create_graph)
+    return copy_context().run(_sweep, seeds, roots, order, create_graph, oldest)
 
 
-def _nodes_between(seeds: Mapping[Edge, Sequence[Var]], roots: Sequence[Edge]) -> list[TapeNode]:
+def _nodes_between(seeds: Mapping[Edge, Sequence[Var]], roots: Sequence[Edge], oldest: int) -> list[TapeNode]:
     """The nodes that depend on a seed and lead to a root, oldest first."""
     varying = {node for node, _ in seeds}
     path = []
-    for node in sorted(history(roots, min([node.order for node in varying], default=-1)), key=attrgetter("order")):
+    oldest = max(oldest, min([node.order for node in varying], default=-1))
+    for node in sorted(history(roots, oldest), key=attrgetter("order")):
         for edge in node.edges:
             if edge is not None and edge[0] in varying:
                 varying.add(node)
@@ -41,7 +43,7 @@ def _nodes_between(seeds: Mapping[Edge, Sequence[Var]], roots: Sequence[Edge]) -
 
 @np.errstate(all="ignore")
 def _sweep(
-    seeds: Mapping[Edge, Sequence[Var]], roots: Sequence[Edge | None], order: int, create_graph: bool
+    seeds: Mapping[Edge, Sequence[Var]], roots: Sequence[Edge | None], order: int, create_graph: bool, oldest: int
 ) -> list[list[Var | None]]:
     IN_BACKWARD.set(True)  # like a backward pass, it may mix the host's constants with a device's arrays
     ends = [edge for edge in roots if edge]
@@ -50,7 +52,7 @@ def _sweep(
         wanted.setdefault(node, {})[index] = False
     last_users: dict[Edge | None, TapeNode | None] = dict.fromkeys(ends)
     steps = []
-    for node in reversed(_nodes_between(seeds, ends)):
+    for node in reversed(_nodes_between(seeds, ends, oldest)):
         if node in wanted:
             if not node.has_forward_rule(is_differentiated=create_graph or order > 1):
                 raise NoForwardRuleError(f"{node.primitive or type(node).__name__} has no forward rule")

@@ -167,6 +167,104 @@ def test_the_steps_suit_the_derivatives_at_an_equilibrium():
     assert on_hits(slope, "cpu")(np.zeros(())).item() == pytest.approx(math.sin(20), abs=1e-3)
 
 
+def forced(amplitude):
+    return odeint(lambda y, t: amplitude * np.cos(4 * t), 1.0, [0, 3], rtol=1e-6)[-1, 0]
+
+
+def mean(centre):
+    return quad(lambda x: x * np.exp(-((x - centre) ** 2) / 50), -np.inf, np.inf)[0]
+
+
+compiled_wave = sj.compile(lambda x, amplitude: 1 + amplitude * np.cos(20 * x), backend="numpy")
+
+
+@pytest.mark.parametrize("jit", [eagerly, lambda f: on_hits(f, "numpy")], ids=["eager", "numpy"])
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [
+        (forced, math.sin(12) / 4),
+        (mean, math.sqrt(50 * math.pi)),
+        (lambda amplitude: quad(compiled_wave, 0, 3, amplitude)[0], math.sin(60) / 20),
+        (lambda end: solve_ivp(lambda t, y: -y, (0, end), [1.0], "RK23").y[0, -1], -1),
+    ],
+)
+def test_a_gradient_is_right_where_the_value_is_trivial(jit, function, slope):
+    assert jit(grad(function))(np.zeros(())).item() == pytest.approx(slope, rel=1e-4)
+
+
+@pytest.mark.parametrize("end", [0, 1])
+def test_a_solution_has_its_curvature_at_the_first_time(end):
+    curvature = hessian(lambda time: solve_ivp(lambda t, y: -2 * y, (0, end), [1.0], t_eval=[time]).y[0, 0])
+    assert curvature(0.0) == pytest.approx(4, rel=1e-3)
+
+
+def test_a_tail_that_overflows_leaves_the_gradient_of_an_integral_finite():
+    def radiance(temperature, end):
+        return quad(lambda x: x**3 / np.expm1(x / temperature), 0, end)[0]
+
+    with np.errstate(over="ignore"):
+        assert hessian(radiance)(1.0, sj.tensor(np.inf)).item() == pytest.approx(12 * math.pi**4 / 15)
+
+
+def test_a_root_compiles_in_the_body_of_a_loop():
+    def fourth_root(x):
+        return sj.func.scan(lambda a, _: (brentq(lambda y: y * y - a, 0, 9), None), x, length=2)[0]
+
+    assert on_hits(grad(fourth_root), "numpy")(np.array(16.0)).item() == pytest.approx(1 / 32)
+
+
+def test_nested_loops_that_use_a_symbolic_size_compile():
+    def doubled(x):
+        def twice(y, _):
+            return sj.func.fori_loop(0, 2, lambda _, z: z + z.mean(), y), None
+
+        return sj.func.scan(twice, x, length=2)[0]
+
+    compiled = on_hits(doubled, "numpy")
+    for size in (3, 4, 5):
+        assert_close(compiled(np.ones(size)), np.full(size, 16.0))
+
+
+class Square(sj.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize("jit", [eagerly, lambda f: sj.compile(f, backend="numpy")], ids=["eager", "numpy"])
+def test_a_root_is_differentiated_through_a_custom_function(jit):
+    a = leaf(6.0)
+    found = jit(lambda a: brentq(lambda x: Square.apply(x) + x - a, 0, 9))(a)
+    assert derivatives(found, a, 2) == pytest.approx([1 / 5, -2 / 125])
+
+
+def test_root_keeps_float32():
+    slope = grad(lambda a: root(lambda v: [v[0] * v[1] - a, v[0] - v[1]], np.ones(2, "f")).x[0])(np.array(4, "f"))
+    assert slope.dtype == np.float32 and slope == pytest.approx(0.25)
+
+
+def test_a_root_is_not_differentiated_through_python_numbers():
+    with pytest.raises(RuntimeError, match="into a Python number"):
+        grad(lambda a: brentq(lambda x: x.item() + x - a, -3, 3))(1.0)
+    assert grad(lambda a: brentq(lambda x: 2 * x - a + 0 * x.detach().item(), -3, 3))(1.0) == pytest.approx(0.5)
+
+
+def test_verify_allows_a_search_whose_steps_vary():
+    def halvings(a):
+        return fixed_point(lambda x: (x + a + 0 * x.detach()) / 2, 1.0, xtol=1e-12, method="iteration")
+
+    sj.verify(sj.compile(halvings, backend="numpy"), [leaf(1.0 + 1e-9)], nderivs=1)
+
+
+def test_a_span_that_is_nan_is_a_failure():
+    assert solve_ivp(np.add, (0, np.nan), [1.0]).status == -1
+
+
 def test_a_solution_is_differentiable_by_its_times():
     def growth(times):
         return odeint(lambda y, t: t * y, 1.0, times, **TIGHT).sum()

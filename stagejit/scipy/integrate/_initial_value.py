@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,6 +22,7 @@ _MESSAGES = {
     -1: "Required step size is less than spacing between numbers.",
 }
 _ODEINT_TOLERANCE = 1.49012e-8
+_SHORT_STEP = 1e-3
 
 
 def _started(
@@ -58,6 +60,11 @@ def _at_times(stepper: Stepper, first: State, times: Any, most_tries: int = 0) -
     """The last state, and a row of the solution for each time. The rows after a failure are NaN."""
     points = np.concatenate([first.t[None], times, stepper.end[None]])
     times = or_raise(times, np.all(stepper.direction * np.diff(points) >= 0), "times")
+
+    # A step of length 0 would give no polynomial, and so no derivatives by the time.
+    is_empty, short = stepper.end == first.t, _SHORT_STEP * np.maximum(abs(first.t.detach()) * _SHORT_STEP, 1)
+    stepper = replace(stepper, end=stepper.end + is_empty * short)
+    first = first._replace(size=np.where(is_empty, short, first.size))
 
     def advance(state: State, time: Tensor) -> tuple[State, Tensor]:
         def goes_on(now: State) -> Any:
