@@ -243,6 +243,10 @@ def test_a_root_is_differentiated_through_a_custom_function(jit):
     assert derivatives(found, a, 2) == pytest.approx([1 / 5, -2 / 125])
 
 
+def test_a_root_in_tiny_units_is_found_in_full():
+    assert fsolve(lambda energy: (energy / 1e-19) ** 3 - 8, 1e-19)[0] / 1e-19 == pytest.approx(2)
+
+
 def test_root_keeps_float32():
     slope = grad(lambda a: root(lambda v: [v[0] * v[1] - a, v[0] - v[1]], np.ones(2, "f")).x[0])(np.array(4, "f"))
     assert slope.dtype == np.float32 and slope == pytest.approx(0.25)

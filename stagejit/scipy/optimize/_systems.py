@@ -56,7 +56,12 @@ def _dogleg(newton: Any, jacobian: Any, residual: Any, radius: Any) -> Any:
 
 
 def _next_search(
-    function: Callable[[Any], Any], jacobian_at: Callable[[Any], Any], search: _Search, xtol: float, most_calls: int
+    function: Callable[[Any], Any],
+    jacobian_at: Callable[[Any], Any],
+    search: _Search,
+    xtol: float,
+    floor: Any,
+    most_calls: int,
 ) -> _Search:
     x, residual, radius = search[:3]
     jacobian, limits = jacobian_at(x), np.finfo(x.dtype)
@@ -67,7 +72,7 @@ def _next_search(
         step = _dogleg(newton, jacobian, residual, radius)
         trial = function(x + step)
         before, after, expected = (_length(each) for each in (residual, trial, residual + jacobian @ step))
-        is_small = (_length(newton) <= xtol * (_length(x) + xtol)) & (expected <= before / 2)
+        is_small = (_length(newton) <= xtol * (_length(x) + floor)) & (expected <= before / 2)
         quality = (1 - (after / before) ** 2) / (1 - (expected / before) ** 2)
     is_taken = (after < before) | (is_small & np.isfinite(after))
     size = np.where(np.isfinite(_length(step)), _length(step), 0)
@@ -104,10 +109,12 @@ def _solve(name: str, fun: Callable[..., Any], x0: Any, args: Any, jac: Any, set
         xtol = settings.get("xtol", _XTOL)
         xtol = max(xtol, 4 * float(np.finfo(start.dtype).eps) if start.dtype == np.float64 else 1e-4)
         radius = settings.get("factor", _FACTOR) * np.maximum(_length(start), 1)
+        # A root at 0 has no relative error. What counts as 0 scales with the start, which may be in tiny units.
+        floor = xtol * np.where(start.any(), np.minimum(_length(start), 1), 1)
         most_calls = settings.get("maxfev") or 100 * (start.shape[0] + 1)
         last = while_loop(
             lambda search: search.status == _SEARCHING,
-            lambda search: _next_search(function, jacobian_at, search, xtol, most_calls),
+            lambda search: _next_search(function, jacobian_at, search, xtol, floor, most_calls),
             _Search(start, residual.astype(start.dtype), radius, 1, np.where(residual.any(), _SEARCHING, _CONVERGED)),
         )
     success = last.status == _CONVERGED
