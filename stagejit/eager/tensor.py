@@ -31,6 +31,7 @@ from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.handle import Handle, Sharing, is_contiguous, local, read, read_in_mode, share, write
 from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.interception import INTERCEPTOR, innermost, is_tracing
+from stagejit.eager.jumps import INTEGRATION, check_jump
 from stagejit.eager.placement import adopted, constant_like, device_name, on_device, placed_like
 from stagejit.eager.scalar_updates import warn_if_shared
 from stagejit.eager.tape import Leaf, Var, constant, new_var, owned, record, stopped
@@ -112,11 +113,17 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     return plain, _operator(ufunc, is_reflected=True), in_place
 
 
+def _edges(*operands: Any) -> list[Any]:
+    return [edge for each in operands if isinstance(each, Tensor) and (edge := read(each).edge)]
+
+
 def _compared(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
     try:
         if may_be_differentiating():
-            edges = [edge for each in (x, y) if isinstance(each, Tensor) and (edge := read(each).edge)]
-            check_comparison(edges, sys._getframe(2))
+            check_comparison(_edges(x, y), sys._getframe(2))
+        if (integration := INTEGRATION.get()) and GRAD_ENABLED.get() and ufunc not in (np.equal, np.not_equal):
+            innermost().note_requires_grad_read()
+            check_jump(integration, _edges(x, y), sys._getframe(2))
         return IMPLEMENTATIONS[ufunc](x, y)
     except ComplexError:
         pass

@@ -7,7 +7,8 @@ import numpy as np
 import scipy.optimize
 
 from stagejit.eager.handle import read_in_mode
-from stagejit.eager.tape import record
+from stagejit.eager.jumps import INTEGRATION, Integration
+from stagejit.eager.tape import next_order, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import UnsupportedError
 from stagejit.func.conventions import delivered
@@ -29,6 +30,17 @@ def with_arguments(function: Callable[..., Any], args: Any) -> Callable[..., Any
     """As in SciPy, `args` come last, and a single one needn't be in a tuple."""
     args = args if isinstance(args, tuple) else (args,)
     return lambda *first: function(*first, *args)
+
+
+def watched_for_jumps(function: Callable[..., Any], remedy: str) -> Callable[..., Any]:
+    def watched(*arguments: Any) -> Any:
+        token = INTEGRATION.set(Integration(next_order(), remedy))
+        try:
+            return function(*arguments)
+        finally:
+            INTEGRATION.reset(token)
+
+    return watched
 
 
 def refuse_given(name: str, **unsupported: Any) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 
 import mpmath
 import numpy as np
@@ -324,3 +325,28 @@ def test_an_integral_that_does_not_converge_warns_or_raises():
 def test_what_is_not_supported_raises(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_quad_finds_a_kink_beside_the_end_of_a_subinterval():
+    def payoff(strike):
+        return quad(lambda x: np.maximum(x - strike, 0) * np.exp(-x), 0, 30)[0]
+
+    value, slope = sj.func.value_and_grad(payoff)(1.3)
+    assert value == pytest.approx(math.exp(-1.3), rel=1e-7)
+    assert slope == pytest.approx(-math.exp(-1.3), rel=1e-4)
+
+
+def test_a_jump_that_moves_warns_unless_its_place_is_given():
+    def area(place, **options):
+        return quad(lambda x: np.where(x < place, 2.0, 0.0), 0, 1, **options)[0]
+
+    def filled(place):
+        return odeint(lambda y, t: np.where(t < place, 2.0, 0.0), [0.0], [0, 1], atol=1e-2)[-1, 0]
+
+    for function in (area, sj.compile(area), filled):
+        with pytest.warns(UserWarning, match="the jump moves") as caught:
+            function(sj.tensor(0.5, requires_grad=True))
+        assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        assert area(sj.tensor(0.5)).item() == pytest.approx(1)
+        assert sj.func.grad(lambda place: area(place, points=[place]))(0.3) == pytest.approx(2)

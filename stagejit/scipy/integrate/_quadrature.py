@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.polynomial.legendre import leggauss, legroots, legvander
 from scipy.integrate import IntegrationWarning
 
 from stagejit.eager.context import GradMode, is_differentiable
@@ -22,15 +23,38 @@ from stagejit.eager.tape import next_order
 from stagejit.eager.tensor import Tensor
 from stagejit.func import fori_loop, vmap, while_loop
 from stagejit.ops.checks import FAILURES
-from stagejit.scipy._solving import as_real_tensor, delivered_like_scipy, or_raise, refuse_given, with_arguments
+from stagejit.scipy._solving import (
+    as_real_tensor,
+    delivered_like_scipy,
+    or_raise,
+    refuse_given,
+    watched_for_jumps,
+    with_arguments,
+)
 from stagejit.scipy.integrate._probing import probe_tangents
 from stagejit.stages.tangent import NoForwardRuleError
 from stagejit.tracing.implicit import searching
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(10)
-# The rule on each half of the unit interval, whose sum is the estimate. Its difference from the rule on the whole
-# interval bounds the error.
+_ORDER = 10
+
+
+def _rule(*given: float) -> np.ndarray:
+    """The nodes and the weights, on the unit interval, of the most accurate rule that has the `given` nodes."""
+    at_given = legvander(2 * np.array(given) - 1, _ORDER)
+    free = slice(_ORDER - len(given), _ORDER)
+    coefficients = np.eye(_ORDER + 1)[-1]
+    coefficients[free] = np.linalg.solve(at_given[:, free], -at_given[:, -1])
+    nodes = legroots(coefficients)
+    return np.stack([(nodes + 1) / 2, np.linalg.solve(legvander(nodes, _ORDER - 1).T, np.eye(_ORDER)[0])])
+
+
+# Gauss's rule on each half of the unit interval gives the estimate.
+_NODES, _WEIGHTS = leggauss(_ORDER)
 _HALF_NODES, _HALF_WEIGHTS = np.concatenate([_NODES + 1, _NODES + 3]) / 4, np.tile(_WEIGHTS, 2) / 4
+# Its difference from a rule on the whole interval bounds the error. Between Gauss's outer node and the end, a kink
+# would go unseen. So that rule has a node right beside each end, except where the integral ends and may be singular.
+_BESIDE = 1e-8
+_CHECKING_RULES = np.array([[_rule(_BESIDE, 1 - _BESIDE), _rule(_BESIDE)], [_rule(1 - _BESIDE), _rule()]])
 _BITS = 2 ** np.arange(len(_HALF_NODES))
 # The probe's tolerance is this much looser than the value's. Its relative part is never below the least error, and the
 # integral fails only if it misses the greater one.
@@ -94,13 +118,13 @@ def _probed(integrand: _Integrand, points: Tensor, is_differentiated: bool) -> t
 def _estimate(integrand: _Integrand, start: Any, width: Any, is_differentiated: bool) -> list[Any]:
     """A subinterval's item of each array in a `_Partition`."""
 
+    nodes, weights = np.where(start + width == 1, *np.where(start == 0, *_CHECKING_RULES[::-1])[::-1])
+
     def with_error(values: Any) -> tuple[Any, Any]:
-        fine, coarse = width * (values[:20] * _HALF_WEIGHTS).sum(), width * (values[20:] * _WEIGHTS).sum() / 2
+        fine, coarse = width * (values[:20] * _HALF_WEIGHTS).sum(), width * (values[20:] * weights).sum()
         return fine, abs(fine - coarse)
 
-    values, probe = _probed(
-        integrand, start + width * np.concatenate([_HALF_NODES, (_NODES + 1) / 2]), is_differentiated
-    )
+    values, probe = _probed(integrand, start + width * np.concatenate([_HALF_NODES, nodes]), is_differentiated)
     overflows = np.where((values == 0) & np.isnan(probe), 1, 0)[:20]
     probe = np.where(np.isfinite(probe), probe, 0)
     probe_error = np.where(width > _NARROWEST_PROBED, with_error(probe)[1], 0)
@@ -181,6 +205,8 @@ def quad(
         breaks = np.sort(direction * as_real_tensor(points, np.float64).ravel())
         bounds[1:1] = direction * np.clip(breaks, direction * bounds[0], direction * bounds[1])
     function, pieces = with_arguments(func, args), len(bounds) - 1
+    if points is None:
+        function = watched_for_jumps(function, "Give its place in `points`.")
     results = [
         _integral(_on_unit_interval(function, *ends), epsabs / pieces, epsrel, limit) for ends in pairwise(bounds)
     ]
