@@ -29,8 +29,8 @@ def examples(count: int) -> settings:
 
 
 def seeds(count: int) -> range:
-    """Fixed seeds or, when fuzzing, more of them, drawn afresh."""
-    first = Random().randrange(2**32) if _FUZZ else 0
+    """Fixed seeds or, when fuzzing, more of them, drawn afresh. The workers of one run draw the same ones."""
+    first = Random(os.environ.get("PYTEST_XDIST_TESTRUNUID")).randrange(2**32) if _FUZZ else 0
     return range(first, first + count * max(1, _FUZZ))
 
 
