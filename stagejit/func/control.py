@@ -103,7 +103,7 @@ def scan(
         return carries, stacked.setdefault(types, Leaves(returned[1], "y", dtype)).vars
 
     carries, stacks = run_for_length(
-        Construct("scan"), step, carry.vars, sliced.vars, count, bool(reverse), bool(checkpoint)
+        Construct("scan", f), step, carry.vars, sliced.vars, count, bool(reverse), bool(checkpoint)
     )
     return delivered((carry.nested(carries), [*stacked.values()][-1].nested(stacks)), (init, xs))
 
@@ -126,7 +126,7 @@ def while_loop(
         returned = body_fun(carry.nested(carries[1:]))
         return flagged(carry.matched(returned, "the body of while_loop must keep the type of its carry")), ()
 
-    construct = Construct("while_loop")
+    construct = Construct("while_loop", cond_fun, body_fun)
     return delivered(carry.nested(run_while_flagged(construct, step, flagged(carry.vars), checkpoint)[1:]), init_val)
 
 
@@ -155,7 +155,7 @@ def fori_loop(
     first, stop = (_scalar(x, "iu", "a bound of fori_loop must be one integer") for x in (lower, upper))
     typed = [var.dtype for x, var in ((lower, first), (upper, stop)) if not isinstance(x, int)]
     first, stop = (converted(x, np.result_type(*typed) if typed else INT64) for x in (first, stop))
-    carry, construct = Leaves(init_val, "carry", float_dtype_in(init_val)), Construct("fori_loop")
+    carry, construct = Leaves(init_val, "carry", float_dtype_in(init_val)), Construct("fori_loop", body_fun)
 
     def step(carries: Sequence[Var], _rows: Sequence[Var]) -> _Flat:
         returned = body_fun(fresh(carries[0]), carry.nested(carries[1:]))
@@ -197,7 +197,7 @@ class _Branches:
         return self.results.vars
 
     def traced(self, is_true: Var, true_fun: Callable[..., Any], false_fun: Callable[..., Any]) -> Sequence[Var]:
-        construct = Construct("cond")
+        construct = Construct("cond", true_fun, false_fun, self._operands)
         if_true, if_false = (construct.once(partial(self.run, x), BRANCH) for x in (true_fun, false_fun))
         if [x.dtype for x in if_true.carries] != [x.dtype for x in if_false.carries]:
             if_true = construct.once(partial(self.run, true_fun), BRANCH)  # its Python number takes the other's dtype
@@ -257,7 +257,7 @@ def checkpoint(
             found[:] = flatten_data(fun(*args, **kwargs), is_tensor, is_none_of((args, kwargs)))
             return [as_var(x) for x in found[0] if is_tensor(x)]
 
-        results = map(fresh, run_recomputed(Construct("checkpoint"), run))
+        results = map(fresh, run_recomputed(Construct("checkpoint", fun, args, kwargs), run))
         return unflatten(found[1], (next(results) if is_tensor(x) else _unshared(x) for x in found[0]))
 
     return update_wrapper(checkpointed, fun, updated=())

@@ -87,11 +87,11 @@ def _as_it_runs(body: TracedBody, flags: Sequence[bool]) -> Any:
 
 
 class Construct:
-    """One call of a control-flow function, in a trace."""
+    """One call of a control-flow function, in a trace. `given` are the user's functions, and any arguments for them."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *given: Any) -> None:
         self._name, self._line, self._is_traced = name, user_line(), False
-        self._peeled = 0
+        self._given, self._peeled = given, 0
 
     def refuse(self, what: str) -> NoReturn:
         raise CannotRollError(f"the body of the {self._name} at {self._line} {what}")
@@ -110,7 +110,7 @@ class Construct:
         may_change = like.bound == LENGTH and not self._is_traced
         tracer = BodyTracer(self.refuse, like)
         tracer.is_repeat, self._is_traced = (self._is_traced and like.repeats) or _is_repeat(), True
-        state = LocalState(tracer.root.first_frame)
+        state = LocalState(tracer.root.first_frame, self._given)
         with intercepting(tracer), tracer:
             stand_ins = list(map(tracer.stand_in, firsts, flags))
             given = [tracer.stand_in(x, x.edge is not None, is_row=True) for x in arrays]

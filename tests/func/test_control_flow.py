@@ -4,8 +4,10 @@ import io
 import math
 import re
 import tracemalloc
+import weakref
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -254,6 +256,13 @@ def test_a_carry_that_is_overwritten_has_a_gradient_only_in_the_last_iteration(j
     assert_close(jit(lambda x: [grad(root_of_next)(x), grad(grad(root_of_next))(x)])(np.array(0.0)), [0.5, -0.25])
 
 
+def test_an_overwritten_carry_has_no_gradient_in_the_earlier_chunks_of_a_checkpointed_loop():
+    def delayed_root(x):
+        return fori_loop(0, 3, lambda _, s: (s[0] + 1, np.sqrt(s[0]), s[1]), (x, x, x), checkpoint=True)[2]
+
+    assert_close(sj.compile(grad(delayed_root))(np.array(0.0)), 0.5)
+
+
 @compiled_modes
 def test_a_loop_may_fill_a_cache_and_a_checkpoint_may_keep_a_log(jit):
     def f(x):
@@ -278,6 +287,22 @@ def test_a_write_at_the_index_saves_nothing_as_large_as_the_array(jit):
     with pytest.raises(IndexError):
         slope(np.array(2.0), np.array(-3))
     assert "[11, 12]" not in str(sj.compile(grad(powers)).graph_for(np.array(2.0), np.array(-2)))
+
+
+def test_a_body_may_store_equal_values_again_and_hold_a_proxy():
+    def f(x):
+        held = Counter()
+        state = SimpleNamespace(shape=(*x.shape, 2), proxy=weakref.proxy(held))
+
+        def body(c):
+            state.shape = (*c.shape, 2)
+            return c + 1
+
+        return while_loop(lambda c: c < 5, body, x)
+
+    compiled = sj.compile(f)
+    assert [array(compiled(sj.tensor(x))) for x in (1.0, 1.5)] == [5, 5.5]
+    assert compiled.hits == 1
 
 
 def test_a_checkpoints_results_are_copies():
@@ -582,6 +607,27 @@ def warms_up_on_an_object(x):
     return fori_loop(0, 9, body, x)
 
 
+class WarmUp:
+    steps = 0
+
+    def step(self, _, c):
+        self.steps += 1
+        return c + (self.steps < 5)
+
+
+def warms_up_in_a_method(x):
+    return fori_loop(0, 9, WarmUp().step, x)
+
+
+def warms_up_in_a_partial(x):
+    return fori_loop(0, 9, partial(WarmUp.step, WarmUp()), x)
+
+
+def warms_up_by_a_generator(x):
+    steps = (step for step in range(9))
+    return fori_loop(0, 9, lambda _, c: c + (next(steps) < 4), x)
+
+
 def differs_the_first_time(x):
     state = {"gain": 4}
 
@@ -628,6 +674,9 @@ def differentiates_through_earlier_iterations(x):
         (takes_from_an_iterator_in_an_inner_loop, "changes a Python variable"),
         (warms_up, "changes a Python variable"),
         (warms_up_on_an_object, "changes a Python variable"),
+        (warms_up_in_a_method, "changes a Python variable"),
+        (warms_up_in_a_partial, "changes a Python variable"),
+        (warms_up_by_a_generator, "changes a Python variable"),
         (differs_the_first_time, "changes a Python variable"),
         (keeps_a_tensor, "(keeps a tensor that it made|changes a Python variable)"),
         (writes_outside, "writes to a tensor from outside"),

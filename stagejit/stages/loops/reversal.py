@@ -124,7 +124,9 @@ class _Reverser:
                 draft.carries.append(
                     Carry(np.array(position in self.seeded), is_present, Constant(np.array(x in gradients)))
                 )
-                results.append(None)
+                # An overwritten carry's first value has a gradient only if the loop doesn't run.
+                is_unsure = scan.bound != LENGTH and x not in gradients
+                results.append(_Source(_Role.MASK, position) if is_unsure else None)
             for role, output in outputs.items():
                 source = _Source(role, position)
                 draft.carries.append(Carry(source, feeds.pop(source, Value(output.type)), output))
