@@ -37,10 +37,12 @@ def _places_in(frame: FrameType, scalar: object) -> Iterator[tuple[int, Any]]:
     """Where the frame's variables, and the globals that its code names, hold the scalar."""
     names = {name: (frame.f_globals, frame.f_globals.get(name)) for name in frame.f_code.co_names}
     owner = frame.f_globals if frame.f_locals is frame.f_globals else frame
-    for name, (holder, value) in (names | {name: (owner, value) for name, value in frame.f_locals.items()}).items():
+    shared = (*frame.f_code.co_cellvars, *frame.f_code.co_freevars)  # each is one variable, in whichever frame
+    own = {name: (None if name in shared else owner, value) for name, value in frame.f_locals.items()}
+    for name, (holder, value) in (names | own).items():
         if value is scalar:
             yield id(holder), name
-        yield from _places(getattr(value, "__dict__", None) if name == "self" else value, _DEPTH, scalar)
+        yield from _places(vars(value) if type(value).__dictoffset__ else value, _DEPTH, scalar)
 
 
 def _is_watched(frame: FrameType, namespace: object) -> bool:

@@ -1,6 +1,7 @@
 """An update in place of a 0-d tensor warns just where NumPy's scalar would give another result."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,6 +32,24 @@ def passed(x):
     return advanced(start) - start
 
 
+def on_an_object(x):
+    clock = SimpleNamespace(t=x[0], times=[])
+    clock.times.append(clock.t)
+    clock.t += 1
+    return clock.times[0]
+
+
+def enclosed(x):
+    total = x[0]
+
+    def add(term):
+        nonlocal total
+        total += term
+
+    add(3)
+    return total
+
+
 def summed(x):
     total = x[0]
     for term in x:
@@ -59,7 +78,7 @@ RUNS = pytest.mark.parametrize("prepared", [lambda f: f, sj.compile], ids=["eage
 
 
 @RUNS
-@pytest.mark.parametrize("program", [appended, renamed, passed])
+@pytest.mark.parametrize("program", [appended, renamed, passed, on_an_object])
 def test_an_update_that_another_holder_sees_warns(program, prepared):
     with pytest.warns(UserWarning, match="t = t \\+ dt") as caught:
         prepared(program)(np.array([1.0, 2.0]))
@@ -67,7 +86,7 @@ def test_an_update_that_another_holder_sees_warns(program, prepared):
 
 
 @RUNS
-@pytest.mark.parametrize("program", [summed, carried, updated_everywhere])
+@pytest.mark.parametrize("program", [enclosed, summed, carried, updated_everywhere])
 def test_other_updates_are_quiet(program, prepared):
     with warnings.catch_warnings(action="error"):
         assert prepared(program)(np.array([1.0, 2.0])) == 4
