@@ -31,7 +31,7 @@ from stagejit.eager.dynamic import Dynamic, for_user
 from stagejit.eager.handle import Handle, Sharing, is_contiguous, local, read, read_in_mode, share, write
 from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.interception import INTERCEPTOR, innermost, is_tracing
-from stagejit.eager.jumps import INTEGRATION, check_jump
+from stagejit.eager.jumps import INTEGRATION, JUMPING, check_jump
 from stagejit.eager.placement import adopted, constant_like, device_name, on_device, placed_like
 from stagejit.eager.scalar_updates import warn_if_shared
 from stagejit.eager.tape import Leaf, Var, constant, new_var, owned, record, stopped
@@ -121,8 +121,7 @@ def _compared(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
     try:
         if may_be_differentiating():
             check_comparison(_edges(x, y), sys._getframe(2))
-        if (integration := INTEGRATION.get()) and GRAD_ENABLED.get() and ufunc not in (np.equal, np.not_equal):
-            innermost().note_requires_grad_read()
+        if (integration := INTEGRATION.get()) and ufunc in JUMPING:
             check_jump(integration, _edges(x, y), sys._getframe(2))
         return IMPLEMENTATIONS[ufunc](x, y)
     except ComplexError:
@@ -412,6 +411,8 @@ class Tensor(Handle):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         try:
+            if (integration := INTEGRATION.get()) and ufunc in JUMPING:
+                check_jump(integration, _edges(*inputs), sys._getframe(1))
             if type(self) is Tensor or not isinstance(self, Pair):
                 try:
                     if method == "__call__" and not kwargs and (implementation := IMPLEMENTATIONS.get(ufunc)):

@@ -12,6 +12,7 @@ import scipy.optimize
 from harness import array, assert_close, derivatives, eagerly, hit, leaf, on_hits
 
 import stagejit as sj
+import stagejit.numpy as snp
 from stagejit.func import grad, hessian, jacfwd, vmap
 from stagejit.scipy.integrate import odeint, quad, solve_ivp
 from stagejit.scipy.optimize import brentq, fixed_point, fsolve, root
@@ -350,3 +351,19 @@ def test_a_jump_that_moves_warns_unless_its_place_is_given():
     with warnings.catch_warnings(action="error"):
         assert area(sj.tensor(0.5)).item() == pytest.approx(1)
         assert sj.func.grad(lambda place: area(place, points=[place]))(0.3) == pytest.approx(2)
+
+
+@pytest.mark.parametrize("step", [lambda x: np.less(x, 0), lambda x: np.heaviside(x, 0), np.sign, snp.floor])
+def test_a_jump_that_a_function_makes_warns_too(step):
+    with pytest.warns(UserWarning, match="the jump moves") as caught:
+        sj.func.grad(lambda place: quad(lambda x: place * step(x - place), 0, 1, epsabs=1)[0])(0.5)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_comparison_that_no_gradient_reaches_does_not_warn():
+    def decayed(rate):
+        return odeint(lambda y, t: -rate * y * (t < 9), [1.0], [0, 0.1])[-1, 0]
+
+    assert odeint(lambda y, t: -y * (y > 0), [1.0], [0, 0.1])[-1, 0] == pytest.approx(math.exp(-0.1))
+    assert sj.func.grad(decayed)(1.0) == pytest.approx(-0.1 * math.exp(-0.1))

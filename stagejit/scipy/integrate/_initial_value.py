@@ -13,15 +13,7 @@ from stagejit.eager.interception import is_intercepted
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import TracingError, UnsupportedError
 from stagejit.func import scan, while_loop
-from stagejit.scipy._solving import (
-    Report,
-    as_real_tensor,
-    delivered_like_scipy,
-    nan_unless,
-    or_raise,
-    refuse_given,
-    watched_for_jumps,
-)
+from stagejit.scipy._solving import Report, as_real_tensor, delivered_like_scipy, nan_unless, or_raise, refuse_given
 from stagejit.scipy.integrate._runge_kutta import State, Stepper, solution_at
 
 _TABLEAUX = {"RK45": scipy.integrate.RK45, "RK23": scipy.integrate.RK23}
@@ -51,8 +43,6 @@ def _started(
         raise ValueError("`max_step` and `first_step` must be positive.")
     if np.any(atol < np.zeros(())) or np.shape(atol) not in ((), y.shape):
         raise ValueError("`atol` must not be negative, and must be a number or have the shape of `y0`.")
-
-    fun = watched_for_jumps(fun, "Solve up to the time of the switch, and again from there.")
 
     def function(t: Tensor, y: Tensor) -> Any:
         slope = as_real_tensor(fun(t.astype(y.dtype), y.copy()), y.dtype)

@@ -20,6 +20,7 @@ from stagejit.eager.tensor import Tensor, wrap
 from stagejit.func import cond, jvp
 from stagejit.func.perturbations import marked_as_transformed, perturbed
 from stagejit.modes import errstate
+from stagejit.scipy._solving import watched_for_jumps
 from stagejit.scipy.integrate._probing import in_no_special_direction, probe_tangents
 from stagejit.stages.tangent import NoForwardRuleError
 
@@ -147,7 +148,9 @@ class Stepper:
         has_failed = ~is_taken & ~(size > 10 * np.finfo(np.float64).eps * abs(t) + np.finfo(np.float64).tiny)
 
         def taken() -> State:
-            following, _, slopes = self._stages(t, y, state.slope, width)
+            # Only this run is watched, since in the trial the probe makes every state require grad.
+            stages = watched_for_jumps(self._stages, "Solve up to the time of the switch, and again from there.")
+            following, _, slopes = stages(t, y, state.slope, width)
             terms = [width.astype(y.dtype) * _combined(weights, slopes) for weights in self.tableau.P.T]
             moved = {"t": np.where(is_last, self.end, t + width), "y": following, "slope": slopes[-1], "probe": probe}
             return state._replace(**moved, weight=weight, start=t, width=width, coefficients=np.stack([y, *terms]))
