@@ -367,3 +367,13 @@ def test_a_comparison_that_no_gradient_reaches_does_not_warn():
 
     assert odeint(lambda y, t: -y * (y > 0), [1.0], [0, 0.1])[-1, 0] == pytest.approx(math.exp(-0.1))
     assert sj.func.grad(decayed)(1.0) == pytest.approx(-0.1 * math.exp(-0.1))
+
+
+def test_a_density_warns_in_an_integral_only_if_its_support_moves():
+    def mean(distribution, end):
+        return lambda scale: quad(lambda x: x * distribution.pdf(x, 0, scale), 0, end)[0]
+
+    with pytest.warns(UserWarning, match="the jump moves"):
+        sj.func.grad(mean(sj.scipy.stats.uniform, 2))(1.0)
+    with warnings.catch_warnings(action="error"):
+        assert sj.func.grad(mean(sj.scipy.stats.expon, np.inf))(0.7) == pytest.approx(1)

@@ -13,8 +13,10 @@ import numpy as np
 
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.eager.dynamic import Dynamic
+from stagejit.eager.handle import read
+from stagejit.eager.jumps import INTEGRATION, check_jump
 from stagejit.eager.tensor import Tensor, wrap
-from stagejit.errors import UnsupportedError
+from stagejit.errors import UnsupportedError, user_frame
 from stagejit.ir.types import FLOAT64
 from stagejit.modes import errstate
 from stagejit.numpy_api.arguments import real_array
@@ -211,16 +213,25 @@ class _Univariate:
 class Continuous(_Univariate):
     _placement = {"loc": 0, "scale": 1}  # noqa: RUF012
 
+    def _standardised(self, x: Any, loc: Any, scale: Any, *shapes: Any) -> Any:
+        """A density may jump at an edge of its support, so within an integrator an edge that moves is warned of."""
+        if integration := INTEGRATION.get():
+            ends = [end for end in self._support(*shapes) if isinstance(end, Tensor) or np.isfinite(end)]
+            places = [loc + scale * end if isinstance(end, Tensor) or end else loc for end in ends]
+            edges = [edge for place in places if isinstance(place, Tensor) and (edge := read(place).edge)]
+            check_jump(integration, edges, user_frame())
+        return (x - loc) / scale
+
     def logpdf(self, x: Any, *args: Any, **kwds: Any) -> Any:
         def compute(x: Any, loc: Any, scale: Any, *shapes: Any) -> Any:
-            z = (x - loc) / scale
+            z = self._standardised(x, loc, scale, *shapes)
             return unless(self._is_outside(z, *shapes), -np.inf, self._log_density(z, *shapes) - np.log(scale))
 
         return self._evaluate(compute, x, args, kwds)
 
     def pdf(self, x: Any, *args: Any, **kwds: Any) -> Any:
         def compute(x: Any, loc: Any, scale: Any, *shapes: Any) -> Any:
-            z = (x - loc) / scale
+            z = self._standardised(x, loc, scale, *shapes)
             return np.where(self._is_outside(z, *shapes) | (abs(z) == np.inf), 0.0, self._density(z, *shapes) / scale)
 
         return self._evaluate(compute, x, args, kwds)
