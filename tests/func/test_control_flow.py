@@ -305,6 +305,19 @@ def test_a_body_may_store_equal_values_again_and_hold_a_proxy():
     assert compiled.hits == 1
 
 
+def test_a_body_that_reads_and_changes_outside_state_runs_eagerly():
+    schedule = SimpleNamespace(steps=0)
+
+    def body(_, c):
+        schedule.steps += 1
+        return c + (schedule.steps < 7)
+
+    compiled = sj.compile(lambda x: fori_loop(0, 9, body, x))
+    assert [compiled(sj.tensor(1.0)).item() for _ in range(2)] == [7, 1]
+    assert schedule.steps == 18
+    assert "schedule.steps" in compiled.jit_debug_info()
+
+
 def test_a_checkpoints_results_are_copies():
     x = np.ones(3)
     checkpoint(lambda y: y[1:])(x)[...] = 0
