@@ -10,7 +10,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BENCHMARKS := bench-steps bench-more bench-first-calls bench-scaling bench-floor bench-sizes bench-deepxde \
-	bench-threads bench-launches bench-equations bench-orders bench-programs bench-loops bench-science
+	bench-threads bench-launches bench-equations bench-orders bench-programs bench-loops bench-science bench-products
 
 .PHONY: help demo test lint bench bench-report $(BENCHMARKS) has-gpu test-gpu bench-gpu
 # Two installs would share one environment, and two benchmarks the same cores.
@@ -59,6 +59,9 @@ bench-loops: $(VENV)/bench.stamp
 
 bench-science: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/run_science.py --json $(RESULTS)/science.json
+
+bench-products: $(VENV)/dev.stamp
+	$(BIN)/python benchmarks/products.py
 
 bench-orders: $(VENV)/dev.stamp
 	$(BIN)/python benchmarks/high_orders.py --json $(RESULTS)/high_orders.json

@@ -2,13 +2,16 @@
 
 from random import Random
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import stagejit as sj
 from property_tests.harness import eager, examples, staged, whole
 from property_tests.machine import Machine, running_on
 from stagejit.backends.cpu import target
+from stagejit.backends.cpu.product_schedule import streams_right
 from stagejit.backends.cpu.regions import CYCLES_PER_THREAD
 from stagejit.fuse.loop_ir import Product
 from stagejit.testing import programs
@@ -74,3 +77,13 @@ def test_any_program_survives_being_cut_into_single_rows(program, threads):
     with running_on(Machine(threads, cycles_per_thread=1, cache_bytes=256)):
         actual = staged(program)()
     assert_agree(program, actual, eager(program))
+
+
+@pytest.mark.parametrize("name", ["1 thread", "3 threads, AVX-512", "5 threads, NEON"])
+def test_a_product_whose_right_operand_outgrows_the_cache(name):
+    """Small integers make every sum exact. No size is a multiple of a block's."""
+    left, right = (np.random.default_rng(0).integers(-9, 9, shape) for shape in ((403, 301), (301, 333)))
+    with running_on(MACHINES[name]) as tasks:
+        product = sj.compile(np.matmul)(left.astype(float), right.astype(float))
+    assert np.array_equal(product.numpy(), left @ right)
+    assert any(streams_right(launch) for task in tasks for launch, _ in task.members)

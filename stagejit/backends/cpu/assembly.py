@@ -237,6 +237,11 @@ class Reg:
         stored = value.to(Ty("u", 8)) if value.ty.kind == "b" else value
         self.fn.statement(f"store {stored}, {self}, align 1")
 
+    def prefetch(self) -> None:
+        """Asks for this address's line in the second-level cache. The address needn't be valid."""
+        reads, level, is_data = (self.fn.const(I32, x) for x in (0, 2, 1))
+        self.fn.call("llvm.prefetch.p0", None, self, reads, level, is_data)
+
     def word(self, index: int | Reg, ty: Ty = I64) -> Reg:
         """Item `index` of the table of 64-bit words at this pointer."""
         return self.offset(index, 8).load(ty)

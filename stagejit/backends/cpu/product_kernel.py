@@ -16,6 +16,7 @@ from stagejit.backends.cpu.assembly import I32, PTR, Function, Reg, Ty, Variable
 
 INNER_BLOCK = 256  # keeps a panel of the right operand in the first-level cache, and limits the length of a sum
 _PACKED_BAND = 8
+_LINE_BYTES = 64
 
 
 class Panel(NamedTuple):
@@ -53,6 +54,7 @@ class ProductSpec(NamedTuple):
     has_remainder: bool  # whether the unrolled loop over the inner axis may leave some steps over
     may_accumulate: bool
     packed: bool
+    prefetches: bool  # the next panel and the block's own result, since the right operand outgrows the core's cache
     # Four strides in bytes: those of out and left between rows, and those of left and right along the inner axis.
     # Building them in makes addresses constant offsets, so that the processor issues little but multiply-adds. A stride
     # that is None is read at run time.
@@ -81,12 +83,22 @@ class _ProductRenderer:
                 within = right.offset(next_column * self.inner if self.spec.packed else column, itemsize)
                 with fn.loop(0, self.rows, self.spec.rows) as next_row:
                     row = next_row.min(self.rows - self.spec.rows)
-                    sums = self._multiply(left.offset(row * self.left_stride), within, terms)
                     corner = out.offset(row * self.out_stride).offset(column, itemsize).opaque()
+                    ahead = self._look_ahead(corner, within, next_row, terms) if self.spec.prefetches else None
+                    sums = self._multiply(left.offset(row * self.left_stride), within, terms, ahead)
                     self._store(corner, sums, accumulates, next_row - row, next_column - column)
         return fn.finish()
 
-    def _multiply(self, left: Reg, right: Reg, terms: Reg) -> list[list[Variable]]:
+    def _look_ahead(self, corner: Reg, right: Reg, row: Reg, terms: Reg) -> Variable:
+        """Prefetches the block's result, and gives the start of its share of the next panel: a vector for each term."""
+        spec, panel, itemsize = self.spec, self.spec.panel, self.ty.itemsize
+        for block_row in range(spec.rows):
+            for at in panel.offsets:
+                corner.offset(self.out_stride * block_row + at * itemsize).prefetch()
+        share = (row / spec.rows).min(panel.vectors - 1)
+        return Variable(right.offset(self.inner * panel.width + share * terms * panel.lanes, itemsize))
+
+    def _multiply(self, left: Reg, right: Reg, terms: Reg, ahead: Variable | None) -> list[list[Variable]]:
         fn, spec, ty = self.fn, self.spec, self.ty
         offsets = range(0, spec.panel.width, ty.lanes) if spec.packed else spec.panel.offsets
         sums = [[Variable(fn.const(ty, 0)) for _ in offsets] for _ in range(spec.rows)]
@@ -102,6 +114,10 @@ class _ProductRenderer:
                     factor = lefts.offset(self.left_step * term + self.left_stride * row).load(ty.times(1))
                     factor = factor.splat(ty.lanes)
                     totals[row] = [factor.fma(vector, total) for vector, total in zip(vectors, totals[row])]
+            if ahead is not None:
+                for at in range(0, count * ty.lanes * ty.itemsize, _LINE_BYTES):
+                    ahead.get().offset(at).prefetch()
+                ahead.set(ahead.get().offset(count * ty.lanes * ty.itemsize))
             for variable, total in zip(chain(*sums), chain(*totals)):
                 variable.set(total)
             next_left.set(lefts.offset(self.left_step * count))

@@ -11,7 +11,7 @@ import numpy as np
 
 from stagejit.backends.cpu.calls import Call, Extent, TileSizes
 from stagejit.backends.cpu.product_kernel import INNER_BLOCK, PackSpec, Panel, ProductSpec
-from stagejit.backends.cpu.target import Target
+from stagejit.backends.cpu.target import Target, core_cache_bytes
 from stagejit.fuse.loop_ir import (
     BATCH,
     COLUMNS,
@@ -90,6 +90,11 @@ def with_right(product: Product, right: Access, panel: Panel | None = None) -> P
     return PackedProduct(product.shape, operands, product.stores, product.reduced, panel)
 
 
+def streams_right(launch: Launch) -> bool:
+    """Whether this is a product whose packed right operand outgrows the core's cache, so each tile fetches it anew."""
+    return isinstance(launch, PackedProduct) and estimate(launch.operands[RIGHT].buffer.nbytes) > core_cache_bytes()
+
+
 def _block_cost(rows: int, columns: int, block_rows: int, panel: Panel) -> float:
     """Estimates the cycles for one step of the inner axis, given two multiply-adds and two loads in a cycle."""
     cycles = max(block_rows * panel.vectors / 2, (block_rows + panel.vectors) / 1.6, _FMA_LATENCY)
@@ -107,7 +112,8 @@ def choose_panel(dtype: np.dtype, rows: int, columns: int, target: Target) -> Pa
     lanes = min(target.lanes(dtype.itemsize), 1 << (fewest.bit_length() - 1))
     # Only a matrix of known width can be narrower than its panel.
     widest = min(4, math.ceil(fewest / lanes) if fewest == columns else fewest // lanes)
-    panels = [Panel(dtype, lanes, vectors, min(fewest, vectors * lanes)) for vectors in range(1, widest + 1)]
+    # Of equal costs the widest wins. Its blocks load less, and their fewer rows collide less in the first-level cache.
+    panels = [Panel(dtype, lanes, vectors, min(fewest, vectors * lanes)) for vectors in range(widest, 0, -1)]
     return min(panels, key=lambda x: _block_cost(rows, fewest, _block_rows(rows, rows, fewest, x, target), x))
 
 
@@ -134,6 +140,7 @@ def schedule_product(product: Product, extents: Sequence[Extent], tile: TileSize
         unrolled == 1 or not is_even,
         product.stores[0].accumulates or most(inner) > INNER_BLOCK,
         packed,
+        streams_right(product),
         tuple(stride if isinstance(stride, int) else None for stride in strides),
     )
     batch_strides = [x.strides[BATCH] * dtype.itemsize for x in product.operands]

@@ -10,7 +10,7 @@ import numpy as np
 
 from stagejit.backends.cpu.calls import TileSizes
 from stagejit.backends.cpu.loop_schedule import LONG_CHAIN_COST
-from stagejit.backends.cpu.product_schedule import Pack
+from stagejit.backends.cpu.product_schedule import Pack, streams_right
 from stagejit.backends.cpu.regions import CYCLES_PER_THREAD, cycles
 from stagejit.backends.cpu.target import Target, core_cache_bytes
 from stagejit.fuse.accumulators import accumulate_by_part
@@ -20,6 +20,7 @@ from stagejit.fuse.regions import Member, Region, kept_within_tiles
 from stagejit.ir.sizes import estimate, exact_quotient, least, most
 
 _TILE_UNIT = 48  # a multiple of the product kernel's block heights and of the vector widths
+_ROWS_PER_FETCH = 2 * _TILE_UNIT  # the fewest rows for which a right operand is fetched from beyond the core's cache
 _MOST_TILE_ROWS = 96 * _TILE_UNIT
 _MOST_TILE_CYCLES = 100_000_000  # bounds the delay after Ctrl-C, since a thread can stop only between steps
 _NARROW = 4  # rows of up to this many elements are stored column by column, so that rows fill the lanes
@@ -88,6 +89,8 @@ def tiled_task(region: Region, private: set[Buffer], threads: int, target: Targe
     row_bytes = plan_arena(steps, local)[1] + streamed // estimate(rows) + 1
     if all(isinstance(launch, Pack) for launch in launches):
         row_bytes = 1  # nothing is read twice, so a thread takes its share in one go
+    elif any(map(streams_right, launches)):
+        row_bytes = min(row_bytes, core_cache_bytes() // 2 // _ROWS_PER_FETCH or 1)
     most_rows = min(_MOST_TILE_ROWS, int(_MOST_TILE_CYCLES * estimate(rows) / (work + 1)))
     tile = _tile_sizes(rows, parts, row_bytes, most_rows, any(isinstance(launch, Product) for launch in launches))
     if parts == 1 and tile.usual >= most(rows):
