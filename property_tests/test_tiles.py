@@ -85,5 +85,5 @@ def test_a_product_whose_right_operand_outgrows_the_cache(name):
     left, right = (np.random.default_rng(0).integers(-9, 9, shape) for shape in ((403, 301), (301, 333)))
     with running_on(MACHINES[name]) as tasks:
         product = sj.compile(np.matmul)(left.astype(float), right.astype(float))
+        assert any(streams_right(launch) for task in tasks for launch, _ in task.members)
     assert np.array_equal(product.numpy(), left @ right)
-    assert any(streams_right(launch) for task in tasks for launch, _ in task.members)
