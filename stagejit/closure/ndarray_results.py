@@ -4,9 +4,8 @@ from typing import Any
 
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.conversions import is_transformed
-from stagejit.eager.handle import read
 from stagejit.eager.interception import is_intercepted, is_tracing, under_vmap
-from stagejit.eager.tensor import Tensor
+from stagejit.eager.tensor import Tensor, edges_of
 from stagejit.tracing.records import NeedsEagerError
 from stagejit.trees import flatten, flatten_opening, unflatten
 
@@ -15,18 +14,14 @@ def _is_tensor(leaf: Any) -> bool:
     return isinstance(leaf, Tensor)
 
 
-def _edges(leaves: list[Any]) -> list[Any]:
-    return [edge for leaf in leaves if isinstance(leaf, Tensor) and (edge := read(leaf).edge)]
-
-
 def as_ndarrays(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Each tensor becomes a copy on the host, which the caller may write to, as SciPy's solvers do.
 
     Tensors stay tensors in a trace, under `vmap`, and wherever the caller is taking a gradient.
     """
     leaves, tree = flatten_opening(result, _is_tensor, (args, kwargs))
-    if GRAD_ENABLED.get() and (edges := _edges(leaves)):
-        if _edges(flatten((args, kwargs))[0]) or is_transformed(edges):
+    if GRAD_ENABLED.get() and (edges := edges_of(leaves)):
+        if edges_of(flatten((args, kwargs))[0]) or is_transformed(edges):
             return result
         # In a trace the result must stay a tensor, which would carry a gradient that the eager call's ndarray lacks.
         if is_tracing() and not under_vmap():

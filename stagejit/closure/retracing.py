@@ -22,7 +22,7 @@ from stagejit.closure.signature import Signature
 from stagejit.closure.slow_calls import DERIVING, TRACING, CompileClock
 from stagejit.eager.tensor import Tensor
 from stagejit.errors import TracingError, user_line
-from stagejit.ir.primitive import Family
+from stagejit.fuse.scans import has_control_flow
 from stagejit.stages.modes.nodes import CannotDeferError
 from stagejit.stages.passes import inline_calls
 from stagejit.stages.stage import Options
@@ -142,7 +142,7 @@ class RetracingCache(TraceCache):
         if hazard or not state.adopt_flags():
             change = hazard or f"the function itself changes {state.changed()[0].path}, which a replay would not"
             family.unreplayable = change
-            if any(node.family is Family.CONTROL for node in inline_calls(traced.graph).nodes):
+            if has_control_flow(inline_calls(traced.graph)):
                 state.restore(logs_too=True)  # a body may have made the change, and then less often than it runs
                 return Fallback(change)
             return self._replay(traced, args, kwargs)  # it serves this call only, and isn't cached

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from functools import partial
 from importlib import import_module
@@ -113,16 +113,17 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
     return plain, _operator(ufunc, is_reflected=True), in_place
 
 
-def _edges(*operands: Any) -> list[Any]:
-    return [edge for each in operands if isinstance(each, Tensor) and (edge := read(each).edge)]
+def edges_of(values: Iterable[Any]) -> list[Any]:
+    """The edges of those values that are tensors and require grad."""
+    return [edge for each in values if isinstance(each, Tensor) and (edge := read(each).edge)]
 
 
 def _compared(ufunc: np.ufunc, x: Tensor, y: Any) -> Tensor:
     try:
         if may_be_differentiating():
-            check_comparison(_edges(x, y), sys._getframe(2))
+            check_comparison(edges_of((x, y)), sys._getframe(2))
         if (integration := INTEGRATION.get()) and ufunc in JUMPING:
-            check_jump(integration, _edges(x, y), sys._getframe(2))
+            check_jump(integration, edges_of((x, y)), sys._getframe(2))
         return IMPLEMENTATIONS[ufunc](x, y)
     except ComplexError:
         pass
@@ -412,7 +413,7 @@ class Tensor(Handle):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         try:
             if (integration := INTEGRATION.get()) and ufunc in JUMPING:
-                check_jump(integration, _edges(*inputs), sys._getframe(1))
+                check_jump(integration, edges_of(inputs), sys._getframe(1))
             if type(self) is Tensor or not isinstance(self, Pair):
                 try:
                     if method == "__call__" and not kwargs and (implementation := IMPLEMENTATIONS.get(ufunc)):

@@ -1,6 +1,6 @@
 """The nested values that go round a loop or come out of a branch, as flat lists, and the checks on their types."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,7 +9,7 @@ from stagejit.eager.complex_tensor import is_complex
 from stagejit.eager.dynamic import current
 from stagejit.eager.handle import read
 from stagejit.eager.tape import Var, record
-from stagejit.eager.tensor import Tensor, converted, wrap
+from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import user_line
 from stagejit.func.conventions import as_var, is_numeric
 from stagejit.func.nesting import flatten_data, leaves_like
@@ -114,7 +114,3 @@ class Leaves:
         ):
             self._is_flexible[position], self.types[position] = False, Type(var.dtype, shape)
         return var
-
-    def with_dtypes(self, vars: Sequence[Var]) -> list[Var]:
-        """Earlier versions of the leaves, in the dtypes that these have taken since."""
-        return [converted(var, type.dtype) for var, type in zip(vars, self.types)]

@@ -13,9 +13,8 @@ import numpy as np
 
 from stagejit.closure.captured.stateful import Stateful
 from stagejit.eager.dynamic import Dynamic
-from stagejit.eager.handle import read
 from stagejit.eager.jumps import INTEGRATION, check_jump
-from stagejit.eager.tensor import Tensor, wrap
+from stagejit.eager.tensor import Tensor, edges_of, wrap
 from stagejit.errors import UnsupportedError, user_frame
 from stagejit.ir.types import FLOAT64
 from stagejit.modes import errstate
@@ -218,8 +217,7 @@ class Continuous(_Univariate):
         if integration := INTEGRATION.get():
             ends = [end for end in self._support(*shapes) if isinstance(end, Tensor) or np.isfinite(end)]
             places = [loc + scale * end if isinstance(end, Tensor) or end else loc for end in ends]
-            edges = [edge for place in places if isinstance(place, Tensor) and (edge := read(place).edge)]
-            check_jump(integration, edges, user_frame())
+            check_jump(integration, edges_of(places), user_frame())
         return (x - loc) / scale
 
     def logpdf(self, x: Any, *args: Any, **kwds: Any) -> Any:
