@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from stagejit.backends.interface import Backend, Executable, KernelCost
 from stagejit.backends.reference import ReferenceExecutable
-from stagejit.ir.graph import Constant, Graph, Node, Value, nested_nodes
+from stagejit.ir.graph import Constant, Graph, Node, nested_nodes
+from stagejit.ir.interpreter import picker
 from stagejit.ir.primitive import Family, Primitive
 from stagejit.ir.sizes import substitute
 from stagejit.modes import errstate
@@ -30,9 +31,13 @@ class _Compiler(NamedTuple):
         )
 
     def __call__(self, graph: Graph, results: int) -> Executable:
-        if any(map(self.needs_python, graph.nodes)):
-            return SegmentedExecutable(self, graph)
-        return self.backend(graph, results, self.fuse)
+        if not any(map(self.needs_python, graph.nodes)):
+            return self.backend(graph, results, self.fuse)
+        segments = cut(graph, [tuple(nodes) for _, nodes in groupby(graph.nodes, self.needs_python)])
+        executables = [
+            _PythonSegment(self, x) if self.needs_python(x.nodes[0]) else self(x, len(x.outputs)) for x in segments
+        ]
+        return SegmentedExecutable(graph, segments, executables)
 
 
 def in_segments(backend: Backend, control: Collection[Primitive], graph: Graph, results: int, fuse: bool) -> Executable:
@@ -61,32 +66,51 @@ class _PythonSegment(ReferenceExecutable):
             return run_scan(scan, operands, lambda inputs: body.run(*inputs, sizes=sizes))
 
 
-class SegmentedExecutable:
-    def __init__(self, compiler: _Compiler, graph: Graph) -> None:
-        self._graph = graph
-        self._segments: list[tuple[Graph, Executable]] = []
-        runs = [(in_python, tuple(nodes)) for in_python, nodes in groupby(graph.nodes, compiler.needs_python)]
-        last_use = {x: index for index, (_, nodes) in enumerate(runs) for node in nodes for x in node.operands}
-        last_use |= dict.fromkeys(graph.outputs, len(runs))
-        for index, (in_python, nodes) in enumerate(runs):
-            made = dict.fromkeys(output for node in nodes for output in node.outputs)
-            used = dict.fromkeys(x for node in nodes for x in node.operands)
-            inputs = tuple(x for x in used if x not in made and not isinstance(x, Constant))
-            segment = Graph(inputs, nodes, tuple(x for x in made if last_use.get(x, 0) > index), graph.stage)
-            executable = _PythonSegment(compiler, segment) if in_python else compiler(segment, len(segment.outputs))
-            self._segments.append((segment, executable))
+def cut(graph: Graph, runs: Sequence[Sequence[Node]]) -> list[Graph]:
+    """A graph for each run of the graph's nodes. Its outputs are the values that are used after that run."""
+    last_use = {x: index for index, nodes in enumerate(runs) for node in nodes for x in node.operands}
+    last_use |= dict.fromkeys(graph.outputs, len(runs))
+    segments = []
+    for index, nodes in enumerate(runs):
+        made = dict.fromkeys(output for node in nodes for output in node.outputs)
+        used = dict.fromkeys(x for node in nodes for x in node.operands)
+        inputs = tuple(x for x in used if x not in made and not isinstance(x, Constant))
+        segments.append(Graph(inputs, tuple(nodes), tuple(x for x in made if last_use.get(x, 0) > index), graph.stage))
+    return segments
 
-    def _run_segments(self, arrays: Sequence[Any], sizes: tuple[int, ...] = ()) -> dict[Value, Any]:
-        known: dict[Value, Any] = dict(zip(self._graph.inputs, arrays))
-        for segment, executable in self._segments:
-            known.update(zip(segment.outputs, executable.run(*[known[x] for x in segment.inputs], sizes=sizes)))
-        return known
+
+class SegmentedExecutable:
+    """Runs the segments that a graph was `cut` into, one after another."""
+
+    def __init__(self, graph: Graph, segments: Sequence[Graph], executables: Sequence[Executable]) -> None:
+        constants = [x for x in graph.outputs if isinstance(x, Constant)]
+        values = [*graph.inputs, *constants, *(x for segment in segments for x in segment.outputs)]
+        slots = {value: slot for slot, value in enumerate(values)}
+        outputs = set(graph.outputs)
+        last_use = {x: segment for segment in segments for x in segment.inputs if x not in outputs}
+        self._constants = [x.array for x in constants]
+        # For each segment: its code, what picks its inputs, and the slots that no later one needs.
+        self._steps = [
+            (code, picker([slots[x] for x in each.inputs]), [slots[x] for x in each.inputs if last_use.get(x) is each])
+            for each, code in zip(segments, executables)
+        ]
+        self._pick_outputs = picker([slots[x] for x in graph.outputs])
+        self._borrowed = [at for at, x in enumerate(graph.outputs) if slots[x] < len(graph.inputs)]
 
     def run(self, *arrays: Any, sizes: tuple[int, ...] = ()) -> list[Any]:
-        known = self._run_segments(arrays, sizes)
-        outputs = [x.array if isinstance(x, Constant) else known[x] for x in self._graph.outputs]
-        return [array.copy() if x in self._graph.inputs else array for x, array in zip(self._graph.outputs, outputs)]
+        slots = [*arrays, *self._constants]
+        for executable, take, finished in self._steps:
+            slots += executable.run(*take(slots), sizes=sizes)
+            for slot in finished:
+                slots[slot] = None
+        outputs = list(self._pick_outputs(slots))
+        for at in self._borrowed:
+            outputs[at] = outputs[at].copy()
+        return outputs
 
     def profile(self, *arrays: Any) -> list[KernelCost]:
-        known = self._run_segments(arrays)
-        return [cost for segment, each in self._segments for cost in each.profile(*[known[x] for x in segment.inputs])]
+        slots, costs = [*arrays, *self._constants], []
+        for executable, take, _ in self._steps:
+            costs += executable.profile(*take(slots))
+            slots += executable.run(*take(slots))
+        return costs

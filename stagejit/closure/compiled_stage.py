@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from stagejit.backends import Executable, build
 from stagejit.closure.slow_calls import DERIVING, FIRST_RUN, GENERATING, CompileClock
+from stagejit.eager.passes.cache import PassCache
 from stagejit.ir.graph import Graph, with_sizes
+from stagejit.ir.interpreter import picker
 from stagejit.ir.sizes import UndecidedError, symbol
 from stagejit.ops.batching import batched_graph
 from stagejit.stages.forward_stage import ForwardRequest, forward_variant, inputs_used
@@ -16,13 +17,6 @@ from stagejit.stages.stage import Request, Stage, Variant
 from stagejit.stages.tangent import NoForwardRuleError
 
 _MOST_BATCHED = 64  # how many batched copies of one stage are cached
-
-
-def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    """A function that takes the items at `positions` from a sequence, without running Python code for each."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
 
 
 class CompiledVariant(NamedTuple):
@@ -44,7 +38,15 @@ class BatchedStage(NamedTuple):
 
 
 class CompiledStage:
-    def __init__(self, stage: Stage, is_batched: bool = False, clock: CompileClock | None = None) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        is_batched: bool = False,
+        clock: CompileClock | None = None,
+        pass_cache: PassCache | None = None,
+    ) -> None:
+        """All the stages that come from one trace share the `clock` and the `pass_cache`."""
+        self.pass_cache = pass_cache or PassCache()
         self.stage, self.is_batched = stage, is_batched
         self.clock = clock or CompileClock()
         self.pick_saved = picker(stage.saved)
@@ -100,7 +102,7 @@ class CompiledStage:
 
     def _compiled(self, variant: Variant) -> CompiledVariant:
         return CompiledVariant(
-            CompiledStage(variant.stage, self.is_batched, self.clock),
+            CompiledStage(variant.stage, self.is_batched, self.clock, self.pass_cache),
             picker(variant.takes),
             picker([-1 if x is None else x for x in variant.gives]),
         )
@@ -131,7 +133,9 @@ class CompiledStage:
         with self.clock.timing(DERIVING):
             graph, is_batched = batched_graph(graph, flags, size)
             stage = Stage(graph, requires_grad, self.stage.options, self.stage.ends)
-        return BatchedStage(CompiledStage(stage, True, self.clock), is_batched, not isinstance(size, int))
+        return BatchedStage(
+            CompiledStage(stage, True, self.clock, self.pass_cache), is_batched, not isinstance(size, int)
+        )
 
     def descendants(self) -> Iterator[tuple[Request | ForwardRequest | None, CompiledStage]]:
         """This stage and all that have been derived from it so far, each with the request that selected it."""

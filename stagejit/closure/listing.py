@@ -82,7 +82,7 @@ def variant_name(stage: Stage, request: Request | ForwardRequest | None) -> str:
 
 
 def ran_stages(replay: Replay) -> Iterator[str]:
-    """One line for the mode of each inner gradient, and one for each variant that has run."""
+    """Lines for the modes of the inner gradients, for the variants that have run, and for the backward passes."""
     yield from replay.traced.modes
     for request, compiled in replay.compiled.descendants():
         if compiled.executable is not None:
@@ -94,3 +94,4 @@ def ran_stages(replay: Replay) -> Iterator[str]:
             yield f"{name}: fusion groups: {groups}, saved bytes: {saved}"
         for reason in dict.fromkeys(list(compiled.forward_refusals.values())):
             yield f"stage {compiled.stage.number} has no forward mode, so its backward was transposed: {reason}"
+    yield from replay.compiled.pass_cache.report()

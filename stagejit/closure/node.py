@@ -4,14 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import compress, count
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NoReturn
 
 from stagejit.closure.compiled_stage import CompiledStage, CompiledVariant
 from stagejit.closure.pull_back import pull_back
 from stagejit.eager.batcher import Lane
 from stagejit.eager.interception import INTERCEPTOR
-from stagejit.eager.tape import Edge, MasksAtNode, TapeNode, Terms, Var, freed_error, new_var, next_order, owned, record
+from stagejit.eager.tape import (
+    Contents,
+    Edge,
+    MasksAtNode,
+    TapeNode,
+    Terms,
+    Var,
+    freed_error,
+    new_var,
+    next_order,
+    owned,
+    record,
+)
 from stagejit.ir.primitive import Apply
 from stagejit.ops.masking import Mask, Role
 from stagejit.ops.tangent_masks import Tangent
@@ -154,6 +166,18 @@ class Closure(TapeNode):
                 return
         self.saved = None
 
+    pass_cache = property(attrgetter("compiled.pass_cache"))
+
+    def contents(self) -> Contents:
+        if self.saved is None or self.spent:
+            return (self.compiled, frozenset(self.spent or ()), self.saved is None), self.sizes, self.saved or ()
+        return self.compiled, self.sizes, self.saved
+
+    def restore(self, label: Any, settings: Any, held: Sequence[Any], edges: Sequence[Edge | None]) -> None:
+        compiled, spent, is_freed = label if type(label) is tuple else (label, None, False)
+        self.compiled, self.feeding, self.mask_paths = compiled, compiled.stage.feeding, compiled.stage.mask_paths
+        self.sizes, self.saved, self.spent = settings, None if is_freed else held, spent and set(spent)
+
 
 def _raise_freed(_variant: CompiledVariant, _inputs: Sequence[Any]) -> NoReturn:
     raise freed_error()
@@ -176,6 +200,8 @@ def _outputs(
     If `vmap` maps any input, a batched copy of the stage runs instead, as a closure on the tape outside that `vmap`.
     """
     interceptor = INTERCEPTOR.get()
+    if interceptor is not None and (outputs := interceptor.inlined_stage(compiled.stage, datas, sizes)) is not None:
+        return outputs
     if interceptor is None or (batcher := interceptor.batcher_of(datas)) is None:
         return compiled.run(*datas, sizes=sizes) if sizes else compiled.run(*datas)
     with batcher.outside():

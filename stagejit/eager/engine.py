@@ -11,6 +11,7 @@ import numpy as np
 from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.eager.masked import PendingMasks, edges_leading_to_readers, masked_backward, unmask
+from stagejit.eager.passes.fold import Fold
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
 from stagejit.ir.evaluation import POOLED_ELEMENTS, evaluate
 from stagejit.ir.primitive import Apply
@@ -24,7 +25,16 @@ class _OwnSum(list[Any]):
 
 
 def history(roots: Iterable[Edge], oldest: int = -1) -> set[TapeNode]:
-    """The nodes that `roots` were computed from, back to the given `order`."""
+    """The nodes that `roots` were computed from, back to the given `order`. It unfolds each `Fold` on the way."""
+    roots = list(roots)
+    while Fold in map(type, reached := folded_history(roots, oldest)):
+        for node in reached:
+            if type(node) is Fold:
+                node.unfold()
+    return reached
+
+
+def folded_history(roots: Iterable[Edge], oldest: int) -> set[TapeNode]:
     unvisited = list({node for node, _ in roots if node.order >= oldest})
     seen = set(unvisited)
     for node in unvisited:
@@ -83,29 +93,40 @@ def _take_wanted(ap: Apply, node: TapeNode, terms: Terms, wanted: list[int], fou
 
 
 def backpropagate(
-    seeds: Sequence[tuple[Edge, Var]], targets: Collection[Edge] | None, create_graph: bool, retain_graph: bool
+    seeds: Sequence[tuple[Edge, Var]],
+    targets: Collection[Edge] | None,
+    create_graph: bool,
+    retain_graph: bool,
+    nodes: Sequence[TapeNode] | None = None,
 ) -> dict[Edge, Var]:
-    """The gradient by each of `targets` that has one, or by every leaf."""
+    """The gradient by each of `targets` that has one, or by every leaf, found by walking the tape.
+
+    A caller that has the pass's history already may give it, in order, as `nodes`.
+    """
     # In a context of its own, so that no mode that is set during the pass can outlast it.
-    return copy_context().run(_sweep, seeds, targets, create_graph, retain_graph)
+    return copy_context().run(_sweep, seeds, targets, create_graph, retain_graph, nodes)
 
 
 @np.errstate(all="ignore")
 def _sweep(
-    seeds: Sequence[tuple[Edge, Var]], targets: Collection[Edge] | None, create_graph: bool, retain_graph: bool
+    seeds: Sequence[tuple[Edge, Var]],
+    targets: Collection[Edge] | None,
+    create_graph: bool,
+    retain_graph: bool,
+    nodes: Sequence[TapeNode] | None,
 ) -> dict[Edge, Var]:
     IN_BACKWARD.set(True)
     wanted: dict[TapeNode, list[int]] = {}
     for node, index in targets or ():
         wanted[node] = sorted([*wanted[node], index]) if node in wanted else [index]
     roots, cotangents = zip(*seeds) if seeds else ((), ())
-    reached = history(roots, min(map(_order, wanted), default=-1))
+    if nodes is None:
+        nodes = sorted(history(roots, min(map(_order, wanted), default=-1)), key=_order)
     if interceptor := INTERCEPTOR.get():
-        interceptor.note_backward(reached, targets)
+        interceptor.note_backward(set(nodes), targets)
         if interceptor.tape_observer is not None:
             interceptor.tape_observer.note_derivative(roots, targets)
         retain_graph = retain_graph or interceptor.retains_graphs
-    nodes = sorted(reached, key=_order)
     if targets is None:
         wanted = {node: [0] for node in nodes if isinstance(node, Leaf)}
     leading = _needed_edges(nodes, wanted)
@@ -131,6 +152,8 @@ def _sweep(
                     unmask(node, gradients, masks)
             if not retain_graph:
                 node.release(terms)
+                if interceptor:
+                    interceptor.note_release(node, terms)
             _accumulate(ap, pending, node.edges, gradients)
             if taps:
                 found |= {(node, i): x for i, x in zip(taps, gradients[len(node.edges) :]) if x is not None}

@@ -10,7 +10,8 @@ from typing import Any
 from stagejit.eager.deferral import DeferredNode, can_defer
 from stagejit.eager.engine import backpropagate, history
 from stagejit.eager.handle import read
-from stagejit.eager.interception import innermost, is_tracing
+from stagejit.eager.interception import innermost, is_intercepted, is_tracing
+from stagejit.eager.passes.cache import run_pass
 from stagejit.eager.tape import Edge, Leaf, Var, new_var, stopped
 from stagejit.stages.modes.nodes import BackwardPass
 
@@ -20,7 +21,9 @@ def backward_pass(
 ) -> dict[Edge, Var]:
     """`backpropagate`, for a pass that the user asked for. The `outputs` and the `targets` all require grad."""
     seeds: list[Any] = [(output.edge, cotangent) for output, cotangent in zip(outputs, cotangents)]
-    edges: Any = None if targets is None else {x.edge for x in targets}
+    edges: Any = None if targets is None else {x.edge: None for x in targets}
+    if not is_intercepted():
+        return run_pass(seeds, edges, create_graph, retain)
     if not is_tracing():
         return backpropagate(seeds, edges, create_graph, retain)
     oldest = min((node.order for node, _ in edges or ()), default=-1)

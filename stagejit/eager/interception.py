@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from stagejit.eager.tape import Edge, PrimitiveNode, TapeNode, Var
     from stagejit.eager.tensor import Tensor
     from stagejit.stages.modes.nodes import BackwardPass
+    from stagejit.stages.stage import Stage
 
 
 class Rewindable(Protocol):
@@ -123,6 +124,10 @@ class Interceptor:
         """The result's data for an operation that the tape records. `datas` are the `operands` without their edges."""
         return self(primitive, *datas, **attrs)
 
+    def inlined_stage(self, stage: Stage, datas: Sequence[Any], sizes: tuple[Any, ...]) -> Sequence[Any] | None:
+        """The outputs of a stage whose graph this interceptor takes over, or None if the stage's code is to run."""
+        return None
+
     def computes_in(self, dtype: np.dtype) -> np.dtype:
         """The dtype in which values that would eagerly have `dtype` are held."""
         return dtype if self.parent is None else self.parent.computes_in(dtype)
@@ -163,6 +168,9 @@ class Interceptor:
 
     def note_backward(self, reached: Collection[TapeNode], targets: Collection[Edge] | None) -> None:
         """A backward pass is about to visit the `reached` nodes, for the gradients by `targets` or by every leaf."""
+
+    def note_release(self, node: TapeNode, outputs: Collection[int]) -> None:
+        """A backward pass has gone through the node from these outputs, and has freed what it saved for them."""
 
     def note_requires_grad_read(self) -> None:
         """What the running code does from here on may depend on which tensors require grad."""

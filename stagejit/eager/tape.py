@@ -26,6 +26,9 @@ from stagejit.stages.taylor import Series, push_series
 
 Edge = tuple["TapeNode", int]  # a node, and one of its outputs
 Terms = dict[int, list[Any]]  # for each output that has a cotangent, the terms that add up to it
+# What a node consists of, apart from its edges: a hashable label, its attributes or sizes, and what it holds, which is
+# arrays, `Type`s and None.
+Contents = tuple[Any, Any, Sequence[Any]]
 
 
 class Var(NamedTuple):
@@ -51,7 +54,13 @@ class Var(NamedTuple):
 new_var: Callable[[tuple[Any, Edge | None]], Var] = partial(tuple.__new__, Var)
 new_type: Callable[[tuple[np.dtype, Shape]], Type] = partial(tuple.__new__, Type)
 
-next_order = itertools.count().__next__
+_orders = itertools.count()
+next_order = _orders.__next__
+
+
+def reserve_orders(count: int) -> int:
+    """The next order, after `count` others that no node will be given."""
+    return next(itertools.islice(_orders, count, None))
 
 
 class MasksAtNode(NamedTuple):
@@ -65,7 +74,7 @@ class MasksAtNode(NamedTuple):
 class TapeNode:
     """A node is younger than its operands' nodes, so `order` sorts the tape."""
 
-    __slots__ = ("edges", "order")
+    __slots__ = ("__weakref__", "edges", "order")
 
     primitive: Primitive | None = None
     mask_paths = MaskPaths()  # only a node that stands for a whole graph has any
@@ -73,6 +82,7 @@ class TapeNode:
     has_own_value = False
     most_terms = 1  # of one cotangent, that `backward` would rather add up itself
     feeding: frozenset[int] = frozenset()  # the outputs that other outputs are computed from
+    pass_cache: Any = None  # for a node that stands for compiled code, its function's `PassCache`
 
     def __init__(self, edges: Sequence[Edge | None]) -> None:
         self.edges, self.order = edges, next_order()
@@ -118,6 +128,13 @@ class TapeNode:
 
     def release(self, terms: Terms) -> None:
         """Drops the saved values that a backward pass from these outputs has used."""
+
+    def contents(self) -> Contents:
+        """What `restore` takes. A pass can be compiled (`passes/`) only through nodes whose label isn't None."""
+        return None, (), ()
+
+    def restore(self, label: Any, settings: Any, held: Sequence[Any], edges: Sequence[Edge | None]) -> None:
+        """Fills a blank node with the `contents` of another. The caller sets its edges and its order."""
 
 
 class Leaf(TapeNode):
@@ -220,6 +237,15 @@ class PrimitiveNode(TapeNode):
         if self.saves:
             self.operands, self.outputs = None, ()
 
+    def contents(self) -> Contents:
+        return self.primitive, self.attrs, () if self.operands is None else (*self.operands, *self.outputs)
+
+    def restore(self, label: Any, settings: Any, held: Sequence[Any], edges: Sequence[Edge | None]) -> None:
+        self.primitive, self.attrs = label, settings
+        self.operands, self.outputs = held[: len(edges)] if held else None, held[len(edges) :]
+        keeps_outputs, kept = label.derivative.reads(tuple([edge is not None for edge in edges]), settings)
+        self.saves = keeps_outputs or True in kept
+
 
 class ControlNode(PrimitiveNode):
     """The node of a loop. Only some of its results may require grad, and masks go through its body."""
@@ -231,6 +257,8 @@ class ControlNode(PrimitiveNode):
         assert primitive.active_results is not None
         self.is_active = primitive.active_results(tuple([edge is not None for edge in self.edges]), attrs)
         self.mask_paths = MaskPaths(starts_masks=starts_masks(primitive, attrs))
+
+    contents = TapeNode.contents
 
     def output(self, data: Any, index: int) -> Var:
         return new_var((data, (self, index) if self.is_active[index] else None))

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from stagejit.eager.conversions import TRANSFORMED
 from stagejit.eager.interception import innermost
+from stagejit.eager.passes.fold import Stub
 from stagejit.eager.tape import Edge, TapeNode, Var, new_var, record
 from stagejit.ops.arithmetic import copy
 
@@ -47,6 +48,8 @@ def may_be_differentiated(edges: Iterable[Edge | None]) -> bool:
     seen = set(unvisited)
     while unvisited:
         node = unvisited.pop()
+        if isinstance(node, Stub):
+            node.unfold()
         if node in TRANSFORMED or not (node.edges or type(node) is _Perturbation):
             return True
         for edge in node.edges:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -54,3 +55,10 @@ def apply_graph(ap: Apply, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
         return node.primitive.results(ap(node.primitive, *operands, **node.attrs))
 
     return Interpreter(step).run(graph, inputs)
+
+
+def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A function that takes the items at `positions` from a sequence, without running Python code for each."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))

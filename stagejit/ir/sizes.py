@@ -283,9 +283,21 @@ def estimate(size: Any) -> int:
 
 
 def evaluator(values: tuple[Any, ...]) -> Callable[[Sequence[int]], tuple[Any, ...]]:
-    """Compiles a fast equivalent of `substitute`, for sizes and ints that are nested in plain tuples."""
+    """Compiles a fast equivalent of `substitute`, for what nests in tuples and dicts. Named tuples become plain."""
     if not (symbols := symbols_in(values)):
         return lambda sizes: values
+    constants: list[Any] = []
+
+    def source(value: Any) -> str:
+        if isinstance(value, Size) or type(value) is int:
+            return repr(value)
+        if isinstance(value, tuple) and symbols_in(value):
+            return f"({''.join(f'{source(item)}, ' for item in value)})"
+        if isinstance(value, dict) and symbols_in(value):
+            return f"{{{''.join(f'{source(key)}: {source(item)}, ' for key, item in value.items())}}}"
+        constants.append(value)
+        return f"constants[{len(constants) - 1}]"
+
     names = ", ".join(repr(Symbol(number)) for number in range(max(symbols) + 1))
-    function = eval(f"lambda {names}, *_: {values!r}", {})
+    function = eval(f"lambda {names}, *_: {source(values)}", {"constants": constants})
     return lambda sizes: function(*sizes)

@@ -1,0 +1,178 @@
+"""Notices which backward passes through a compiled function repeat, and keeps their plans.
+
+Describing a tape costs a good part of what walking it does, and a plan as much as hundreds of walks. So a pass has to
+earn each of them:
+
+1. Its *summary*, a hash of its operations, costs almost nothing. A pass with a new summary is walked.
+2. A pass with a known summary is described, but only now and then once that has often found no plan.
+3. An outline that comes back gets a plan. It must come back more often, the more plans the function already has.
+
+All of this goes by counts and never by the clock, so a program takes the same path each time that it is run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from operator import attrgetter, itemgetter
+from typing import Literal
+
+from stagejit.eager.constants import CONSTANTS
+from stagejit.eager.engine import backpropagate, folded_history
+from stagejit.eager.passes.fold import UNFOLDING, Fold
+from stagejit.eager.passes.outline import Outline, describe
+from stagejit.eager.passes.patterns import Pattern, pattern_of
+from stagejit.eager.passes.plan import PassArguments, Plan
+from stagejit.eager.tape import Edge, TapeNode, Var
+from stagejit.modes import Mode
+
+MOST_PLANS = 32
+_MOST_SUMMARIES, _MOST_CANDIDATES, _MOST_SAMPLES, _MOST_REASONS = 1024, 32, 6, 16
+_MOST_NODES = 200_000
+_SAMPLES_FOR_A_PATTERN, _MOST_PATTERNS = 3, 4
+_PATIENT_LOOKS, _WAIT = 6, 30  # a look at every 31st pass stays out of step with any shorter cycle of passes
+_PLANS_PER_DOUBLING = 8
+
+_first, _order, _primitive = itemgetter(0), attrgetter("order"), attrgetter("primitive")
+_edges, _pass_cache = attrgetter("edges"), attrgetter("pass_cache")
+
+
+@dataclass(slots=True)
+class _Summary:
+    plans: tuple[Plan, ...] = ()
+    misses: int = 0  # how many looks in a row have found no plan
+    wait: int = 0  # how many passes to walk before the next look
+
+
+@dataclass(slots=True)
+class _Candidate:
+    """The outlines of one structure that no plan has served."""
+
+    samples: list[Outline] = field(default_factory=list)
+    looks: int = 0
+    patterns: int = 0  # how many have been tried
+    has_failed: bool = False  # whether a plan for fixed sizes could not be made
+
+
+class PassCache:
+    """With `at_once`, a pass is compiled the first time that it comes."""
+
+    def __init__(self, *, at_once: bool = False) -> None:
+        self._at_once = at_once
+        self._summaries: dict[int, _Summary] = {}
+        self._candidates: dict[int, _Candidate] = {}  # the one that was seen last comes last
+        self._plans: dict[Plan, _Summary] = {}  # the one that was used last comes last
+        self._refusals: dict[str, None] = {}
+        self._passes = self._compiled_passes = 0
+
+    def run(self, nodes: list[TapeNode], arguments: Callable[[], PassArguments]) -> dict[Edge, Var] | None:
+        """The gradients of a pass over the `nodes`, or None if it is to be walked."""
+        self._passes += 1
+        key = hash(tuple(map(_primitive, nodes)))
+        if (summary := self._summaries.get(key)) is None:
+            if len(self._summaries) >= _MOST_SUMMARIES:
+                self._summaries = {key: x for key, x in list(self._summaries.items()) if x.plans}
+            summary = self._summaries[key] = _Summary()
+            if not self._at_once:
+                return None
+        if summary.wait > 0:
+            summary.wait -= 1
+            return None
+        with UNFOLDING:
+            description = describe([*nodes, arguments()])
+        for plan in summary.plans:
+            if (sizes := plan.pattern.match(description[0])) is not None:
+                break
+        else:
+            summary.misses += 1
+            summary.wait = _WAIT if summary.misses > _PATIENT_LOOKS and not self._at_once else 0
+            if (made := self._new_plan(summary, description.outline)) is None:
+                return None
+            plan, sizes = made
+        try:
+            found = plan.run(description, sizes)
+        except Exception as error:  # the walk raises it again, unless only compiled code has it
+            self._refuse(error)
+            return None
+        summary.misses = summary.wait = 0
+        self._compiled_passes += 1
+        self._plans[plan] = self._plans.pop(plan, summary)
+        return found
+
+    def _new_plan(self, summary: _Summary, outline: Outline) -> tuple[Plan, tuple[int, ...]] | None:
+        """Notes an outline that no plan serves, and makes one if that is due."""
+        small_sizes = [min(size, 2) for shape in outline.shapes for size in shape]
+        key = hash((*outline.structure, *small_sizes))
+        with UNFOLDING:
+            candidate = self._candidates[key] = self._candidates.pop(key, _Candidate())
+            if len(self._candidates) > _MOST_CANDIDATES:
+                del self._candidates[next(iter(self._candidates))]
+        candidate.looks += 1
+        is_repeat = outline in candidate.samples
+        if not is_repeat:
+            candidate.samples = [*candidate.samples[: _MOST_SAMPLES - 1], outline]
+        if not self._at_once and candidate.looks < 2 << len(self._plans) // _PLANS_PER_DOUBLING:
+            return None
+        is_varying = len(candidate.samples) >= _SAMPLES_FOR_A_PATTERN and candidate.patterns < _MOST_PATTERNS
+        if not (is_varying or ((is_repeat or self._at_once) and not candidate.has_failed)):
+            return None
+        candidate.patterns += is_varying
+        try:
+            plan = Plan(pattern_of(candidate.samples) if is_varying else Pattern(outline), self)
+        except Exception as error:  # the walk raises it again, unless it only says why there can be no plan
+            candidate.has_failed |= not is_varying
+            self._refuse(error)
+            return None
+        self._keep(plan, summary)
+        sizes = plan.pattern.match(outline)
+        return None if sizes is None else (plan, sizes)
+
+    def _keep(self, plan: Plan, summary: _Summary) -> None:
+        with UNFOLDING:
+            summary.plans += (plan,)
+            self._plans[plan] = summary
+            if len(self._plans) > MOST_PLANS:
+                oldest, owner = next(iter([*self._plans.items()]))
+                owner.plans = tuple(x for x in owner.plans if x is not oldest)
+                self._plans.pop(oldest, None)
+
+    def _refuse(self, error: Exception) -> None:
+        if len(self._refusals) < _MOST_REASONS:
+            self._refusals[str(error) or type(error).__name__] = None
+
+    def report(self) -> Iterator[str]:
+        """The lines for `jit_debug_info`."""
+        if self._passes:
+            walked = self._passes - self._compiled_passes
+            yield f"backward passes: {self._compiled_passes} as one stage, {walked} walked, {len(self._plans)} plan(s)"
+        yield from (f"a repeated backward pass is walked: {reason}" for reason in list(self._refusals))
+
+
+# The cache for all passes in place of each function's own, or False for none.
+_CHOSEN_CACHE: ContextVar[PassCache | Literal[False] | None] = ContextVar("chosen_pass_cache", default=None)
+
+
+class using_pass_cache(Mode, variables=(_CHOSEN_CACHE,)):
+    """Runs a block with this cache for all of its backward passes. With False, all of them are walked."""
+
+
+def run_pass(
+    seeds: Sequence[tuple[Edge, Var]], targets: Collection[Edge] | None, create_graph: bool, retain: bool
+) -> dict[Edge, Var]:
+    """`backpropagate`, by a plan if the pass has one. No interceptor may be running."""
+    ends = [*map(_first, seeds), *(targets or ())]
+    nodes = sorted(folded_history(ends, min(map(_order, map(_first, targets))) if targets else -1), key=_order)
+    caches = [*filter(None, map(_pass_cache, nodes))]
+    if not caches:
+        return backpropagate(seeds, targets, create_graph, retain, nodes)
+    # One call with one operation after it, such as a sum, is one stage already.
+    is_short = len(caches) == 1 and next(islice(filter(_edges, nodes), 2, None), None) is None
+    if (not is_short or Fold in map(type, nodes)) and len(nodes) < _MOST_NODES and CONSTANTS.get() is None:
+        cache = caches[-1] if (chosen := _CHOSEN_CACHE.get()) is None else chosen
+        found = cache.run(nodes, partial(PassArguments, seeds, targets, create_graph, retain)) if cache else None
+        if found is not None:
+            return found
+    return backpropagate(seeds, targets, create_graph, retain, None if Fold in map(type, nodes) else nodes)
