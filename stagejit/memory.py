@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from operator import indexOf
 
 import numpy as np
 
@@ -81,9 +82,9 @@ class _Blocks:
         with self._lock:
             now = self._last_taken[size] = next(self._takes)
             blocks = self._blocks.setdefault(size, [])
-            if _UNREFERENCED in (counts := _references(blocks)):
-                block = blocks.pop(counts.index(_UNREFERENCED))
-            else:
+            try:
+                block = blocks.pop(indexOf(map(sys.getrefcount, blocks), _UNREFERENCED))
+            except ValueError:
                 try:
                     if not self._make_room(size, now):
                         return aligned_bytes(nbytes)

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from stagejit.eager.computation import compute
 from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.eager.masked import PendingMasks, edges_leading_to_readers, masked_backward, unmask
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
-from stagejit.ir.evaluation import POOLED_ELEMENTS, evaluate
+from stagejit.eager.threaded import apply_ufunc
+from stagejit.ir.evaluation import POOLED_ELEMENTS
 from stagejit.ir.primitive import Apply
 from stagejit.ops.arithmetic import add, where
 
@@ -61,10 +63,10 @@ def _accumulate(ap: Apply, pending: dict[TapeNode, Terms], edges: Iterable[Any],
             terms[index] = [gradient]
         elif len(terms[index]) < node.most_terms:
             terms[index].append(gradient)
-        elif type(gradient) is not np.ndarray or gradient.size < POOLED_ELEMENTS // 8 or ap is not evaluate:
+        elif type(gradient) is not np.ndarray or gradient.size < POOLED_ELEMENTS // 8 or ap is not compute:
             terms[index][-1] = ap(add, terms[index][-1], gradient)
         elif type(terms[index]) is _OwnSum and type(terms[index][-1]) is np.ndarray:
-            np.add(terms[index][-1], gradient, out=terms[index][-1])
+            apply_ufunc(np.add, (terms[index][-1], gradient), terms[index][-1])
         else:
             terms[index] = _OwnSum([*terms[index][:-1], ap(add, terms[index][-1], gradient)])
 
@@ -110,7 +112,7 @@ def _sweep(
         wanted = {node: [0] for node in nodes if isinstance(node, Leaf)}
     leading = _needed_edges(nodes, wanted)
 
-    ap: Apply = record if create_graph else interceptor or evaluate
+    ap: Apply = record if create_graph else interceptor or compute
     pending: dict[TapeNode, Terms] = {}
     found: dict[Edge, Any] = {}
     masks: PendingMasks = {}

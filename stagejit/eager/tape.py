@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.devices import common_device, library_of
+from stagejit.eager.computation import compute
 from stagejit.eager.constants import CONSTANTS, noted_copy
 from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.errors import GradientError
-from stagejit.ir.evaluation import evaluate
 from stagejit.ir.graph import nested_nodes
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, with_typed_numbers
 from stagejit.ir.types import Shape, Type
@@ -251,7 +251,7 @@ class ControlNode(PrimitiveNode):
 
 def plain_apply() -> Apply:
     """The function that applies a primitive to bare data, without recording it on the tape."""
-    return INTERCEPTOR.get() or evaluate
+    return INTERCEPTOR.get() or compute
 
 
 def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
@@ -276,7 +276,7 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     if primitive.saving and any(edges):
         attrs, saved = primitive.saving(tuple([edge is not None for edge in edges]), attrs)
     if (interceptor := INTERCEPTOR.get()) is None:
-        result = evaluate(primitive, *datas, **attrs)
+        result = compute(primitive, *datas, **attrs)
     else:
         result = interceptor.apply_recorded(primitive, operands, datas, attrs)
     if type(result) is not np.ndarray and library_of(result) and not IN_BACKWARD.get():
@@ -329,6 +329,6 @@ def with_data(var: Var, data: Any) -> Var:
         return stopped(data)
     new = stopped(data)
     if (interceptor := INTERCEPTOR.get()) is None:
-        return new_var((evaluate(overwrite, var[0], new[0]), var[1]))
+        return new_var((compute(overwrite, var[0], new[0]), var[1]))
     # Under `vmap`, recording it keeps the value's place on the outer tape too.
     return new_var((interceptor.apply_recorded(overwrite, (var, new), (var.data, new.data), {}), var.edge))

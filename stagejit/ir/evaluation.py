@@ -33,7 +33,11 @@ def evaluate(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     if is_large and primitive.takes_out:
         dtype, shape = primitive.infer(*with_typed_numbers(operands), **attrs)
         return primitive.evaluate(*operands, **attrs, out=empty(shape, dtype))
-    result = primitive.evaluate(*operands, **attrs)
+    return as_arrays(primitive, primitive.evaluate(*operands, **attrs))
+
+
+def as_arrays(primitive: Primitive, result: Any) -> Any:
+    """What a primitive's evaluation returned, with a 0-d array in place of each of NumPy's scalars."""
     if type(result) is np.ndarray or primitive.family in (Family.CALL, Family.CONTROL):
         return result
     return tuple(map(np.asarray, result)) if primitive.has_several_results else np.asarray(result)
