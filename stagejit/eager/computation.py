@@ -13,7 +13,10 @@ from stagejit.ir.primitive import Attrs, Family, Primitive, with_typed_numbers
 from stagejit.ir.types import Shape, Type
 from stagejit.memory import empty
 
-LARGE_FACTOR = 4096  # elements; a product does enough with each to be worth the threads sooner than other operations
+LARGE_ELEMENTS = 8192  # an operation whose operands are all smaller is a plain call of NumPy
+LARGE_PRODUCT = 1 << 17  # multiplications
+
+_CONTRACTION, _REDUCTION = Family.CONTRACTION, Family.REDUCTION  # looking up a member of an enum is slow
 
 
 def compute(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
@@ -21,16 +24,15 @@ def compute(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
 
     `verify` and the compiler call `evaluate` itself, so that what they compute depends on NumPy alone.
     """
-    size = 0
+    is_large = False
     for operand in operands:
         if type(operand) is ndarray:
-            if operand.size > size:
-                size = operand.size
+            is_large = is_large or operand.size >= LARGE_ELEMENTS
         elif type(operand) is not int and type(operand) is not float:
             return evaluate(primitive, *operands, **attrs)
-    if size >= LARGE_FACTOR and (size >= POOLED_ELEMENTS or primitive.family is Family.CONTRACTION):
+    if is_large:
         return compute_large(primitive, operands, attrs)
-    result = primitive.evaluate(*operands, **attrs)
+    result = primitive.evaluate(*operands, **attrs) if attrs else primitive.evaluate(*operands)
     return result if type(result) is ndarray else as_arrays(primitive, result)
 
 
@@ -40,17 +42,31 @@ def _result_type(primitive: Primitive, *types: tuple[np.dtype, Shape], **attrs: 
 
 
 def compute_large(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
-    if not primitive.takes_out:
-        if primitive.family is Family.REDUCTION and primitive.body == "add":
-            return summed(*operands, **attrs)
-        return as_arrays(primitive, primitive.evaluate(*operands, **attrs))
+    """`compute`, for ndarrays and numbers of which at least one has `LARGE_ELEMENTS`."""
+    size, has_numbers, function = 0, False, primitive.evaluate
     for operand in operands:
         if type(operand) is not ndarray:
-            operands = with_typed_numbers(operands)
-    dtype, shape = _result_type(primitive, *[(x.dtype, x.shape) for x in operands], **attrs)
-    out = empty(shape, dtype)
-    if type(primitive.evaluate) is np.ufunc:
-        apply_ufunc(primitive.evaluate, operands, out)
+            has_numbers = True
+        elif operand.size > size:
+            size = operand.size
+    if primitive.family is _CONTRACTION:
+        is_large = operands[0].size * operands[1].shape[-1] >= LARGE_PRODUCT
     else:
-        primitive.evaluate(*operands, **attrs, out=out.view(Threaded))
-    return out
+        is_large = size >= POOLED_ELEMENTS
+    if is_large and primitive.takes_out:
+        operands = with_typed_numbers(operands) if has_numbers else operands
+        if type(function) is np.ufunc:
+            return apply_ufunc(function, operands)
+        dtype, shape = _result_type(primitive, *[(x.dtype, x.shape) for x in operands], **attrs)
+        function(*operands, **attrs, out=(out := empty(shape, dtype)).view(Threaded))
+        return out
+    if is_large and primitive.family is _REDUCTION and primitive.body == "add":
+        return summed(*operands, **attrs)
+    return as_arrays(primitive, function(*operands, **attrs))
+
+
+def add_in_place(total: np.ndarray, term: np.ndarray) -> None:
+    if total.size < POOLED_ELEMENTS:
+        np.add(total, term, out=total)
+    else:
+        apply_ufunc(np.add, (total, term), total)

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from stagejit.eager.computation import compute
+from stagejit.eager.computation import add_in_place, compute
 from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.eager.masked import PendingMasks, edges_leading_to_readers, masked_backward, unmask
 from stagejit.eager.tape import Edge, Leaf, TapeNode, Terms, Var, owned, record, stopped
-from stagejit.eager.threaded import apply_ufunc
 from stagejit.ir.evaluation import POOLED_ELEMENTS
 from stagejit.ir.primitive import Apply
 from stagejit.ops.arithmetic import add, where
@@ -66,7 +65,7 @@ def _accumulate(ap: Apply, pending: dict[TapeNode, Terms], edges: Iterable[Any],
         elif type(gradient) is not np.ndarray or gradient.size < POOLED_ELEMENTS // 8 or ap is not compute:
             terms[index][-1] = ap(add, terms[index][-1], gradient)
         elif type(terms[index]) is _OwnSum and type(terms[index][-1]) is np.ndarray:
-            apply_ufunc(np.add, (terms[index][-1], gradient), terms[index][-1])
+            add_in_place(terms[index][-1], gradient)
         else:
             terms[index] = _OwnSum([*terms[index][:-1], ap(add, terms[index][-1], gradient)])
 

@@ -6,18 +6,20 @@ import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from stagejit.devices import common_device, library_of
-from stagejit.eager.computation import compute
+from stagejit.eager.computation import LARGE_ELEMENTS, compute, compute_large
 from stagejit.eager.constants import CONSTANTS, noted_copy
 from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.interception import INTERCEPTOR
 from stagejit.errors import GradientError
 from stagejit.ir.graph import nested_nodes
-from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, with_typed_numbers
+from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, Rules, with_typed_numbers
 from stagejit.ir.types import Shape, Type
 from stagejit.ops.arithmetic import overwrite, stop_gradient
 from stagejit.ops.masking import CarriesMasks, Mask, Role, masked_pull_back, operand_masks, role_of, starts_masks
@@ -38,13 +40,16 @@ class Var(NamedTuple):
     data: Any
     edge: Edge | None
 
-    @property
-    def shape(self) -> Shape:
-        return self[0].shape
+    if TYPE_CHECKING:
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self[0].dtype
+        @property
+        def shape(self) -> Shape: ...
+
+        @property
+        def dtype(self) -> np.dtype: ...
+
+    else:  # the same, without running any Python code
+        shape, dtype = property(attrgetter("data.shape")), property(attrgetter("data.dtype"))
 
 
 # Constructors that run no Python code, for the paths that every operation takes.
@@ -52,6 +57,9 @@ new_var: Callable[[tuple[Any, Edge | None]], Var] = partial(tuple.__new__, Var)
 new_type: Callable[[tuple[np.dtype, Shape]], Type] = partial(tuple.__new__, Type)
 
 next_order = itertools.count().__next__
+
+_allocate = object.__new__
+_NO_ATTRS: Attrs = {}
 
 
 class MasksAtNode(NamedTuple):
@@ -209,9 +217,12 @@ class PrimitiveNode(TapeNode):
             raise freed_error()
         if ap is not record:
             return operands, outputs
-        if outputs[0] is not None:
-            outputs = [self.output(x, index) for index, x in enumerate(outputs)]
-        return [x if type(x) is Type else new_var((x, edge)) for x, edge in zip(operands, self.edges)], outputs
+        if (first := outputs[0]) is not None:
+            outputs = (self.output(first, 0),) if len(outputs) == 1 else [*map(self.output, outputs, itertools.count())]
+        values = []
+        for operand in zip(operands, self.edges):
+            values.append(operand[0] if type(operand[0]) is Type else new_var(operand))
+        return values, outputs
 
     def output(self, data: Any, index: int) -> Var:
         return new_var((data, (self, index) if data.dtype.kind == "f" else None))
@@ -254,12 +265,61 @@ def plain_apply() -> Apply:
     return INTERCEPTOR.get() or compute
 
 
+def record_unary(primitive: Primitive, x: np.ndarray, edge: Edge, attrs: Attrs = _NO_ATTRS) -> Var:
+    """`record`, for eager code and a primitive that has one result and `Rules`. It takes a third of the time."""
+    if x.size >= LARGE_ELEMENTS:
+        data = compute_large(primitive, (x,), attrs)
+    elif type(data := primitive.evaluate(x, **attrs) if attrs else primitive.evaluate(x)) is not ndarray:
+        data = np.asarray(data)
+    if data.dtype.kind != "f":
+        return new_var((data, None))
+    keeps_output, (keeps_x,) = primitive.derivative.reads_by_need[True,]  # type: ignore[union-attr]
+    node = _allocate(PrimitiveNode)
+    node.edges, node.order, node.primitive = (edge,), next_order(), primitive
+    node.attrs, node.saves, node.outputs = attrs, keeps_output or keeps_x, (data if keeps_output else None,)
+    node.operands = (x if keeps_x else new_type((x.dtype, x.shape)),)
+    return new_var((data, (node, 0)))
+
+
+def record_binary(primitive: Primitive, x: np.ndarray, x_edge: Edge | None, y: np.ndarray, y_edge: Edge | None) -> Var:
+    """As `record_unary`, for two operands of which at least one has an edge, and no attributes."""
+    if x.size >= LARGE_ELEMENTS or y.size >= LARGE_ELEMENTS:
+        data = compute_large(primitive, (x, y), _NO_ATTRS)
+    elif type(data := primitive.evaluate(x, y)) is not ndarray:
+        data = np.asarray(data)
+    if data.dtype.kind != "f":
+        return new_var((data, None))
+    needed = x_edge is not None, y_edge is not None
+    keeps_output, (keeps_x, keeps_y) = primitive.derivative.reads_by_need[needed]  # type: ignore[union-attr]
+    node = _allocate(PrimitiveNode)
+    node.edges, node.order, node.primitive = (x_edge, y_edge), next_order(), primitive
+    node.attrs, node.saves = _NO_ATTRS, keeps_output or keeps_x or keeps_y
+    node.outputs = (data if keeps_output else None,)
+    node.operands = x if keeps_x else new_type((x.dtype, x.shape)), y if keeps_y else new_type((y.dtype, y.shape))
+    return new_var((data, (node, 0)))
+
+
 def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     """Applies a primitive to `Var`s, numbers or ndarrays, and adds a node to the tape if an operand requires grad.
 
     An ndarray that isn't in a `Var` belongs to the user, who may write to it later, so a node saves a copy of it. A
     result that is computed from such arrays alone is returned as a bare ndarray too, since it may be a view of one.
     """
+    interceptor = INTERCEPTOR.get()
+    if interceptor is None and type(primitive.derivative) is Rules and not primitive.has_several_results:
+        if len(operands) == 1:
+            if type(x := operands[0]) is Var and type(x[0]) is ndarray and x[1]:
+                return record_unary(primitive, x[0], x[1], attrs)
+        elif len(operands) == 2 and not attrs:
+            x, y = operands
+            if type(x) is Var and type(x[0]) is ndarray:
+                if type(y) is Var:
+                    if type(y[0]) is ndarray and (x[1] or y[1]):
+                        return record_binary(primitive, x[0], x[1], y[0], y[1])
+                elif x[1] and type(y) in (int, float):
+                    return record_binary(primitive, x[0], x[1], np.array(y, x[0].dtype), None)
+            elif type(x) in (int, float) and type(y) is Var and type(y[0]) is ndarray and y[1]:
+                return record_binary(primitive, np.array(x, y[0].dtype), None, y[0], y[1])
     datas, edges, bare, numbers = [], [], 0, False
     for operand in operands:
         if type(operand) is Var:
@@ -275,7 +335,7 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     saved = 0  # how many results are there only for the derivative
     if primitive.saving and any(edges):
         attrs, saved = primitive.saving(tuple([edge is not None for edge in edges]), attrs)
-    if (interceptor := INTERCEPTOR.get()) is None:
+    if interceptor is None:
         result = compute(primitive, *datas, **attrs)
     else:
         result = interceptor.apply_recorded(primitive, operands, datas, attrs)

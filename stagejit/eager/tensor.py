@@ -89,7 +89,7 @@ def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Callable[[Tensor, 
     takes_sparse = ufunc in SCALINGS
 
     def apply(x: Any, y: Any) -> Tensor:
-        is_sparse = takes_sparse and isinstance(y, _SPARSE)
+        is_sparse = takes_sparse and type(y) is not Tensor and isinstance(y, _SPARSE)
         if is_reflected:
             x, y = y, x
         try:

@@ -14,6 +14,8 @@ from stagejit.ir.expressions import Expression, as_rule
 
 Attrs = Mapping[str, Any]
 
+_NUMBER = (int, float)
+
 
 class Family(enum.Enum):
     """How a primitive touches memory, which decides how it fuses."""
@@ -61,6 +63,16 @@ class Derivative(Protocol):
     ) -> Sequence[Any]: ...
 
 
+class _Reads(dict[tuple[bool, ...], tuple[bool, tuple[bool, ...]]]):
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+
+    def __missing__(self, needed: tuple[bool, ...]) -> tuple[bool, tuple[bool, ...]]:
+        names = [rule.__code__.co_varnames[2:] for rule, wanted in zip(self._rules.rules, needed) if rule and wanted]
+        kept = [any(not each[i].startswith("_") for each in names) for i in range(1 + len(needed))]
+        return self.setdefault(needed, (kept[0], tuple(kept[1:])))
+
+
 class Rules:
     """A derivative that is given as one rule for each operand, or None for an operand that has no gradient.
 
@@ -76,7 +88,7 @@ class Rules:
 
     def __init__(self, *rules: Callable[..., Any] | None, fit: Callable[..., Any] | None = None) -> None:
         self._declared, self.fit = rules, fit
-        self._reads: dict[tuple[bool, ...], tuple[bool, tuple[bool, ...]]] = {}
+        self.reads_by_need = _Reads(self)  # what `reads` gives, for callers that can't spare a call
 
     @cached_property
     def rules(self) -> tuple[Callable[..., Any] | None, ...]:
@@ -88,11 +100,7 @@ class Rules:
         return [(position, rule) for position, rule in enumerate(self.rules) if rule]
 
     def reads(self, needed: tuple[bool, ...], attrs: Attrs) -> tuple[bool, tuple[bool, ...]]:
-        if needed not in self._reads:
-            names = [rule.__code__.co_varnames[2:] for rule, wanted in zip(self.rules, needed) if rule and wanted]
-            kept = [any(not each[i].startswith("_") for each in names) for i in range(1 + len(needed))]
-            self._reads[needed] = kept[0], tuple(kept[1:])
-        return self._reads[needed]
+        return self.reads_by_need[needed]
 
     def pull_back(
         self,
@@ -107,7 +115,10 @@ class Rules:
         gradients = [None] * len(needed)
         for position, rule in self._numbered:
             if needed[position]:
-                gradient = rule(ap, g, out, *operands, **attrs)
+                if attrs or len(operands) > 2:
+                    gradient = rule(ap, g, out, *operands, **attrs)
+                else:  # a call without stars is much quicker
+                    gradient = rule(ap, g, out, operands[0], operands[1]) if len(operands) == 2 else rule(ap, g, out, operands[0])
                 if self.fit and gradient is not None and gradient.shape != operands[position].shape:
                     gradient = self.fit(ap, gradient, operands[position].shape)
                 gradients[position] = gradient
@@ -215,5 +226,11 @@ PRIMITIVES: dict[str, Primitive] = {}
 
 def with_typed_numbers(operands: Sequence[Any]) -> list[Any]:
     """`operands`, with each Python number made a 0-d array as `Apply` describes."""
-    dtype = next(x.dtype for x in reversed(operands) if not isinstance(x, int | float))
-    return [np.array(x, dtype) if isinstance(x, int | float) else x for x in operands]
+    typed = list(operands)
+    for last in reversed(typed):
+        if not isinstance(last, _NUMBER):
+            break
+    for position, x in enumerate(operands):
+        if isinstance(x, _NUMBER):
+            typed[position] = np.array(x, last.dtype)
+    return typed

@@ -1,12 +1,14 @@
 """Reading `t[index]`, and the parsing of an index, which assignment uses too."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stagejit.eager.dynamic import Dynamic, as_size, for_user
 from stagejit.eager.handle import Step, follow
+from stagejit.eager.interception import is_intercepted
 from stagejit.eager.tape import Var, record
 from stagejit.eager.tensor import Tensor, converted, operand, shape_of, wrap
 from stagejit.ir.layout import Span, whole, window_shape
@@ -19,6 +21,8 @@ from stagejit.ops.arithmetic import add, mul
 from stagejit.ops.indexing import gather
 from stagejit.ops.movement import permuted, slice_
 from stagejit.ops.shaping import reshape, reshaped
+
+_BOUNDS = frozenset({int, type(None)})
 
 
 class Selection(NamedTuple):
@@ -121,6 +125,25 @@ def select(shape: Shape, index: Any) -> Selection:
     return Selection(steps, tuple(sizes), arrays, picks[min(picks)] if adjacent else 0)
 
 
+def _hashable(index: Any) -> tuple[Any, ...] | None:
+    """An index of plain integers, slices, None and ellipses, with a tuple for each slice. None for any other index."""
+    key: list[Any] = []
+    for item in index if type(index) is tuple else (index,):
+        if type(item) is slice and _BOUNDS.issuperset(map(type, bounds := (item.start, item.stop, item.step))):
+            key.append(bounds)
+        elif type(item) is int or item is None or item is ...:
+            key.append(item)
+        else:
+            return None
+    return tuple(key)
+
+
+@lru_cache(maxsize=1024)
+def _remembered_selection(shape: Shape, key: tuple[Any, ...]) -> Selection:
+    """Parsing an index takes longer than all the rest of an eager slice."""
+    return select(shape, tuple([slice(*item) if type(item) is tuple else item for item in key]))
+
+
 def flat_index(selection: Selection) -> Any:
     """Combines the index arrays into one array of row numbers in the result of `table_of`."""
     arrays = selection.arrays
@@ -148,7 +171,8 @@ def table_of(x: Any, selection: Selection) -> Any:
 @implements("getitem")
 def getitem(x: Any, index: Any) -> Tensor:
     """Computes `x[index]`. If the index holds an array, `x` may be an ndarray."""
-    selection = select(shape_of(x), index)
+    key = None if is_intercepted() else _hashable(index)
+    selection = select(shape_of(x), index) if key is None else _remembered_selection(shape_of(x), key)
     if selection.arrays:
         rows = flat_index(selection)
         gathered = record(gather, table_of(operand(x), selection), rows)

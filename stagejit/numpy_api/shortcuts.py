@@ -1,7 +1,7 @@
-"""Shortcuts for the commonest eager calls: arithmetic on plain float tensors, and their sums.
+"""Shortcuts for the commonest eager calls: functions of plain float tensors, their products and their sums.
 
 On small arrays, the general path's type promotion and bookkeeping take several times as long as NumPy does.
-Anything unusual (a trace, a stale view, mixed dtypes, a device, a large array) takes that path instead.
+Anything unusual (a trace, a stale view, mixed dtypes, a device) takes that path instead.
 """
 
 from collections.abc import Callable
@@ -9,27 +9,43 @@ from functools import wraps
 from typing import Any
 
 import numpy as np
+import scipy.special
+from numpy import ndarray
 
+from stagejit.eager.computation import compute
 from stagejit.eager.constants import CONSTANTS
 from stagejit.eager.context import GRAD_ENABLED
-from stagejit.eager.handle import read_in_mode
 from stagejit.eager.interception import INTERCEPTOR
-from stagejit.eager.tape import PrimitiveNode, new_type, new_var, next_order, record
+from stagejit.eager.tape import Var, new_var, record_binary, record_unary
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, wrap
-from stagejit.ir.evaluation import POOLED_ELEMENTS
-from stagejit.ir.primitive import Primitive
-from stagejit.numpy_api import reductions, ufuncs  # noqa: F401 - they register the general paths
-from stagejit.ops import arithmetic
+from stagejit.ir.primitive import PRIMITIVES, Primitive
+from stagejit.numpy_api import products, reductions, special, ufuncs  # noqa: F401 - they register the general paths
+from stagejit.numpy_api.registry import checking_arguments
+from stagejit.ops import arithmetic, transcendental
+from stagejit.ops.contraction import matmul
 from stagejit.ops.shaping import sum_
 
 _allocate = object.__new__
-_NO_ATTRS: dict[str, Any] = {}
 
 
-def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
-    ufunc, derivative = primitive.evaluate, primitive.derivative
-    assert derivative is not None
-    reads = [[derivative.reads((first, second), {}) for second in (True, False)] for first in (True, False)]
+def _recorded_value(x: Any) -> Var | None:
+    """The value of a plain tensor on the host, if eager code is recording what is computed from it."""
+    if type(x) is not Tensor or x._interceptor or ((view := x._sharing) and view.version != view.storage.version):
+        return None
+    var = x._var
+    return var if var[1] and type(var[0]) is ndarray and GRAD_ENABLED.get() and not INTERCEPTOR.get() else None
+
+
+def _unary(primitive: Primitive, general: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+    def unary(x: Any) -> Tensor:
+        var: Any = _recorded_value(x)
+        return wrap(record_unary(primitive, var[0], var[1])) if var else general(x)
+
+    return unary
+
+
+def _binary(primitive: Primitive, general: Callable[..., Tensor]) -> Callable[[Any, Any], Tensor]:
+    is_product = primitive is matmul
 
     def binary(x: Any, y: Any) -> Tensor:
         if type(x) is Tensor:
@@ -41,49 +57,56 @@ def _binary(primitive: Primitive, general: Callable[[Any, Any], Tensor]) -> Call
                 return general(x, y)
             b, b_edge = y._var
             if type(x) is not Tensor:
-                if type(x) not in (float, int) or b.dtype.kind != "f":
+                if (type(x) is not float and type(x) is not int) or b.dtype.kind != "f":
                     return general(x, y)
                 a, a_edge = np.array(x, b.dtype), None
-        elif type(y) in (float, int) and type(x) is Tensor and a.dtype.kind == "f":
+        elif (type(y) is float or type(y) is int) and type(x) is Tensor and a.dtype.kind == "f":
             b, b_edge = np.array(y, a.dtype), None
         else:
             return general(x, y)
-        if type(a) is not np.ndarray or type(b) is not np.ndarray:
+        if type(a) is not ndarray or type(b) is not ndarray or a.dtype is not b.dtype or INTERCEPTOR.get():
             return general(x, y)
-        dtype = a.dtype
-        if dtype is not b.dtype or dtype.kind != "f" or a.size + b.size >= POOLED_ELEMENTS or INTERCEPTOR.get():
+        if is_product and (a.ndim != 2 or b.ndim != 2 or a.shape[1] != len(b)):
             return general(x, y)
-        data, edge = np.asarray(ufunc(a, b)), None
         if (a_edge or b_edge) and GRAD_ENABLED.get():
-            keeps_output, (keeps_a, keeps_b) = reads[a_edge is None][b_edge is None]
-            node = _allocate(PrimitiveNode)
-            node.edges, node.order, node.primitive, node.attrs = (a_edge, b_edge), next_order(), primitive, _NO_ATTRS
-            node.saves, node.outputs = keeps_output or keeps_a or keeps_b, (data if keeps_output else None,)
-            node.operands = [a if keeps_a else new_type((dtype, a.shape)), b if keeps_b else new_type((dtype, b.shape))]
-            edge = (node, 0)
-        elif (constants := CONSTANTS.get()) is not None:
-            constants.note(primitive, [each._var[0] for each in (x, y) if type(each) is Tensor], data)
+            var = record_binary(primitive, a, a_edge, b, b_edge)
+        elif a.dtype.kind == "f" and CONSTANTS.get() is None:
+            var = new_var((compute(primitive, a, b), None))
+        else:
+            return general(x, y)
         result = _allocate(Tensor)
-        result._var = new_var((data, edge))
+        result._var = var
         result._grad = result._sharing = result._interceptor = None
         return result
 
     return binary
 
 
-def _whole(general: Callable[..., Tensor], is_mean: bool) -> Callable[..., Tensor]:
+def _total(general: Callable[..., Tensor], is_mean: bool) -> Callable[..., Tensor]:
     @wraps(general)
-    def reduce(a: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if args or kwargs or INTERCEPTOR.get() or (var := read_in_mode(a)).dtype.kind != "f" or not var.shape:
+    def total(a: Any, *args: Any, **kwargs: Any) -> Tensor:
+        var: Any = _recorded_value(a)
+        if var is None or not (rank := var[0].ndim):
             return general(a, *args, **kwargs)
-        total = wrap(record(sum_, var, axes=tuple(range(len(var.shape)))))
-        return IMPLEMENTATIONS[np.divide](total, var.data.size) if is_mean else total
+        if not args and not kwargs:
+            axes, count = tuple(range(rank)), var[0].size
+        elif len(args) + len(kwargs) == 1 and type(axis := args[0] if args else kwargs.get("axis")) is int and -rank <= axis < rank:
+            axes, count = (axis % rank,), var[0].shape[axis]
+        else:
+            return general(a, *args, **kwargs)
+        var = record_unary(sum_, var[0], var[1], {"axes": axes})
+        return wrap(record_binary(arithmetic.div, *var, np.array(count, var[0].dtype), None) if is_mean else var)
 
-    return reduce
+    return total
 
 
-IMPLEMENTATIONS[np.sum] = _whole(IMPLEMENTATIONS[np.sum], is_mean=False)
-IMPLEMENTATIONS[np.mean] = _whole(IMPLEMENTATIONS[np.mean], is_mean=True)
+IMPLEMENTATIONS[np.sum] = _total(IMPLEMENTATIONS[np.sum], is_mean=False)
+IMPLEMENTATIONS[np.mean] = _total(IMPLEMENTATIONS[np.mean], is_mean=True)
+IMPLEMENTATIONS[scipy.special.expit] = _unary(transcendental.sigmoid, IMPLEMENTATIONS[scipy.special.expit])
+IMPLEMENTATIONS[np.matmul] = checking_arguments(_binary(matmul, IMPLEMENTATIONS[np.matmul]), np.matmul)
 
 for _primitive in (arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div):
     IMPLEMENTATIONS[_primitive.evaluate] = _binary(_primitive, IMPLEMENTATIONS[_primitive.evaluate])
+for _name in ("tanh", "exp", "log", "sqrt", "sin", "cos", "neg"):
+    _primitive = PRIMITIVES[_name]
+    IMPLEMENTATIONS[_primitive.evaluate] = _unary(_primitive, IMPLEMENTATIONS[_primitive.evaluate])

@@ -31,7 +31,7 @@ def sliced(ap: Apply, x: Any, window: Window) -> Any:
 def flipped(ap: Apply, x: Any) -> Any:
     """Each matrix of a stack, transposed."""
     rank = len(x.shape)
-    return ap(transpose, x, axes=(*range(rank - 2), rank - 1, rank - 2))
+    return ap(transpose, x, axes=(1, 0) if rank == 2 else (*range(rank - 2), rank - 1, rank - 2))
 
 
 def _transpose_type(x: Value, axes: tuple[int, ...]) -> Type:
@@ -54,7 +54,7 @@ transpose: Primitive = Primitive(
     Family.VIEW,
     _transpose_type,
     lambda x, axes: x.transpose(axes),
-    Rules(lambda ap, g, _out, _x, axes: ap(transpose, g, axes=inverse(axes))),
+    Rules(lambda ap, g, _out, _x, axes: ap(transpose, g, axes=axes if len(axes) == 2 else inverse(axes))),
     body=Layout.transposed,
     is_linear=True,
     rewrite=_rewrite_transpose,

@@ -25,6 +25,8 @@ def reshaped(ap: Apply, x: Any, shape: Shape) -> Any:
 
 def sum_to(ap: Apply, x: Any, shape: Shape) -> Any:
     """Undoes a broadcast from `shape`."""
+    if x.shape[1:] == shape and x.shape and x.shape[0] != 1:  # as for a bias
+        return ap(sum_, x, axes=(0,))
     axes = tuple([axis for axis, size in enumerate(with_rank(shape, len(x.shape))) if size != x.shape[axis]])
     return reshaped(ap, ap(sum_, x, axes=axes) if axes else x, shape)
 
