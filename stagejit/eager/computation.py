@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from stagejit.eager.threaded import Threaded, apply_ufunc, summed
+from stagejit.eager.threaded import Threaded, apply_ufunc, multiply_matrices, summed
 from stagejit.ir.evaluation import POOLED_ELEMENTS, as_arrays, evaluate
-from stagejit.ir.primitive import Attrs, Family, Primitive, with_typed_numbers
+from stagejit.ir.primitive import Attrs, Primitive, with_typed_numbers
 from stagejit.ir.types import Shape, Type
 from stagejit.memory import empty
+from stagejit.ops.arithmetic import by_squaring, integer_power
+from stagejit.ops.contraction import matmul
+from stagejit.ops.shaping import sum_
 
 LARGE_ELEMENTS = 8192  # an operation whose operands are all smaller is a plain call of NumPy
-LARGE_PRODUCT = 1 << 17  # multiplications
-
-_CONTRACTION, _REDUCTION = Family.CONTRACTION, Family.REDUCTION  # looking up a member of an enum is slow
+_LARGE_PRODUCT = 1 << 19  # multiplications; OpenBLAS takes fewer on one thread
 
 
 def compute(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
@@ -49,8 +50,12 @@ def compute_large(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -
             has_numbers = True
         elif operand.size > size:
             size = operand.size
-    if primitive.family is _CONTRACTION:
-        is_large = operands[0].size * operands[1].shape[-1] >= LARGE_PRODUCT
+    if primitive is matmul:
+        x, y = operands
+        multiplications = x.size * y.shape[-1]
+        is_large = multiplications >= _LARGE_PRODUCT or max(size, multiplications // (x.shape[-1] or 1)) > POOLED_ELEMENTS
+        if is_large and (product := multiply_matrices(x, y)) is not None:
+            return product
     else:
         is_large = size >= POOLED_ELEMENTS
     if is_large and primitive.takes_out:
@@ -60,8 +65,10 @@ def compute_large(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -
         dtype, shape = _result_type(primitive, *[(x.dtype, x.shape) for x in operands], **attrs)
         function(*operands, **attrs, out=(out := empty(shape, dtype)).view(Threaded))
         return out
-    if is_large and primitive.family is _REDUCTION and primitive.body == "add":
+    if is_large and primitive is sum_:
         return summed(*operands, **attrs)
+    if is_large and primitive is integer_power and attrs["exponent"]:
+        return by_squaring(lambda x, y: apply_ufunc(np.multiply, (x, y)), operands[0], attrs["exponent"])
     return as_arrays(primitive, function(*operands, **attrs))
 
 

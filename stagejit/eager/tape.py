@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,7 +21,7 @@ from stagejit.errors import GradientError
 from stagejit.ir.graph import nested_nodes
 from stagejit.ir.primitive import Apply, Attrs, Family, Primitive, Rules, with_typed_numbers
 from stagejit.ir.types import Shape, Type
-from stagejit.ops.arithmetic import overwrite, stop_gradient
+from stagejit.ops.arithmetic import mul, overwrite, stop_gradient
 from stagejit.ops.masking import CarriesMasks, Mask, Role, masked_pull_back, operand_masks, role_of, starts_masks
 from stagejit.stages.masks import MaskPaths
 from stagejit.stages.taylor import Series, push_series
@@ -58,6 +58,7 @@ class Var(NamedTuple):
 # Constructors that run no Python code, for the paths that every operation takes.
 new_var: Callable[[tuple[Any, Edge | None]], Var] = partial(tuple.__new__, Var)
 new_type: Callable[[tuple[np.dtype, Shape]], Type] = partial(tuple.__new__, Type)
+_shared_type = lru_cache(maxsize=1024)(Type)  # for ndarrays; it leaves the garbage collector fewer objects to visit
 
 _orders = itertools.count()
 next_order = _orders.__next__
@@ -192,8 +193,12 @@ class PrimitiveNode(TapeNode):
 
     def backward(self, ap: Apply, terms: Terms, needed: tuple[bool, ...], taps: tuple[int, ...]) -> Sequence[Any]:
         operands, outputs, derivative = self.operands, self.outputs, self.primitive.derivative
+        # The two gradients of `x * x` are the same. A trace finds that out by itself.
+        is_square = self.primitive is mul and operands and operands[0] is operands[1] and self.edges[0] == self.edges[1]
         if operands is None or (ap is record and self.saves):
             operands, outputs = self.saved_for(ap)
+        if is_square and INTERCEPTOR.get() is None:
+            return [ap(mul, terms[0][0], operands[0])] * 2
         cotangents = terms[0] if len(outputs) == 1 else [terms.get(at, [None])[0] for at in range(len(outputs))]
         assert derivative is not None
         return derivative.pull_back(ap, cotangents, outputs, operands, needed, self.attrs)
@@ -236,10 +241,10 @@ class PrimitiveNode(TapeNode):
             return operands, outputs
         if (first := outputs[0]) is not None:
             outputs = (self.output(first, 0),) if len(outputs) == 1 else [*map(self.output, outputs, itertools.count())]
-        values = []
-        for operand in zip(operands, self.edges):
-            values.append(operand[0] if type(operand[0]) is Type else new_var(operand))
-        return values, outputs
+        if len(operands) == 2:  # the usual case, for which a comprehension takes twice as long
+            (x, y), (x_edge, y_edge) = operands, self.edges
+            return (x if type(x) is Type else new_var((x, x_edge)), y if type(y) is Type else new_var((y, y_edge))), outputs
+        return [x if type(x) is Type else new_var((x, edge)) for x, edge in zip(operands, self.edges)], outputs
 
     def output(self, data: Any, index: int) -> Var:
         return new_var((data, (self, index) if data.dtype.kind == "f" else None))
@@ -304,8 +309,8 @@ def record_unary(primitive: Primitive, x: np.ndarray, edge: Edge, attrs: Attrs =
     keeps_output, (keeps_x,) = primitive.derivative.reads_by_need[True,]  # type: ignore[union-attr]
     node = _allocate(PrimitiveNode)
     node.edges, node.order, node.primitive = (edge,), next_order(), primitive
-    node.attrs, node.saves, node.outputs = attrs, keeps_output or keeps_x, (data if keeps_output else None,)
-    node.operands = (x if keeps_x else new_type((x.dtype, x.shape)),)
+    node.attrs, node.saves, node.outputs = attrs, keeps_output or keeps_x, (data,) if keeps_output else (None,)
+    node.operands = (x if keeps_x else _shared_type(x.dtype, x.shape),)
     return new_var((data, (node, 0)))
 
 
@@ -322,8 +327,8 @@ def record_binary(primitive: Primitive, x: np.ndarray, x_edge: Edge | None, y: n
     node = _allocate(PrimitiveNode)
     node.edges, node.order, node.primitive = (x_edge, y_edge), next_order(), primitive
     node.attrs, node.saves = _NO_ATTRS, keeps_output or keeps_x or keeps_y
-    node.outputs = (data if keeps_output else None,)
-    node.operands = x if keeps_x else new_type((x.dtype, x.shape)), y if keeps_y else new_type((y.dtype, y.shape))
+    node.outputs = (data,) if keeps_output else (None,)
+    node.operands = x if keeps_x else _shared_type(x.dtype, x.shape), y if keeps_y else _shared_type(y.dtype, y.shape)
     return new_var((data, (node, 0)))
 
 
@@ -336,18 +341,18 @@ def record(primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
     interceptor = INTERCEPTOR.get()
     if interceptor is None and type(primitive.derivative) is Rules and not primitive.has_several_results:
         if len(operands) == 1:
-            if type(x := operands[0]) is Var and type(x[0]) is ndarray and x[1]:
-                return record_unary(primitive, x[0], x[1], attrs)
+            if type(x := operands[0]) is Var and type(data := x.data) is ndarray and (edge := x.edge):
+                return record_unary(primitive, data, edge, attrs)
         elif len(operands) == 2 and not attrs:
             x, y = operands
-            if type(x) is Var and type(x[0]) is ndarray:
+            if type(x) is Var and type(data := x.data) is ndarray:
                 if type(y) is Var:
-                    if type(y[0]) is ndarray and (x[1] or y[1]):
-                        return record_binary(primitive, x[0], x[1], y[0], y[1])
-                elif x[1] and type(y) in (int, float):
-                    return record_binary(primitive, x[0], x[1], np.array(y, x[0].dtype), None)
-            elif type(x) in (int, float) and type(y) is Var and type(y[0]) is ndarray and y[1]:
-                return record_binary(primitive, np.array(x, y[0].dtype), None, y[0], y[1])
+                    if type(other := y.data) is ndarray and (x.edge or y.edge):
+                        return record_binary(primitive, data, x.edge, other, y.edge)
+                elif x.edge and (type(y) is int or type(y) is float):
+                    return record_binary(primitive, data, x.edge, np.array(y, data.dtype), None)
+            elif (type(x) is int or type(x) is float) and type(y) is Var and type(y.data) is ndarray and y.edge:
+                return record_binary(primitive, np.array(x, y.dtype), None, y.data, y.edge)
     datas, edges, bare, numbers = [], [], 0, False
     for operand in operands:
         if type(operand) is Var:

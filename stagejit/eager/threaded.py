@@ -7,23 +7,23 @@ shapes and the number of threads. Whatever has no plan here is an ordinary call 
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stagejit.backends.cpu.blas_threads import thread_setting, without_blas_threads
 from stagejit.backends.cpu.numpy_loops import OUTER_AXES, Axis, Division, LoopCall, inner_loop
 from stagejit.backends.cpu.threads import POOL
-from stagejit.ir.types import Shape, broadcast_shapes
+from stagejit.ir.types import Shape, Type, broadcast_shapes
 from stagejit.memory import empty
+from stagejit.ops.contraction import matmul
 
 Form = tuple[np.dtype, Shape, tuple[int, ...], bool]  # an array's dtype, shape, strides, and whether it is aligned
 
 _PLANS_REMEMBERED = 1024
-_BYTES_PER_THREAD = 32 << 10  # of an elementwise result; with fewer, waking a thread costs more than it saves
+_BYTES_PER_THREAD = 48 << 10  # of an elementwise result; with fewer, waking a thread costs more than it saves
 _MULTIPLICATIONS_PER_THREAD = 1 << 19
 _MULTIPLICATIONS_PER_ELEMENT = 4  # that take as long as fetching an element does
-_SHORT_PRODUCT = 1 << 17
 _LONG_PRODUCT = 1 << 30  # multiplications; BLAS's own threads share their packed operands, which pays from here on
 _VECTOR_UNIT = 64  # elements; a part that starts at a multiple of this fills the same vectors as the whole would
 _PRODUCT_UNIT = 16
@@ -44,6 +44,10 @@ def _threads_after(elements: int) -> int:
 
 def _forms(*arrays: np.ndarray) -> list[Form]:
     return [(x.dtype, x.shape, x.strides, x.flags.aligned) for x in arrays]
+
+
+def _new_form(dtype: np.dtype, shape: Shape) -> Form:
+    return dtype, shape, tuple([dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]), True
 
 
 def _loop_for(ufunc: np.ufunc, forms: Sequence[Form]) -> tuple[int, int] | None:
@@ -80,6 +84,8 @@ def _loop_call(ufunc: np.ufunc, name: str, threads: int, shape: Shape, *forms: F
     if not independent or (axes[2].strides[-1] == 0 and axes[2].size > _LONGEST_SUMMED_ROW):
         return None
     parts = max(1, min(threads, math.prod(shape) * forms[0][0].itemsize // _BYTES_PER_THREAD))
+    if parts == 1 and axes[1].size == 1:  # it is one call of the loop either way
+        return None
     divided = next((at for at in independent if axes[at].size >= _SHORT_ROW * parts), independent[-1])
     size, unit = axes[divided].size, _VECTOR_UNIT if divided == OUTER_AXES else 1
     tile = _TILE_ROWS if is_turned and divided == OUTER_AXES else size
@@ -92,8 +98,7 @@ def _elementwise_plan(ufunc: np.ufunc, threads: int, *forms: Form) -> tuple[Shap
     if len(forms) == ufunc.nin:
         shape = broadcast_shapes(*[form[1] for form in forms])
         dtype = ufunc.resolve_dtypes((*[form[0] for form in forms], None))[-1]
-        strides = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        forms += ((dtype, shape, tuple(strides), True),)
+        forms += (_new_form(dtype, shape),)
     dtype, shape, _, _ = forms[-1]
     fits = broadcast_shapes(*[form[1] for form in forms]) == shape
     return shape, dtype, _loop_call(ufunc, ufunc.__name__, threads, shape, *forms) if fits else None
@@ -126,21 +131,26 @@ def summed(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     return np.asarray(np.add.reduce(x, axes, x.dtype))
 
 
+class _ProductPlan(NamedTuple):
+    shape: Shape  # of the result
+    call: LoopCall | None = None  # None if one thread does it all
+    partial_sums: int = 0  # how many the call leaves in place of the result
+
+
 @lru_cache(maxsize=_PLANS_REMEMBERED)
-def _product_plan(threads: int, *forms: Form) -> tuple[LoopCall, int] | None:
-    """The call, and how many partial sums it leaves in place of the result."""
-    if threads == 1 or not thread_setting() or not (loop := _loop_for(np.matmul, forms)):
-        return None
-    (dtype, (*stack, rows, inner), *_), (_, (*_, columns), *_), _ = forms
+def _product_plan(threads: int, first: Form, second: Form) -> _ProductPlan | None:
+    dtype, shape = matmul.infer(Type(*first[:2]), Type(*second[:2]))
+    forms = first, second, _new_form(dtype, shape)
+    count, (rows, columns), inner = math.prod(shape[:-2]), shape[-2:], first[1][-1]
     x, y, out = ((0, *strides)[-3:] for _, _, strides, _ in forms)
+    if not thread_setting() or not (loop := _loop_for(np.matmul, forms)) or inner < 2 or 0 in shape:
+        return None
     if any(min(strides[1:]) != dtype.itemsize for strides in (x, y)):  # BLAS needs one axis with no gaps
         return None
-    count = math.prod(stack)
-    multiplications = count * rows * inner * columns
-    work = multiplications + _MULTIPLICATIONS_PER_ELEMENT * count * (rows * inner + inner * columns + rows * columns)
-    if not _SHORT_PRODUCT <= multiplications < count * _LONG_PRODUCT:
+    if threads > 1 and rows * inner * columns >= _LONG_PRODUCT:
         return None
-    parts = max(1, min(threads, work // _MULTIPLICATIONS_PER_THREAD))
+    work = rows * inner * columns + _MULTIPLICATIONS_PER_ELEMENT * (rows * inner + inner * columns + rows * columns)
+    parts = max(1, min(threads, count * work // _MULTIPLICATIONS_PER_THREAD))
     axes = [
         *[Axis(1, (0, 0, 0))] * OUTER_AXES,
         Axis(count, (x[0], y[0], out[0])),
@@ -156,37 +166,38 @@ def _product_plan(threads: int, *forms: Form) -> tuple[LoopCall, int] | None:
     else:
         divided = by_rows if rows >= columns else by_columns
     size, unit = axes[divided].size, 1 if divided == by_matrices else _PRODUCT_UNIT
-    parts = max(1, min(parts, size // unit))
-    has_partial_sums = divided == by_terms and parts > 1
-    result_stride = count * rows * columns * dtype.itemsize if has_partial_sums else 0
-    steps = [x[0], y[0], out[0], *x[1:], *y[1:], *out[1:]]
-    call = LoopCall("matmul", loop, axes, steps, Division(divided, parts, unit, size, result_stride))
-    return call, parts if has_partial_sums else 0
+    if (parts := min(parts, size // unit)) < 2:
+        return _ProductPlan(shape)
+    division = Division(divided, parts, unit, size, Type(dtype, shape).nbytes if divided == by_terms else 0)
+    call = LoopCall("matmul", loop, axes, [x[0], y[0], out[0], *x[1:], *y[1:], *out[1:]], division)
+    return _ProductPlan(shape, call, parts if divided == by_terms else 0)
 
 
-def multiply_matrices(x: np.ndarray, y: np.ndarray, out: np.ndarray) -> None:
-    """`np.matmul(x, y, out=out)`, for two matrices or two stacks of equally many, where `out` is new."""
-    # NumPy makes the product of a matrix and its own transpose exactly symmetric.
-    is_gram = x.shape[-2] == y.shape[-1] and np.may_share_memory(x, y)
-    if is_gram or not (plan := _product_plan(POOL.size, *_forms(x, y, out))):
-        np.matmul(x, y, out=out)
-        return
-    call, partial_sums = plan
-    target = empty((partial_sums, *out.shape), out.dtype) if partial_sums else out
+def multiply_matrices(x: np.ndarray, y: np.ndarray, out: np.ndarray | None = None) -> np.ndarray | None:
+    """The result of `matmul`, or None if there is no plan for these operands. An `out` must be a new array."""
+    if (plan := _product_plan(POOL.size, *_forms(x, y))) is None:
+        return None
+    shape, call, partial_sums = plan
+    if out is None:
+        out = empty(shape, x.dtype)
+    if call is None:
+        return without_blas_threads(np.matmul, x, y, out)
+    if shape[-1] == shape[-2] and not partial_sums and np.may_share_memory(x, y):
+        return None  # NumPy makes the product of a matrix and its own transpose exactly symmetric
+    target = empty((partial_sums, *shape), x.dtype) if partial_sums else out
     if errors := without_blas_threads(call.run, x, y, target):
         call.report(errors)
-    if partial_sums:
-        np.add.reduce(target, out=out)
+    return np.add.reduce(target, out=out) if partial_sums else out
 
 
 class Threaded(np.ndarray):
-    """A view to pass as `out` to code that calls ufuncs. Those that write to it then use the threads."""
+    """A new array, to pass as `out` to a primitive's evaluation. The ufuncs that write to it then use the threads."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, _method: str, *inputs: Any, **_kwargs: Any) -> Any:
         out = np.asarray(self)
         operands = [np.asarray(x, out.dtype) for x in inputs]
-        if ufunc is np.matmul:
-            multiply_matrices(operands[0], operands[1], out)
-        else:
+        if ufunc is not np.matmul:
             apply_ufunc(ufunc, operands, out)
+        elif multiply_matrices(operands[0], operands[1], out) is None:
+            np.matmul(*operands, out=out)
         return self

@@ -16,7 +16,7 @@ from stagejit.eager.computation import compute
 from stagejit.eager.constants import CONSTANTS
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.interception import INTERCEPTOR
-from stagejit.eager.tape import Var, new_var, record_binary, record_unary
+from stagejit.eager.tape import Var, new_var, record, record_binary, record_unary
 from stagejit.eager.tensor import IMPLEMENTATIONS, Tensor, wrap
 from stagejit.ir.primitive import PRIMITIVES, Primitive
 from stagejit.numpy_api import products, reductions, special, ufuncs  # noqa: F401 - they register the general paths
@@ -28,20 +28,38 @@ from stagejit.ops.shaping import sum_
 _allocate = object.__new__
 
 
-def _recorded_value(x: Any) -> Var | None:
-    """The value of a plain tensor on the host, if eager code is recording what is computed from it."""
+def _plain_value(x: Any) -> Var | None:
+    """The value of a float tensor on the host, as an operation in plain eager code sees it. None for anything else."""
     if type(x) is not Tensor or x._interceptor or ((view := x._sharing) and view.version != view.storage.version):
         return None
     var = x._var
-    return var if var[1] and type(var[0]) is ndarray and GRAD_ENABLED.get() and not INTERCEPTOR.get() else None
+    if type(var.data) is not ndarray or INTERCEPTOR.get():
+        return None
+    if var.edge and GRAD_ENABLED.get():
+        return var
+    return new_var((var.data, None)) if var.dtype.kind == "f" and CONSTANTS.get() is None else None
+
+
+def _applied(primitive: Primitive, var: Var, attrs: dict[str, Any]) -> Var:
+    if var.edge:
+        return record_unary(primitive, var.data, var.edge, attrs)
+    return new_var((compute(primitive, var.data, **attrs), None))
 
 
 def _unary(primitive: Primitive, general: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
     def unary(x: Any) -> Tensor:
-        var: Any = _recorded_value(x)
-        return wrap(record_unary(primitive, var[0], var[1])) if var else general(x)
+        return wrap(_applied(primitive, var, {})) if (var := _plain_value(x)) else general(x)
 
     return unary
+
+
+def _power(general: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def power(x: Any, y: Any) -> Tensor:
+        if type(y) is int and y == 2 and (var := _plain_value(x)):
+            return wrap(_applied(arithmetic.integer_power, var, {"exponent": 2}))
+        return general(x, y)
+
+    return power
 
 
 def _binary(primitive: Primitive, general: Callable[..., Tensor]) -> Callable[[Any, Any], Tensor]:
@@ -51,11 +69,11 @@ def _binary(primitive: Primitive, general: Callable[..., Tensor]) -> Callable[[A
         if type(x) is Tensor:
             if x._interceptor or ((view := x._sharing) and view.version != view.storage.version):
                 return general(x, y)
-            a, a_edge = x._var
+            a, a_edge = x._var.data, x._var.edge  # quicker than unpacking a named tuple
         if type(y) is Tensor:
             if y._interceptor or ((view := y._sharing) and view.version != view.storage.version):
                 return general(x, y)
-            b, b_edge = y._var
+            b, b_edge = y._var.data, y._var.edge
             if type(x) is not Tensor:
                 if (type(x) is not float and type(x) is not int) or b.dtype.kind != "f":
                     return general(x, y)
@@ -85,17 +103,17 @@ def _binary(primitive: Primitive, general: Callable[..., Tensor]) -> Callable[[A
 def _total(general: Callable[..., Tensor], is_mean: bool) -> Callable[..., Tensor]:
     @wraps(general)
     def total(a: Any, *args: Any, **kwargs: Any) -> Tensor:
-        var: Any = _recorded_value(a)
-        if var is None or not (rank := var[0].ndim):
+        if (var := _plain_value(a)) is None or not (rank := var.data.ndim):
             return general(a, *args, **kwargs)
         if not args and not kwargs:
-            axes, count = tuple(range(rank)), var[0].size
-        elif len(args) + len(kwargs) == 1 and type(axis := args[0] if args else kwargs.get("axis")) is int and -rank <= axis < rank:
-            axes, count = (axis % rank,), var[0].shape[axis]
+            axes, count = tuple(range(rank)), var.data.size
         else:
-            return general(a, *args, **kwargs)
-        var = record_unary(sum_, var[0], var[1], {"axes": axes})
-        return wrap(record_binary(arithmetic.div, *var, np.array(count, var[0].dtype), None) if is_mean else var)
+            axis = args[0] if args else kwargs.get("axis")
+            if len(args) + len(kwargs) > 1 or type(axis) is not int or not -rank <= axis < rank:
+                return general(a, *args, **kwargs)
+            axes, count = (axis % rank,), var.shape[axis]
+        var = _applied(sum_, var, {"axes": axes})
+        return wrap(record(arithmetic.div, var, count) if is_mean else var)
 
     return total
 
@@ -104,6 +122,7 @@ IMPLEMENTATIONS[np.sum] = _total(IMPLEMENTATIONS[np.sum], is_mean=False)
 IMPLEMENTATIONS[np.mean] = _total(IMPLEMENTATIONS[np.mean], is_mean=True)
 IMPLEMENTATIONS[scipy.special.expit] = _unary(transcendental.sigmoid, IMPLEMENTATIONS[scipy.special.expit])
 IMPLEMENTATIONS[np.matmul] = checking_arguments(_binary(matmul, IMPLEMENTATIONS[np.matmul]), np.matmul)
+IMPLEMENTATIONS[np.power] = _power(IMPLEMENTATIONS[np.power])
 
 for _primitive in (arithmetic.add, arithmetic.sub, arithmetic.mul, arithmetic.div):
     IMPLEMENTATIONS[_primitive.evaluate] = _binary(_primitive, IMPLEMENTATIONS[_primitive.evaluate])

@@ -8,17 +8,23 @@ import os
 from collections.abc import Callable
 from functools import cache
 from itertools import product
+from typing import Any
 
 import numpy as np
 
-from stagejit.locks import Lock
-
 _OWN_THREADS = 1  # what `openblas_get_parallel` gives for a build that has threads of its own, and not OpenMP's
 
-_lock = Lock()  # the setting is the whole process's
+# The setting is the whole process's, so the last of the products that are running puts it back.
+_running, _usual_count = 0, 1
+
+
+def _forget_other_threads() -> None:
+    global _running
+    _running = 0
+
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 @cache
@@ -33,12 +39,22 @@ def thread_setting() -> tuple[Callable[[], int], Callable[[int], None]] | None:
     return None
 
 
-def without_blas_threads(run: Callable[..., int], *arrays: np.ndarray) -> int:
+def without_blas_threads(run: Callable[..., Any], *arrays: np.ndarray) -> Any:
+    """Gives `run(*arrays)`. There must be a `thread_setting`.
+
+    Python changes threads and raises `KeyboardInterrupt` only at calls and loops. So each group of plain statements
+    here is one indivisible step, whereas taking a lock could itself be interrupted.
+    """
+    global _running, _usual_count
     get_count, set_count = thread_setting()  # type: ignore[misc]
-    with _lock:
-        count = get_count()
-        try:
+    _running += 1
+    try:
+        if (count := get_count()) > 1:
+            _usual_count = count
             set_count(1)
-            return run(*arrays)
-        finally:
+        return run(*arrays)
+    finally:
+        _running -= 1
+        if not _running and _usual_count > 1:
+            count, _usual_count = _usual_count, 1
             set_count(count)
