@@ -1,5 +1,6 @@
 """How the tape computes an operation when no interceptor is running."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from stagejit.eager.context import IN_BACKWARD
 from stagejit.eager.threaded import Threaded, apply_ufunc, multiply_matrices, summed
 from stagejit.ir.evaluation import POOLED_ELEMENTS, as_arrays, evaluate
 from stagejit.ir.primitive import Attrs, Primitive, with_typed_numbers
@@ -42,6 +44,15 @@ def _result_type(primitive: Primitive, *types: tuple[np.dtype, Shape], **attrs: 
     return primitive.infer(*map(Type._make, types), **attrs)
 
 
+def _sum(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+    """NumPy adds rows one by one. The gradient of a bias needn't keep that order, and is quicker as a product."""
+    if IN_BACKWARD.get() and axes[-1] == len(axes) - 1 and x.flags.c_contiguous and x.dtype.kind == "f":
+        rows = x.reshape(math.prod(x.shape[: len(axes)]), -1)
+        if rows.shape[1] > 1 and (total := multiply_matrices(np.ones((1, len(rows)), x.dtype), rows)) is not None:
+            return total.reshape(x.shape[len(axes) :])
+    return summed(x, axes)
+
+
 def compute_large(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -> Any:
     """`compute`, for ndarrays and numbers of which at least one has `LARGE_ELEMENTS`."""
     size, has_numbers, function = 0, False, primitive.evaluate
@@ -53,7 +64,9 @@ def compute_large(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -
     if primitive is matmul:
         x, y = operands
         multiplications = x.size * y.shape[-1]
-        is_large = multiplications >= _LARGE_PRODUCT or max(size, multiplications // (x.shape[-1] or 1)) > POOLED_ELEMENTS
+        is_large = (
+            multiplications >= _LARGE_PRODUCT or max(size, multiplications // (x.shape[-1] or 1)) > POOLED_ELEMENTS
+        )
         if is_large and (product := multiply_matrices(x, y)) is not None:
             return product
     else:
@@ -61,12 +74,12 @@ def compute_large(primitive: Primitive, operands: Sequence[Any], attrs: Attrs) -
     if is_large and primitive.takes_out:
         operands = with_typed_numbers(operands) if has_numbers else operands
         if type(function) is np.ufunc:
-            return apply_ufunc(function, operands)
+            return apply_ufunc(function, operands, None, primitive.infer)
         dtype, shape = _result_type(primitive, *[(x.dtype, x.shape) for x in operands], **attrs)
         function(*operands, **attrs, out=(out := empty(shape, dtype)).view(Threaded))
         return out
     if is_large and primitive is sum_:
-        return summed(*operands, **attrs)
+        return _sum(*operands, **attrs)
     if is_large and primitive is integer_power and attrs["exponent"]:
         return by_squaring(lambda x, y: apply_ufunc(np.multiply, (x, y)), operands[0], attrs["exponent"])
     return as_arrays(primitive, function(*operands, **attrs))

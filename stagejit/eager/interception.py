@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 import numpy as np
 
 from stagejit.devices import device_of, moved
-from stagejit.eager.computation import compute
 from stagejit.errors import TracingError
+from stagejit.ir.evaluation import evaluate
 from stagejit.ir.primitive import Attrs, Primitive
 from stagejit.ir.sizes import JUDGE, Judge
 from stagejit.ir.types import Shape
@@ -118,7 +118,7 @@ class Interceptor:
 
     def __call__(self, primitive: Primitive, /, *operands: Any, **attrs: Any) -> Any:
         """Applies a primitive to data that has no place on the tape."""
-        return compute(primitive, *operands, **attrs)
+        return evaluate(primitive, *operands, **attrs)
 
     def apply_recorded(self, primitive: Primitive, operands: Sequence[Any], datas: Sequence[Any], attrs: Attrs) -> Any:
         """The result's data for an operation that the tape records. `datas` are the `operands` without their edges."""

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -43,17 +43,17 @@ class Var(NamedTuple):
     data: Any
     edge: Edge | None
 
-    if TYPE_CHECKING:
+    @property
+    def shape(self) -> Shape:
+        return self[0].shape
 
-        @property
-        def shape(self) -> Shape: ...
+    @property
+    def dtype(self) -> np.dtype:
+        return self[0].dtype
 
-        @property
-        def dtype(self) -> np.dtype: ...
 
-    else:  # the same, without running any Python code
-        shape, dtype = property(attrgetter("data.shape")), property(attrgetter("data.dtype"))
-
+# The same two properties, in a form that runs no Python code but that a type checker can't follow.
+Var.shape, Var.dtype = property(attrgetter("data.shape")), property(attrgetter("data.dtype"))  # type: ignore[assignment, method-assign]
 
 # Constructors that run no Python code, for the paths that every operation takes.
 new_var: Callable[[tuple[Any, Edge | None]], Var] = partial(tuple.__new__, Var)
@@ -67,6 +67,7 @@ next_order = _orders.__next__
 def reserve_orders(count: int) -> int:
     """The next order, after `count` others that no node will be given."""
     return next(itertools.islice(_orders, count, None))
+
 
 _allocate = object.__new__
 _NO_ATTRS: Attrs = {}
@@ -243,7 +244,10 @@ class PrimitiveNode(TapeNode):
             outputs = (self.output(first, 0),) if len(outputs) == 1 else [*map(self.output, outputs, itertools.count())]
         if len(operands) == 2:  # the usual case, for which a comprehension takes twice as long
             (x, y), (x_edge, y_edge) = operands, self.edges
-            return (x if type(x) is Type else new_var((x, x_edge)), y if type(y) is Type else new_var((y, y_edge))), outputs
+            return (
+                x if type(x) is Type else new_var((x, x_edge)),
+                y if type(y) is Type else new_var((y, y_edge)),
+            ), outputs
         return [x if type(x) is Type else new_var((x, edge)) for x, edge in zip(operands, self.edges)], outputs
 
     def output(self, data: Any, index: int) -> Var:

@@ -5,7 +5,7 @@ shapes and the number of threads. Whatever has no plan here is an ordinary call 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from stagejit.backends.cpu.threads import POOL
 from stagejit.ir.types import Shape, Type, broadcast_shapes
 from stagejit.memory import empty
 from stagejit.ops.contraction import matmul
+from stagejit.ops.elementwise import same_type
 
 Form = tuple[np.dtype, Shape, tuple[int, ...], bool]  # an array's dtype, shape, strides, and whether it is aligned
 
@@ -78,7 +79,9 @@ def _loop_call(ufunc: np.ufunc, name: str, threads: int, shape: Shape, *forms: F
         return None
     axes = [Axis(1, (0,) * len(forms))] * (OUTER_AXES + 1 - len(axes)) + axes
     # A call of the loop for each short row would cost more than its arithmetic, so the loop runs down the columns.
-    if is_turned := ufunc.nin == 2 and axes[2].size < _SHORT_ROW < axes[1].size and axes[1].strides[-1] != 0:
+    # That keeps the order of a sum only if no outer axis is summed.
+    has_outer_sum = any(axis.size > 1 and axis.strides[-1] == 0 for axis in axes[:OUTER_AXES])
+    if is_turned := ufunc.nin == 2 and axes[2].size < _SHORT_ROW < axes[1].size and not has_outer_sum:
         axes[1:] = axes[2], axes[1]
     independent = [at for at, axis in enumerate(axes) if axis.strides[-1] != 0]
     if not independent or (axes[2].strides[-1] == 0 and axes[2].size > _LONGEST_SUMMED_ROW):
@@ -93,21 +96,29 @@ def _loop_call(ufunc: np.ufunc, name: str, threads: int, shape: Shape, *forms: F
 
 
 @lru_cache(maxsize=_PLANS_REMEMBERED)
-def _elementwise_plan(ufunc: np.ufunc, threads: int, *forms: Form) -> tuple[Shape, np.dtype, LoopCall | None]:
+def _elementwise_plan(
+    ufunc: np.ufunc, infer: Callable[..., Type], threads: int, *forms: Form
+) -> tuple[Shape, np.dtype, LoopCall | None]:
     """The result's shape and dtype, and the call. The last of `forms` is that of the result, if it exists already."""
     if len(forms) == ufunc.nin:
-        shape = broadcast_shapes(*[form[1] for form in forms])
-        dtype = ufunc.resolve_dtypes((*[form[0] for form in forms], None))[-1]
-        forms += (_new_form(dtype, shape),)
+        forms += (_new_form(*infer(*[Type(*form[:2]) for form in forms])),)
     dtype, shape, _, _ = forms[-1]
     fits = broadcast_shapes(*[form[1] for form in forms]) == shape
     return shape, dtype, _loop_call(ufunc, ufunc.__name__, threads, shape, *forms) if fits else None
 
 
-def apply_ufunc(ufunc: np.ufunc, operands: Sequence[np.ndarray], out: np.ndarray | None = None) -> np.ndarray:
-    """`ufunc(*operands, out=out)`. An `out` is one of the operands, or else shares no memory with them."""
+def apply_ufunc(
+    ufunc: np.ufunc,
+    operands: Sequence[np.ndarray],
+    out: np.ndarray | None = None,
+    infer: Callable[..., Type] = same_type,
+) -> np.ndarray:
+    """`ufunc(*operands, out=out)`. An `out` is one of the operands, or else shares no memory with them.
+
+    Without one, `infer` gives the result's type.
+    """
     forms = _forms(*operands) if out is None else _forms(*operands, out)
-    shape, dtype, call = _elementwise_plan(ufunc, _threads_after(operands[0].size + operands[-1].size), *forms)
+    shape, dtype, call = _elementwise_plan(ufunc, infer, _threads_after(operands[0].size + operands[-1].size), *forms)
     if out is None:
         out = empty(shape, dtype)
     if call is None:
@@ -193,11 +204,11 @@ def multiply_matrices(x: np.ndarray, y: np.ndarray, out: np.ndarray | None = Non
 class Threaded(np.ndarray):
     """A new array, to pass as `out` to a primitive's evaluation. The ufuncs that write to it then use the threads."""
 
-    def __array_ufunc__(self, ufunc: np.ufunc, _method: str, *inputs: Any, **_kwargs: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         out = np.asarray(self)
         operands = [np.asarray(x, out.dtype) for x in inputs]
         if ufunc is not np.matmul:
             apply_ufunc(ufunc, operands, out)
         elif multiply_matrices(operands[0], operands[1], out) is None:
-            np.matmul(*operands, out=out)
+            np.matmul(operands[0], operands[1], out=out)
         return self

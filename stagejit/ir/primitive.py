@@ -112,15 +112,22 @@ class Rules:
         attrs: Attrs,
     ) -> Sequence[Any]:
         g, out = (cotangents[0], outputs[0]) if len(cotangents) == 1 else (tuple(cotangents), tuple(outputs))
+        fit = self.fit
+        if len(needed) == 2 and not attrs:  # the loop below, written out for most of an eager backward pass
+            (x, y), (x_rule, y_rule) = operands, self.rules
+            by_x = x_rule(ap, g, out, x, y) if needed[0] and x_rule else None
+            if fit and by_x is not None and by_x.shape != x.shape:
+                by_x = fit(ap, by_x, x.shape)
+            by_y = y_rule(ap, g, out, x, y) if needed[1] and y_rule else None
+            if fit and by_y is not None and by_y.shape != y.shape:
+                by_y = fit(ap, by_y, y.shape)
+            return [by_x, by_y]
         gradients = [None] * len(needed)
         for position, rule in self._numbered:
             if needed[position]:
-                if attrs or len(operands) > 2:
-                    gradient = rule(ap, g, out, *operands, **attrs)
-                else:  # a call without stars is much quicker
-                    gradient = rule(ap, g, out, operands[0], operands[1]) if len(operands) == 2 else rule(ap, g, out, operands[0])
-                if self.fit and gradient is not None and gradient.shape != operands[position].shape:
-                    gradient = self.fit(ap, gradient, operands[position].shape)
+                gradient = rule(ap, g, out, *operands, **attrs)
+                if fit and gradient is not None and gradient.shape != operands[position].shape:
+                    gradient = fit(ap, gradient, operands[position].shape)
                 gradients[position] = gradient
         return gradients
 

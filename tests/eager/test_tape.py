@@ -150,3 +150,21 @@ def test_a_duplicated_leaf_is_independent(duplicate):
     other = duplicate(x)
     (other * other).sum().backward()
     assert (other.grad.tolist(), x.grad) == ([6], None)
+
+
+def test_only_a_true_square_shares_its_two_gradients():
+    x = sj.tensor([2.0, 3.0], requires_grad=True)
+    for product, factor in ((x * x, 2), (x * x.detach(), 1), (x * x.detach().requires_grad_(), 1)):
+        (slope,) = sj.grad(product.sum(), [x], create_graph=True)
+        assert slope.tolist() == [2 * factor, 3 * factor]
+    (slope,) = sj.grad(((x * x) * (x * x)).sum(), [x], create_graph=True)
+    assert sj.grad(slope.sum(), [x])[0].tolist() == [48, 108]
+
+
+def test_an_index_is_not_mistaken_for_an_equal_one_of_another_type():
+    x = sj.tensor(np.arange(6.0).reshape(2, 3))
+    assert (x[1].shape, x[True].shape, x[0:1].shape) == ((3,), (1, 2, 3), (1, 3))
+    with pytest.raises(IndexError):
+        x[1.0]
+    with pytest.raises(TypeError):
+        x[0:1.0]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu import driver, jit
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function
 from stagejit.backends.cpu.program import _record
@@ -44,7 +45,9 @@ def inner_loop(ufunc: np.ufunc, dtypes: tuple[np.dtype, ...]) -> tuple[int, int]
     if getattr(np, ufunc.__name__, None) is not ufunc or set(given) - set("fd") or signature not in ufunc.types:
         return None
     fields, index = _Ufunc.from_address(id(ufunc) + object.__basicsize__), ufunc.types.index(signature)
-    if (fields.nargs, fields.ntypes) != (len(dtypes), ufunc.ntypes) or not (fields.functions and fields.functions[index]):
+    if (fields.nargs, fields.ntypes) != (len(dtypes), ufunc.ntypes) or not (
+        fields.functions and fields.functions[index]
+    ):
         return None
     return fields.functions[index], fields.data[index] if fields.data else 0
 
@@ -79,8 +82,11 @@ def _native() -> _Native:
     api = opened(jit.python_api("PyCapsule_GetPointer"))(np._core._multiarray_umath._UFUNC_API, None)  # type: ignore[attr-defined]
     give_errors = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_int)(api[_GIVE_ERRORS])
     python = map(jit.python_api, driver.PYTHON_FUNCTIONS)
+    counted = TOTALS.kernels_compiled
     header = [0, POOL.table.ctypes.data, entry_points()[0], *python, 0, driver.ENDLESS]
-    return _Native(driver.interpreter(None), header, jit.load(_kernel()), api[_GET_ERRORS], give_errors)
+    native = _Native(driver.interpreter(None), header, jit.load(_kernel()), api[_GET_ERRORS], give_errors)
+    TOTALS.kernels_compiled = counted  # the counters tell a user about compiled functions, and eager code is none
+    return native
 
 
 class Axis(NamedTuple):

@@ -1,4 +1,4 @@
-"""The one pool of native threads, and how many of them a stage may use."""
+"""The one pool of native threads, and how many of them may be used."""
 
 import ctypes
 import operator
@@ -84,7 +84,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def set_num_threads(count: int) -> None:
-    """Sets how many threads a native stage may use. For a given count, results repeat bit for bit."""
+    """Sets how many threads stages and large eager operations use. For a given count, results repeat bit for bit."""
     if not 1 <= operator.index(count) <= MOST_THREADS:
         raise ValueError(f"the number of threads must be between 1 and {MOST_THREADS}, not {count}")
     POOL.chosen = POOL.size = int(count)
