@@ -112,6 +112,24 @@ class Twins(RuleBasedStateMachine):
         assert_agree(*(gradients(outputs[used], leaves, order) for outputs, leaves in calls))
         self.seen.add(f"order {order}")
 
+    @rule(rows=st.sampled_from([(4, 4, 4, 4, 4), (2, 4, 5, 7, 4, 5, 7)]), seed=SEEDS)
+    def train(self, rows, seed):
+        """Steps with a gradient penalty, whose backward passes repeat. Later rules go on through the last penalty."""
+        for step, count in enumerate(rows):
+            self.call(count, "float64", True, True, seed + step)
+            calls = sj.counters().native_calls
+            found = []
+            for model in self.models:
+                (field, spread), leaves = model.pending.pop()
+                (slope,) = sj.grad((field * field).mean() + spread, leaves[-1], create_graph=True)
+                (slope * slope).sum().backward(retain_graph=True)
+                found.append([slope])
+                if step == len(rows) - 1:
+                    model.pending.append(((slope, spread), leaves))
+            assert_agree(*found)
+        if sj.counters().native_calls == calls + 2:
+            self.seen.add("one stage for each pass")
+
     @precondition(lambda self: len(self.models[0].pending) > 1)
     @rule()
     def backward_and_free(self):
@@ -149,6 +167,13 @@ class Twins(RuleBasedStateMachine):
 @pytest.mark.parametrize(("backend", "count"), [(name, 12 if name == "numpy" else 4) for name in BACKENDS])
 def test_compiled_equals_eager_throughout(backend, count):
     seen = set()
+    scripted = Twins(backend, seen)  # the random runs are too few to be sure of reaching these
+    for what in ("mode", "number", "array"):
+        scripted.switch(what)
+    scripted.train((2, 4, 5, 7, 4, 5, 7, 4, 5, 7), 0)
+    scripted.differentiate(0, 2, slice(2))
+    scripted.the_state_agrees()
     options = settings(examples(count), stateful_step_count=30)
     run_state_machine_as_test(lambda: Twins(backend, seen), settings=options)
     assert seen >= {"an old trace", "a new trace", "order 2", "order 3", "mode", "number", "array"}
+    assert "one stage for each pass" in seen

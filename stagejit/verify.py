@@ -115,6 +115,9 @@ def _check(subject: Subject, inner_gradients: bool) -> None:
     Agreement(subject, subject.given | cotangents, full, EAGER).require()
     for sweep in _other_sweeps(list(outputs), depth):
         Agreement(subject, subject.given, sweep, EAGER).require()
+    if depth and subject.compiles_passes:
+        sweep = Sweep(depth, description="with each backward pass as one stage, ", compiles_passes=True)
+        Agreement(subject, subject.given | cotangents, sweep, EAGER).require()
 
     points = {"given": subject.given}
     if (point := perturbed(subject, full)) is None:

@@ -67,6 +67,7 @@ def reserve_orders(count: int) -> int:
     """The next order, after `count` others that no node will be given."""
     return next(itertools.islice(_orders, count, None))
 
+
 _allocate = object.__new__
 _NO_ATTRS: Attrs = {}
 

@@ -14,6 +14,7 @@ from stagejit.devices import HOST, to_host
 from stagejit.eager.grad import grad
 from stagejit.eager.handle import read
 from stagejit.eager.interception import intercepting
+from stagejit.eager.passes.cache import PassCache, using_pass_cache
 from stagejit.eager.tensor import Tensor, as_supported_array, wrap
 from stagejit.random import Generator, default_generator
 from stagejit.tracing.effects import Update
@@ -29,6 +30,8 @@ from stagejit.verification.tape_log import TapeLog
 
 
 class OwnSubject(Subject):
+    compiles_passes = True
+
     def __init__(
         self,
         function: CompiledFunction,
@@ -79,7 +82,8 @@ class OwnSubject(Subject):
                 hits = self._function.hits
                 outputs = self._outputs(self._function, inputs)
                 if self._function.hits > hits:
-                    return self._differentiate(outputs, leaves, sweep)
+                    with using_pass_cache(sweep.compiles_passes and PassCache(at_once=True)):
+                        return self._differentiate(outputs, leaves, sweep)
         raise self._never_hit(self._function.jit_debug_info().splitlines()[-1])
 
     def eager(self, point: Point, sweep: Sweep, *hooks: Hook, wide: bool = False, stops: Hook | None = None) -> Orders:

@@ -28,6 +28,7 @@ class Sweep(NamedTuple):
     depth: int
     unused: frozenset[str] = frozenset()  # the outputs that get no cotangent
     description: str = ""
+    compiles_passes: bool = False  # whether each backward pass runs as one stage, as it does once it has repeated
 
 
 def cotangent_name(output: str) -> str:
@@ -114,6 +115,7 @@ class Subject(EagerSubject):
     """The interface through which the checks run a call, whether it is on our tape or on PyTorch's."""
 
     uses_float32: bool
+    compiles_passes = False  # whether its tape can run a whole backward pass as one stage
     is_eager_fallible = False  # whether finite differences may overrule eager code, as `Report.overruled` records
 
     @abstractmethod

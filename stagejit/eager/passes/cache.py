@@ -3,8 +3,9 @@
 Describing a tape costs a good part of what walking it does, and a plan as much as hundreds of walks. So a pass has to
 earn each of them:
 
-1. Its *summary*, a hash of its operations, costs almost nothing. A pass with a new summary is walked.
-2. A pass with a known summary is described, but only now and then once that has often found no plan.
+1. Its *summary*, a hash of its operations, costs almost nothing. Once a function has seen a few summaries, a pass
+   with a new one is just walked.
+2. Any other pass is described, but only now and then once that has often found no plan for its summary.
 3. An outline that comes back gets a plan. It must come back more often, the more plans the function already has.
 
 All of this goes by counts and never by the clock, so a program takes the same path each time that it is run.
@@ -12,6 +13,7 @@ All of this goes by counts and never by the clock, so a program takes the same p
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -62,6 +64,7 @@ class PassCache:
 
     def __init__(self, *, at_once: bool = False) -> None:
         self._at_once = at_once
+        self._is_off = os.environ.get("STAGEJIT_WALK_PASSES", "0") not in ("", "0")
         self._summaries: dict[int, _Summary] = {}
         self._candidates: dict[int, _Candidate] = {}  # the one that was seen last comes last
         self._plans: dict[Plan, _Summary] = {}  # the one that was used last comes last
@@ -71,12 +74,14 @@ class PassCache:
     def run(self, nodes: list[TapeNode], arguments: Callable[[], PassArguments]) -> dict[Edge, Var] | None:
         """The gradients of a pass over the `nodes`, or None if it is to be walked."""
         self._passes += 1
+        if self._is_off:
+            return None
         key = hash(tuple(map(_primitive, nodes)))
         if (summary := self._summaries.get(key)) is None:
             if len(self._summaries) >= _MOST_SUMMARIES:
                 self._summaries = {key: x for key, x in list(self._summaries.items()) if x.plans}
             summary = self._summaries[key] = _Summary()
-            if not self._at_once:
+            if len(self._summaries) > _PATIENT_LOOKS and not self._at_once:
                 return None
         if summary.wait > 0:
             summary.wait -= 1
@@ -168,11 +173,12 @@ def run_pass(
     caches = [*filter(None, map(_pass_cache, nodes))]
     if not caches:
         return backpropagate(seeds, targets, create_graph, retain, nodes)
-    # One call with one operation after it, such as a sum, is one stage already.
-    is_short = len(caches) == 1 and next(islice(filter(_edges, nodes), 2, None), None) is None
-    if (not is_short or Fold in map(type, nodes)) and len(nodes) < _MOST_NODES and CONSTANTS.get() is None:
-        cache = caches[-1] if (chosen := _CHOSEN_CACHE.get()) is None else chosen
-        found = cache.run(nodes, partial(PassArguments, seeds, targets, create_graph, retain)) if cache else None
+    if (cache := _CHOSEN_CACHE.get()) is None:
+        # One call with one operation after it, such as a sum, is one stage already.
+        is_short = len(caches) == 1 and next(islice(filter(_edges, nodes), 2, None), None) is None
+        cache = caches[-1] if not is_short or Fold in map(type, nodes) else False
+    if cache and len(nodes) < _MOST_NODES and CONSTANTS.get() is None:
+        found = cache.run(nodes, partial(PassArguments, seeds, targets, create_graph, retain))
         if found is not None:
             return found
     return backpropagate(seeds, targets, create_graph, retain, None if Fold in map(type, nodes) else nodes)

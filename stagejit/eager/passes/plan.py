@@ -89,7 +89,8 @@ class _PassBuilder(Interceptor):
                 raise UnsupportedError("it goes through a function that was compiled with optimize=False")
             self.backends.add(stage.options.backend or "cpu")
             self._graphs[stage, sizes] = stage.graph.with_sizes(sizes) if sizes else stage.graph
-        return self.builder.emit(call, tuple(map(_as_value, datas)), {"body": self._graphs[stage, sizes]})
+        body = self._graphs[stage, sizes]
+        return self.builder.emit(call, tuple(map(_as_value, datas)), {"body": body}) if body.outputs else ()
 
     def note_release(self, node: TapeNode, outputs: Any) -> None:
         self.releases.append((node, tuple(outputs)))
@@ -102,8 +103,10 @@ class _PassBuilder(Interceptor):
         nodes = [*self.builder.nodes, *(node for graph in self._graphs.values() for node in graph.nodes)]
         if any(node.primitive.runs_in_python for node in nested_nodes(nodes)):
             raise UnsupportedError("it goes through an operation that runs in Python, such as a Function")
-        if len(self.backends) != 1 or not self.backends <= _HOST_BACKENDS:
-            raise UnsupportedError(f"it runs stages on {' and '.join(sorted(self.backends)) or 'no back end'}")
+        if not self.backends:
+            raise UnsupportedError("it ends before it reaches a compiled function")
+        if len(self.backends) > 1 or not self.backends <= _HOST_BACKENDS:
+            raise UnsupportedError(f"its stages run on {' and '.join(map(repr, sorted(self.backends)))}")
         return min(self.backends)
 
 
