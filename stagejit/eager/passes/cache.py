@@ -18,7 +18,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from operator import attrgetter, itemgetter
 from typing import Literal
 
@@ -27,7 +26,8 @@ from stagejit.eager.engine import backpropagate, folded_history
 from stagejit.eager.passes.fold import UNFOLDING, Fold
 from stagejit.eager.passes.outline import Outline, describe
 from stagejit.eager.passes.patterns import Pattern, pattern_of
-from stagejit.eager.passes.plan import PassArguments, Plan
+from stagejit.eager.passes.plan import Plan
+from stagejit.eager.passes.twin import PassArguments
 from stagejit.eager.tape import Edge, TapeNode, Var
 from stagejit.modes import Mode
 
@@ -92,20 +92,24 @@ class PassCache:
             if (sizes := plan.pattern.match(description[0])) is not None:
                 break
         else:
-            summary.misses += 1
-            summary.wait = _WAIT if summary.misses > _PATIENT_LOOKS and not self._at_once else 0
+            self._note_miss(summary)
             if (made := self._new_plan(summary, description.outline)) is None:
                 return None
             plan, sizes = made
         try:
             found = plan.run(description, sizes)
         except Exception as error:  # the walk raises it again, unless only compiled code has it
+            self._note_miss(summary)
             self._refuse(error)
             return None
         summary.misses = summary.wait = 0
         self._compiled_passes += 1
         self._plans[plan] = self._plans.pop(plan, summary)
         return found
+
+    def _note_miss(self, summary: _Summary) -> None:
+        summary.misses += 1
+        summary.wait = _WAIT if summary.misses > _PATIENT_LOOKS and not self._at_once else 0
 
     def _new_plan(self, summary: _Summary, outline: Outline) -> tuple[Plan, tuple[int, ...]] | None:
         """Notes an outline that no plan serves, and makes one if that is due."""
@@ -174,9 +178,8 @@ def run_pass(
     if not caches:
         return backpropagate(seeds, targets, create_graph, retain, nodes)
     if (cache := _CHOSEN_CACHE.get()) is None:
-        # One call with one operation after it, such as a sum, is one stage already.
-        is_short = len(caches) == 1 and next(islice(filter(_edges, nodes), 2, None), None) is None
-        cache = caches[-1] if not is_short or Fold in map(type, nodes) else False
+        is_one_call = len(caches) == 1 and len([*filter(_edges, nodes)]) == 1  # and so one stage already
+        cache = False if is_one_call else caches[-1]
     if cache and len(nodes) < _MOST_NODES and CONSTANTS.get() is None:
         found = cache.run(nodes, partial(PassArguments, seeds, targets, create_graph, retain))
         if found is not None:
