@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 from contextlib import suppress
+from functools import lru_cache
 from operator import indexOf
 
 import numpy as np
@@ -23,6 +24,10 @@ _STALE_AFTER_TAKES = 4096
 _HUGE_PAGE = 2 << 20
 
 _PRIVATE = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+
+# A backward pass frees many small arrays at once, and glibc would hand their pages back, only to fault them in again in
+# the next step. It keeps twice as much free memory as the largest block that was ever freed, even an untouched one.
+np.empty(16 << 20, np.uint8)
 
 
 def aligned_bytes(nbytes: int) -> np.ndarray:
@@ -38,6 +43,7 @@ class ThreadArena(threading.local):
         self.block = aligned_bytes(nbytes)
 
 
+@lru_cache(maxsize=1024)
 def _size_class(nbytes: int) -> int:
     """Rounds a size up by at most an eighth, so that arrays of nearly the same size share blocks."""
     unit = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 4))
@@ -79,22 +85,31 @@ class _Blocks:
     def take(self, nbytes: int) -> np.ndarray:
         """At least `nbytes` bytes that start on a cache line."""
         size = _size_class(nbytes)
+        now = self._last_taken[size] = next(self._takes)
+        blocks = self._blocks.get(size, [])
+        # This needs no lock: once it is off the list, a block that nothing refers to can't be reached by another thread.
+        try:
+            taken = [blocks.pop(indexOf(map(sys.getrefcount, blocks), _UNREFERENCED))]
+        except (ValueError, IndexError):
+            return self._new_block(nbytes, size, now)
+        if _UNREFERENCED not in map(sys.getrefcount, taken):  # another thread changed the list just after the search
+            blocks += taken
+            return self._new_block(nbytes, size, now)
+        block = taken[0]
+        blocks.insert(0, block)
+        return block
+
+    def _new_block(self, nbytes: int, size: int, now: int) -> np.ndarray:
         with self._lock:
-            now = self._last_taken[size] = next(self._takes)
-            blocks = self._blocks.setdefault(size, [])
             try:
-                block = blocks.pop(indexOf(map(sys.getrefcount, blocks), _UNREFERENCED))
-            except ValueError:
-                try:
-                    if not self._make_room(size, now):
-                        return aligned_bytes(nbytes)
-                    block = np.ndarray(size, np.uint8, *_pages(size, next(self._shifts)))
-                except (OSError, MemoryError):
-                    # Releasing the pool's free blocks may leave enough memory. If it doesn't, NumPy raises
-                    # `MemoryError`.
-                    self._make_room(MOST_POOLED_BYTES, now)
+                if not self._make_room(size, now):
                     return aligned_bytes(nbytes)
-            blocks.insert(0, block)
+                block = np.ndarray(size, np.uint8, *_pages(size, next(self._shifts)))
+            except (OSError, MemoryError):
+                # Releasing the pool's free blocks may leave enough memory. If it doesn't, NumPy raises `MemoryError`.
+                self._make_room(MOST_POOLED_BYTES, now)
+                return aligned_bytes(nbytes)
+            self._blocks.setdefault(size, []).insert(0, block)
             return block
 
     def _make_room(self, wanted: int, now: int) -> bool:

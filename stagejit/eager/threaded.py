@@ -7,6 +7,7 @@ shapes and the number of threads. Whatever has no plan here is an ordinary call 
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ _TILE_ROWS = 1024
 _ELEMENTS_BEFORE_STARTING = 1 << 25
 
 _elements_so_far = 0
+_form_of: Callable[[np.ndarray], Form] = attrgetter("dtype", "shape", "strides", "flags.aligned")
 
 
 def _threads_after(elements: int) -> int:
@@ -41,10 +43,6 @@ def _threads_after(elements: int) -> int:
     global _elements_so_far
     _elements_so_far += elements
     return POOL.size if _elements_so_far > _ELEMENTS_BEFORE_STARTING else 1
-
-
-def _forms(*arrays: np.ndarray) -> list[Form]:
-    return [(x.dtype, x.shape, x.strides, x.flags.aligned) for x in arrays]
 
 
 def _new_form(dtype: np.dtype, shape: Shape) -> Form:
@@ -117,7 +115,7 @@ def apply_ufunc(
 
     Without one, `infer` gives the result's type.
     """
-    forms = _forms(*operands) if out is None else _forms(*operands, out)
+    forms = map(_form_of, operands if out is None else (*operands, out))
     shape, dtype, call = _elementwise_plan(ufunc, infer, _threads_after(operands[0].size + operands[-1].size), *forms)
     if out is None:
         out = empty(shape, dtype)
@@ -135,7 +133,7 @@ def summed(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     """`np.add.reduce(x, axes)`, whose terms are added in the same order."""
     if len(axes) < x.ndim and x.flags.c_contiguous:
         total = np.zeros([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.dtype)
-        if call := _sum_plan(_threads_after(x.size), x.shape, *_forms(total, x, total)):
+        if call := _sum_plan(_threads_after(x.size), x.shape, *map(_form_of, (total, x, total))):
             if errors := call.run(total, x, total):
                 call.report(errors)
             return total.squeeze(axes)
@@ -186,7 +184,7 @@ def _product_plan(threads: int, first: Form, second: Form) -> _ProductPlan | Non
 
 def multiply_matrices(x: np.ndarray, y: np.ndarray, out: np.ndarray | None = None) -> np.ndarray | None:
     """The result of `matmul`, or None if there is no plan for these operands. An `out` must be a new array."""
-    if (plan := _product_plan(POOL.size, *_forms(x, y))) is None:
+    if (plan := _product_plan(POOL.size, _form_of(x), _form_of(y))) is None:
         return None
     shape, call, partial_sums = plan
     if out is None:
