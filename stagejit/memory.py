@@ -87,7 +87,7 @@ class _Blocks:
         size = _size_class(nbytes)
         now = self._last_taken[size] = next(self._takes)
         blocks = self._blocks.get(size, [])
-        # This needs no lock: once it is off the list, a block that nothing refers to can't be reached by another thread.
+        # This needs no lock: once off the list, a block that nothing refers to can't be reached by another thread.
         try:
             taken = [blocks.pop(indexOf(map(sys.getrefcount, blocks), _UNREFERENCED))]
         except (ValueError, IndexError):
