@@ -6,7 +6,7 @@ shapes and the number of threads. Whatever has no plan here is an ordinary call 
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -32,17 +32,11 @@ _PRODUCT_UNIT = 16
 _SHORT_ROW = 8  # NumPy adds fewer terms than this in order, and more of them pairwise
 _LONGEST_SUMMED_ROW = 8192  # some releases of NumPy add a longer row in pieces
 _TILE_ROWS = 1024
-_ELEMENTS_BEFORE_STARTING = 1 << 25
+# NumPy does this much of the work before it is worth starting the pool, which takes 10 to 50 ms, or planning a call.
+_ELEMENTS_BEFORE_STARTING, _ELEMENTS_BEFORE_PLANNING = 1 << 24, 1 << 19
 
 _elements_so_far = 0
 _form_of: Callable[[np.ndarray], Form] = attrgetter("dtype", "shape", "strides", "flags.aligned")
-
-
-def _threads_after(elements: int) -> int:
-    """How many threads to use, which is one until the work so far is worth the pool's start-up of 10 to 50 ms."""
-    global _elements_so_far
-    _elements_so_far += elements
-    return POOL.size if _elements_so_far > _ELEMENTS_BEFORE_STARTING else 1
 
 
 def _new_form(dtype: np.dtype, shape: Shape) -> Form:
@@ -93,16 +87,40 @@ def _loop_call(ufunc: np.ufunc, name: str, threads: int, shape: Shape, *forms: F
     return LoopCall(name, loop, axes, axes[2].strides, Division(divided, max(1, min(parts, size // unit)), unit, tile))
 
 
+class _Plan:
+    """A call that is worked out only once it pays, so that shapes which don't repeat cost little.
+
+    Its result is the same either way.
+    """
+
+    def __init__(self, shape: Shape, dtype: np.dtype, make_call: Callable[[], LoopCall | None]) -> None:
+        self.shape, self.dtype, self._make_call = shape, dtype, make_call
+        self._elements = 0
+        self._is_made = False
+        self.call: LoopCall | None = None
+
+    def call_if_due(self) -> LoopCall | None:
+        global _elements_so_far
+        if not self._is_made:
+            self._elements += (elements := math.prod(self.shape))
+            _elements_so_far += elements
+            if self._elements > _ELEMENTS_BEFORE_PLANNING and _elements_so_far > _ELEMENTS_BEFORE_STARTING:
+                self.call, self._is_made = self._make_call(), True
+        return self.call
+
+
 @lru_cache(maxsize=_PLANS_REMEMBERED)
-def _elementwise_plan(
-    ufunc: np.ufunc, infer: Callable[..., Type], threads: int, *forms: Form
-) -> tuple[Shape, np.dtype, LoopCall | None]:
-    """The result's shape and dtype, and the call. The last of `forms` is that of the result, if it exists already."""
-    if len(forms) == ufunc.nin:
-        forms += (_new_form(*infer(*[Type(*form[:2]) for form in forms])),)
-    dtype, shape, _, _ = forms[-1]
-    fits = broadcast_shapes(*[form[1] for form in forms]) == shape
-    return shape, dtype, _loop_call(ufunc, ufunc.__name__, threads, shape, *forms) if fits else None
+def _elementwise_plan(ufunc: np.ufunc, infer: Callable[..., Type], threads: int, *forms: Form) -> _Plan:
+    """The last of `forms` is that of the result, if it exists already."""
+    is_new = len(forms) == ufunc.nin
+    dtype, shape = infer(*[Type(*form[:2]) for form in forms]) if is_new else forms[-1][:2]
+
+    def make_call() -> LoopCall | None:
+        if broadcast_shapes(*[form[1] for form in forms]) != shape:
+            return None
+        return _loop_call(ufunc, ufunc.__name__, threads, shape, *forms, *[_new_form(dtype, shape)] * is_new)
+
+    return _Plan(shape, dtype, make_call)
 
 
 def apply_ufunc(
@@ -116,27 +134,38 @@ def apply_ufunc(
     Without one, `infer` gives the result's type.
     """
     forms = map(_form_of, operands if out is None else (*operands, out))
-    shape, dtype, call = _elementwise_plan(ufunc, infer, _threads_after(operands[0].size + operands[-1].size), *forms)
+    plan = _elementwise_plan(ufunc, infer, POOL.size, *forms)
     if out is None:
-        out = empty(shape, dtype)
-    if call is None:
+        out = empty(plan.shape, plan.dtype)
+    if (call := plan.call or plan.call_if_due()) is None:
         ufunc(*operands, out=out)
     elif errors := call.run(*operands, out):
         call.report(errors)
     return out
 
 
-_sum_plan = lru_cache(maxsize=_PLANS_REMEMBERED)(partial(_loop_call, np.add, "reduce"))
+@lru_cache(maxsize=_PLANS_REMEMBERED)
+def _sum_plan(threads: int, form: Form, axes: tuple[int, ...]) -> _Plan:
+    dtype, shape, _, _ = form
+
+    def make_call() -> LoopCall | None:
+        total = _new_form(dtype, _kept(shape, axes))
+        return _loop_call(np.add, "reduce", threads, shape, total, form, total)
+
+    return _Plan(shape, dtype, make_call)
+
+
+def _kept(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
 
 
 def summed(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     """`np.add.reduce(x, axes)`, whose terms are added in the same order."""
-    if len(axes) < x.ndim and x.flags.c_contiguous:
-        total = np.zeros([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.dtype)
-        if call := _sum_plan(_threads_after(x.size), x.shape, *map(_form_of, (total, x, total))):
-            if errors := call.run(total, x, total):
-                call.report(errors)
-            return total.squeeze(axes)
+    if len(axes) < x.ndim and x.flags.c_contiguous and (call := _sum_plan(POOL.size, _form_of(x), axes).call_if_due()):
+        total = np.zeros(_kept(x.shape, axes), x.dtype)
+        if errors := call.run(total, x, total):
+            call.report(errors)
+        return total.squeeze(axes)
     return np.asarray(np.add.reduce(x, axes, x.dtype))
 
 
@@ -149,17 +178,20 @@ class _ProductPlan(NamedTuple):
 @lru_cache(maxsize=_PLANS_REMEMBERED)
 def _product_plan(threads: int, first: Form, second: Form) -> _ProductPlan | None:
     dtype, shape = matmul.infer(Type(*first[:2]), Type(*second[:2]))
-    forms = first, second, _new_form(dtype, shape)
     count, (rows, columns), inner = math.prod(shape[:-2]), shape[-2:], first[1][-1]
-    x, y, out = ((0, *strides)[-3:] for _, _, strides, _ in forms)
-    if not thread_setting() or not (loop := _loop_for(np.matmul, forms)) or inner < 2 or 0 in shape:
+    if not thread_setting() or dtype.kind != "f" or inner < 2 or 0 in shape:
         return None
-    if any(min(strides[1:]) != dtype.itemsize for strides in (x, y)):  # BLAS needs one axis with no gaps
+    if min(first[2][-2:]) != dtype.itemsize or min(second[2][-2:]) != dtype.itemsize:  # BLAS needs an axis with no gaps
         return None
     if threads > 1 and rows * inner * columns >= _LONG_PRODUCT:
         return None
     work = rows * inner * columns + _MULTIPLICATIONS_PER_ELEMENT * (rows * inner + inner * columns + rows * columns)
-    parts = max(1, min(threads, count * work // _MULTIPLICATIONS_PER_THREAD))
+    if (parts := min(threads, count * work // _MULTIPLICATIONS_PER_THREAD)) < 2:
+        return _ProductPlan(shape)
+    forms = first, second, _new_form(dtype, shape)
+    if not (loop := _loop_for(np.matmul, forms)):
+        return None
+    x, y, out = [(0, *strides)[-3:] for _, _, strides, _ in forms]
     axes = [
         *[Axis(1, (0, 0, 0))] * OUTER_AXES,
         Axis(count, (x[0], y[0], out[0])),

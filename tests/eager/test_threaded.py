@@ -23,6 +23,7 @@ needs_openblas = pytest.mark.skipif(not blas_threads.thread_setting(), reason="p
 def parts(monkeypatch):
     """Starts three threads at once, and lists the number of parts of each call that reaches them."""
     monkeypatch.setattr(threaded, "_ELEMENTS_BEFORE_STARTING", 0)
+    monkeypatch.setattr(threaded, "_ELEMENTS_BEFORE_PLANNING", 0)
     monkeypatch.setattr(POOL, "size", 3)
     monkeypatch.setattr(POOL, "chosen", 3)
     seen, run = [], LoopCall.run
@@ -195,7 +196,7 @@ x = np.linspace(0, 1, 1 << 20)
 t, before = sj.tensor(x), sj.counters()
 np.exp(t * t)
 assert POOL.workers == 0, "a few operations start nothing"
-for size in range(1 << 19, (1 << 19) + 80):
+for size in range(1 << 19, (1 << 19) + 50):
     t[:size] * 2
 assert POOL.workers == 1 and sj.counters() == before
 if not (child := os.fork()):
