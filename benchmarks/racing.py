@@ -23,7 +23,8 @@ class Entrant(NamedTuple):
 def _serve(pipe: Connection, make_trial: Callable[[], Trial]) -> None:
     try:
         trial = make_trial()
-        first_reply = (trial.call_seconds(), trial.tolerance, trial.values())
+        first_reply = (trial.call_seconds(), trial.tolerance)
+        trial.call_seconds(1)
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {str(error)[:200]}")
         return
@@ -31,6 +32,7 @@ def _serve(pipe: Connection, make_trial: Callable[[], Trial]) -> None:
     while pipe.recv():
         pipe.send(trial.round_seconds())
     pipe.send(trial.last_figures())
+    pipe.send(trial.values())  # by now from the code that was timed, since backward passes are compiled as they repeat
 
 
 class _Runner:
@@ -58,7 +60,7 @@ class _Runner:
             self.row["failed"] = reply
             self.process.kill()
         else:
-            self.row["first_call_s"], self.tolerance, self.values = reply
+            self.row["first_call_s"], self.tolerance = reply
 
     def ask(self, for_another_round: bool) -> Any:
         self.pipe.send(for_another_round)
@@ -84,15 +86,13 @@ def race(entrants: Sequence[Entrant], rounds: int, together: bool = False, patie
             for runner in running:
                 time.sleep(0.15)  # the previous contestant's threads stop spinning
                 runner.times.append(runner.ask(True))
-        references = {runner.entrant.workload: runner.values for runner in running}
+        figures = {runner: runner.ask(False) for runner in running}
+        values = {runner: runner.pipe.recv() for runner in running}
+        references = {runner.entrant.workload: values[runner] for runner in running}
         for runner in running:
-            pairs = zip(runner.values, references[runner.entrant.workload])
+            pairs = zip(values[runner], references[runner.entrant.workload])
             error = float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
-            runner.row |= {
-                "step_ms": 1e3 * min(runner.times, default=float("nan")),
-                **runner.ask(False),
-                "error": error,
-            }
+            runner.row |= {"step_ms": 1e3 * min(runner.times, default=float("nan")), **figures[runner], "error": error}
             if not error <= runner.tolerance:
                 runner.row["failed"] = f"differs from the reference by {error:.1e}"
     results: Race = {}
