@@ -14,7 +14,6 @@ import numpy as np
 from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu import driver, jit
 from stagejit.backends.cpu.assembly import I32, I64, PTR, Function
-from stagejit.backends.cpu.program import _record
 from stagejit.backends.cpu.threads import POOL, entry_points
 
 OUTER_AXES = 2  # how many axes the kernel loops over, around NumPy's loop
@@ -124,7 +123,10 @@ class LoopCall:
             step += [0, 1, 0] if index == division.axis else [axis.size, 0, 0]
         step += [*loop, native.get_errors, *(axis.strides[at] for axis in axes[:OUTER_AXES] for at in operands), *steps]
         task = [driver.part_address(), division.parts, driver.TASK_HEADER, divided.size, division.tile, division.unit]
-        self._table = np.array(_record(native.header, [_record(task, [_record(step, [])])]), np.int64)
+        words: list[int] = []
+        for header in (step, task, native.header):  # each record holds the one before, and starts with its own length
+            words = [1 + len(header) + len(words), *header, *words]
+        self._table = np.array(words, np.int64)
         self._run, self._name, self._workers = native.run, name.encode(), division.parts - 1
 
     def run(self, *arrays: np.ndarray) -> int:
