@@ -20,10 +20,14 @@ _MOST_COST = 256
 _MOST_STREAMS = 24
 _MOST_SCALARS = 64  # these cost no stream, but each is one more argument of the kernel
 
+# Groups run in the order of their positions. The second number is the index of the group's last job, and so is the
+# first unless the group was put off. Then it is the first number of the group that it has to precede.
+Position = tuple[int, int]
+
 
 @dataclass(eq=False)
 class Group:
-    position: int
+    position: Position
     jobs: list[Job] = field(default_factory=list)
     stored: set[Job] = field(default_factory=set)  # the jobs whose result is needed in memory
     reduced: tuple[int, ...] = ()
@@ -68,22 +72,24 @@ def group_jobs(jobs: Jobs, fuse: bool = True) -> list[Group]:
     """The groups in an order in which they can run, each with its jobs in order."""
     groups: list[Group] = []
     # For each buffer, the first group that needs it in memory, and those that a register would do for.
-    deadlines: dict[Buffer, int] = {}
+    deadlines: dict[Buffer, Position] = {}
     from_register: dict[Buffer, list[Group]] = defaultdict(list)
     beside: dict[Any, Group] = {}
     registers = {job.register: job for job in jobs.jobs}
+    end = (len(jobs.jobs), len(jobs.jobs))
     for position, job in reversed(list(enumerate(jobs.jobs))):
         target = job.target.buffer
-        deadline = deadlines.get(target, len(jobs.jobs))
+        deadline = deadlines.get(target, end)
         first_user = min(from_register[target], key=lambda user: user.position, default=None)
         # A reduction's operand is often made for it alone, so look at what that is made from.
         sources = registers[job.operands[0]].operands if job.reduced and job.operands[0] in registers else ()
         related = [(job.shape, key) for key in (target, *(x for x in job.operands + sources if x.shape == job.shape))]
         choices = [first_user, *(beside.get(key) for key in related)] if fuse and _fuses(job) else []
-        latest = min(deadline - 1, first_user.position if first_user else deadline)
+        latest = min((deadline[0], deadline[1] - 1), first_user.position if first_user else deadline)
         group = next((x for x in choices if x and x.position <= latest and x.accepts(job)), None)
         if group is None:
-            group = Group(position)
+            # Work on scalars is put off, so that dividing a loss by its count doesn't end the loop that sums it.
+            group = Group((latest[0] if fuse and _fuses(job) and not job.shape else position, position))
             groups.append(group)
         in_register_only = job.register is not None and target.is_scratch and target not in deadlines
         group.add(job, stored=not in_register_only or any(user is not group for user in from_register[target]))
@@ -100,7 +106,7 @@ def group_jobs(jobs: Jobs, fuse: bool = True) -> list[Group]:
         deadlines.update({buffer: min(group.position, deadlines.get(buffer, group.position)) for buffer in in_memory})
     for group in groups:
         group.jobs.reverse()
-    return groups[::-1]
+    return sorted(groups, key=lambda group: group.position)
 
 
 def fusion_groups(graph: Graph) -> list[list[Node]]:
