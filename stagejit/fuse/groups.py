@@ -17,7 +17,7 @@ from stagejit.ir.primitive import Family
 
 # Larger kernels spill registers, outrun the prefetchers, and take LLVM more than linear time.
 _MOST_COST = 256
-_MOST_STREAMS = 24
+MOST_STREAMS = 24
 _MOST_SCALARS = 64  # these cost no stream, but each is one more argument of the kernel
 
 # Groups run in the order of their positions. The second number is the index of the group's last job, and so is the
@@ -40,7 +40,7 @@ class Group:
             job.shape == self.jobs[0].shape
             and (not job.reduced or self.reduced in ((), job.reduced))
             and self.cost + _cost(job) <= _MOST_COST
-            and len(self.loaded) + len(self.stored) < _MOST_STREAMS
+            and len(self.loaded) + len(self.stored) < MOST_STREAMS
             and len(self.scalars) < _MOST_SCALARS
         )
 

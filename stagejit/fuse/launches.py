@@ -7,6 +7,7 @@ import numpy as np
 from stagejit.fuse.groups import Group, group_jobs
 from stagejit.fuse.jobs import Job, Jobs
 from stagejit.fuse.loop_ir import Access, Body, Indirection, Launch, Loop, Product, Repeat, Routine, Store, View
+from stagejit.fuse.rematerialisation import rematerialise
 from stagejit.ir.graph import Constant, Graph, Value
 from stagejit.ir.layout import Layout
 from stagejit.ir.primitive import Family
@@ -21,7 +22,10 @@ def launches(graph: Graph, fuse: bool) -> list[Launch]:
 
 
 def _launches(jobs: Jobs, fuse: bool) -> list[Launch]:
-    return [_launch(jobs, group, fuse) for group in group_jobs(jobs, fuse)]
+    groups = group_jobs(jobs, fuse)
+    if fuse:
+        rematerialise(jobs, groups)
+    return [_launch(jobs, group, fuse) for group in groups]
 
 
 @once_per_body

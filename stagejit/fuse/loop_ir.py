@@ -8,8 +8,8 @@ buffer that it writes, except to combine into it.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -192,6 +192,36 @@ def copy_loop(shape: Shape, target: Access, source: Access) -> Loop:
 
 def fill_loop(shape: Shape, target: Access, number: np.ndarray) -> Loop:
     return Loop(shape, (target,), (Store(0, 0),), (), (Instruction("parameter", number.dtype),), (number,))
+
+
+def with_stores(loop: Loop, stores: Sequence[Store]) -> Loop:
+    """The loop with only some of its stores, and with only the instructions and the operands that those need."""
+    needed = {store.value for store in stores}
+    for position in reversed(range(len(loop.body))):
+        if position in needed:
+            needed.update(loop.body[position].args)
+    values = {old: new for new, old in enumerate(sorted(needed))}
+    used = {store.operand for store in stores} | {
+        int(loop.body[x].immediate) for x in needed if loop.body[x].op == "load"
+    }
+    used |= {indirect.source for x in used if (indirect := loop.operands[x].indirect)}
+    places = {old: new for new, old in enumerate(sorted(used))}
+
+    def instruction(old: Instruction) -> Instruction:
+        immediate = places[int(old.immediate)] if old.op == "load" else old.immediate
+        return old._replace(args=tuple(values[x] for x in old.args), immediate=immediate)
+
+    def operand(old: Access) -> Access:
+        return old._replace(indirect=old.indirect and old.indirect._replace(source=places[old.indirect.source]))
+
+    reduces = any(x.combine and not x.is_pointwise and not loop.operands[x.operand].indirect for x in stores)
+    return replace(
+        loop,
+        operands=tuple(operand(loop.operands[x]) for x in places),
+        stores=tuple(x._replace(operand=places[x.operand], value=values[x.value]) for x in stores),
+        reduced=loop.reduced if reduces else (),
+        body=tuple(instruction(loop.body[x]) for x in values),
+    )
 
 
 def product_as_loop(product: Product) -> Loop:

@@ -2,10 +2,7 @@
 
 from collections.abc import Collection
 
-import numpy as np
-from scipy.sparse import csr_array
-from scipy.sparse.csgraph import breadth_first_order, maximum_flow
-
+from stagejit.ir.cuts import minimum_cut
 from stagejit.ir.graph import Constant, Graph, Node, Value
 from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import estimate
@@ -16,7 +13,6 @@ _CHEAP_FAMILIES = (Family.ELEMENTWISE, Family.VIEW, Family.ASSEMBLY, Family.GATH
 _CHEAP_COST = 4
 _LONGEST_RECOMPUTED_CHAIN = 16
 _BYTES_PER_ARRAY = 2048  # what handling one more array costs, as bytes that could be moved in that time
-_UNCUTTABLE = 2**30
 
 
 def values_read(path: list[Node], active: set[Value]) -> list[Value]:
@@ -68,17 +64,13 @@ def choose_saved(graph: Graph, read: Collection[Value], free: Collection[Value] 
 
     # What is in memory anyway is only read again; anything else is written first.
     costs = [(estimate(value.type.nbytes) + _BYTES_PER_ARRAY) * (1 if value in stored else 2) for value in values]
-    scale = max(1, 4 * sum(costs) // _UNCUTTABLE)
     # Value i is the edge from vertex 2i to vertex 2i + 1. Flow runs from the reads back to the sources.
     start, end = 2 * len(values), 2 * len(values) + 1
-    edges = {(2 * i, 2 * i + 1): cost // scale + 1 for i, cost in enumerate(costs)}
-    edges |= {(start, 2 * positions[value]): _UNCUTTABLE for value in read}
+    edges: dict[tuple[int, int], float | None] = {(2 * i, 2 * i + 1): cost for i, cost in enumerate(costs)}
+    edges |= {(start, 2 * positions[value]): None for value in read}
     for i, value in enumerate(values):
         node = producers.get(value)
         following = [2 * positions[x] for x in node.operands if x in positions] if node else [end]
-        edges |= {(2 * i + 1, vertex): _UNCUTTABLE for vertex in following}
-    ends = np.array(list(edges), np.int32).T
-    capacity = csr_array((np.array(list(edges.values()), np.int32), tuple(ends)), shape=(end + 1, end + 1))
-    residual = capacity - maximum_flow(capacity, start, end).flow
-    near = set(breadth_first_order(residual > 0, start, return_predecessors=False).tolist())
+        edges |= {(2 * i + 1, vertex): None for vertex in following}
+    near = minimum_cut(edges, start, end)
     return [value for i, value in enumerate(values) if 2 * i in near and 2 * i + 1 not in near]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagejit.backends.cpu.independent_rows import rows_through_all_iterations
+from stagejit.backends.cpu.recomputation import recompute_across_regions
 from stagejit.backends.cpu.regions import Surroundings, cycles, find_regions, iteration_cycles
 from stagejit.backends.cpu.small_loop import as_small_loop
 from stagejit.backends.cpu.target import host
@@ -96,7 +97,9 @@ class _Planner:
             for launch in launches
             for each in (self._around(launch, surroundings, copies) if isinstance(launch, Repeat) else [launch])
         ]
-        return make_tasks(find_regions(expanded, host(), surroundings), self._thread_count, host())
+        regions = find_regions(expanded, host(), surroundings)
+        recompute_across_regions(regions, self._thread_count, host())
+        return make_tasks([region for region in regions if region.members], self._thread_count, host())
 
     def _body(self, loop: Repeat) -> _PlannedBody:
         scan, launches, arguments = loop.scan, loop.body.launches, loop.body.arguments
