@@ -50,6 +50,7 @@ class Ty(NamedTuple):
 
 BOOL, I32, I64, PTR = Ty("b", 1), Ty("i", 32), Ty("i", 64), Ty("p", 64)
 F32, F64 = Ty("f", 32), Ty("f", 64)
+LINE_BYTES = 64  # of a cache line
 
 
 class Reg:
@@ -237,10 +238,10 @@ class Reg:
         stored = value.to(Ty("u", 8)) if value.ty.kind == "b" else value
         self.fn.statement(f"store {stored}, {self}, align 1")
 
-    def prefetch(self) -> None:
-        """Asks for this address's line in the second-level cache. The address needn't be valid."""
-        reads, level, is_data = (self.fn.const(I32, x) for x in (0, 2, 1))
-        self.fn.call("llvm.prefetch.p0", None, self, reads, level, is_data)
+    def prefetch(self, level: int = 2) -> None:
+        """Asks for this address's line in the cache of that level. The address needn't be valid."""
+        reads, locality, is_data = (self.fn.const(I32, x) for x in (0, 4 - level, 1))
+        self.fn.call("llvm.prefetch.p0", None, self, reads, locality, is_data)
 
     def word(self, index: int | Reg, ty: Ty = I64) -> Reg:
         """Item `index` of the table of 64-bit words at this pointer."""

@@ -14,12 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stagejit.backends.cpu.assembly import BOOL, F64, I32, I64, PTR, Function, Reg, Ty, Variable
+from stagejit.backends.cpu.assembly import BOOL, F64, I32, I64, LINE_BYTES, PTR, Function, Reg, Ty, Variable
 from stagejit.backends.cpu.instructions import OPERATIONS, across_lanes
 from stagejit.fuse.loop_ir import Store, identity
 from stagejit.ir.scalar import Instruction
 
 TERMS_PER_BLOCK = 32
+_PREFETCH_DISTANCE = 1024  # bytes
 
 
 class Spacing(Enum):
@@ -36,6 +37,7 @@ class OperandSpec(NamedTuple):
     spacing: Spacing
     is_invariant: bool  # whether its address is constant in the innermost loop
     rows_from: int | None  # for a gather or scatter, the operand that holds the row indices
+    is_prefetched: bool
 
 
 class LoopSpec(NamedTuple):
@@ -164,6 +166,11 @@ class _Renderer:
 
     def _point(self, place: _Place, totals: dict[Store, Variable]) -> None:
         values = dict(self.values)
+        for index, operand in enumerate(self.spec.operands):
+            if operand.is_prefetched:
+                (address,) = self._addresses(place, index, self.spec.lanes)
+                for at in range(0, self.spec.lanes * operand.dtype.itemsize, LINE_BYTES):
+                    address.offset(_PREFETCH_DISTANCE + at).prefetch(level=1)
         for at, instruction in enumerate(self.spec.body):
             if at not in values:
                 values[at] = self._instruction(place, instruction, [values[arg] for arg in instruction.args])

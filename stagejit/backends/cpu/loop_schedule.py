@@ -1,19 +1,20 @@
 """Chooses a loop's order, its vector axis and its width."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from stagejit.backends.cpu.calls import Call, Extent, TileSizes
 from stagejit.backends.cpu.loop_kernel import TERMS_PER_BLOCK, LoopSpec, OperandSpec, Spacing
-from stagejit.backends.cpu.target import Target
-from stagejit.fuse.loop_ir import Loop
+from stagejit.backends.cpu.target import Target, core_cache_bytes
+from stagejit.fuse.loop_ir import Buffer, Loop
 from stagejit.ir.sizes import estimate
 
 LONG_CHAIN_COST = 20  # a body this costly works on two vectors at a time, to hide the instructions' latency
 _WORTH_WIDENING = 100_000  # for a loop that executes fewer instructions, the longer compilation never pays
+_LONGER_CHAIN_COST, _WORTH_WIDENING_AGAIN = 40, 10_000_000  # the same, for four vectors
 
 
 class _Axis(NamedTuple):
@@ -64,7 +65,10 @@ def as_word(number: np.ndarray) -> int:
     return int(np.frombuffer(number.tobytes().ljust(8, b"\0"), np.int64)[0])
 
 
-def schedule_loop(loop: Loop, extents: Sequence[Extent], tile: TileSizes, target: Target) -> Call:
+def schedule_loop(
+    loop: Loop, extents: Sequence[Extent], tile: TileSizes, local: Container[Buffer], target: Target
+) -> Call:
+    """The `local` buffers stay within a tile, and so in cache."""
     axes = _merged_axes(loop, extents)
     dtypes = [each.dtype for each in loop.body]
     most = target.lanes(max(4, *(x.itemsize for x in [x for x in dtypes if x.kind == "f"] or dtypes)))
@@ -77,7 +81,9 @@ def schedule_loop(loop: Loop, extents: Sequence[Extent], tile: TileSizes, target
         and set(vector.strides) <= {0, 1}
         and not any(x.indirect for x in loop.operands)
     ):
-        lanes = _lanes(2 * most, vector, tile)
+        is_long = loop.cost >= _LONGER_CHAIN_COST and loop.cost * estimate(loop.points) >= _WORTH_WIDENING_AGAIN
+        has_room = target.registers >= 32 and len(loop.operands) <= 8 and length >= 32 * most
+        lanes = _lanes((4 if is_long and has_room else 2) * most, vector, tile)
     axes.sort(key=lambda axis: (axis.is_reduced, axis is vector))
 
     walks: dict[tuple[int, ...], int] = {}
@@ -88,9 +94,11 @@ def schedule_loop(loop: Loop, extents: Sequence[Extent], tile: TileSizes, target
         strides = tuple(axis.strides[position] * itemsize for axis in axes)
         is_invariant = strides[-1] == 0 and access.indirect is None
         walk = walks.setdefault((spacing.value, *strides), len(walks))
-        operands.append(
-            OperandSpec(access.buffer.dtype, walk, spacing, is_invariant, access.indirect and access.indirect.source)
-        )
+        # The processor's own prefetcher stops at each page, and behind a long body the next loads start late.
+        is_stream = vector is axes[-1] and along == 1 and not access.indirect and access.buffer not in local
+        is_prefetched = is_stream and loop.footprint(access) > core_cache_bytes()
+        rows_from = access.indirect and access.indirect.source
+        operands.append(OperandSpec(access.buffer.dtype, walk, spacing, is_invariant, rows_from, is_prefetched))
     terms = math.prod(axis.extent.usual(tile) for axis in axes if axis.is_reduced) // (
         lanes if vector.is_reduced else 1
     )

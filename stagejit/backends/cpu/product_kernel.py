@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stagejit.backends.cpu.assembly import I32, PTR, Function, Reg, Ty, Variable
+from stagejit.backends.cpu.assembly import I32, LINE_BYTES, PTR, Function, Reg, Ty, Variable
 
 INNER_BLOCK = 256  # keeps a panel of the right operand in the first-level cache, and limits the length of a sum
 _PACKED_BAND = 8
-_LINE_BYTES = 64
 
 
 class Panel(NamedTuple):
@@ -115,7 +114,7 @@ class _ProductRenderer:
                     factor = factor.splat(ty.lanes)
                     totals[row] = [factor.fma(vector, total) for vector, total in zip(vectors, totals[row])]
             if ahead is not None:
-                for at in range(0, count * ty.lanes * ty.itemsize, _LINE_BYTES):
+                for at in range(0, count * ty.lanes * ty.itemsize, LINE_BYTES):
                     ahead.get().offset(at).prefetch()
                 ahead.set(ahead.get().offset(count * ty.lanes * ty.itemsize))
             for variable, total in zip(chain(*sums), chain(*totals)):

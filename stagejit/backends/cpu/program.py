@@ -60,7 +60,7 @@ def schedule(task: Task, member: Member, target: Target) -> Call:
         Extent(0, size // task.rows) if axis == member.axis else Extent(size) for axis, size in enumerate(launch.shape)
     ]
     if isinstance(launch, Loop):
-        return schedule_loop(launch, extents, task.tile, target)
+        return schedule_loop(launch, extents, task.tile, task.local, target)
     if isinstance(launch, Product):
         return schedule_product(launch, extents, task.tile, target)
     if isinstance(launch, SmallLoop):

@@ -113,7 +113,7 @@ def _tile_sizes(rows: int, parts: int, row_bytes: int, most_rows: int, has_produ
         usual = 1 << max(0, usual.bit_length() - 1)
     fewest, largest = least(rows) // parts, -(-most(rows) // parts)
     # Threads and tiles divide the rows at multiples of `unit`, so it must be fine enough to share fairly.
-    unit = min(usual & -usual, 32)
+    unit = min(usual & -usual, 32 if has_products else 64)
     while unit > 1 and exact_quotient(rows, unit * parts) is None and 8 * unit > fewest:
         unit //= 2
     return TileSizes(unit, min(usual, -(-largest // unit) * unit))
