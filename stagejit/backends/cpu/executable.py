@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import accumulate, repeat, zip_longest
-from typing import Any
+from types import MethodType
+from typing import Any, cast
 
 import numpy as np
 
@@ -20,7 +22,7 @@ from stagejit.fuse.launches import launches
 from stagejit.fuse.loop_ir import Routine, nested_launches
 from stagejit.fuse.lowering import lower
 from stagejit.ir.evaluation import evaluate_graph
-from stagejit.ir.graph import Graph, GraphBuilder
+from stagejit.ir.graph import Graph, GraphBuilder, is_symbolic
 from stagejit.ir.sizes import evaluator, least, most
 from stagejit.ir.types import Type
 from stagejit.memory import HUGE_BYTES, SMALL_BYTES, ThreadArena, empty, take
@@ -29,6 +31,7 @@ from stagejit.ops.shaping import broadcast
 _OWN_ARENA_BYTES = 256 << 10
 _WORTH_A_VARIANT_BYTES = 256 << 10
 _PROFILED_RUNS = 7
+_FEW_ARRAYS, _SMALL_RUNS_KEPT = 24, 256
 
 _array_in: Callable[..., np.ndarray] = np.ndarray
 _ARENA = ThreadArena(_OWN_ARENA_BYTES)
@@ -64,6 +67,34 @@ def _allocator(types: Sequence[Type], results: int) -> Callable[[tuple[int, ...]
     return allocate
 
 
+_SMALL_RUN = """
+def run(self, {inputs} sizes=()):
+    program = self.program
+    if sizes or program is None or program.thread_count != POOL.size or program.workers or program.arena_bytes > {room}:
+        return self.run_any({inputs} sizes=sizes)
+    TOTALS.native_calls += 1
+    outputs = {outputs} = {allocations}
+    if status := program.interpreter(program.table, ARENA.block, program.constants, {inputs} {outputs}):
+        self._recover(status, program, program.table, ARENA.block, ({inputs}), outputs, ())
+    return outputs
+"""
+
+
+@lru_cache(_SMALL_RUNS_KEPT)
+def _small_run(inputs: int, types: tuple[Type, ...]) -> Callable[..., Sequence[np.ndarray]]:
+    """`CpuExecutable.run_any` for a few small arrays of fixed sizes. Naming each array saves a third of a call."""
+    names = {"POOL": POOL, "TOTALS": TOTALS, "ARENA": _ARENA, "empty": np.empty, "__name__": __name__}
+    names |= {f"dtype{at}": type.dtype for at, type in enumerate(types)}
+    source = _SMALL_RUN.format(
+        room=_OWN_ARENA_BYTES,
+        inputs="".join(f"x{at}, " for at in range(inputs)),
+        outputs="".join(f"y{at}, " for at in range(len(types))),
+        allocations="".join(f"empty({type.shape}, dtype{at}), " for at, type in enumerate(types)),
+    )
+    exec(compile(source, "<stagejit run>", "exec"), names)
+    return cast("Callable[..., Sequence[np.ndarray]]", names.pop("run"))
+
+
 class CpuExecutable:
     """A stage compiled for the CPU. Any symbols in its graph must have upper bounds."""
 
@@ -76,12 +107,22 @@ class CpuExecutable:
         ]
         self._for_repeats: dict[tuple[tuple[bool, ...], ...], CpuExecutable] = {}
         self.program: Program | None = None
+        types = tuple(value.type for value in graph.outputs)
+        is_small = not self._large and not is_symbolic(graph) and all(type.nbytes < SMALL_BYTES for type in types)
+        is_few = bool(types) and len(graph.inputs) + len(types) <= _FEW_ARRAYS
+        self._run = _small_run(len(graph.inputs), types) if is_few and is_small else CpuExecutable.run_any
+
+    @property
+    def run(self) -> Callable[..., Sequence[np.ndarray]]:
+        return MethodType(self._run, self)  # not kept, since that cycle would delay the unloading of the code
 
     def plan(self) -> Program:
         self.program = Program(self.launches, len(self.graph.inputs), POOL.size)
         return self.program
 
-    def run(self, *arrays: Any, sizes: tuple[int, ...] = (), program: Program | None = None) -> Sequence[np.ndarray]:
+    def run_any(
+        self, *arrays: Any, sizes: tuple[int, ...] = (), program: Program | None = None
+    ) -> Sequence[np.ndarray]:
         """Runs the stage. The profiler passes an instrumented `program` in place of the usual one."""
         if program is None:
             for position in self._large:
@@ -97,25 +138,38 @@ class CpuExecutable:
         outputs = self._allocate(sizes)
         table = program.table_for(sizes) if sizes else program.table
         if status := program.interpreter(table, arena, program.constants, *arrays, *outputs):
-            if status == driver.NOT_CONTIGUOUS:
-                dense = [x if x.flags.c_contiguous else _contiguous(x) for x in arrays]
-                status = program.interpreter(table, arena, program.constants, *dense, *outputs)
-            if status & driver.NO_ROOM:
-                raise driver.NoRoomError.of(status)
-            if status:
-                # This raises NumPy's own error, which names the value at fault.
-                evaluate_graph(self.graph, arrays, sizes)
-                if any(isinstance(launch, Routine) and is_serial(launch) for launch in nested_launches(self.launches)):
-                    raise np.linalg.LinAlgError("Matrix is singular or not positive definite, to within rounding")
-                raise IndexError("an index is out of bounds")
+            self._recover(status, program, table, arena, arrays, outputs, sizes)
         return outputs
+
+    def _recover(
+        self,
+        status: int,
+        program: Program,
+        table: np.ndarray,
+        arena: np.ndarray,
+        arrays: Sequence[Any],
+        outputs: Sequence[np.ndarray],
+        sizes: tuple[int, ...],
+    ) -> None:
+        """After a call that failed, calls again if contiguous inputs are all that it lacked, and otherwise raises."""
+        if status == driver.NOT_CONTIGUOUS:
+            dense = [x if x.flags.c_contiguous else _contiguous(x) for x in arrays]
+            status = program.interpreter(table, arena, program.constants, *dense, *outputs)
+        if status & driver.NO_ROOM:
+            raise driver.NoRoomError.of(status)
+        if status:
+            # This raises NumPy's own error, which names the value at fault.
+            evaluate_graph(self.graph, arrays, sizes)
+            if any(isinstance(launch, Routine) and is_serial(launch) for launch in nested_launches(self.launches)):
+                raise np.linalg.LinAlgError("Matrix is singular or not positive definite, to within rounding")
+            raise IndexError("an index is out of bounds")
 
     def _run_variant(self, arrays: Sequence[np.ndarray], sizes: tuple[int, ...]) -> Sequence[np.ndarray]:
         axes = tuple([_repeats(x) if at in self._large else () for at, x in enumerate(arrays)])
         sources = [
             x[tuple([slice(1 if flag else None) for flag in each])] if each else x for x, each in zip(arrays, axes)
         ]
-        return self._variant(axes).run(*sources, sizes=sizes)
+        return self._variant(axes).run_any(*sources, sizes=sizes)
 
     def _variant(self, repeated: tuple[tuple[bool, ...], ...]) -> CpuExecutable:
         """The executable specialised for inputs that are broadcast along these axes, as the cotangent of a sum is."""
@@ -133,7 +187,7 @@ class CpuExecutable:
         program = Program(self.launches, len(arrays), POOL.size, stopwatches)
         runs = []
         for _ in range(_PROFILED_RUNS):
-            self.run(*arrays, program=program)
+            self.run_any(*arrays, program=program)
             runs.append(stopwatches.read_and_reset())
         return min(runs, key=lambda costs: sum(cost.seconds for cost in costs))
 

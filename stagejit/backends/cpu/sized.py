@@ -40,7 +40,7 @@ class SizedExecutable:
 
     def run(self, *arrays: Any, sizes: tuple[int, ...]) -> Sequence[np.ndarray]:
         executable = self._ranged(tuple(map(int.bit_length, sizes))) or self._exact(sizes)
-        return executable.run(*arrays, sizes=sizes)
+        return executable.run_any(*arrays, sizes=sizes)
 
     def profile(self, *arrays: Any) -> list[KernelCost]:
         raise UndecidedError("only a graph without symbols can be profiled")
