@@ -10,12 +10,14 @@ from functools import lru_cache
 import numpy as np
 
 from stagejit.backends.cpu.calls import Call, Extent, TileSizes
+from stagejit.backends.cpu.dot_kernel import DotSpec
 from stagejit.backends.cpu.product_kernel import INNER_BLOCK, PackSpec, Panel, ProductSpec
 from stagejit.backends.cpu.target import Target, core_cache_bytes
 from stagejit.fuse.loop_ir import (
     BATCH,
     COLUMNS,
     INNER,
+    OUT,
     RIGHT,
     ROWS,
     Access,
@@ -38,6 +40,12 @@ _FMA_LATENCY = 5
 @dataclass(frozen=True, eq=False)
 class PackedProduct(Product):
     panel: Panel
+    unpacked: Access  # the right operand as it was
+
+
+@dataclass(frozen=True, eq=False)
+class DotProduct(Product):
+    """A product that adds to its result, and whose factors' elements are both adjacent along the inner axis."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +95,7 @@ def with_right(product: Product, right: Access, panel: Panel | None = None) -> P
     operands = (*product.operands[:RIGHT], right)
     if panel is None:
         return replace(product, operands=operands)
-    return PackedProduct(product.shape, operands, product.stores, product.reduced, panel)
+    return PackedProduct(product.shape, operands, product.stores, product.reduced, panel, product.operands[RIGHT])
 
 
 def streams_right(launch: Launch) -> bool:
@@ -117,9 +125,26 @@ def choose_panel(dtype: np.dtype, rows: int, columns: int, target: Target) -> Pa
     return min(panels, key=lambda x: _block_cost(rows, fewest, _block_rows(rows, rows, fewest, x, target), x))
 
 
+def dot_block(product: Product, target: Target) -> tuple[int, int]:
+    """The rows and the columns of a register block, for a `DotProduct`."""
+    lanes = target.lanes(product.operands[OUT].buffer.dtype.itemsize)
+    rows, columns = min(product.shape[ROWS], target.registers // 8), min(product.shape[COLUMNS], lanes, 4)
+    return 1 << (rows.bit_length() - 1), 1 << (columns.bit_length() - 1)
+
+
+def schedule_dot(product: DotProduct, extents: Sequence[Extent], target: Target) -> Call:
+    (out, left, right), dtype = product.operands, product.operands[OUT].buffer.dtype
+    strides = tuple(x * dtype.itemsize for x in (out.strides[ROWS], left.strides[ROWS], right.strides[COLUMNS]))
+    return Call(
+        DotSpec(dtype, target.lanes(dtype.itemsize), *dot_block(product, target), strides), tuple(extents[ROWS:]), ()
+    )
+
+
 def schedule_product(product: Product, extents: Sequence[Extent], tile: TileSizes, target: Target) -> Call:
     out, left, right = product.operands
     rows, columns, dtype = extents[ROWS].usual(tile), product.shape[COLUMNS], out.buffer.dtype
+    if extents[COLUMNS].per_row:  # a panel must fit in the smallest tile
+        columns = extents[COLUMNS].least(tile)
     packed = isinstance(product, PackedProduct)
     panel = product.panel if isinstance(product, PackedProduct) else choose_panel(dtype, rows, columns, target)
     steps = [

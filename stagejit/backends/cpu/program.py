@@ -14,7 +14,7 @@ from stagejit.backends.cpu.calls import Call, Extent, Spec
 from stagejit.backends.cpu.loop_driver import loop_record
 from stagejit.backends.cpu.loop_schedule import schedule_loop
 from stagejit.backends.cpu.plan import Plan, PlannedRepeat, plan_stage
-from stagejit.backends.cpu.product_schedule import Pack, schedule_pack, schedule_product
+from stagejit.backends.cpu.product_schedule import DotProduct, Pack, schedule_dot, schedule_pack, schedule_product
 from stagejit.backends.cpu.routines import schedule_routine
 from stagejit.backends.cpu.small_loop import SmallLoop, schedule_small_loop
 from stagejit.backends.cpu.target import Target, host
@@ -61,6 +61,8 @@ def schedule(task: Task, member: Member, target: Target) -> Call:
     ]
     if isinstance(launch, Loop):
         return schedule_loop(launch, extents, task.tile, task.local, target)
+    if isinstance(launch, DotProduct):
+        return schedule_dot(launch, extents, target)
     if isinstance(launch, Product):
         return schedule_product(launch, extents, task.tile, target)
     if isinstance(launch, SmallLoop):

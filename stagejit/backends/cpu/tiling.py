@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from stagejit.backends.cpu.by_columns import NARROW, narrow_buffers, pays_for_all, stored_by_columns, with_local_factors
 from stagejit.backends.cpu.calls import TileSizes
 from stagejit.backends.cpu.loop_schedule import LONG_CHAIN_COST
 from stagejit.backends.cpu.product_schedule import Pack, streams_right
@@ -15,7 +16,7 @@ from stagejit.backends.cpu.regions import CYCLES_PER_THREAD, cycles
 from stagejit.backends.cpu.target import Target, core_cache_bytes
 from stagejit.fuse.accumulators import accumulate_by_part
 from stagejit.fuse.buffers import padded, plan_arena
-from stagejit.fuse.loop_ir import LEFT, Access, Buffer, Launch, Loop, Product, Repeat, copy_loop
+from stagejit.fuse.loop_ir import Access, Buffer, Launch, Loop, Product, Repeat, copy_loop
 from stagejit.fuse.regions import Member, Region, kept_within_tiles
 from stagejit.ir.sizes import estimate, exact_quotient, least, most
 
@@ -23,7 +24,7 @@ _TILE_UNIT = 48  # a multiple of the product kernel's block heights and of the v
 _ROWS_PER_FETCH = 2 * _TILE_UNIT  # the fewest rows for which a right operand is fetched from beyond the core's cache
 _MOST_TILE_ROWS = 96 * _TILE_UNIT
 _MOST_TILE_CYCLES = 100_000_000  # bounds the delay after Ctrl-C, since a thread can stop only between steps
-_NARROW = 4  # rows of up to this many elements are stored column by column, so that rows fill the lanes
+_COLUMN_UNIT = 32  # the rows of a tile that is stored by columns are a multiple of this, which is two vectors or more
 
 
 @dataclass(eq=False)
@@ -96,11 +97,20 @@ def tiled_task(region: Region, private: set[Buffer], threads: int, target: Targe
     if parts == 1 and tile.usual >= most(rows):
         return None
 
-    capacity = min(tile.usual + tile.least, most(rows))
+    members, by_columns = list(region.members), narrow_buffers(region.members, rows, local)
+    has_long_columns = least(rows) >= 8 * _COLUMN_UNIT * parts and tile.usual >= _COLUMN_UNIT
+    if has_long_columns and pays_for_all(members, rows, local, tile.usual, target):
+        members, copies = with_local_factors(members, local)
+        local |= {buffer: buffer.nbytes // rows for buffer in copies}
+        steps = [[access.buffer for access in launch.operands] for launch, _ in members]
+        by_columns, tile = set(local), TileSizes(_COLUMN_UNIT, -(-tile.usual // _COLUMN_UNIT) * _COLUMN_UNIT)
+        capacity = tile.usual + tile.least + _COLUMN_UNIT // 2  # an odd multiple keeps columns in different cache sets
+    else:
+        capacity = min(tile.usual + tile.least, most(rows))
+    members = [stored_by_columns(member, by_columns, capacity) for member in members]
     offsets, size = plan_arena(steps, {buffer: padded(each * capacity) for buffer, each in local.items()})
     space = Buffer(np.dtype(np.uint8), parts * padded(size))
-    task = Task(list(region.members), rows, parts, tile, local=offsets, tile_space=space, per_part={space})
-    _store_narrow_by_columns(task, capacity)
+    task = Task(members, rows, parts, tile, local=offsets, tile_space=space, per_part={space})
     _repeat_row_constants(task, capacity, target)
     return task
 
@@ -119,26 +129,6 @@ def _tile_sizes(rows: int, parts: int, row_bytes: int, most_rows: int, has_produ
     return TileSizes(unit, min(usual, -(-largest // unit) * unit))
 
 
-def _store_narrow_by_columns(task: Task, capacity: int) -> None:
-    narrow = {buffer for buffer in task.local if buffer.size // task.rows in range(2, _NARROW + 1)}
-    for launch, axis in task.members:
-        for position, access in enumerate(launch.operands):
-            takes_any_strides = isinstance(launch, Loop) or (isinstance(launch, Product) and position == LEFT)
-            if launch.shape[axis or 0] != task.rows or not takes_any_strides:
-                narrow.discard(access.buffer)
-
-    def by_columns(access: Access, axis: int | None) -> Access:
-        if access.buffer not in narrow:
-            return access
-        strides = tuple(1 if other == axis else stride * capacity for other, stride in enumerate(access.strides))
-        return Access(access.buffer, strides, access.offset * capacity)
-
-    task.members = [
-        Member(replace(launch, operands=tuple(by_columns(x, axis) for x in launch.operands)), axis)
-        for launch, axis in task.members
-    ]
-
-
 def _repeat_row_constants(task: Task, capacity: int, target: Target) -> None:
     """Repeats a broadcast row, such as a bias, for a whole tile.
 
@@ -153,7 +143,7 @@ def _repeat_row_constants(task: Task, capacity: int, target: Target) -> None:
         ):
             continue
         width, lanes = launch.shape[1], target.lanes(launch.operands[0].buffer.dtype.itemsize)
-        is_short = width in range(_NARROW + 1, 8 * lanes) and width % (2 * lanes) != 0
+        is_short = width in range(NARROW + 1, 8 * lanes) and width % (2 * lanes) != 0
         strides = {None if x.indirect else x.strides for x in launch.operands}
         if launch.cost < LONG_CHAIN_COST or not is_short or strides - {(0, 0)} != {(width, 1), (0, 1)}:
             continue
