@@ -78,7 +78,6 @@ class _Rematerialiser:
         for reader in readers:
             self.repeated[reader].update(dict.fromkeys(steps))
             reader.loaded = (reader.loaded - {value}) | loads
-            reader.cost += len(steps)
         return True
 
 

@@ -79,7 +79,7 @@ def pays_for_all(
 
 
 def with_local_factors(members: Sequence[Member], local: Collection[Buffer]) -> tuple[list[Member], list[Buffer]]:
-    """Has each product read its rows from a buffer in the tile, and its weights unpacked. Also gives the new buffers."""
+    """Has each product read its rows from within the tile, and its weights unpacked. Also gives the new buffers."""
     copies: dict[tuple[Access, int], Buffer] = {}
     changed = []
     for launch, axis in members:

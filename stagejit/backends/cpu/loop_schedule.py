@@ -14,6 +14,7 @@ from stagejit.ir.sizes import estimate
 
 LONG_CHAIN_COST = 20  # a body this costly works on two vectors at a time, to hide the instructions' latency
 _WORTH_WIDENING = 100_000  # for a loop that executes fewer instructions, the longer compilation never pays
+_SHORT_ROW = 8
 _LONGER_CHAIN_COST, _WORTH_WIDENING_AGAIN = 40, 10_000_000  # the same, for four vectors
 
 
@@ -84,7 +85,10 @@ def schedule_loop(
         is_long = loop.cost >= _LONGER_CHAIN_COST and loop.cost * estimate(loop.points) >= _WORTH_WIDENING_AGAIN
         has_room = target.registers >= 32 and len(loop.operands) <= 8 and length >= 32 * most
         lanes = _lanes((4 if is_long and has_room else 2) * most, vector, tile)
-    axes.sort(key=lambda axis: (axis.is_reduced, axis is vector))
+    # If each lane has an index of its own, the other axes run inside, so that an index is read and checked only once.
+    is_indexed = any(x.indirect and vector.strides[x.indirect.source] != 0 for x in loop.operands)
+    goes_outside = is_indexed and all(x is vector or x.extent.usual(tile) <= _SHORT_ROW for x in axes)
+    axes.sort(key=lambda axis: (axis.is_reduced, (axis is vector) != goes_outside))
 
     walks: dict[tuple[int, ...], int] = {}
     operands = []
