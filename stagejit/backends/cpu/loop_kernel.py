@@ -221,20 +221,22 @@ class _Renderer:
         return [address.offset(offsets[lane % len(offsets)]) for lane, address in enumerate(addresses)]
 
     def _row_offsets(self, place: _Place, index: int, lanes: int) -> list[Reg]:
-        """For an indirect operand, the offset of each lane's row, or a single one if the lanes share a row."""
+        """For an indirect operand, the offset of each lane's row, or a single one if the lanes share a row.
+
+        An index out of range fails the call, and row 0 is used in its place.
+        """
         source = self.spec.operands[index].rows_from
         assert source is not None
-        rows = self._addresses(place, source, lanes)
-        if self.spec.operands[source].spacing is not Spacing.SAME and len(rows) == 1:
-            rows = [rows[0].offset(lane, 8) for lane in range(lanes)]
-        return [self._row_offset(index, row) for row in rows]
-
-    def _row_offset(self, index: int, address: Reg) -> Reg:
-        """The offset of an indexed row. An index out of range fails the call, and row 0 is used in its place."""
         rows, stride = self.tables[index]
-        row, is_outside = checked_row(address.load(I64), rows)
-        self.failed.set(self.failed.get() | is_outside)
-        return row * stride
+        indices = self._load(place, source, 1 if self.spec.operands[source].spacing is Spacing.SAME else lanes)
+        checked, is_outside = checked_row(indices, rows.splat(indices.ty.lanes))
+        self.failed.set(self.failed.get() | is_outside.any())
+        if indices.ty.lanes == 1:
+            return [checked * stride]
+        spilled = self.fn.allocate(f"[{lanes} x i64]")  # loading a lane takes fewer instructions than extracting it
+        spilled.store(checked)
+        spilled = spilled.opaque()
+        return [spilled.word(lane) * stride for lane in range(lanes)]
 
     def _load(self, place: _Place, index: int, lanes: int) -> Reg:
         operand = self.spec.operands[index]
