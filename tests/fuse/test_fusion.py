@@ -8,6 +8,8 @@ from scipy.special import expit
 
 import stagejit as sj
 from stagejit.fuse.groups import fusion_groups
+from stagejit.fuse.launches import launches
+from stagejit.fuse.loop_ir import Loop
 from stagejit.fuse.lowering import lower
 
 MOVEMENTS = {"slice", "reshape", "transpose", "broadcast", "concatenate"}
@@ -188,3 +190,30 @@ def test_a_broadcast_index_scatters_every_term(jit, rows, row):
 def test_fusion_groups_a_chain():
     groups = fusion_groups(lower(wasteful_graph(), True))
     assert [[node.primitive.name for node in group] for group in groups] == [["tanh", "add", "mul"]]
+
+
+def stores_of_each_loop(fn, *arrays):
+    graph = lower(sj.trace(fn, [sj.tensor(x) for x in arrays])[0].graph, True)
+    return [len(launch.stores) for launch in launches(graph, fuse=True) if isinstance(launch, Loop)]
+
+
+@compiled_modes
+def test_a_mean_does_not_end_the_loop_that_it_is_part_of(jit):
+    def loss_and_slope(x):
+        y = np.tanh(x)
+        return (y * y).mean(), y * (1 - y * y)
+
+    assert stores_of_each_loop(loss_and_slope, normal(9)) == [2, 1]
+    assert_same(jit(loss_and_slope)(normal(9)), loss_and_slope(normal(9)))
+
+
+@compiled_modes
+def test_a_cheap_value_is_computed_again_and_a_costly_one_is_stored(jit):
+    def layer(x, weights):
+        y = np.tanh(x)
+        slope = 1 - y * y
+        return ((slope * x) @ weights) * slope + y
+
+    arrays = normal(5, 7), normal(7, 7)
+    assert stores_of_each_loop(layer, *arrays) == [2, 1]  # `y` and the product's factor, and then the result
+    assert_same(jit(layer)(*arrays), layer(*arrays))
