@@ -92,7 +92,7 @@ def test_a_later_region_repeats_cheap_work_on_its_rows(dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_long_chain_over_a_long_array(dtype):
-    """It is prefetched, and with 32 registers it takes four vectors at a time."""
+    """It is prefetched, and it takes four vectors at a time."""
 
     def chain(x):
         y = np.tanh(np.exp(-x * x))

@@ -29,8 +29,9 @@ from stagejit.fuse.regions import Member
 from stagejit.ir.sizes import estimate
 
 NARROW = 4  # elements in a row
-_MOST_COST = 0.85  # by columns, as a share of that by rows
+_MOST_COST = 0.95  # by columns, as a share of that by rows
 _STRIDED_COST, _LANE_SUM_COST = 2, 3  # in instructions, for each element
+_ROW_COST = 4  # what a product or a reduction spends on starting and ending each row
 
 
 def narrow_buffers(members: Sequence[Member], rows: int, local: Collection[Buffer]) -> set[Buffer]:
@@ -58,7 +59,7 @@ def pays_for_all(
         ]
         if isinstance(launch, Loop):
             points, same = math.prod(others), 2 * cycles(launch, target) / estimate(rows)
-            by_rows += same
+            by_rows += same + _ROW_COST * (points > NARROW and bool(launch.reduced))
             by_columns += same + _STRIDED_COST * points * len(outside) * (points > NARROW)
             continue
         if not isinstance(launch, Product) or launch.shape[BATCH] != 1:
@@ -67,7 +68,7 @@ def pays_for_all(
         lanes, height = target.lanes(out.buffer.dtype.itemsize), launch.shape[INNER if axis == ROWS else ROWS]
         if not (out.buffer in local if axis == ROWS else isinstance(out.strides[ROWS], int)):
             return False
-        by_rows += height * math.ceil(columns / min(lanes, 1 << (columns.bit_length() - 1)))
+        by_rows += _ROW_COST + height * math.ceil(columns / min(lanes, 1 << (columns.bit_length() - 1)))
         by_columns += sum(_STRIDED_COST * (height if x is launch.operands[LEFT] else columns) for x in outside)
         if axis == ROWS:
             by_columns += height * columns / lanes

@@ -14,8 +14,9 @@ from stagejit.ir.sizes import estimate
 
 LONG_CHAIN_COST = 20  # a body this costly works on two vectors at a time, to hide the instructions' latency
 _WORTH_WIDENING = 100_000  # for a loop that executes fewer instructions, the longer compilation never pays
-_SHORT_ROW = 8
 _LONGER_CHAIN_COST, _WORTH_WIDENING_AGAIN = 40, 10_000_000  # the same, for four vectors
+_FEW_OPERANDS = 8  # with more, four vectors of each would mostly be spilled
+_SHORT_ROW = 8  # elements
 
 
 class _Axis(NamedTuple):
@@ -83,7 +84,7 @@ def schedule_loop(
         and not any(x.indirect for x in loop.operands)
     ):
         is_long = loop.cost >= _LONGER_CHAIN_COST and loop.cost * estimate(loop.points) >= _WORTH_WIDENING_AGAIN
-        has_room = target.registers >= 32 and len(loop.operands) <= 8 and length >= 32 * most
+        has_room = len(loop.operands) <= _FEW_OPERANDS and length >= 32 * most
         lanes = _lanes((4 if is_long and has_room else 2) * most, vector, tile)
     # If each lane has an index of its own, the other axes run inside, so that an index is read and checked only once.
     is_indexed = any(x.indirect and vector.strides[x.indirect.source] != 0 for x in loop.operands)
