@@ -7,7 +7,7 @@ import pytest
 
 import stagejit as sj
 from property_tests.machine import Machine, running_on
-from stagejit.backends.cpu import by_columns, target
+from stagejit.backends.cpu import by_columns, recomputation, target
 from stagejit.backends.cpu.product_schedule import DotProduct
 from stagejit.fuse.loop_ir import Loop
 
@@ -76,7 +76,8 @@ def around_a_sum(table, index, weights):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_a_later_region_repeats_cheap_work_on_its_rows(dtype):
+def test_a_later_region_repeats_cheap_work_on_its_rows(dtype, monkeypatch):
+    monkeypatch.setattr(recomputation, "_CYCLES_PER_BYTE", 10)  # so that it pays with vectors of any width
     table, weights = small_integers(dtype, (9, 16), (16, 16))
     index = np.random.default_rng(1).integers(-9, 9, 1003)
     results, tasks = run_compiled(around_a_sum, Machine(2), table, index, weights)
