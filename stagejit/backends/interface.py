@@ -1,9 +1,14 @@
 """The interface between a back end and the code that runs stages."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 from stagejit.ir.graph import Graph
+
+# An executable with symbols calls this before it compiles for further sizes, with those sizes or with symbols for their
+# ranges. A caller that has another way to its result may raise in it.
+BEFORE_SPECIALISING: ContextVar[Callable[[tuple[Any, ...]], None]] = ContextVar("before_specialising")
 
 
 class KernelCost(NamedTuple):

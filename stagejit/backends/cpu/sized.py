@@ -12,7 +12,7 @@ import numpy as np
 
 from stagejit.backends.cpu.executable import CpuExecutable
 from stagejit.backends.cpu.growing import GrowingExecutable
-from stagejit.backends.interface import Executable, KernelCost
+from stagejit.backends.interface import BEFORE_SPECIALISING, Executable, KernelCost
 from stagejit.fuse.lowering import lower
 from stagejit.ir.graph import Graph, is_symbolic, nested_nodes, with_sizes
 from stagejit.ir.sizes import UndecidedError, symbol
@@ -24,6 +24,8 @@ _PLANS_KEPT = 64
 class SizedExecutable:
     def __init__(self, graph: Graph, results: int, fuse: bool) -> None:
         def exact(sizes: tuple[Any, ...]) -> CpuExecutable:
+            if check := BEFORE_SPECIALISING.get(None):
+                check(sizes)
             return CpuExecutable(with_sizes(graph, sizes), results, fuse)
 
         def ranged(bits: tuple[int, ...]) -> CpuExecutable | None:

@@ -6,7 +6,8 @@ earn each of them:
 1. Its *summary*, a hash of its operations, costs almost nothing. Once a function has seen a few summaries, a pass
    with a new one is just walked.
 2. Any other pass is described, but only now and then once that has often found no plan for its summary.
-3. An outline that comes back gets a plan. It must come back more often, the more plans the function already has.
+3. An outline that comes back gets a plan. It must come back more often, the more plans the function already has, and
+   the more of them its structure has had.
 
 All of this goes by counts and never by the clock, so a program takes the same path each time that it is run.
 """
@@ -28,15 +29,19 @@ from stagejit.eager.passes.outline import Outline, describe
 from stagejit.eager.passes.patterns import Pattern, pattern_of
 from stagejit.eager.passes.plan import Plan
 from stagejit.eager.passes.twin import PassArguments
-from stagejit.eager.tape import Edge, TapeNode, Var
+from stagejit.eager.tape import Edge, TapeNode, Var, next_order
 from stagejit.modes import Mode
 
 MOST_PLANS = 32
 _MOST_SUMMARIES, _MOST_CANDIDATES, _MOST_SAMPLES, _MOST_REASONS = 1024, 32, 6, 16
 _MOST_NODES = 200_000
 _SAMPLES_FOR_A_PATTERN, _MOST_PATTERNS = 3, 4
-_PATIENT_LOOKS, _WAIT = 6, 30  # a look at every 31st pass stays out of step with any shorter cycle of passes
-_PLANS_PER_DOUBLING = 8
+_FREE_SUMMARIES = 6  # how many are described the first time that they come
+# To *look* at a pass is to describe it. A look at every 31st pass stays out of step with any shorter cycle of passes.
+_FREE_MISSES, _WAIT = 6, 30
+# After so many plans for a function, or for one structure, the next one takes twice as many looks.
+_PLANS_PER_DOUBLING, _OWN_PLANS_PER_DOUBLING = 8, 2
+_LOOKS_AFTER_UNFOLDING = 8
 
 _first, _order, _primitive = itemgetter(0), attrgetter("order"), attrgetter("primitive")
 _edges, _pass_cache = attrgetter("edges"), attrgetter("pass_cache")
@@ -54,8 +59,9 @@ class _Candidate:
     """The outlines of one structure that no plan has served."""
 
     samples: list[Outline] = field(default_factory=list)
-    looks: int = 0
-    patterns: int = 0  # how many have been tried
+    looks: int = 0  # since its last plan
+    plans: int = 0  # how many it has had
+    patterns: int = 0  # how many with symbols have been tried
     has_failed: bool = False  # whether a plan for fixed sizes could not be made
 
 
@@ -70,6 +76,7 @@ class PassCache:
         self._plans: dict[Plan, _Summary] = {}  # the one that was used last comes last
         self._refusals: dict[str, None] = {}
         self._passes = self._compiled_passes = 0
+        self._last_unfolding = -1  # the tape's order when a recorded pass last went through a fold by a walk
 
     def run(self, nodes: list[TapeNode], arguments: Callable[[], PassArguments]) -> dict[Edge, Var] | None:
         """The gradients of a pass over the `nodes`, or None if it is to be walked."""
@@ -81,7 +88,7 @@ class PassCache:
             if len(self._summaries) >= _MOST_SUMMARIES:
                 self._summaries = {key: x for key, x in list(self._summaries.items()) if x.plans}
             summary = self._summaries[key] = _Summary()
-            if len(self._summaries) > _PATIENT_LOOKS and not self._at_once:
+            if len(self._summaries) > _FREE_SUMMARIES and not self._at_once:
                 return None
         if summary.wait > 0:
             summary.wait -= 1
@@ -93,7 +100,7 @@ class PassCache:
                 break
         else:
             self._note_miss(summary)
-            if (made := self._new_plan(summary, description.outline)) is None:
+            if (made := self._new_plan(summary, description.outline, self._was_unfolded(nodes))) is None:
                 return None
             plan, sizes = made
         try:
@@ -107,11 +114,21 @@ class PassCache:
         self._plans[plan] = self._plans.pop(plan, summary)
         return found
 
+    def note_unfolding(self) -> None:
+        self._last_unfolding = next_order()
+
+    def _was_unfolded(self, nodes: list[TapeNode]) -> bool:
+        """Whether a recorded pass has unfolded a part of this tape, most likely because it has no plan yet.
+
+        Once it has one, this pass will have another outline, and a plan for the present one would be of no more use.
+        """
+        return next(filter(_edges, nodes)).order < self._last_unfolding < nodes[-1].order
+
     def _note_miss(self, summary: _Summary) -> None:
         summary.misses += 1
-        summary.wait = _WAIT if summary.misses > _PATIENT_LOOKS and not self._at_once else 0
+        summary.wait = _WAIT if summary.misses > _FREE_MISSES and not self._at_once else 0
 
-    def _new_plan(self, summary: _Summary, outline: Outline) -> tuple[Plan, tuple[int, ...]] | None:
+    def _new_plan(self, summary: _Summary, outline: Outline, was_unfolded: bool) -> tuple[Plan, tuple[int, ...]] | None:
         """Notes an outline that no plan serves, and makes one if that is due."""
         small_sizes = [min(size, 2) for shape in outline.shapes for size in shape]
         key = hash((*outline.structure, *small_sizes))
@@ -123,18 +140,23 @@ class PassCache:
         is_repeat = outline in candidate.samples
         if not is_repeat:
             candidate.samples = [*candidate.samples[: _MOST_SAMPLES - 1], outline]
-        if not self._at_once and candidate.looks < 2 << len(self._plans) // _PLANS_PER_DOUBLING:
+        doublings = len(self._plans) // _PLANS_PER_DOUBLING + candidate.plans // _OWN_PLANS_PER_DOUBLING
+        if not self._at_once and candidate.looks < max(2 << doublings, _LOOKS_AFTER_UNFOLDING * was_unfolded):
             return None
         is_varying = len(candidate.samples) >= _SAMPLES_FOR_A_PATTERN and candidate.patterns < _MOST_PATTERNS
         if not (is_varying or ((is_repeat or self._at_once) and not candidate.has_failed)):
             return None
-        candidate.patterns += is_varying
         try:
-            plan = Plan(pattern_of(candidate.samples) if is_varying else Pattern(outline), self)
+            pattern = pattern_of(candidate.samples) if is_varying else Pattern(outline)
+            if is_varying and len(candidate.samples) < min(len(pattern.readings) + 2, _MOST_SAMPLES):
+                return None  # among so few samples, many sizes seem to depend on each other by chance
+            plan = Plan(pattern, self)
         except Exception as error:  # the walk raises it again, unless it only says why there can be no plan
+            candidate.patterns += is_varying
             candidate.has_failed |= not is_varying
             self._refuse(error)
             return None
+        candidate.looks, candidate.plans, candidate.patterns = 0, candidate.plans + 1, candidate.patterns + is_varying
         self._keep(plan, summary)
         sizes = plan.pattern.match(outline)
         return None if sizes is None else (plan, sizes)
@@ -184,4 +206,8 @@ def run_pass(
         found = cache.run(nodes, partial(PassArguments, seeds, targets, create_graph, retain))
         if found is not None:
             return found
-    return backpropagate(seeds, targets, create_graph, retain, None if Fold in map(type, nodes) else nodes)
+    if Fold not in map(type, nodes):
+        return backpropagate(seeds, targets, create_graph, retain, nodes)
+    if cache and create_graph:
+        cache.note_unfolding()
+    return backpropagate(seeds, targets, create_graph, retain)

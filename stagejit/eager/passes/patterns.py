@@ -10,7 +10,7 @@ from operator import add, mul
 from typing import Any
 
 from stagejit.eager.passes.outline import Outline
-from stagejit.ir.sizes import UndecidedError, evaluator, symbol
+from stagejit.ir.sizes import Size, UndecidedError, evaluator, symbol
 
 _MOST_VARYING_SIZES = 24
 
@@ -21,8 +21,10 @@ class Pattern:
     """An outline whose sizes may be symbols. `readings` has, for each symbol, a shape and an axis where it stands."""
 
     def __init__(self, outline: Outline, readings: Sequence[tuple[int, int]] = ()) -> None:
-        self.outline, self._readings = outline, readings
+        self.outline, self.readings = outline, readings
         self._numbers = evaluator(tuple(_numbers_of(outline))) if readings else None
+        symbolic = dict.fromkeys(size for shape in outline.shapes for size in shape if isinstance(size, Size))
+        self._sizes = evaluator(tuple(symbolic))
 
     def match(self, outline: Outline) -> tuple[int, ...] | None:
         """The values of the symbols with which the pattern is this outline, or None if there are none."""
@@ -31,8 +33,9 @@ class Pattern:
         if outline.structure != self.outline.structure:
             return None
         numbers = _numbers_of(outline)
-        sizes = tuple([numbers[at][axis] if axis < len(numbers[at]) else 0 for at, axis in self._readings])
-        return sizes if min(sizes) > 1 and self._numbers(sizes) == tuple(numbers) else None
+        sizes = tuple([numbers[at][axis] if axis < len(numbers[at]) else 0 for at, axis in self.readings])
+        # The derivative rules treat sizes of 0 and 1 apart, and take it that a symbolic size is neither.
+        return sizes if min(sizes + self._sizes(sizes)) > 1 and self._numbers(sizes) == tuple(numbers) else None
 
 
 def _numbers_of(outline: Outline) -> list[Any]:

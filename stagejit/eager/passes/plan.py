@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextvars import copy_context
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
+from stagejit.backends.interface import BEFORE_SPECIALISING
 from stagejit.backends.repeats import build_with_repeats
 from stagejit.eager.passes.fold import UNFOLDING, Blueprint, Fold, Release, stub_class
 from stagejit.eager.passes.outline import Description, describe, filled_entries
@@ -23,6 +25,12 @@ from stagejit.stages.saving import choose_saved
 if TYPE_CHECKING:
     from stagejit.eager.passes.cache import PassCache
 
+_FREE_RANGES, _RANGES_PER_DOUBLING, _MOST_RANGES_COUNTED = 6, 4, 1024
+
+
+class RareSizesError(Exception):
+    """The plan would have to be compiled for another range of sizes, which hasn't come often enough to pay for that."""
+
 
 class Plan:
     """Does to a tape that matches its pattern all that a walk would. Making one raises if that can't be done."""
@@ -37,6 +45,8 @@ class Plan:
             self._outside = [walk.addresses[node] for node in outside]
         self._targets = [(*walk.addresses[node], output) for node, output in walk.gradients]
         self._gradient_edges = [x.edge and (*walk.addresses[x.edge[0]], x.edge[1]) for x in walk.gradients.values()]
+        self._requests: Counter[tuple[Any, ...]] = Counter()  # for ranges of sizes that it isn't compiled for
+        self._ranges: set[tuple[Any, ...]] = set()  # those that it is compiled for
         self._compile(walk, gradients, saved)
         self._note_releases(walk)
 
@@ -66,9 +76,27 @@ class Plan:
     def run(self, description: Description, sizes: tuple[int, ...]) -> dict[Edge, Var]:
         """If this raises, the tape is as it was."""
         _, arrays, nodes = description
-        slots = [*arrays, *self._executable.run(*self._take(arrays), sizes=sizes)]
+        inputs = self._take(arrays)
+        outputs = copy_context().run(self._run_sized, inputs, sizes) if sizes else self._executable.run(*inputs)
         with UNFOLDING:
-            return self._commit(nodes, slots, sizes)
+            return self._commit(nodes, [*arrays, *outputs], sizes)
+
+    def _run_sized(self, inputs: Sequence[Any], sizes: tuple[int, ...]) -> Sequence[Any]:
+        BEFORE_SPECIALISING.set(self._admit)
+        return self._executable.run(*inputs, sizes=sizes)
+
+    def _admit(self, ranges: tuple[Any, ...]) -> None:
+        """A pass through several calls has the sizes of all, and their ranges may never come in one combination twice.
+
+        So after the first few, a combination has to come more and more often before it is compiled for.
+        """
+        if ranges not in self._ranges and (len(self._ranges) + 1) * len(ranges) > _FREE_RANGES:
+            if len(self._requests) >= _MOST_RANGES_COUNTED:
+                self._requests.clear()
+            self._requests[ranges] += 1
+            if self._requests[ranges] < 4 << len(self._ranges) // _RANGES_PER_DOUBLING:
+                raise RareSizesError("its sizes come in too many combinations, and only the frequent ones are compiled")
+        self._ranges.add(ranges)
 
     def _commit(self, places: list[Any], slots: Sequence[Any], sizes: tuple[int, ...]) -> dict[Edge, Var]:
         if self._blueprint is not None:
