@@ -9,6 +9,9 @@ earn each of them:
 3. An outline that comes back gets a plan. It must come back more often, the more plans the function already has, and
    the more of them its structure has had.
 
+A fold that a walk has to unfold costs more than it has saved. So if the passes that follow a recorded one go on being
+walked, recorded passes are walked too for a long while.
+
 All of this goes by counts and never by the clock, so a program takes the same path each time that it is run.
 """
 
@@ -20,31 +23,43 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter, itemgetter
-from typing import Literal
+from typing import Literal, TypeVar
 
 from stagejit.eager.constants import CONSTANTS
 from stagejit.eager.engine import backpropagate, folded_history
 from stagejit.eager.passes.fold import UNFOLDING, Fold
 from stagejit.eager.passes.outline import Outline, describe
-from stagejit.eager.passes.patterns import Pattern, pattern_of
+from stagejit.eager.passes.patterns import Pattern, integers_in, pattern_of
 from stagejit.eager.passes.plan import Plan
 from stagejit.eager.passes.twin import PassArguments
 from stagejit.eager.tape import Edge, TapeNode, Var, next_order
 from stagejit.modes import Mode
 
 MOST_PLANS = 32
-_MOST_SUMMARIES, _MOST_CANDIDATES, _MOST_SAMPLES, _MOST_REASONS = 1024, 32, 6, 16
+_MOST_SUMMARIES, _MOST_RECENT, _MOST_SAMPLES, _MOST_REASONS = 1024, 32, 6, 16
 _MOST_NODES = 200_000
 _SAMPLES_FOR_A_PATTERN, _MOST_PATTERNS = 3, 4
 _FREE_SUMMARIES = 6  # how many are described the first time that they come
 # To *look* at a pass is to describe it. A look at every 31st pass stays out of step with any shorter cycle of passes.
 _FREE_MISSES, _WAIT = 6, 30
 # After so many plans for a function, or for one structure, the next one takes twice as many looks.
-_PLANS_PER_DOUBLING, _OWN_PLANS_PER_DOUBLING = 8, 2
+_PLANS_PER_DOUBLING, _OWN_PLANS_PER_DOUBLING = 8, 6
 _LOOKS_AFTER_UNFOLDING = 8
+_MOST_UNFOLDINGS, _REST_FACTOR = 100, 20  # a rest from folding is so many times as long as the streak that led to it
 
 _first, _order, _primitive = itemgetter(0), attrgetter("order"), attrgetter("primitive")
 _edges, _pass_cache = attrgetter("edges"), attrgetter("pass_cache")
+
+_Value = TypeVar("_Value")
+
+
+def _recent(table: dict[int, _Value], key: int, default: _Value) -> _Value:
+    """`setdefault`, for a table that keeps only the entries that were used last."""
+    with UNFOLDING:
+        value = table[key] = table.pop(key, default)
+        if len(table) > _MOST_RECENT:
+            del table[next(iter(table))]
+    return value
 
 
 @dataclass(slots=True)
@@ -56,13 +71,34 @@ class _Summary:
 
 @dataclass(slots=True)
 class _Candidate:
-    """The outlines of one structure that no plan has served."""
+    """Outlines that one plan might serve, though none has."""
 
     samples: list[Outline] = field(default_factory=list)
     looks: int = 0  # since its last plan
-    plans: int = 0  # how many it has had
     patterns: int = 0  # how many with symbols have been tried
     has_failed: bool = False  # whether a plan for fixed sizes could not be made
+
+
+@dataclass(slots=True)
+class _Structure:
+    """The outlines of one structure that no plan has served.
+
+    Some differ in more than their sizes, as the passes from `g[:, 0]` and from `g[:, 1]` do. An integer among the
+    settings that has changed while no shape did is no size, so each of its values has a candidate of its own.
+    """
+
+    last: Outline
+    choices: frozenset[int] = frozenset()  # the positions of those integers
+    candidates: dict[int, _Candidate] = field(default_factory=dict)
+    plans: int = 0  # how many it has had
+
+    def candidate_for(self, outline: Outline) -> _Candidate:
+        last, self.last = self.last, outline
+        if outline.shapes == last.shapes and outline.settings != last.settings:
+            pairs = zip(integers_in(outline.settings), integers_in(last.settings))
+            self.choices |= {at for at, (x, y) in enumerate(pairs) if x != y}
+        chosen = [x for at, x in enumerate(integers_in(outline.settings)) if at in self.choices] if self.choices else []
+        return _recent(self.candidates, hash(tuple(chosen)), _Candidate())
 
 
 class PassCache:
@@ -72,18 +108,23 @@ class PassCache:
         self._at_once = at_once
         self._is_off = os.environ.get("STAGEJIT_WALK_PASSES", "0") not in ("", "0")
         self._summaries: dict[int, _Summary] = {}
-        self._candidates: dict[int, _Candidate] = {}  # the one that was seen last comes last
+        self._structures: dict[int, _Structure] = {}
         self._plans: dict[Plan, _Summary] = {}  # the one that was used last comes last
         self._refusals: dict[str, None] = {}
         self._passes = self._compiled_passes = 0
         self._last_unfolding = -1  # the tape's order when a recorded pass last went through a fold by a walk
+        # A *streak* of such walks, recorded or not, lasts until a plan is made, or serves a pass that isn't recorded.
+        self._streak_length = 0
+        self._streak_start = self._rest_end = 0  # as counts of passes
 
-    def run(self, nodes: list[TapeNode], arguments: Callable[[], PassArguments]) -> dict[Edge, Var] | None:
+    def run(
+        self, nodes: list[TapeNode], arguments: Callable[[], PassArguments], create_graph: bool
+    ) -> dict[Edge, Var] | None:
         """The gradients of a pass over the `nodes`, or None if it is to be walked."""
         self._passes += 1
-        if self._is_off:
+        if self._is_off or (create_graph and self._passes < self._rest_end):
             return None
-        key = hash(tuple(map(_primitive, nodes)))
+        key = hash((*map(_primitive, nodes), *map(type, nodes)))
         if (summary := self._summaries.get(key)) is None:
             if len(self._summaries) >= _MOST_SUMMARIES:
                 self._summaries = {key: x for key, x in list(self._summaries.items()) if x.plans}
@@ -111,11 +152,21 @@ class PassCache:
             return None
         summary.misses = summary.wait = 0
         self._compiled_passes += 1
+        if not create_graph:
+            self._streak_length = 0
         self._plans[plan] = self._plans.pop(plan, summary)
         return found
 
-    def note_unfolding(self) -> None:
-        self._last_unfolding = next_order()
+    def note_unfolding(self, create_graph: bool) -> None:
+        """A pass through a fold is about to be walked."""
+        if create_graph:
+            self._last_unfolding = next_order()
+        if not self._streak_length:
+            self._streak_start = self._passes
+        self._streak_length += 1
+        if self._streak_length >= _MOST_UNFOLDINGS:
+            self._streak_length, self._rest_end = 0, self._passes + _REST_FACTOR * (self._passes - self._streak_start)
+            self._refuse("it is recorded, and the passes that differentiate its results are walked")
 
     def _was_unfolded(self, nodes: list[TapeNode]) -> bool:
         """Whether a recorded pass has unfolded a part of this tape, most likely because it has no plan yet.
@@ -128,27 +179,29 @@ class PassCache:
         summary.misses += 1
         summary.wait = _WAIT if summary.misses > _FREE_MISSES and not self._at_once else 0
 
+    def _structure_of(self, outline: Outline) -> _Structure:
+        small_sizes = [min(size, 2) for shape in outline.shapes for size in shape]
+        return _recent(self._structures, hash((*outline.structure, *small_sizes)), _Structure(outline))
+
     def _new_plan(self, summary: _Summary, outline: Outline, was_unfolded: bool) -> tuple[Plan, tuple[int, ...]] | None:
         """Notes an outline that no plan serves, and makes one if that is due."""
-        small_sizes = [min(size, 2) for shape in outline.shapes for size in shape]
-        key = hash((*outline.structure, *small_sizes))
-        with UNFOLDING:
-            candidate = self._candidates[key] = self._candidates.pop(key, _Candidate())
-            if len(self._candidates) > _MOST_CANDIDATES:
-                del self._candidates[next(iter(self._candidates))]
+        structure = self._structure_of(outline)
+        candidate = structure.candidate_for(outline)
         candidate.looks += 1
         is_repeat = outline in candidate.samples
         if not is_repeat:
             candidate.samples = [*candidate.samples[: _MOST_SAMPLES - 1], outline]
-        doublings = len(self._plans) // _PLANS_PER_DOUBLING + candidate.plans // _OWN_PLANS_PER_DOUBLING
-        if not self._at_once and candidate.looks < max(2 << doublings, _LOOKS_AFTER_UNFOLDING * was_unfolded):
-            return None
         is_varying = len(candidate.samples) >= _SAMPLES_FOR_A_PATTERN and candidate.patterns < _MOST_PATTERNS
         if not (is_varying or ((is_repeat or self._at_once) and not candidate.has_failed)):
             return None
+        doublings = len(self._plans) // _PLANS_PER_DOUBLING + structure.plans // _OWN_PLANS_PER_DOUBLING
+        if not self._at_once and candidate.looks < max(2 << doublings, _LOOKS_AFTER_UNFOLDING * was_unfolded):
+            if candidate.looks > 2 and not was_unfolded and len(self._plans) < MOST_PLANS:
+                summary.misses = summary.wait = 0  # a plan is in sight
+            return None
         try:
             pattern = pattern_of(candidate.samples) if is_varying else Pattern(outline)
-            if is_varying and len(candidate.samples) < min(len(pattern.readings) + 2, _MOST_SAMPLES):
+            if is_varying and not is_repeat and len(candidate.samples) < min(len(pattern.readings) + 2, _MOST_SAMPLES):
                 return None  # among so few samples, many sizes seem to depend on each other by chance
             plan = Plan(pattern, self)
         except Exception as error:  # the walk raises it again, unless it only says why there can be no plan
@@ -156,13 +209,15 @@ class PassCache:
             candidate.has_failed |= not is_varying
             self._refuse(error)
             return None
-        candidate.looks, candidate.plans, candidate.patterns = 0, candidate.plans + 1, candidate.patterns + is_varying
+        candidate.looks, candidate.patterns = 0, candidate.patterns + is_varying
+        structure.plans += 1
         self._keep(plan, summary)
         sizes = plan.pattern.match(outline)
         return None if sizes is None else (plan, sizes)
 
     def _keep(self, plan: Plan, summary: _Summary) -> None:
         with UNFOLDING:
+            self._streak_length = 0
             summary.plans += (plan,)
             self._plans[plan] = summary
             if len(self._plans) > MOST_PLANS:
@@ -170,9 +225,9 @@ class PassCache:
                 owner.plans = tuple(x for x in owner.plans if x is not oldest)
                 self._plans.pop(oldest, None)
 
-    def _refuse(self, error: Exception) -> None:
+    def _refuse(self, reason: Exception | str) -> None:
         if len(self._refusals) < _MOST_REASONS:
-            self._refusals[str(error) or type(error).__name__] = None
+            self._refusals[str(reason) or type(reason).__name__] = None
 
     def report(self) -> Iterator[str]:
         """The lines for `jit_debug_info`."""
@@ -203,11 +258,11 @@ def run_pass(
         is_one_call = len(caches) == 1 and len([*filter(_edges, nodes)]) == 1  # and so one stage already
         cache = False if is_one_call else caches[-1]
     if cache and len(nodes) < _MOST_NODES and CONSTANTS.get() is None:
-        found = cache.run(nodes, partial(PassArguments, seeds, targets, create_graph, retain))
+        found = cache.run(nodes, partial(PassArguments, seeds, targets, create_graph, retain), create_graph)
         if found is not None:
             return found
     if Fold not in map(type, nodes):
         return backpropagate(seeds, targets, create_graph, retain, nodes)
-    if cache and create_graph:
-        cache.note_unfolding()
+    if cache:
+        cache.note_unfolding(create_graph)
     return backpropagate(seeds, targets, create_graph, retain)

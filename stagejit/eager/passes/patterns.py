@@ -4,7 +4,7 @@ The eager tape knows only numbers, so how its sizes depend on each other is gues
 only time: each pass compares all of its numbers with those that the pattern gives.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations_with_replacement
 from operator import add, mul
 from typing import Any
@@ -41,6 +41,14 @@ class Pattern:
 def _numbers_of(outline: Outline) -> list[Any]:
     """The shapes and the settings. A closure's settings are a tuple of sizes too, and an operation's are a dict."""
     return outline.shapes + outline.settings
+
+
+def integers_in(settings: Iterable[Any]) -> Iterator[int]:
+    for item in settings:
+        if isinstance(item, int):
+            yield item
+        elif isinstance(item, tuple | dict):
+            yield from integers_in(item.values() if isinstance(item, dict) else item)
 
 
 def _bases(known: dict[_Column, Any]) -> Iterator[tuple[_Column, Any]]:

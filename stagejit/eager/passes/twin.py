@@ -121,6 +121,8 @@ def _twin_tape(described: Sequence[Entry]) -> dict[int, TapeNode]:
             continue
         edges = edges_between(own_links, twins)
         if kind is Fold:
+            if label is None:
+                raise UnsupportedError("an earlier pass over its tape was interrupted, or is running in another thread")
             twins[place] = fold = Fold(label, settings, held, edges)
             twins.update({stub_place: fold.node(own_place) for stub_place, own_place in stubs[place]})
         else:
