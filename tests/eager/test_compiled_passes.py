@@ -11,8 +11,9 @@ from harness import assert_close, hit, leaf, normal
 
 import stagejit as sj
 from stagejit.backends import repeats
+from stagejit.backends.cpu import sized
 from stagejit.eager.handle import read
-from stagejit.eager.passes import cache, plan
+from stagejit.eager.passes import cache, fold, plan
 from stagejit.errors import DerivativeOrderError, GradientError, VerificationError
 
 WARM_UP = 6
@@ -84,6 +85,76 @@ def test_sizes_that_were_equal_by_chance_may_come_apart():
         (x[:, None] * model(x)[:, None] * y).sum().backward()
         assert_close(x.grad, 3 * normal(rows) ** 2 * y.sum())
     assert passes(model)[0] >= 12
+
+
+def test_a_size_that_follows_from_another_is_never_0_or_1():
+    model = sj.compile(lambda x: x * x, backend="numpy")
+    for split in [3, 4, 5, 6, 7, 9, 10]:
+        x, before = leaf(np.arange(10.0)), passes(model)[0] if model.misses else 0
+        y = model(x)
+        ((2 * y[:split]).sum() + (3 * y[split:]).sum()).backward()
+        assert_close(x.grad, np.arange(10) * np.where(np.arange(10) < split, 4.0, 6.0))
+        assert passes(model)[0] - before == (5 <= split <= 7)
+
+
+def test_passes_that_differ_in_a_column_each_serve_every_batch_size():
+    model, w = wave(backend="numpy"), normal(3)
+    for rows in range(10, 50):
+        x, before = leaf(normal(rows, 3)), passes(model) if model.misses else 0
+        u = model(x, sj.tensor(w))
+        for column in range(3):
+            (slope,) = sj.grad(u[:, column].sum(), x, retain_graph=True)
+            assert_close(slope, np.eye(3)[column] * w * np.cos(w * normal(rows, 3)))
+    assert np.subtract(passes(model), before).tolist() == [3, 0, 0]
+
+
+def test_sizes_that_change_independently_do_not_compile_at_each_step(monkeypatch):
+    model, built, with_sizes = sj.compile(lambda x: x * x), [], sized.with_sizes
+    for rows in (70, 3, 4, 8, 16, 32, 64):
+        (2 * model(leaf(np.ones(rows)))).sum().backward()
+    monkeypatch.setattr(sized, "with_sizes", lambda *args: built.append(1) or with_sizes(*args))
+    for exponents in np.random.default_rng(0).integers(1, 6, (40, 5)):
+        xs = [leaf(np.ones(2**exponent + at % 2)) for at, exponent in enumerate(exponents)]
+        sum(model(x).mean() for x in xs).backward()
+        for x in xs:
+            assert_close(x.grad, np.full(len(x), 2 / len(x)))
+    assert len(built) <= 6  # the walk's own stage has five ranges
+    assert "too many combinations" in model.jit_debug_info()
+
+
+def test_a_step_of_high_order_makes_one_plan_for_each_pass():
+    model = wave(backend="numpy")
+    for _ in range(16):
+        x = leaf([0.3, 0.4])
+        u, before = model(x, sj.tensor([2.0, 3.0])) * x, passes(model) if model.hits else 0
+        for _ in range(4):
+            (u,) = sj.grad(u.sum(), x, create_graph=True)
+        w, at = np.array([2.0, 3.0]), np.array([0.6, 1.2])
+        assert_close(u, w**3 * (at * np.sin(at) - 4 * np.cos(at)))
+    assert (passes(model)[0] - before[0], passes(model)[2]) == (4, 4)
+
+
+def test_a_window_that_comes_only_twice_soon_stops_being_compiled():
+    model = sj.compile(lambda x: x * x, backend="numpy")
+    for index in np.repeat(range(60), 2):
+        x = leaf(np.arange(60.0))
+        (model(x)[index] * 2).backward()
+        assert_close(x.grad, np.eye(60)[index] * 4 * index)
+    assert 0 < passes(model)[2] < 8
+
+
+def test_folds_are_not_made_while_every_one_is_unfolded(monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_UNFOLDINGS", 5)
+    model, unfolded, unfold = wave(backend="numpy"), [], fold.Fold.unfold
+    monkeypatch.setattr(fold.Fold, "unfold", lambda *args: unfolded.append(1) or unfold(*args))
+    for count in range(30):
+        w = leaf(normal(3))
+        loss = penalty(model, leaf(normal(5, 3)), w)[1]
+        for _ in range(count):  # so that the last pass never repeats
+            loss = loss + 1
+        loss.backward()
+        assert_close(w.grad, penalty_gradient(normal(5, 3), normal(3)), 1e-11)
+    assert len(unfolded) == 5
 
 
 def test_numbers_and_indices_are_not_built_into_a_plan():

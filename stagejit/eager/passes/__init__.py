@@ -2,6 +2,7 @@
 
 - `outline.py` describes a part of the tape apart from its arrays, and reads such a description back.
 - `cache.py` notices that an outline repeats, and keeps its plan.
+- `candidates.py` groups the outlines that have no plan yet.
 - `twin.py` lets the engine walk a copy of the tape that holds graph values in place of arrays. So the stage does what
   the walk would, and a pass that would raise an error is never compiled.
 - `plan.py` compiles the graph of that walk, runs it, and changes the tape as the walk would.

@@ -20,24 +20,24 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter, itemgetter
-from typing import Literal, TypeVar
+from typing import Literal
 
 from stagejit.eager.constants import CONSTANTS
 from stagejit.eager.engine import backpropagate, folded_history
+from stagejit.eager.passes.candidates import MOST_SAMPLES, Structure, structure_of
 from stagejit.eager.passes.fold import UNFOLDING, Fold
 from stagejit.eager.passes.outline import Outline, describe
-from stagejit.eager.passes.patterns import Pattern, integers_in, pattern_of
+from stagejit.eager.passes.patterns import Pattern, pattern_of
 from stagejit.eager.passes.plan import Plan
 from stagejit.eager.passes.twin import PassArguments
 from stagejit.eager.tape import Edge, TapeNode, Var, next_order
 from stagejit.modes import Mode
 
 MOST_PLANS = 32
-_MOST_SUMMARIES, _MOST_RECENT, _MOST_SAMPLES, _MOST_REASONS = 1024, 32, 6, 16
-_MOST_NODES = 200_000
+_MOST_SUMMARIES, _MOST_REASONS, _MOST_NODES = 1024, 16, 200_000
 _SAMPLES_FOR_A_PATTERN, _MOST_PATTERNS = 3, 4
 _FREE_SUMMARIES = 6  # how many are described the first time that they come
 # To *look* at a pass is to describe it. A look at every 31st pass stays out of step with any shorter cycle of passes.
@@ -50,55 +50,14 @@ _MOST_UNFOLDINGS, _REST_FACTOR = 100, 20  # a rest from folding is so many times
 _first, _order, _primitive = itemgetter(0), attrgetter("order"), attrgetter("primitive")
 _edges, _pass_cache = attrgetter("edges"), attrgetter("pass_cache")
 
-_Value = TypeVar("_Value")
-
-
-def _recent(table: dict[int, _Value], key: int, default: _Value) -> _Value:
-    """`setdefault`, for a table that keeps only the entries that were used last."""
-    with UNFOLDING:
-        value = table[key] = table.pop(key, default)
-        if len(table) > _MOST_RECENT:
-            del table[next(iter(table))]
-    return value
-
 
 @dataclass(slots=True)
 class _Summary:
+    """What is known about the passes that have one summary."""
+
     plans: tuple[Plan, ...] = ()
     misses: int = 0  # how many looks in a row have found no plan
     wait: int = 0  # how many passes to walk before the next look
-
-
-@dataclass(slots=True)
-class _Candidate:
-    """Outlines that one plan might serve, though none has."""
-
-    samples: list[Outline] = field(default_factory=list)
-    looks: int = 0  # since its last plan
-    patterns: int = 0  # how many with symbols have been tried
-    has_failed: bool = False  # whether a plan for fixed sizes could not be made
-
-
-@dataclass(slots=True)
-class _Structure:
-    """The outlines of one structure that no plan has served.
-
-    Some differ in more than their sizes, as the passes from `g[:, 0]` and from `g[:, 1]` do. An integer among the
-    settings that has changed while no shape did is no size, so each of its values has a candidate of its own.
-    """
-
-    last: Outline
-    choices: frozenset[int] = frozenset()  # the positions of those integers
-    candidates: dict[int, _Candidate] = field(default_factory=dict)
-    plans: int = 0  # how many it has had
-
-    def candidate_for(self, outline: Outline) -> _Candidate:
-        last, self.last = self.last, outline
-        if outline.shapes == last.shapes and outline.settings != last.settings:
-            pairs = zip(integers_in(outline.settings), integers_in(last.settings))
-            self.choices |= {at for at, (x, y) in enumerate(pairs) if x != y}
-        chosen = [x for at, x in enumerate(integers_in(outline.settings)) if at in self.choices] if self.choices else []
-        return _recent(self.candidates, hash(tuple(chosen)), _Candidate())
 
 
 class PassCache:
@@ -108,7 +67,7 @@ class PassCache:
         self._at_once = at_once
         self._is_off = os.environ.get("STAGEJIT_WALK_PASSES", "0") not in ("", "0")
         self._summaries: dict[int, _Summary] = {}
-        self._structures: dict[int, _Structure] = {}
+        self._structures: dict[int, Structure] = {}
         self._plans: dict[Plan, _Summary] = {}  # the one that was used last comes last
         self._refusals: dict[str, None] = {}
         self._passes = self._compiled_passes = 0
@@ -166,7 +125,7 @@ class PassCache:
         self._streak_length += 1
         if self._streak_length >= _MOST_UNFOLDINGS:
             self._streak_length, self._rest_end = 0, self._passes + _REST_FACTOR * (self._passes - self._streak_start)
-            self._refuse("it is recorded, and the passes that differentiate its results are walked")
+            self._refuse("it has create_graph=True, and the passes that differentiate its results are walked")
 
     def _was_unfolded(self, nodes: list[TapeNode]) -> bool:
         """Whether a recorded pass has unfolded a part of this tape, most likely because it has no plan yet.
@@ -179,18 +138,12 @@ class PassCache:
         summary.misses += 1
         summary.wait = _WAIT if summary.misses > _FREE_MISSES and not self._at_once else 0
 
-    def _structure_of(self, outline: Outline) -> _Structure:
-        small_sizes = [min(size, 2) for shape in outline.shapes for size in shape]
-        return _recent(self._structures, hash((*outline.structure, *small_sizes)), _Structure(outline))
-
     def _new_plan(self, summary: _Summary, outline: Outline, was_unfolded: bool) -> tuple[Plan, tuple[int, ...]] | None:
         """Notes an outline that no plan serves, and makes one if that is due."""
-        structure = self._structure_of(outline)
+        structure = structure_of(outline, self._structures)
         candidate = structure.candidate_for(outline)
-        candidate.looks += 1
         is_repeat = outline in candidate.samples
-        if not is_repeat:
-            candidate.samples = [*candidate.samples[: _MOST_SAMPLES - 1], outline]
+        candidate.note(outline, is_repeat)
         is_varying = len(candidate.samples) >= _SAMPLES_FOR_A_PATTERN and candidate.patterns < _MOST_PATTERNS
         if not (is_varying or ((is_repeat or self._at_once) and not candidate.has_failed)):
             return None
@@ -201,13 +154,13 @@ class PassCache:
             return None
         try:
             pattern = pattern_of(candidate.samples) if is_varying else Pattern(outline)
-            if is_varying and not is_repeat and len(candidate.samples) < min(len(pattern.readings) + 2, _MOST_SAMPLES):
+            if is_varying and not is_repeat and len(candidate.samples) < min(len(pattern.readings) + 2, MOST_SAMPLES):
                 return None  # among so few samples, many sizes seem to depend on each other by chance
             plan = Plan(pattern, self)
         except Exception as error:  # the walk raises it again, unless it only says why there can be no plan
             candidate.patterns += is_varying
             candidate.has_failed |= not is_varying
-            self._refuse(error)
+            self._refuse(f"one stage can't serve all of its sizes ({error})" if is_varying else error)
             return None
         candidate.looks, candidate.patterns = 0, candidate.patterns + is_varying
         structure.plans += 1
