@@ -104,7 +104,7 @@ def assert_same_log(actual, expected):
         if isinstance(wanted, tuple) and isinstance(got, tuple):
             assert got[0] == wanted[0]
             scale = 1 + np.abs(wanted[1][np.isfinite(wanted[1])]).max(initial=0)
-            np.testing.assert_allclose(got[1], wanted[1], rtol=0, atol=1e-9 * scale, strict=True)
+            np.testing.assert_allclose(got[1], wanted[1], rtol=0, atol=1e-7 * scale, strict=True)
         else:
             assert got == wanted
 

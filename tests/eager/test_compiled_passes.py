@@ -134,6 +134,16 @@ def test_a_step_of_high_order_makes_one_plan_for_each_pass():
     assert (passes(model)[0] - before[0], passes(model)[2]) == (4, 4)
 
 
+def test_a_laplacian_of_many_columns_is_compiled_within_a_few_steps():
+    model, at, w = wave(backend="numpy"), normal(4, 10), normal(10)
+    for _ in range(5):
+        x, before = leaf(at), passes(model) if model.misses else 0
+        (slope,) = sj.grad(model(x, sj.tensor(w)).sum(), x, create_graph=True)
+        total = sum(sj.grad(slope[:, k].sum(), x, create_graph=True)[0][:, k] for k in range(10))
+        assert_close(total, -(w * w * np.sin(w * at)).sum(axis=1))
+    assert np.subtract(passes(model), before).tolist() == [11, 0, 0]
+
+
 def test_a_window_that_comes_only_twice_soon_stops_being_compiled():
     model = sj.compile(lambda x: x * x, backend="numpy")
     for index in np.repeat(range(60), 2):

@@ -36,7 +36,7 @@ from stagejit.eager.passes.twin import PassArguments
 from stagejit.eager.tape import Edge, TapeNode, Var, next_order
 from stagejit.modes import Mode
 
-MOST_PLANS = 32
+MOST_PLANS, _MOST_PLANS_IN_ADVANCE = 32, 28
 _MOST_SUMMARIES, _MOST_REASONS, _MOST_NODES = 1024, 16, 200_000
 _SAMPLES_FOR_A_PATTERN, _MOST_PATTERNS = 3, 4
 _FREE_SUMMARIES = 6  # how many are described the first time that they come
@@ -100,7 +100,7 @@ class PassCache:
                 break
         else:
             self._note_miss(summary)
-            if (made := self._new_plan(summary, description.outline, self._was_unfolded(nodes))) is None:
+            if (made := self._new_plan(summary, description.outline, nodes, create_graph)) is None:
                 return None
             plan, sizes = made
         try:
@@ -138,17 +138,24 @@ class PassCache:
         summary.misses += 1
         summary.wait = _WAIT if summary.misses > _FREE_MISSES and not self._at_once else 0
 
-    def _new_plan(self, summary: _Summary, outline: Outline, was_unfolded: bool) -> tuple[Plan, tuple[int, ...]] | None:
+    def _new_plan(
+        self, summary: _Summary, outline: Outline, nodes: list[TapeNode], create_graph: bool
+    ) -> tuple[Plan, tuple[int, ...]] | None:
         """Notes an outline that no plan serves, and makes one if that is due."""
         structure = structure_of(outline, self._structures)
         candidate = structure.candidate_for(outline)
         is_repeat = outline in candidate.samples
         candidate.note(outline, is_repeat)
         is_varying = len(candidate.samples) >= _SAMPLES_FOR_A_PATTERN and candidate.patterns < _MOST_PATTERNS
-        if not (is_varying or ((is_repeat or self._at_once) and not candidate.has_failed)):
+        # A Laplacian has a recorded pass for each column. A walk of one unfolds the tape for all the rest, so they
+        # would get their plans only one by one, if each had to repeat first.
+        is_next_column = create_graph and Fold in map(type, nodes) and outline.shapes == structure.planned_shapes
+        is_due = self._at_once or (is_next_column and len(self._plans) < _MOST_PLANS_IN_ADVANCE)
+        if not (is_varying or ((is_repeat or is_due) and not candidate.has_failed)):
             return None
         doublings = len(self._plans) // _PLANS_PER_DOUBLING + structure.plans // _OWN_PLANS_PER_DOUBLING
-        if not self._at_once and candidate.looks < max(2 << doublings, _LOOKS_AFTER_UNFOLDING * was_unfolded):
+        was_unfolded = self._was_unfolded(nodes)
+        if not is_due and candidate.looks < max(2 << doublings, _LOOKS_AFTER_UNFOLDING * was_unfolded):
             if candidate.looks > 2 and not was_unfolded and len(self._plans) < MOST_PLANS:
                 summary.misses = summary.wait = 0  # a plan is in sight
             return None
@@ -163,7 +170,7 @@ class PassCache:
             self._refuse(f"one stage can't serve all of its sizes ({error})" if is_varying else error)
             return None
         candidate.looks, candidate.patterns = 0, candidate.patterns + is_varying
-        structure.plans += 1
+        structure.plans, structure.planned_shapes = structure.plans + 1, pattern.outline.shapes
         self._keep(plan, summary)
         sizes = plan.pattern.match(outline)
         return None if sizes is None else (plan, sizes)

@@ -1,7 +1,7 @@
 """Sorts the outlines that no plan has served into groups, for each of which one plan may be made."""
 
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from stagejit.eager.passes.fold import UNFOLDING
 from stagejit.eager.passes.outline import Outline
@@ -50,6 +50,7 @@ class Structure:
     choices: frozenset[int] = frozenset()  # the positions of those integers
     candidates: dict[int, Candidate] = field(default_factory=dict)
     plans: int = 0  # how many it has had
+    planned_shapes: list[Any] | None = None  # those in the pattern of the last one
 
     def candidate_for(self, outline: Outline) -> Candidate:
         last, self.last = self.last, outline
