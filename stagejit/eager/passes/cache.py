@@ -6,7 +6,11 @@ earn each of them:
 1. Its *summary*, a hash of its operations, costs almost nothing. Once a function has seen a few summaries, a pass
    with a new one is just walked.
 2. Any other pass is described, but only now and then once that has often found no plan for its summary.
-3. An outline that comes back gets a plan. It must come back more often, the more plans the function already has.
+3. An outline that comes back gets a plan. It must come back more often, the more plans the function already has, and
+   the more of them its structure has had.
+
+A fold that a walk has to unfold costs more than it has saved. So if the passes that follow a recorded one go on being
+walked, recorded passes are walked too for a long while.
 
 All of this goes by counts and never by the clock, so a program takes the same path each time that it is run.
 """
@@ -16,27 +20,32 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Literal
 
 from stagejit.eager.constants import CONSTANTS
 from stagejit.eager.engine import backpropagate, folded_history
+from stagejit.eager.passes.candidates import MOST_SAMPLES, Structure, structure_of
 from stagejit.eager.passes.fold import UNFOLDING, Fold
 from stagejit.eager.passes.outline import Outline, describe
 from stagejit.eager.passes.patterns import Pattern, pattern_of
 from stagejit.eager.passes.plan import Plan
 from stagejit.eager.passes.twin import PassArguments
-from stagejit.eager.tape import Edge, TapeNode, Var
+from stagejit.eager.tape import Edge, TapeNode, Var, next_order
 from stagejit.modes import Mode
 
-MOST_PLANS = 32
-_MOST_SUMMARIES, _MOST_CANDIDATES, _MOST_SAMPLES, _MOST_REASONS = 1024, 32, 6, 16
-_MOST_NODES = 200_000
+MOST_PLANS, _MOST_PLANS_IN_ADVANCE = 32, 28
+_MOST_SUMMARIES, _MOST_REASONS, _MOST_NODES = 1024, 16, 200_000
 _SAMPLES_FOR_A_PATTERN, _MOST_PATTERNS = 3, 4
-_PATIENT_LOOKS, _WAIT = 6, 30  # a look at every 31st pass stays out of step with any shorter cycle of passes
-_PLANS_PER_DOUBLING = 8
+_FREE_SUMMARIES = 6  # how many are described the first time that they come
+# To *look* at a pass is to describe it. A look at every 31st pass stays out of step with any shorter cycle of passes.
+_FREE_MISSES, _WAIT = 6, 30
+# After so many plans for a function, or for one structure, the next one takes twice as many looks.
+_PLANS_PER_DOUBLING, _OWN_PLANS_PER_DOUBLING = 8, 6
+_LOOKS_AFTER_UNFOLDING = 8
+_MOST_UNFOLDINGS, _REST_FACTOR = 100, 20  # a rest from folding is so many times as long as the streak that led to it
 
 _first, _order, _primitive = itemgetter(0), attrgetter("order"), attrgetter("primitive")
 _edges, _pass_cache = attrgetter("edges"), attrgetter("pass_cache")
@@ -44,19 +53,11 @@ _edges, _pass_cache = attrgetter("edges"), attrgetter("pass_cache")
 
 @dataclass(slots=True)
 class _Summary:
+    """What is known about the passes that have one summary."""
+
     plans: tuple[Plan, ...] = ()
     misses: int = 0  # how many looks in a row have found no plan
     wait: int = 0  # how many passes to walk before the next look
-
-
-@dataclass(slots=True)
-class _Candidate:
-    """The outlines of one structure that no plan has served."""
-
-    samples: list[Outline] = field(default_factory=list)
-    looks: int = 0
-    patterns: int = 0  # how many have been tried
-    has_failed: bool = False  # whether a plan for fixed sizes could not be made
 
 
 class PassCache:
@@ -66,22 +67,28 @@ class PassCache:
         self._at_once = at_once
         self._is_off = os.environ.get("STAGEJIT_WALK_PASSES", "0") not in ("", "0")
         self._summaries: dict[int, _Summary] = {}
-        self._candidates: dict[int, _Candidate] = {}  # the one that was seen last comes last
+        self._structures: dict[int, Structure] = {}
         self._plans: dict[Plan, _Summary] = {}  # the one that was used last comes last
         self._refusals: dict[str, None] = {}
         self._passes = self._compiled_passes = 0
+        self._last_unfolding = -1  # the tape's order when a recorded pass last went through a fold by a walk
+        # A *streak* of such walks, recorded or not, lasts until a plan is made, or serves a pass that isn't recorded.
+        self._streak_length = 0
+        self._streak_start = self._rest_end = 0  # as counts of passes
 
-    def run(self, nodes: list[TapeNode], arguments: Callable[[], PassArguments]) -> dict[Edge, Var] | None:
+    def run(
+        self, nodes: list[TapeNode], arguments: Callable[[], PassArguments], create_graph: bool
+    ) -> dict[Edge, Var] | None:
         """The gradients of a pass over the `nodes`, or None if it is to be walked."""
         self._passes += 1
-        if self._is_off:
+        if self._is_off or (create_graph and self._passes < self._rest_end):
             return None
-        key = hash(tuple(map(_primitive, nodes)))
+        key = hash((*map(_primitive, nodes), *map(type, nodes)))
         if (summary := self._summaries.get(key)) is None:
             if len(self._summaries) >= _MOST_SUMMARIES:
                 self._summaries = {key: x for key, x in list(self._summaries.items()) if x.plans}
             summary = self._summaries[key] = _Summary()
-            if len(self._summaries) > _PATIENT_LOOKS and not self._at_once:
+            if len(self._summaries) > _FREE_SUMMARIES and not self._at_once:
                 return None
         if summary.wait > 0:
             summary.wait -= 1
@@ -93,7 +100,7 @@ class PassCache:
                 break
         else:
             self._note_miss(summary)
-            if (made := self._new_plan(summary, description.outline)) is None:
+            if (made := self._new_plan(summary, description.outline, nodes, create_graph)) is None:
                 return None
             plan, sizes = made
         try:
@@ -104,43 +111,73 @@ class PassCache:
             return None
         summary.misses = summary.wait = 0
         self._compiled_passes += 1
+        if not create_graph:
+            self._streak_length = 0
         self._plans[plan] = self._plans.pop(plan, summary)
         return found
 
+    def note_unfolding(self, create_graph: bool) -> None:
+        """A pass through a fold is about to be walked."""
+        if create_graph:
+            self._last_unfolding = next_order()
+        if not self._streak_length:
+            self._streak_start = self._passes
+        self._streak_length += 1
+        if self._streak_length >= _MOST_UNFOLDINGS:
+            self._streak_length, self._rest_end = 0, self._passes + _REST_FACTOR * (self._passes - self._streak_start)
+            self._refuse("it has create_graph=True, and the passes that differentiate its results are walked")
+
+    def _was_unfolded(self, nodes: list[TapeNode]) -> bool:
+        """Whether a recorded pass has unfolded a part of this tape, most likely because it has no plan yet.
+
+        Once it has one, this pass will have another outline, and a plan for the present one would be of no more use.
+        """
+        return next(filter(_edges, nodes)).order < self._last_unfolding < nodes[-1].order
+
     def _note_miss(self, summary: _Summary) -> None:
         summary.misses += 1
-        summary.wait = _WAIT if summary.misses > _PATIENT_LOOKS and not self._at_once else 0
+        summary.wait = _WAIT if summary.misses > _FREE_MISSES and not self._at_once else 0
 
-    def _new_plan(self, summary: _Summary, outline: Outline) -> tuple[Plan, tuple[int, ...]] | None:
+    def _new_plan(
+        self, summary: _Summary, outline: Outline, nodes: list[TapeNode], create_graph: bool
+    ) -> tuple[Plan, tuple[int, ...]] | None:
         """Notes an outline that no plan serves, and makes one if that is due."""
-        small_sizes = [min(size, 2) for shape in outline.shapes for size in shape]
-        key = hash((*outline.structure, *small_sizes))
-        with UNFOLDING:
-            candidate = self._candidates[key] = self._candidates.pop(key, _Candidate())
-            if len(self._candidates) > _MOST_CANDIDATES:
-                del self._candidates[next(iter(self._candidates))]
-        candidate.looks += 1
+        structure = structure_of(outline, self._structures)
+        candidate = structure.candidate_for(outline)
         is_repeat = outline in candidate.samples
-        if not is_repeat:
-            candidate.samples = [*candidate.samples[: _MOST_SAMPLES - 1], outline]
-        if not self._at_once and candidate.looks < 2 << len(self._plans) // _PLANS_PER_DOUBLING:
-            return None
+        candidate.note(outline, is_repeat)
         is_varying = len(candidate.samples) >= _SAMPLES_FOR_A_PATTERN and candidate.patterns < _MOST_PATTERNS
-        if not (is_varying or ((is_repeat or self._at_once) and not candidate.has_failed)):
+        # A Laplacian has a recorded pass for each column. A walk of one unfolds the tape for all the rest, so they
+        # would get their plans only one by one, if each had to repeat first.
+        is_next_column = create_graph and Fold in map(type, nodes) and outline.shapes == structure.planned_shapes
+        is_due = self._at_once or (is_next_column and len(self._plans) < _MOST_PLANS_IN_ADVANCE)
+        if not (is_varying or ((is_repeat or is_due) and not candidate.has_failed)):
             return None
-        candidate.patterns += is_varying
+        doublings = len(self._plans) // _PLANS_PER_DOUBLING + structure.plans // _OWN_PLANS_PER_DOUBLING
+        was_unfolded = self._was_unfolded(nodes)
+        if not is_due and candidate.looks < max(2 << doublings, _LOOKS_AFTER_UNFOLDING * was_unfolded):
+            if candidate.looks > 2 and not was_unfolded and len(self._plans) < MOST_PLANS:
+                summary.misses = summary.wait = 0  # a plan is in sight
+            return None
         try:
-            plan = Plan(pattern_of(candidate.samples) if is_varying else Pattern(outline), self)
+            pattern = pattern_of(candidate.samples) if is_varying else Pattern(outline)
+            if is_varying and not is_repeat and len(candidate.samples) < min(len(pattern.readings) + 2, MOST_SAMPLES):
+                return None  # among so few samples, many sizes seem to depend on each other by chance
+            plan = Plan(pattern, self)
         except Exception as error:  # the walk raises it again, unless it only says why there can be no plan
+            candidate.patterns += is_varying
             candidate.has_failed |= not is_varying
-            self._refuse(error)
+            self._refuse(f"one stage can't serve all of its sizes ({error})" if is_varying else error)
             return None
+        candidate.looks, candidate.patterns = 0, candidate.patterns + is_varying
+        structure.plans, structure.planned_shapes = structure.plans + 1, pattern.outline.shapes
         self._keep(plan, summary)
         sizes = plan.pattern.match(outline)
         return None if sizes is None else (plan, sizes)
 
     def _keep(self, plan: Plan, summary: _Summary) -> None:
         with UNFOLDING:
+            self._streak_length = 0
             summary.plans += (plan,)
             self._plans[plan] = summary
             if len(self._plans) > MOST_PLANS:
@@ -148,9 +185,9 @@ class PassCache:
                 owner.plans = tuple(x for x in owner.plans if x is not oldest)
                 self._plans.pop(oldest, None)
 
-    def _refuse(self, error: Exception) -> None:
+    def _refuse(self, reason: Exception | str) -> None:
         if len(self._refusals) < _MOST_REASONS:
-            self._refusals[str(error) or type(error).__name__] = None
+            self._refusals[str(reason) or type(reason).__name__] = None
 
     def report(self) -> Iterator[str]:
         """The lines for `jit_debug_info`."""
@@ -181,7 +218,11 @@ def run_pass(
         is_one_call = len(caches) == 1 and len([*filter(_edges, nodes)]) == 1  # and so one stage already
         cache = False if is_one_call else caches[-1]
     if cache and len(nodes) < _MOST_NODES and CONSTANTS.get() is None:
-        found = cache.run(nodes, partial(PassArguments, seeds, targets, create_graph, retain))
+        found = cache.run(nodes, partial(PassArguments, seeds, targets, create_graph, retain), create_graph)
         if found is not None:
             return found
-    return backpropagate(seeds, targets, create_graph, retain, None if Fold in map(type, nodes) else nodes)
+    if Fold not in map(type, nodes):
+        return backpropagate(seeds, targets, create_graph, retain, nodes)
+    if cache:
+        cache.note_unfolding(create_graph)
+    return backpropagate(seeds, targets, create_graph, retain)
