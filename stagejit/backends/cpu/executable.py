@@ -31,7 +31,7 @@ from stagejit.ops.shaping import broadcast
 _OWN_ARENA_BYTES = 256 << 10
 _WORTH_A_VARIANT_BYTES = 256 << 10
 _PROFILED_RUNS = 7
-_FEW_ARRAYS, _SMALL_RUNS_KEPT = 24, 256
+_FEW_ARRAYS, _SMALL_RUNS_KEPT = 128, 256
 
 _array_in: Callable[..., np.ndarray] = np.ndarray
 _ARENA = ThreadArena(_OWN_ARENA_BYTES)

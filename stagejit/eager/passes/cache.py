@@ -44,7 +44,8 @@ _FREE_SUMMARIES = 6  # how many are described the first time that they come
 _FREE_MISSES, _WAIT = 6, 30
 # After so many plans for a function, or for one structure, the next one takes twice as many looks.
 _PLANS_PER_DOUBLING, _OWN_PLANS_PER_DOUBLING = 8, 6
-_LOOKS_AFTER_UNFOLDING = 8
+# A gradient that is taken only a few times never pays for a plan. A fold shows that the program is past that.
+_FEWEST_LOOKS, _LOOKS_WITH_A_FOLD, _LOOKS_AFTER_UNFOLDING = 4, 2, 8
 _MOST_UNFOLDINGS, _REST_FACTOR = 100, 20  # a rest from folding is so many times as long as the streak that led to it
 
 _first, _order, _primitive = itemgetter(0), attrgetter("order"), attrgetter("primitive")
@@ -149,13 +150,15 @@ class PassCache:
         is_varying = len(candidate.samples) >= _SAMPLES_FOR_A_PATTERN and candidate.patterns < _MOST_PATTERNS
         # A Laplacian has a recorded pass for each column. A walk of one unfolds the tape for all the rest, so they
         # would get their plans only one by one, if each had to repeat first.
-        is_next_column = create_graph and Fold in map(type, nodes) and outline.shapes == structure.planned_shapes
+        has_fold = Fold in map(type, nodes)
+        is_next_column = create_graph and has_fold and outline.shapes == structure.planned_shapes
         is_due = self._at_once or (is_next_column and len(self._plans) < _MOST_PLANS_IN_ADVANCE)
         if not (is_varying or ((is_repeat or is_due) and not candidate.has_failed)):
             return None
         doublings = len(self._plans) // _PLANS_PER_DOUBLING + structure.plans // _OWN_PLANS_PER_DOUBLING
         was_unfolded = self._was_unfolded(nodes)
-        if not is_due and candidate.looks < max(2 << doublings, _LOOKS_AFTER_UNFOLDING * was_unfolded):
+        fewest_looks = _LOOKS_AFTER_UNFOLDING if was_unfolded else _LOOKS_WITH_A_FOLD if has_fold else _FEWEST_LOOKS
+        if not is_due and candidate.looks < max(2 << doublings, fewest_looks):
             if candidate.looks > 2 and not was_unfolded and len(self._plans) < MOST_PLANS:
                 summary.misses = summary.wait = 0  # a plan is in sight
             return None
