@@ -36,8 +36,9 @@ def history(roots: Iterable[Edge], oldest: int = -1) -> set[TapeNode]:
 
 
 def folded_history(roots: Iterable[Edge], oldest: int) -> set[TapeNode]:
-    unvisited = list({node for node, _ in roots if node.order >= oldest})
-    seen = set(unvisited)
+    """As `history`, but it leaves each `Fold` as it is, and gives it along with those of its stubs that it meets."""
+    seen = {node for node, _ in roots if node.order >= oldest}
+    unvisited = [*seen]
     for node in unvisited:
         for edge in node.edges:
             if edge is not None and (source := edge[0]) not in seen and source.order >= oldest:

@@ -1,6 +1,7 @@
 """`sj.grad`."""
 
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Any
 
 from stagejit.eager.complex_tensor import ComplexTensor, joined, real_tensors, seeded_parts
@@ -10,9 +11,13 @@ from stagejit.eager.placement import placed_like
 from stagejit.eager.tensor import Tensor, seed, wrap
 from stagejit.errors import GradientError
 
+_edge = itemgetter(1)
+
 
 def _tensors(given: Tensor | Iterable[Tensor], role: str) -> list[Tensor]:
-    tensors: list[Any] = [given] if isinstance(given, Tensor) or not hasattr(given, "__iter__") else [*given]
+    if isinstance(given, Tensor):
+        return [given]
+    tensors: list[Any] = [*given] if hasattr(given, "__iter__") else [given]
     if not tensors:
         raise ValueError(f"grad needs at least one tensor among its {role}")
     for each in tensors:
@@ -58,20 +63,19 @@ def grad(
         options = {"retain_graph": retain_graph, "create_graph": create_graph}
         return _complex_grad(outputs, inputs, grad_outputs, allow_unused, options)
     targets = list(map(read, inputs))
-    for position, (_, edge) in enumerate(targets):
-        if edge is None:
-            raise _not_tracked(position)
+    if None in (edges := [*map(_edge, targets)]):
+        raise _not_tracked(edges.index(None))
     retain = create_graph if retain_graph is None else retain_graph
     cotangents = list(map(seed, outputs, grad_outputs))
     found = backward_pass(list(map(read, outputs)), cotangents, targets, create_graph, retain)
     gradients: list[Tensor | None] = []
-    for position, target in enumerate(targets):
-        if (edge := target[1]) in found:
-            gradients.append(wrap(placed_like(found[edge], target)))
+    for target in targets:
+        if (gradient := found.get(target[1])) is not None:  # type: ignore[arg-type]
+            gradients.append(wrap(placed_like(gradient, target)))
         elif allow_unused:
             gradients.append(None)
         else:
-            raise _unused(position)
+            raise _unused(len(gradients))
     return tuple(gradients)
 
 

@@ -31,6 +31,7 @@ _VECTOR_UNIT = 64  # elements; a part that starts at a multiple of this fills th
 _PRODUCT_UNIT = 16
 _SHORT_ROW = 8  # NumPy adds fewer terms than this in order, and more of them pairwise
 _LONGEST_SUMMED_ROW = 8192  # some releases of NumPy add a longer row in pieces
+_ADDS_IN_ONE_PIECE = np.lib.NumpyVersion(np.__version__) >= "2.3.0"
 _TILE_ROWS = 1024
 # NumPy does this much of the work before it is worth starting the pool, which takes 10 to 50 ms, or planning a call.
 _ELEMENTS_BEFORE_STARTING, _ELEMENTS_BEFORE_PLANNING = 1 << 24, 1 << 19
@@ -159,8 +160,38 @@ def _kept(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
 
 
+@lru_cache(maxsize=_PLANS_REMEMBERED)
+def _total_plan(parts: int, dtype: np.dtype, size: int) -> _Plan:
+    def make_call() -> LoopCall | None:
+        axes = [*[Axis(1, (0, 0, 0))] * OUTER_AXES, Axis(size, (0, dtype.itemsize, 0))]
+        division = Division(OUTER_AXES, parts, _SHORT_ROW, size, (dtype.itemsize, 0, dtype.itemsize))
+        loop = inner_loop(np.add, (dtype,) * 3)
+        return loop and LoopCall("reduce", loop, axes, axes[-1].strides, division)
+
+    return _Plan((size,), dtype, make_call)
+
+
+def _total(x: np.ndarray) -> np.ndarray | None:
+    """The sum of all elements. NumPy adds the sums of two halves, and so on down, so threads can take those halves."""
+    parts = 1 << max(1, min(POOL.size, x.nbytes // _BYTES_PER_THREAD)).bit_length() - 1
+    while parts > 2 and x.size % (_SHORT_ROW * parts):  # uneven halves are divided as NumPy does only once
+        parts //= 2
+    if parts == 1 or not (_ADDS_IN_ONE_PIECE and x.flags.aligned):
+        return None
+    if not (call := _total_plan(parts, x.dtype, x.size).call_if_due()):
+        return None
+    sums = np.zeros(parts, x.dtype)
+    if errors := call.run(sums, x, sums):
+        call.report(errors)
+    while len(sums) > 1:
+        sums = np.add.reduce(sums.reshape(-1, 2), 1)
+    return sums.reshape(())
+
+
 def summed(x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     """`np.add.reduce(x, axes)`, whose terms are added in the same order."""
+    if len(axes) == x.ndim and x.flags.c_contiguous and (total := _total(x)) is not None:
+        return total
     if len(axes) < x.ndim and x.flags.c_contiguous and (call := _sum_plan(POOL.size, _form_of(x), axes).call_if_due()):
         total = np.zeros(_kept(x.shape, axes), x.dtype)
         if errors := call.run(total, x, total):
@@ -209,7 +240,7 @@ def _product_plan(threads: int, first: Form, second: Form) -> _ProductPlan | Non
     size, unit = axes[divided].size, 1 if divided == by_matrices else _PRODUCT_UNIT
     if (parts := min(parts, size // unit)) < 2:
         return _ProductPlan(shape)
-    division = Division(divided, parts, unit, size, Type(dtype, shape).nbytes if divided == by_terms else 0)
+    division = Division(divided, parts, unit, size, (0, 0, Type(dtype, shape).nbytes if divided == by_terms else 0))
     call = LoopCall("matmul", loop, axes, [x[0], y[0], out[0], *x[1:], *y[1:], *out[1:]], division)
     return _ProductPlan(shape, call, parts if divided == by_terms else 0)
 

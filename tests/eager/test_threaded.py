@@ -78,6 +78,15 @@ def test_a_sum_adds_in_numpys_order(shape, axis, parts):
     assert len(parts) == 1
 
 
+@pytest.mark.skipif(not threaded._ADDS_IN_ONE_PIECE, reason="this NumPy adds a long array in pieces")
+@pytest.mark.parametrize(("shape", "threads", "used"), [((70_013,), 3, 2), ((70_013,), 4, 2), ((64, 1001), 5, 4)])
+def test_the_sum_of_all_elements_has_numpys_bits(shape, threads, used, parts, monkeypatch):
+    monkeypatch.setattr(POOL, "size", threads)
+    x = normal(*shape, dtype=np.float32)
+    assert_same(sj.tensor(x).sum(), np.asarray(x.sum()))
+    assert parts == [used]
+
+
 def test_the_sigmoid_shares_each_of_its_steps_and_does_not_warn(parts):
     x = normal(40_000) * 400
     with np.errstate(all="raise"):

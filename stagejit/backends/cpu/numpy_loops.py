@@ -100,7 +100,7 @@ class Division(NamedTuple):
     parts: int
     unit: int  # a range is a multiple of this, and the axis has at least one unit for each part
     tile: int
-    result_stride: int = 0  # from one part's result to the next, if each has its own
+    part_strides: tuple[int, ...] = (0,) * _OPERANDS  # from one part's array to the next, where each has its own
 
 
 class LoopCall:
@@ -118,7 +118,7 @@ class LoopCall:
         operands = [min(at, result) for at in range(_OPERANDS)]
         step = [native.kernel, _OPERANDS, len(axes)]
         for at in operands:
-            step += [driver.ARGUMENTS + at, 0, divided.strides[at], division.result_stride if at == result else 0]
+            step += [driver.ARGUMENTS + at, 0, divided.strides[at], division.part_strides[at]]
         for index, axis in enumerate(axes):
             step += [0, 1, 0] if index == division.axis else [axis.size, 0, 0]
         step += [*loop, native.get_errors, *(axis.strides[at] for axis in axes[:OUTER_AXES] for at in operands), *steps]

@@ -18,10 +18,9 @@ All of this goes by counts and never by the clock, so a program takes the same p
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from operator import attrgetter, itemgetter
 from typing import Literal
 
@@ -47,6 +46,8 @@ _PLANS_PER_DOUBLING, _OWN_PLANS_PER_DOUBLING = 8, 6
 # A gradient that is taken only a few times never pays for a plan. A fold shows that the program is past that.
 _FEWEST_LOOKS, _LOOKS_WITH_A_FOLD, _LOOKS_AFTER_UNFOLDING = 4, 2, 8
 _MOST_UNFOLDINGS, _REST_FACTOR = 100, 20  # a rest from folding is so many times as long as the streak that led to it
+
+Seeds = Sequence[tuple[Edge, Var]]
 
 _first, _order, _primitive = itemgetter(0), attrgetter("order"), attrgetter("primitive")
 _edges, _pass_cache = attrgetter("edges"), attrgetter("pass_cache")
@@ -78,7 +79,7 @@ class PassCache:
         self._streak_start = self._rest_end = 0  # as counts of passes
 
     def run(
-        self, nodes: list[TapeNode], arguments: Callable[[], PassArguments], create_graph: bool
+        self, nodes: list[TapeNode], seeds: Seeds, targets: Collection[Edge] | None, create_graph: bool, retain: bool
     ) -> dict[Edge, Var] | None:
         """The gradients of a pass over the `nodes`, or None if it is to be walked."""
         self._passes += 1
@@ -94,8 +95,7 @@ class PassCache:
         if summary.wait > 0:
             summary.wait -= 1
             return None
-        with UNFOLDING:
-            description = describe([*nodes, arguments()])
+        description = describe([*nodes, PassArguments(seeds, targets, create_graph, retain)])
         for plan in summary.plans:
             if (sizes := plan.pattern.match(description[0])) is not None:
                 break
@@ -208,9 +208,7 @@ class using_pass_cache(Mode, variables=(_CHOSEN_CACHE,)):
     """Runs a block with this cache for all of its backward passes. With False, all of them are walked."""
 
 
-def run_pass(
-    seeds: Sequence[tuple[Edge, Var]], targets: Collection[Edge] | None, create_graph: bool, retain: bool
-) -> dict[Edge, Var]:
+def run_pass(seeds: Seeds, targets: Collection[Edge] | None, create_graph: bool, retain: bool) -> dict[Edge, Var]:
     """`backpropagate`, by a plan if the pass has one. No interceptor may be running."""
     ends = [*map(_first, seeds), *(targets or ())]
     nodes = sorted(folded_history(ends, min(map(_order, map(_first, targets))) if targets else -1), key=_order)
@@ -221,7 +219,7 @@ def run_pass(
         is_one_call = len(caches) == 1 and len([*filter(_edges, nodes)]) == 1  # and so one stage already
         cache = False if is_one_call else caches[-1]
     if cache and len(nodes) < _MOST_NODES and CONSTANTS.get() is None:
-        found = cache.run(nodes, partial(PassArguments, seeds, targets, create_graph, retain), create_graph)
+        found = cache.run(nodes, seeds, targets, create_graph, retain)
         if found is not None:
             return found
     if Fold not in map(type, nodes):

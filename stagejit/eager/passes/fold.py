@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 Release = tuple[int, Any]  # a node's place, and the outputs from which a pass went through it
 
-# Threads may share a tape. This keeps one from unfolding a part of it while another describes that part.
+# Threads may share a tape. This keeps one from unfolding a fold while another makes a stub of it.
 UNFOLDING = Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=UNFOLDING.acquire, after_in_parent=UNFOLDING.release, after_in_child=UNFOLDING.release)
@@ -87,7 +87,7 @@ class Fold(TapeNode):
         self.blueprint, self.sizes, self.held, self.edges = blueprint, sizes, held, edges
         self.order = reserve_orders(len(blueprint.stubs))
         self._stubs: dict[int, weakref.ref[TapeNode]] = {}  # weak, since a cycle would keep the arrays alive
-        self._is_opened = False  # Ctrl-C may leave it partly unfolded, and then no plan may take it as a whole
+        self._is_opened = False  # from here on it may be partly unfolded, so no plan may take it as a whole
         self._unfolded: list[TapeNode] | None = None
 
     @property
@@ -137,7 +137,6 @@ class Fold(TapeNode):
         is_freed = any(x is None for x in operands)
         return [None] * len(node.outputs) if is_freed else apply(node, operands, self.sizes)
 
-    def advance(self, blueprint: Blueprint, kept: Sequence[bool]) -> None:
-        """Notes that a compiled pass has freed some of the nodes, which leaves only the `kept` arrays in use."""
-        with UNFOLDING:
-            self.blueprint, self.held = blueprint, [x if flag else None for x, flag in zip(self.held, kept)]
+    def advance(self, blueprint: Blueprint, keep: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
+        """Notes that a compiled pass has freed some nodes. `keep` picks each array in use, or else a final None."""
+        self.blueprint, self.held = blueprint, keep((*self.held, None))

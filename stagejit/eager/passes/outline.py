@@ -61,16 +61,17 @@ def describe(nodes: Sequence[TapeNode]) -> Description:
     for node in nodes:
         label, settings, held = node.contents()
         all_settings.append(settings)
-        structure += type(node), label, len(node.edges), len(held)
-        for edge in node.edges:
+        edges = node.edges
+        structure += type(node), label, len(edges), len(held)
+        for edge in edges:
             if edge is None:
                 structure.append(None)
                 continue
             source, output = edge
-            if source not in places:
-                places[source] = len(placed)
+            if (place := places.get(source)) is None:
+                place = places[source] = len(placed)
                 placed.append(source)
-            structure.append(places[source])
+            structure.append(place)
             structure.append(output)
         for item in held:
             if item is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
@@ -13,7 +13,7 @@ from stagejit.backends.repeats import build_with_repeats
 from stagejit.eager.passes.fold import UNFOLDING, Blueprint, Fold, Release, stub_class
 from stagejit.eager.passes.outline import Description, describe, filled_entries
 from stagejit.eager.passes.patterns import Pattern
-from stagejit.eager.passes.twin import TwinWalk, as_value
+from stagejit.eager.passes.twin import NEW_FOLD, Address, TwinWalk, as_value
 from stagejit.eager.tape import Edge, TapeNode, Var, new_var
 from stagejit.errors import UnsupportedError
 from stagejit.ir.graph import Constant, Graph, Value
@@ -40,11 +40,14 @@ class Plan:
         gradients = [as_value(x.data) for x in walk.gradients.values()]
         self._blueprint: Blueprint | None = None
         saved: Sequence[Value] = ()
+        self._outside: Sequence[Address] = ()
         if walk.added:
             self._blueprint, saved, outside = _blueprint_of(walk.added, walk.builder.finish(gradients), cache)
             self._outside = [walk.addresses[node] for node in outside]
         self._targets = [(*walk.addresses[node], output) for node, output in walk.gradients]
         self._gradient_edges = [x.edge and (*walk.addresses[x.edge[0]], x.edge[1]) for x in walk.gradients.values()]
+        addresses = [*self._outside, *self._targets, *filter(None, self._gradient_edges)]
+        self._makes_stubs = any(place != NEW_FOLD and at is not None for place, at, *_ in addresses)  # of older folds
         self._requests: Counter[tuple[Any, ...]] = Counter()  # for ranges of sizes that it isn't compiled for
         self._ranges: set[tuple[Any, ...]] = set()  # those that it is compiled for
         self._compile(walk, gradients, saved)
@@ -78,6 +81,8 @@ class Plan:
         _, arrays, nodes = description
         inputs = self._take(arrays)
         outputs = copy_context().run(self._run_sized, inputs, sizes) if sizes else self._executable.run(*inputs)
+        if not self._makes_stubs:
+            return self._commit(nodes, [*arrays, *outputs], sizes)
         with UNFOLDING:
             return self._commit(nodes, [*arrays, *outputs], sizes)
 
@@ -108,8 +113,8 @@ class Plan:
             found[places[place] if at is None else places[place].node(at), output] = new_var((data, edge))
         for place, outputs in self._releases:
             places[place].release(outputs)
-        for place, blueprint, kept in self._advances:
-            places[place].advance(blueprint, kept)
+        for place, blueprint, keep in self._advances:
+            places[place].advance(blueprint, keep)
         return found
 
 
@@ -128,11 +133,12 @@ def _blueprint_of(
     return Blueprint(outline, stubs, recall, cache), saved, places[len(nodes) :]
 
 
-def _after_releases(twin: Fold, releases: Sequence[Release]) -> tuple[Blueprint, list[bool]]:
-    """The fold's next blueprint, and which of its arrays the nodes that aren't freed are recalled from."""
+def _after_releases(twin: Fold, releases: Sequence[Release]) -> tuple[Blueprint, Callable[..., Sequence[Any]]]:
+    """The fold's next blueprint, and a picker of the arrays from which the nodes that aren't freed are recalled."""
     blueprint = twin.blueprint
     described = enumerate(filled_entries(blueprint.outline, blueprint.recall.outputs))
     live = [x for at, entry in described if twin.node(at).contents()[2] for x in entry.held if isinstance(x, Value)]
     recalls = remove_dead_code(replace(blueprint.recall, outputs=tuple(live))).nodes
     used = {*live, *(operand for node in recalls for operand in node.operands)}
-    return replace(blueprint, releases=(*blueprint.releases, *releases)), [x in used for x in blueprint.recall.inputs]
+    keep = picker([at if x in used else -1 for at, x in enumerate(blueprint.recall.inputs)])
+    return replace(blueprint, releases=(*blueprint.releases, *releases)), keep
