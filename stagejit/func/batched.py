@@ -108,7 +108,7 @@ def _run_mapped(
     batches, size = _batches(leaves, dims, list(paths(tree.children[0], "args")))
     spans = [Span(0, size)]
     if chunk is not None and size > chunk:
-        spans = [Span(start, min(chunk, size - start)) for start in range(0, size, chunk)]
+        spans = [Span(start, min(operator.index(chunk), size - start)) for start in range(0, size, chunk)]
     pieces: list[list[Any]] = []
     draws: Sequence[Var] = ()
     for span in spans:

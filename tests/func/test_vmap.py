@@ -81,6 +81,11 @@ def test_axes_and_nesting(jit):
     assert_close(table, x[0][:, None] - w)
 
 
+@all_modes
+def test_a_chunk_size_may_be_a_numpy_integer(jit):
+    assert_close(jit(lambda x: vmap(np.sin, chunk_size=np.int64(3))(x))(normal(7)), np.sin(normal(7)))
+
+
 def test_a_shared_array_of_labels_is_left_as_it_is():
     assert vmap(lambda x, names: x * len(names[1]), (0, None))(np.ones(2), np.array(["H", "He"])).tolist() == [2, 2]
 
