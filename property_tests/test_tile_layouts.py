@@ -7,9 +7,9 @@ import pytest
 
 import stagejit as sj
 from property_tests.machine import Machine, running_on
-from stagejit.backends.cpu import by_columns, recomputation, target
+from stagejit.backends.cpu import by_columns, program, recomputation, target
 from stagejit.backends.cpu.product_schedule import DotProduct
-from stagejit.fuse.loop_ir import Loop
+from stagejit.fuse.loop_ir import COLUMNS, Loop
 
 AVX2 = target.Target("", "", "", vector_bytes=32, registers=16, has_fma=True)
 
@@ -103,3 +103,41 @@ def test_a_long_chain_over_a_long_array(dtype):
     machine = Machine(2, cache_bytes=1 << 19, vectors_like=target.AVX512)
     for actual, expected in zip(run_compiled(chain, machine, x)[0], chain(x.astype(float))):
         np.testing.assert_allclose(actual, expected, rtol=50 * np.finfo(dtype).eps)
+
+
+def test_a_region_that_many_others_read_is_cut_only_a_few_times(monkeypatch):
+    def one_after_another(x):
+        parts = [np.sin(x - step) for step in range(20)]
+        least = sum(part.sum(0) for part in parts)
+        for part in parts:
+            least = (part + least).min(0)
+        return [least]
+
+    cuts, cut = [], recomputation.minimum_cut
+    monkeypatch.setattr(recomputation, "minimum_cut", lambda *args: cuts.append(args) or cut(*args))
+    (x,) = small_integers("float64", (1003, 16))
+    (result,), _ = run_compiled(one_after_another, Machine(2), x)
+    assert 0 < len(cuts) <= recomputation._MOST_CUTS
+    np.testing.assert_allclose(result, one_after_another(x)[0], rtol=1e-10)
+
+
+@pytest.mark.parametrize(("columns", "is_prefetched"), [(32, False), (254, True)])
+def test_a_few_columns_of_a_wide_matrix_are_not_prefetched(columns, is_prefetched):
+    (x,) = small_integers("float64", (400, 256))
+    machine = Machine(2, cache_bytes=64 << 10, vectors_like=AVX2)
+    (result,), (task,) = run_compiled(lambda x: [x[:, :columns] * 2], machine, x)
+    with running_on(machine):
+        source, out = program.schedule(task, task.members[0], AVX2).spec.operands
+    assert (source.is_prefetched, out.is_prefetched) == (is_prefetched, True)
+    assert np.array_equal(result, x[:, :columns] * 2)
+
+
+@pytest.mark.parametrize(("widths", "is_by_columns"), [((6, 6, 6), False), ((3, 20, 3), True)])
+def test_a_tile_stays_in_rows_if_turning_its_result_back_costs_too_much(widths, is_by_columns):
+    def network(x, first, second):
+        return [np.maximum(np.maximum(x @ first, 0) @ second, 0)]
+
+    arrays = small_integers("float32", (1003, widths[0]), widths[:2], widths[1:])
+    (result,), (task,) = run_compiled(network, Machine(2, vectors_like=target.AVX512), *arrays)
+    assert any(axis == COLUMNS for _, axis in task.members) == is_by_columns
+    assert np.array_equal(result, network(*arrays)[0])

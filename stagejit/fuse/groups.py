@@ -20,8 +20,8 @@ _MOST_COST = 256
 MOST_STREAMS = 24
 _MOST_SCALARS = 64  # these cost no stream, but each is one more argument of the kernel
 
-# Groups run in the order of their positions. The second number is the index of the group's last job, and so is the
-# first unless the group was put off. Then it is the first number of the group that it has to precede.
+# Groups run in the order of their positions. A group whose last job has the index i usually stands at (i, i). One that
+# is put off until just before the group at (j, j) stands at (j, i).
 Position = tuple[int, int]
 
 

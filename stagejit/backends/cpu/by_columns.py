@@ -30,7 +30,7 @@ from stagejit.ir.sizes import estimate
 
 NARROW = 4  # elements in a row
 _MOST_COST = 0.95  # by columns, as a share of that by rows
-_STRIDED_COST, _LANE_SUM_COST = 2, 3  # in instructions, for each element
+_STRIDED_LOAD_COST, _STRIDED_STORE_COST, _LANE_SUM_COST = 2, 4, 3  # in instructions, for each element
 _ROW_COST = 4  # what a product or a reduction spends on starting and ending each row
 
 
@@ -60,7 +60,8 @@ def pays_for_all(
         if isinstance(launch, Loop):
             points, same = math.prod(others), 2 * cycles(launch, target) / estimate(rows)
             by_rows += same + _ROW_COST * (points > NARROW and bool(launch.reduced))
-            by_columns += same + _STRIDED_COST * points * len(outside) * (points > NARROW)
+            strided = sum(_STRIDED_STORE_COST if x.buffer in launch.written else _STRIDED_LOAD_COST for x in outside)
+            by_columns += same + strided * points * (points > NARROW)
             continue
         if not isinstance(launch, Product) or launch.shape[BATCH] != 1:
             return False
@@ -69,7 +70,7 @@ def pays_for_all(
         if not (out.buffer in local if axis == ROWS else isinstance(out.strides[ROWS], int)):
             return False
         by_rows += _ROW_COST + height * math.ceil(columns / min(lanes, 1 << (columns.bit_length() - 1)))
-        by_columns += sum(_STRIDED_COST * (height if x is launch.operands[LEFT] else columns) for x in outside)
+        by_columns += sum(_STRIDED_LOAD_COST * (height if x is launch.operands[LEFT] else columns) for x in outside)
         if axis == ROWS:
             by_columns += height * columns / lanes
         else:

@@ -20,7 +20,7 @@ from stagejit.fuse.loop_ir import Store, identity
 from stagejit.ir.scalar import Instruction
 
 TERMS_PER_BLOCK = 32
-_PREFETCH_DISTANCE = 1024  # bytes
+PREFETCH_DISTANCE = 1024  # bytes
 
 
 class Spacing(Enum):
@@ -170,7 +170,7 @@ class _Renderer:
             if operand.is_prefetched:
                 (address,) = self._addresses(place, index, self.spec.lanes)
                 for at in range(0, self.spec.lanes * operand.dtype.itemsize, LINE_BYTES):
-                    address.offset(_PREFETCH_DISTANCE + at).prefetch(level=1)
+                    address.offset(PREFETCH_DISTANCE + at).prefetch(level=1)
         for at, instruction in enumerate(self.spec.body):
             if at not in values:
                 values[at] = self._instruction(place, instruction, [values[arg] for arg in instruction.args])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stagejit.backends.cpu.calls import Call, Extent, TileSizes
-from stagejit.backends.cpu.loop_kernel import TERMS_PER_BLOCK, LoopSpec, OperandSpec, Spacing
+from stagejit.backends.cpu.loop_kernel import PREFETCH_DISTANCE, TERMS_PER_BLOCK, LoopSpec, OperandSpec, Spacing
 from stagejit.backends.cpu.target import Target, core_cache_bytes
 from stagejit.fuse.loop_ir import Buffer, Loop
 from stagejit.ir.sizes import estimate
@@ -63,6 +63,13 @@ def _cost_of_vectorising(loop: Loop, axis: _Axis, most: int, tile: TileSizes) ->
     return (math.ceil(extent / lanes) * per_vector + per_run) / extent
 
 
+def _streams(axes: Sequence[_Axis], position: int, itemsize: int, tile: TileSizes) -> bool:
+    """Whether the loop soon reaches what lies ahead of this operand. In a few columns of a wide matrix it doesn't."""
+    length = axes[-1].extent.usual(tile)
+    gap = estimate(axes[-2].strides[position]) - length if len(axes) > 1 else 0
+    return axes[-1].strides[position] == 1 and (length * itemsize >= 4 * PREFETCH_DISTANCE or 4 * abs(gap) <= length)
+
+
 def as_word(number: np.ndarray) -> int:
     return int(np.frombuffer(number.tobytes().ljust(8, b"\0"), np.int64)[0])
 
@@ -100,8 +107,9 @@ def schedule_loop(
         is_invariant = strides[-1] == 0 and access.indirect is None
         walk = walks.setdefault((spacing.value, *strides), len(walks))
         # The processor's own prefetcher stops at each page, and behind a long body the next loads start late.
-        is_stream = vector is axes[-1] and along == 1 and not access.indirect and access.buffer not in local
-        is_prefetched = is_stream and loop.footprint(access) > core_cache_bytes()
+        is_stream = vector is axes[-1] and not access.indirect and _streams(axes, position, itemsize, tile)
+        is_far = access.buffer not in local and loop.footprint(access) > core_cache_bytes()
+        is_prefetched = is_stream and is_far and lanes >= most  # narrower vectors would ask for each line many times
         rows_from = access.indirect and access.indirect.source
         operands.append(OperandSpec(access.buffer.dtype, walk, spacing, is_invariant, rows_from, is_prefetched))
     terms = math.prod(axis.extent.usual(tile) for axis in axes if axis.is_reduced) // (

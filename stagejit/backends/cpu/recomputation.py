@@ -4,7 +4,7 @@ A sum over all rows, such as a scatter, ends a region. Whatever the next region 
 and read back, from beyond the core's cache. A value that each region computes for itself stays within a tile.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from stagejit.backends.cpu.regions import cycles
@@ -15,6 +15,7 @@ from stagejit.ir.cuts import minimum_cut
 from stagejit.ir.sizes import estimate
 
 _CYCLES_PER_BYTE = 0.1  # of a read or a write that misses the core's cache
+_MOST_CUTS = 8  # for one region. Each goes through all of its launches, so without a limit planning is quadratic.
 
 
 def recompute_across_regions(regions: list[Region], threads: int, target: Target) -> None:
@@ -31,14 +32,20 @@ def recompute_across_regions(regions: list[Region], threads: int, target: Target
 
     for region in regions:
         note_uses(region)
+    cuts: Counter[Region] = Counter()
     for early in tiled:
         written = {buffer for launch, _ in early.members for buffer in launch.written if buffer.is_scratch}
-        others = {region for buffer in written for region in users[buffer] if region.rows == early.rows}
-        for late in sorted(others - {early}, key=lambda region: region.phase):
-            shared = {buffer for buffer in written if users[buffer] == {early, late}}
-            if sum(estimate(buffer.nbytes) for buffer in shared) > threads * core_cache_bytes():
+        passed_to: dict[Region, list[Buffer]] = defaultdict(list)
+        for buffer in written:
+            for late in users[buffer] - {early}:
+                passed_to[late].append(buffer)
+        for late in sorted((x for x in passed_to if x.rows == early.rows), key=lambda region: region.phase):
+            shared = {buffer for buffer in passed_to[late] if users[buffer] == {early, late}}
+            is_large = sum(estimate(buffer.nbytes) for buffer in shared) > threads * core_cache_bytes()
+            if is_large and max(cuts[early], cuts[late]) < _MOST_CUTS:
                 _recompute(early, late, shared, {buffer for buffer in written if users[buffer] == {early}}, target)
                 note_uses(late)
+                cuts.update([early, late])
 
 
 def _read(launch: Launch) -> list[Buffer]:
@@ -47,6 +54,7 @@ def _read(launch: Launch) -> list[Buffer]:
 
 
 def _recompute(early: Region, late: Region, shared: set[Buffer], private: set[Buffer], target: Target) -> None:
+    """Only these two regions use the `shared` buffers, and only the early one uses the `private` ones."""
     writers: dict[Buffer, list[Launch]] = defaultdict(list)
     for launch, _ in early.members:
         for buffer in launch.written:
@@ -74,15 +82,15 @@ def _recompute(early: Region, late: Region, shared: set[Buffer], private: set[Bu
         operands = tuple(x._replace(buffer=copies.get(x.buffer, x.buffer)) for x in member.launch.operands)
         return member._replace(launch=replace(member.launch, operands=operands))
 
-    everything = {*writers}
-    repeated = _without_unread(early.members, everything - copies.keys(), keeps_read=False)
+    # The late region gets the stores into the copied buffers. Then each region drops what it no longer needs.
+    repeated = _without_unread(early.members, writers.keys() - copies.keys(), keeps_read=False)
     late.members = _without_unread(list(map(with_copies, [*repeated, *late.members])), {*copies.values()})
     still_read = {buffer for launch, _ in late.members for buffer in _read(launch)}
     early.members = _without_unread(early.members, {*copies, *(private & repeatable)} - still_read)
 
 
 def _without_unread(members: list[Member], optional: set[Buffer], keeps_read: bool = True) -> list[Member]:
-    """Drops the stores into the `optional` buffers, apart from those that a later member reads."""
+    """Drops the stores into the `optional` buffers. With `keeps_read`, those that a later member reads stay."""
     kept, read = [], set[Buffer]()
     for launch, axis in reversed(members):
         buffers = [launch.operands[store.operand].buffer for store in launch.stores]
