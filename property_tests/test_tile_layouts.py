@@ -7,7 +7,7 @@ import pytest
 
 import stagejit as sj
 from property_tests.machine import Machine, running_on
-from stagejit.backends.cpu import by_columns, program, recomputation, target
+from stagejit.backends.cpu import by_columns, plan, program, recomputation, target
 from stagejit.backends.cpu.product_schedule import DotProduct
 from stagejit.fuse.loop_ir import COLUMNS, Loop
 
@@ -113,6 +113,7 @@ def test_a_region_that_many_others_read_is_cut_only_a_few_times(monkeypatch):
             least = (part + least).min(0)
         return [least]
 
+    monkeypatch.setattr(plan, "host", lambda: target.AVX512)  # the regions depend on the width of a vector
     cuts, cut = [], recomputation.minimum_cut
     monkeypatch.setattr(recomputation, "minimum_cut", lambda *args: cuts.append(args) or cut(*args))
     (x,) = small_integers("float64", (1003, 16))
@@ -133,7 +134,9 @@ def test_a_few_columns_of_a_wide_matrix_are_not_prefetched(columns, is_prefetche
 
 
 @pytest.mark.parametrize(("widths", "is_by_columns"), [((6, 6, 6), False), ((3, 20, 3), True)])
-def test_a_tile_stays_in_rows_if_turning_its_result_back_costs_too_much(widths, is_by_columns):
+def test_a_tile_stays_in_rows_if_turning_its_result_back_costs_too_much(widths, is_by_columns, monkeypatch):
+    monkeypatch.setattr(plan, "host", lambda: target.AVX512)  # the costs depend on the width of a vector
+
     def network(x, first, second):
         return [np.maximum(np.maximum(x @ first, 0) @ second, 0)]
 
