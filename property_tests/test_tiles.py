@@ -1,5 +1,6 @@
 """Row tiles and threads give what the reference interpreter gives, and give it bit for bit every time."""
 
+import sys
 from random import Random
 
 import numpy as np
@@ -11,7 +12,7 @@ import stagejit as sj
 from property_tests.harness import eager, examples, staged, whole
 from property_tests.machine import Machine, running_on
 from stagejit.backends.cpu import target
-from stagejit.backends.cpu.product_schedule import streams_right
+from stagejit.backends.cpu.product_schedule import CopyingProduct, streams_right
 from stagejit.backends.cpu.regions import CYCLES_PER_THREAD
 from stagejit.fuse.loop_ir import Product
 from stagejit.testing import programs
@@ -87,3 +88,13 @@ def test_a_product_whose_right_operand_outgrows_the_cache(name):
         product = sj.compile(np.matmul)(left.astype(float), right.astype(float))
         assert any(streams_right(launch) for task in tasks for launch, _ in task.members)
     assert np.array_equal(product.numpy(), left @ right)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its stack frames are kept small")
+@pytest.mark.parametrize("name", ["1 thread", "3 threads, AVX-512", "5 threads, NEON"])
+def test_a_product_of_few_rows_packs_for_itself(name):
+    left, right = (np.random.default_rng(0).integers(-9, 9, shape) for shape in ((83, 301), (301, 333)))
+    with running_on(MACHINES[name]) as tasks:
+        product = sj.compile(lambda x, w: x @ w[:, 2:] + x @ w[::-1, :-2])(left.astype(float), right.astype(float))
+        assert any(isinstance(launch, CopyingProduct) for task in tasks for launch, _ in task.members)
+    assert np.array_equal(product.numpy(), left @ right[:, 2:] + left @ right[::-1, :-2])

@@ -64,7 +64,7 @@ def rows_through_all_iterations(
     """The body as one task, and the carries that each thread computes for itself, or None if it can't be one."""
     if any(least(size) < 1 for launch in loop.body.launches for size in launch.shape):
         return None
-    regions = find_regions(list(loop.body.launches), host(), surroundings)
+    regions = find_regions(list(loop.body.launches), host(), thread_count, surroundings)
     if not regions or [region.rows for region in regions[:-1]] not in ([], [1]) or regions[-1].rows == 1:
         return None
     shared, rows = [launch for region in regions[:-1] for launch, _ in region.members], regions[-1]

@@ -97,7 +97,7 @@ class _Planner:
             for launch in launches
             for each in (self._around(launch, surroundings, copies) if isinstance(launch, Repeat) else [launch])
         ]
-        regions = find_regions(expanded, host(), surroundings)
+        regions = find_regions(expanded, host(), self._thread_count, surroundings)
         recompute_across_regions(regions, self._thread_count, host())
         return make_tasks([region for region in regions if region.members], self._thread_count, host())
 

@@ -54,6 +54,7 @@ class ProductSpec(NamedTuple):
     may_accumulate: bool
     packed: bool
     prefetches: bool  # the next panel and the block's own result, since the right operand outgrows the core's cache
+    copies: bool  # whether it packs each piece of the right operand itself, on the stack, just before it is used
     # Four strides in bytes: those of out and left between rows, and those of left and right along the inner axis.
     # Building them in makes addresses constant offsets, so that the processor issues little but multiply-adds. A stride
     # that is None is read at run time.
@@ -73,6 +74,7 @@ class _ProductRenderer:
 
     def render(self) -> Function:
         fn, panel, itemsize = self.fn, self.spec.panel, self.ty.itemsize
+        copy = fn.allocate(f"[{INNER_BLOCK * panel.vectors} x {self.ty}]") if self.spec.copies else None
         with fn.loop(0, self.dynamic.word(3)) as batch, fn.loop(0, self.inner, INNER_BLOCK) as done:
             out, left, right = (self.dynamic.word(x, PTR).offset(batch * self.static.word(1 + x)) for x in range(3))
             left, right = left.offset(done * self.left_step), right.offset(done * self.right_step)
@@ -80,13 +82,22 @@ class _ProductRenderer:
             with fn.loop(0, self.columns, panel.width) as next_column:
                 column = next_column.min(self.columns - panel.span)
                 within = right.offset(next_column * self.inner if self.spec.packed else column, itemsize)
+                piece = within if copy is None else self._copied(within, terms, copy)
                 with fn.loop(0, self.rows, self.spec.rows) as next_row:
                     row = next_row.min(self.rows - self.spec.rows)
                     corner = out.offset(row * self.out_stride).offset(column, itemsize).opaque()
                     ahead = self._look_ahead(corner, within, next_row, terms) if self.spec.prefetches else None
-                    sums = self._multiply(left.offset(row * self.left_stride), within, terms, ahead)
+                    sums = self._multiply(left.offset(row * self.left_stride), piece, terms, ahead)
                     self._store(corner, sums, accumulates, next_row - row, next_column - column)
         return fn.finish()
+
+    def _copied(self, right: Reg, terms: Reg, copy: Reg) -> Reg:
+        panel, itemsize = self.spec.panel, self.ty.itemsize
+        with self.fn.loop(0, terms) as term:
+            source, target = right.offset(term * self.right_step), copy.offset(term * panel.width, itemsize)
+            for vector, at in enumerate(panel.offsets):
+                target.offset(vector * panel.lanes, itemsize).store(source.offset(at, itemsize).load(self.ty))
+        return copy
 
     def _look_ahead(self, corner: Reg, right: Reg, row: Reg, terms: Reg) -> Variable:
         """Prefetches the block's result, and gives the start of its share of the next panel: a vector for each term."""
@@ -95,11 +106,14 @@ class _ProductRenderer:
             for at in panel.offsets:
                 corner.offset(self.out_stride * block_row + at * itemsize).prefetch()
         share = (row / spec.rows).min(panel.vectors - 1)
+        if spec.copies:
+            return Variable(right.offset(panel.width + share * panel.lanes, itemsize))
         return Variable(right.offset(self.inner * panel.width + share * terms * panel.lanes, itemsize))
 
     def _multiply(self, left: Reg, right: Reg, terms: Reg, ahead: Variable | None) -> list[list[Variable]]:
         fn, spec, ty = self.fn, self.spec, self.ty
-        offsets = range(0, spec.panel.width, ty.lanes) if spec.packed else spec.panel.offsets
+        right_step = spec.panel.width * ty.itemsize if spec.copies else self.right_step
+        offsets = range(0, spec.panel.width, ty.lanes) if spec.packed or spec.copies else spec.panel.offsets
         sums = [[Variable(fn.const(ty, 0)) for _ in offsets] for _ in range(spec.rows)]
 
         next_left, next_right = Variable(left), Variable(right)
@@ -108,19 +122,23 @@ class _ProductRenderer:
             lefts, rights = next_left.get().opaque(), next_right.get().opaque()
             totals = [[total.get() for total in row] for row in sums]
             for term in range(count):
-                vectors = [rights.offset(self.right_step * term + at * ty.itemsize).load(ty) for at in offsets]
+                vectors = [rights.offset(right_step * term + at * ty.itemsize).load(ty) for at in offsets]
                 for row in range(spec.rows):
                     factor = lefts.offset(self.left_step * term + self.left_stride * row).load(ty.times(1))
                     factor = factor.splat(ty.lanes)
                     totals[row] = [factor.fma(vector, total) for vector, total in zip(vectors, totals[row])]
-            if ahead is not None:
+            if ahead is not None and spec.copies:
+                for term in range(count):
+                    ahead.get().offset(self.right_step * term).prefetch()
+                ahead.set(ahead.get().offset(self.right_step * count))
+            elif ahead is not None:
                 for at in range(0, count * ty.lanes * ty.itemsize, LINE_BYTES):
                     ahead.get().offset(at).prefetch()
                 ahead.set(ahead.get().offset(count * ty.lanes * ty.itemsize))
             for variable, total in zip(chain(*sums), chain(*totals)):
                 variable.set(total)
             next_left.set(lefts.offset(self.left_step * count))
-            next_right.set(rights.offset(self.right_step * count))
+            next_right.set(rights.offset(right_step * count))
 
         whole = terms & -spec.unrolled if spec.unrolled > 1 else fn.integer(0)
         if spec.unrolled > 1:

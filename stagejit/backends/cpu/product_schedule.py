@@ -44,6 +44,14 @@ class PackedProduct(Product):
 
 
 @dataclass(frozen=True, eq=False)
+class CopyingProduct(Product):
+    """A product of few rows and a large right operand, of which each thread packs one piece at a time for itself.
+
+    The fetching of that operand then overlaps with the arithmetic, and no packed copy passes between the cores.
+    """
+
+
+@dataclass(frozen=True, eq=False)
 class DotProduct(Product):
     """A product that adds to its result, and whose factors' elements are both adjacent along the inner axis."""
 
@@ -99,7 +107,9 @@ def with_right(product: Product, right: Access, panel: Panel | None = None) -> P
 
 
 def streams_right(launch: Launch) -> bool:
-    """Whether this is a product whose packed right operand outgrows the core's cache, so each tile fetches it anew."""
+    """Whether this is a product that fetches its right operand anew for each tile, from beyond the core's cache."""
+    if isinstance(launch, CopyingProduct):
+        return True
     return isinstance(launch, PackedProduct) and estimate(launch.operands[RIGHT].buffer.nbytes) > core_cache_bytes()
 
 
@@ -166,6 +176,7 @@ def schedule_product(product: Product, extents: Sequence[Extent], tile: TileSize
         product.stores[0].accumulates or most(inner) > INNER_BLOCK,
         packed,
         streams_right(product),
+        isinstance(product, CopyingProduct),
         tuple(stride if isinstance(stride, int) else None for stride in strides),
     )
     batch_strides = [x.strides[BATCH] * dtype.itemsize for x in product.operands]

@@ -38,6 +38,8 @@ _CHEAP_ACCUMULATOR_BYTES = 128 << 10
 _TERMS_WORTH_ACCUMULATORS = 256  # for fewer, clearing and adding up the copies takes longer than the product
 _TINY_BYTES = 8 << 10
 _WORTH_PACKING_BYTES, _ROWS_WORTH_PACKING = 16 << 10, 128
+_WORTH_COPYING_BYTES, _FEWEST_COPYING_ROWS, _TOO_MANY_COPYING_ROWS = 128 << 10, 16, 200
+_PAGE_BYTES = 4096
 _SHORT_STACK, _LARGE_SIDE = 32, 192
 # Regions over rows start at this phase. Phase 1 is kept for packing, so that waiting for it doesn't split a region.
 _FIRST_ROW_PHASE = 3
@@ -135,9 +137,9 @@ def _one_by_one(launch: Launch) -> list[Launch]:
 
 
 class _Finder(RegionFinder):
-    def __init__(self, launches: list[Launch], target: Target, surroundings: Surroundings) -> None:
+    def __init__(self, launches: list[Launch], target: Target, threads: int, surroundings: Surroundings) -> None:
         super().__init__()
-        self._target, self._surroundings = target, surroundings
+        self._target, self._threads, self._surroundings = target, threads, surroundings
         self._copies: dict[Any, Access] = {}
         self._cycles: Counter[int] = Counter()  # for each row count, the cycles of all the launches over it
         self._rows_by_right_operand: Counter[Access] = Counter()  # for each right operand, the rows that it multiplies
@@ -175,6 +177,8 @@ class _Finder(RegionFinder):
             dtype = right.buffer.dtype
             panel = products.choose_panel(dtype, min(estimate(rows), 48), columns, self._target)
             large = estimate(inner) * columns * dtype.itemsize > _WORTH_PACKING_BYTES and columns > panel.width
+            if in_order and large and self._packs_for_itself(product):
+                return products.CopyingProduct(**vars(product))
             if not in_order or (large and self._rows_by_right_operand[right] >= _ROWS_WORTH_PACKING):
                 packed = self._copied((key, panel), partial(products.packed_right, product, panel))
                 return products.with_right(product, packed, panel)
@@ -182,6 +186,18 @@ class _Finder(RegionFinder):
             relaid = self._copied((key, COLUMNS), partial(products.relaid_right, product, (INNER, COLUMNS)))
             return products.with_right(product, relaid)
         return product
+
+    def _packs_for_itself(self, product: Product) -> bool:
+        """Each thread copies the whole right operand, so it needs enough rows. For many, packing once is cheaper."""
+        right = product.operands[RIGHT]
+        # Rows that lie whole pages apart all fall in the same cache sets, so that prefetching them achieves little.
+        collides = estimate(right.strides[INNER]) * right.buffer.dtype.itemsize % _PAGE_BYTES == 0
+        return (
+            product.footprint(right) >= _WORTH_COPYING_BYTES
+            and estimate(product.shape[ROWS]) >= _FEWEST_COPYING_ROWS * self._threads
+            and self._rows_by_right_operand[right] < (_ROWS_WORTH_PACKING if collides else _TOO_MANY_COPYING_ROWS)
+            and not self._target.is_windows  # where so large a stack frame has to be probed by the C runtime
+        )
 
     def tileable_axes(self, launch: Launch) -> list[int]:
         axes = _tileable_axes(launch)
@@ -200,7 +216,7 @@ class _Finder(RegionFinder):
         return 1 if isinstance(launch, Pack) else _FIRST_ROW_PHASE
 
 
-def find_regions(launches: list[Launch], target: Target, surroundings: Surroundings | None = None) -> list[Region]:
+def find_regions(launches: list[Launch], target: Target, threads: int, surroundings: Surroundings) -> list[Region]:
     """Groups the launches into regions, and gives those in an order in which they can run."""
     launches = [each for launch in launches for each in _one_by_one(launch)]
-    return _Finder(launches, target, surroundings or Surroundings()).regions()
+    return _Finder(launches, target, threads, surroundings).regions()
