@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.backends.cpu.blas_threads import thread_setting, without_blas_threads
+from stagejit.backends.cpu.blas_threads import MOST_CALLERS, thread_setting, without_blas_threads
 from stagejit.backends.cpu.numpy_loops import OUTER_AXES, Axis, Division, LoopCall, inner_loop
 from stagejit.backends.cpu.threads import POOL
 from stagejit.ir.types import Shape, Type, broadcast_shapes
@@ -186,7 +186,7 @@ def _product_plan(threads: int, first: Form, second: Form) -> _ProductPlan | Non
     if threads > 1 and rows * inner * columns >= _LONG_PRODUCT:
         return None
     work = rows * inner * columns + _MULTIPLICATIONS_PER_ELEMENT * (rows * inner + inner * columns + rows * columns)
-    if (parts := min(threads, count * work // _MULTIPLICATIONS_PER_THREAD)) < 2:
+    if (parts := min(threads, MOST_CALLERS, count * work // _MULTIPLICATIONS_PER_THREAD)) < 2:
         return _ProductPlan(shape)
     forms = first, second, _new_form(dtype, shape)
     if not (loop := _loop_for(np.matmul, forms)):

@@ -135,6 +135,12 @@ def test_a_product_is_divided_along_any_axis(shapes, is_transposed, parts):
     assert parts == [3]
 
 
+@needs_openblas
+def test_few_enough_threads_call_openblas_at_once():
+    form = threaded._form_of(np.broadcast_to(np.empty((300, 300)), (256, 300, 300)))
+    assert 2 <= threaded._product_plan(256, form, form).call._workers + 1 <= 25
+
+
 def test_a_gram_matrix_is_exactly_symmetric():
     x = sj.tensor(normal(203, 301, dtype=np.float32))
     for gram in (x @ x.T, x.T @ x):

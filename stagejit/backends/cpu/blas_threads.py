@@ -12,6 +12,9 @@ from typing import Any
 
 import numpy as np
 
+# OpenBLAS has a fixed table of buffers, one for each call in progress, and prints a warning when that overflows. The
+# table has at least 50 places, of which its own threads may hold half.
+MOST_CALLERS = 24
 _OWN_THREADS = 1  # what `openblas_get_parallel` gives for a build that has threads of its own, and not OpenMP's
 
 # The setting is the whole process's, so the last of the products that are running puts it back.
