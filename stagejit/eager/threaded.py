@@ -200,10 +200,13 @@ def _product_plan(threads: int, first: Form, second: Form) -> _ProductPlan | Non
         Axis(columns, (0, y[2], out[2])),
     ]
     by_matrices, by_rows, by_terms, by_columns = range(OUTER_AXES, len(axes))
+    # Each part of the terms leaves a whole result, and one thread adds those up. So a part must have many terms.
+    longer_side = max(rows, columns)
+    parts_by_terms = min(parts, inner // (2 * longer_side))
     if count % parts == 0 or count > 4 * parts:
         divided = by_matrices
-    elif inner > 4 * max(rows, columns):  # as in the gradient of a weight, over a large batch
-        divided = by_terms
+    elif parts_by_terms >= max(2, min(parts, longer_side // _PRODUCT_UNIT)):  # as in the gradient of a weight
+        divided, parts = by_terms, parts_by_terms
     else:
         divided = by_rows if rows >= columns else by_columns
     size, unit = axes[divided].size, 1 if divided == by_matrices else _PRODUCT_UNIT

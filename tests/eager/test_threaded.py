@@ -141,6 +141,15 @@ def test_few_enough_threads_call_openblas_at_once():
     assert 2 <= threaded._product_plan(256, form, form).call._workers + 1 <= 25
 
 
+@needs_openblas
+@pytest.mark.parametrize("inner", [1100, 4000, 9000])
+def test_partial_sums_take_less_memory_than_the_operands(inner):
+    x = np.empty((256, inner))
+    plan = threaded._product_plan(64, threaded._form_of(x), threaded._form_of(x.T))
+    assert plan.partial_sums * 256 * 256 < x.size
+    assert plan.call._workers + 1 >= 16
+
+
 def test_a_gram_matrix_is_exactly_symmetric():
     x = sj.tensor(normal(203, 301, dtype=np.float32))
     for gram in (x @ x.T, x.T @ x):
