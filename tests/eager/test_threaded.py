@@ -12,7 +12,7 @@ import scipy.special
 
 import stagejit as sj
 from stagejit.backends.cpu import blas_threads
-from stagejit.backends.cpu.numpy_loops import LoopCall
+from stagejit.backends.cpu.numpy_loops import LoopCall, inner_loop
 from stagejit.backends.cpu.threads import POOL
 from stagejit.eager import threaded
 
@@ -96,6 +96,13 @@ def test_what_has_no_plan_is_left_to_numpy(parts):
     with pytest.raises(ValueError, match="could not be broadcast"):
         sj.tensor(x) + sj.tensor(x[1:])
     assert not parts
+
+
+def test_the_loops_of_another_major_release_of_numpy_are_not_read(monkeypatch):
+    dtypes = (np.dtype(float),) * 3
+    assert inner_loop.__wrapped__(np.add, dtypes)
+    monkeypatch.setattr(np, "__version__", "3.0.0")
+    assert inner_loop.__wrapped__(np.add, dtypes) is None
 
 
 @pytest.mark.parametrize("position", [0, 30_000, -1])

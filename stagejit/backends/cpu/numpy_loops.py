@@ -19,6 +19,7 @@ from stagejit.backends.cpu.threads import POOL, entry_points
 OUTER_AXES = 2  # how many axes the kernel loops over, around NumPy's loop
 _OPERANDS = 3  # a loop with two is given its last one again, and ignores it
 _GET_ERRORS, _GIVE_ERRORS = 28, 46  # `PyUFunc_getfperr` and `PyUFunc_GiveFloatingpointErrors` in the C API's table
+_KNOWN_MAJOR_RELEASE = "2"  # NumPy keeps that table and the fields of a ufunc in place only within a major release
 
 _UNUSED = np.zeros(1, np.int64)  # stands for the arena and the constants
 
@@ -39,14 +40,16 @@ def inner_loop(ufunc: np.ufunc, dtypes: tuple[np.dtype, ...]) -> tuple[int, int]
 
     NumPy's loops over floats never call Python. Those over integers may, to raise an error, and so may SciPy's.
     """
+    if np.__version__.partition(".")[0] != _KNOWN_MAJOR_RELEASE:
+        return None
     *given, result = (dtype.char for dtype in dtypes)
     signature = f"{''.join(given)}->{result}"
     if getattr(np, ufunc.__name__, None) is not ufunc or set(given) - set("fd") or signature not in ufunc.types:
         return None
     fields, index = _Ufunc.from_address(id(ufunc) + object.__basicsize__), ufunc.types.index(signature)
-    if (fields.nargs, fields.ntypes) != (len(dtypes), ufunc.ntypes) or not (
-        fields.functions and fields.functions[index]
-    ):
+    if (fields.nin, fields.nout, fields.nargs, fields.ntypes) != (len(given), 1, len(dtypes), ufunc.ntypes):
+        return None  # the structure is laid out in some other way, so its pointers must not be followed
+    if not fields.functions or not fields.functions[index]:
         return None
     return fields.functions[index], fields.data[index] if fields.data else 0
 
