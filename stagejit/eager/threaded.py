@@ -238,6 +238,7 @@ class Threaded(np.ndarray):
     """A new array, to pass as `out` to a primitive's evaluation. The ufuncs that write to it then use the threads."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        assert method == "__call__" and len(kwargs) == 1 and kwargs["out"][0] is self, "only plain calls are divided"
         out = np.asarray(self)
         operands = [np.asarray(x, out.dtype) for x in inputs]
         if ufunc is not np.matmul:

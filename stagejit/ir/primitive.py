@@ -64,6 +64,8 @@ class Derivative(Protocol):
 
 
 class _Reads(dict[tuple[bool, ...], tuple[bool, tuple[bool, ...]]]):
+    """For each choice of needed gradients, whether their rules read the result, and which operands they read."""
+
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
 

@@ -105,6 +105,12 @@ def test_the_loops_of_another_major_release_of_numpy_are_not_read(monkeypatch):
     assert inner_loop.__wrapped__(np.add, dtypes) is None
 
 
+def test_a_threaded_result_refuses_keywords_that_it_would_ignore():
+    x = np.ones(4)
+    with pytest.raises(AssertionError, match="only plain calls"):
+        np.negative(x, out=np.zeros(4).view(threaded.Threaded), where=x < 0)
+
+
 @pytest.mark.parametrize("position", [0, 30_000, -1])
 def test_floating_point_errors_come_from_every_part(position, parts):
     x = np.ones(60_000)
