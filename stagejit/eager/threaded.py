@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagejit.backends.cpu.blas_threads import thread_setting, without_blas_threads
+from stagejit.backends.cpu.blas_threads import MOST_CALLERS, thread_setting, without_blas_threads
 from stagejit.backends.cpu.numpy_loops import OUTER_AXES, Axis, Division, LoopCall, inner_loop
 from stagejit.backends.cpu.threads import POOL
 from stagejit.ir.types import Shape, Type, broadcast_shapes
@@ -217,7 +217,7 @@ def _product_plan(threads: int, first: Form, second: Form) -> _ProductPlan | Non
     if threads > 1 and rows * inner * columns >= _LONG_PRODUCT:
         return None
     work = rows * inner * columns + _MULTIPLICATIONS_PER_ELEMENT * (rows * inner + inner * columns + rows * columns)
-    if (parts := min(threads, count * work // _MULTIPLICATIONS_PER_THREAD)) < 2:
+    if (parts := min(threads, MOST_CALLERS, count * work // _MULTIPLICATIONS_PER_THREAD)) < 2:
         return _ProductPlan(shape)
     forms = first, second, _new_form(dtype, shape)
     if not (loop := _loop_for(np.matmul, forms)):
@@ -231,10 +231,13 @@ def _product_plan(threads: int, first: Form, second: Form) -> _ProductPlan | Non
         Axis(columns, (0, y[2], out[2])),
     ]
     by_matrices, by_rows, by_terms, by_columns = range(OUTER_AXES, len(axes))
+    # Each part of the terms leaves a whole result, and one thread adds those up. So a part must have many terms.
+    longer_side = max(rows, columns)
+    parts_by_terms = min(parts, inner // (2 * longer_side))
     if count % parts == 0 or count > 4 * parts:
         divided = by_matrices
-    elif inner > 4 * max(rows, columns):  # as in the gradient of a weight, over a large batch
-        divided = by_terms
+    elif parts_by_terms >= max(2, min(parts, longer_side // _PRODUCT_UNIT)):  # as in the gradient of a weight
+        divided, parts = by_terms, parts_by_terms
     else:
         divided = by_rows if rows >= columns else by_columns
     size, unit = axes[divided].size, 1 if divided == by_matrices else _PRODUCT_UNIT
@@ -266,6 +269,7 @@ class Threaded(np.ndarray):
     """A new array, to pass as `out` to a primitive's evaluation. The ufuncs that write to it then use the threads."""
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        assert method == "__call__" and len(kwargs) == 1 and kwargs["out"][0] is self, "only plain calls are divided"
         out = np.asarray(self)
         operands = [np.asarray(x, out.dtype) for x in inputs]
         if ufunc is not np.matmul:

@@ -12,7 +12,7 @@ import scipy.special
 
 import stagejit as sj
 from stagejit.backends.cpu import blas_threads
-from stagejit.backends.cpu.numpy_loops import LoopCall
+from stagejit.backends.cpu.numpy_loops import LoopCall, inner_loop
 from stagejit.backends.cpu.threads import POOL
 from stagejit.eager import threaded
 
@@ -107,6 +107,19 @@ def test_what_has_no_plan_is_left_to_numpy(parts):
     assert not parts
 
 
+def test_the_loops_of_another_major_release_of_numpy_are_not_read(monkeypatch):
+    dtypes = (np.dtype(float),) * 3
+    assert inner_loop.__wrapped__(np.add, dtypes)
+    monkeypatch.setattr(np, "__version__", "3.0.0")
+    assert inner_loop.__wrapped__(np.add, dtypes) is None
+
+
+def test_a_threaded_result_refuses_keywords_that_it_would_ignore():
+    x = np.ones(4)
+    with pytest.raises(AssertionError, match="only plain calls"):
+        np.negative(x, out=np.zeros(4).view(threaded.Threaded), where=x < 0)
+
+
 @pytest.mark.parametrize("position", [0, 30_000, -1])
 def test_floating_point_errors_come_from_every_part(position, parts):
     x = np.ones(60_000)
@@ -142,6 +155,21 @@ def test_a_product_is_divided_along_any_axis(shapes, is_transposed, parts):
     left = sj.tensor(x.mT).mT if is_transposed else sj.tensor(x)
     assert_same(left @ sj.tensor(y), (x.astype(int) @ y.astype(int)).astype(float))
     assert parts == [3]
+
+
+@needs_openblas
+def test_few_enough_threads_call_openblas_at_once():
+    form = threaded._form_of(np.broadcast_to(np.empty((300, 300)), (256, 300, 300)))
+    assert 2 <= threaded._product_plan(256, form, form).call._workers + 1 <= 25
+
+
+@needs_openblas
+@pytest.mark.parametrize("inner", [1100, 4000, 9000])
+def test_partial_sums_take_less_memory_than_the_operands(inner):
+    x = np.empty((256, inner))
+    plan = threaded._product_plan(64, threaded._form_of(x), threaded._form_of(x.T))
+    assert plan.partial_sums * 256 * 256 < x.size
+    assert plan.call._workers + 1 >= 16
 
 
 def test_a_gram_matrix_is_exactly_symmetric():
