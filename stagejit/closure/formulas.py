@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from stagejit.closure.source import Source
 from stagejit.eager.dynamic import Argument, Formula
 from stagejit.ir.sizes import Size
+from stagejit.source import Source
 
 
 class Formulas:

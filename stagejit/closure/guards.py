@@ -7,12 +7,12 @@ import numpy as np
 
 from stagejit.closure.formulas import Formulas
 from stagejit.closure.signature import ArrayKind, Signature, Static, static_key
-from stagejit.closure.source import Source
 from stagejit.devices import HOST, device_of
 from stagejit.eager.context import GRAD_ENABLED
 from stagejit.eager.handle import read
 from stagejit.eager.tensor import Tensor, as_supported_array
 from stagejit.ir.sizes import Size, symbol
+from stagejit.source import Source
 from stagejit.tracing.records import Traced
 from stagejit.trees import Pair, Tree
 

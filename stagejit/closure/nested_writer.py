@@ -18,7 +18,6 @@ from stagejit.closure.guards import guard_static
 from stagejit.closure.node import run_on_tape
 from stagejit.closure.replay_writer import Fallback, ReplayWriter
 from stagejit.closure.signature import ArrayKind, Static, kind_of
-from stagejit.closure.source import listed
 from stagejit.devices import HOST, device_of, to_host
 from stagejit.eager.batcher import first_example
 from stagejit.eager.dynamic import Dynamic, Formula, NeedsFixedError, as_size, current, for_user, formula_of
@@ -33,6 +32,7 @@ from stagejit.ir.primitive import Family
 from stagejit.ir.sizes import substitute
 from stagejit.ir.types import Shape, Type
 from stagejit.ops.draws import draw
+from stagejit.source import listed
 from stagejit.stages.calls import call
 from stagejit.tracing import effects
 from stagejit.tracing.records import Input, Traced

@@ -9,10 +9,10 @@ import numpy as np
 from stagejit.closure.compiled_stage import CompiledStage
 from stagejit.closure.guards import GuardWriter, Miss
 from stagejit.closure.node import Closure
-from stagejit.closure.source import listed
 from stagejit.eager.handle import read
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor
+from stagejit.source import listed
 from stagejit.tracing.effects import Effect
 from stagejit.tracing.records import Computed, Input, Result, Traced
 from stagejit.trees import Tree, container

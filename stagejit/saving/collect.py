@@ -9,13 +9,13 @@ from stagejit.closure.guards import Miss
 from stagejit.closure.replay import Replay
 from stagejit.closure.signature import ArrayKind, Static, static_key
 from stagejit.closure.snapshot import Trace
-from stagejit.closure.source import Source, listed
 from stagejit.closure.stored import operand_kinds
 from stagejit.devices import HOST
 from stagejit.eager.handle import read
 from stagejit.errors import UnsupportedError
 from stagejit.saving.contents import FileContents, SavedTrace, own_tensors
 from stagejit.saving.loaded import LoadedFunction
+from stagejit.source import Source, listed
 from stagejit.tracing.effects import SameTensors, Update, sameness
 from stagejit.tracing.records import Traced
 from stagejit.trees import argument_paths

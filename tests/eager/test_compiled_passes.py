@@ -185,6 +185,35 @@ def test_a_slice_that_moves_is_not_mistaken_for_a_repeat():
     assert passes(model)[0] >= 3
 
 
+def test_a_pass_that_differs_a_little_from_the_guessed_one_is_not_taken_for_it(monkeypatch):
+    model, described, describe = sj.compile(lambda x: x * x, backend="numpy"), [], cache.describe
+    monkeypatch.setattr(cache, "describe", lambda nodes: described.append(1) or describe(nodes))
+
+    def slope(loss, dtype=float, is_later=False):
+        other = leaf([5.0], dtype)
+        x = leaf([3.0], dtype)
+        (found,) = sj.grad(loss(x, 2 * x if is_later else other).sum(), x)
+        assert found.dtype == dtype
+        return found.item()
+
+    def usual(x, y):
+        return model(x) * y * x
+
+    for loss, options, expected in [
+        (usual, {"is_later": True}, 216),  # where the guess has a node that the pass never visits
+        (usual, {"dtype": np.float32}, 135),
+        (lambda x, y: model(x) * y * y, {}, 150),
+        (lambda x, y: model(x) * x * x, {}, 108),
+        (lambda x, y: model(x) * y * x.detach(), {}, 90),
+        (lambda x, y: model(x) * y / x, {}, 5),
+    ]:
+        for _ in range(WARM_UP + 2):
+            described.clear()
+            assert slope(usual) == 135
+        assert not described
+        assert slope(loss, **options) == pytest.approx(expected)
+
+
 def test_a_compiled_pass_frees_the_saved_values():
     model = warm(wave())
     w, x = leaf(normal(3)), leaf(normal(5, 3))

@@ -26,10 +26,10 @@ from stagejit.closure.captured.tables import FactTables
 from stagejit.closure.captured.watching import CannotWatchError, run_watched
 from stagejit.closure.guards import Miss, guard_static, miss_if
 from stagejit.closure.signature import Static, static_key
-from stagejit.closure.source import Source
 from stagejit.eager.complex_tensor import ComplexTensor
 from stagejit.eager.tensor import Tensor
 from stagejit.holders import ABSENT, CONTAINERS, SEQUENCES, builtin_base, is_a, is_plain, item_of, own_dict
+from stagejit.source import Source
 from stagejit.trees import Tree, argument_paths, flatten
 
 _MOST_FACTS_OF_A_PATH = 500  # the facts that are found first are those that decide the first branches

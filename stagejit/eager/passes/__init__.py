@@ -7,5 +7,6 @@
   the walk would, and a pass that would raise an error is never compiled.
 - `plan.py` compiles the graph of that walk, runs it, and changes the tape as the walk would.
 - `fold.py` is the one node that stands for all the nodes that a recorded pass would have added to the tape.
+- `guessing.py` guesses the next plan, and `recognition.py` checks a short pass against that guess, with no search.
 - `patterns.py` finds the symbolic sizes that let one plan serve every batch size.
 """

@@ -28,7 +28,8 @@ from stagejit.eager.constants import CONSTANTS
 from stagejit.eager.engine import backpropagate, folded_history
 from stagejit.eager.passes.candidates import MOST_SAMPLES, Structure, structure_of
 from stagejit.eager.passes.fold import UNFOLDING, Fold
-from stagejit.eager.passes.outline import Outline, describe
+from stagejit.eager.passes.guessing import Guesses
+from stagejit.eager.passes.outline import Description, Outline, describe
 from stagejit.eager.passes.patterns import Pattern, pattern_of
 from stagejit.eager.passes.plan import Plan
 from stagejit.eager.passes.twin import PassArguments
@@ -67,6 +68,7 @@ class PassCache:
 
     def __init__(self, *, at_once: bool = False) -> None:
         self._at_once = at_once
+        self.guesses = Guesses()  # only for when it is chosen for all passes
         self._is_off = os.environ.get("STAGEJIT_WALK_PASSES", "0") not in ("", "0")
         self._summaries: dict[int, _Summary] = {}
         self._structures: dict[int, Structure] = {}
@@ -104,6 +106,21 @@ class PassCache:
             if (made := self._new_plan(summary, description.outline, nodes, create_graph)) is None:
                 return None
             plan, sizes = made
+        return self._run_plan(plan, summary, description, sizes, create_graph)
+
+    def run_guess(self, plan: Plan, arguments: PassArguments, create_graph: bool) -> dict[Edge, Var] | None:
+        """The gradients, if the pass is the one that the plan is for."""
+        if (summary := self._plans.get(plan)) is None or (create_graph and self._passes + 1 < self._rest_end):
+            return None
+        if (description := plan.recognise(arguments)) is None or (sizes := plan.pattern.match(description[0])) is None:
+            return None
+        found = self._run_plan(plan, summary, description, sizes, create_graph)
+        self._passes += found is not None
+        return found
+
+    def _run_plan(
+        self, plan: Plan, summary: _Summary, description: Description, sizes: tuple[int, ...], create_graph: bool
+    ) -> dict[Edge, Var] | None:
         try:
             found = plan.run(description, sizes)
         except Exception as error:  # the walk raises it again, unless only compiled code has it
@@ -115,6 +132,7 @@ class PassCache:
         if not create_graph:
             self._streak_length = 0
         self._plans[plan] = self._plans.pop(plan, summary)
+        (self.guesses if _CHOSEN_CACHE.get() else _GUESSES).note(plan)
         return found
 
     def note_unfolding(self, create_graph: bool) -> None:
@@ -200,6 +218,7 @@ class PassCache:
         yield from (f"a repeated backward pass is walked: {reason}" for reason in list(self._refusals))
 
 
+_GUESSES = Guesses()  # across the caches of all functions
 # The cache for all passes in place of each function's own, or False for none.
 _CHOSEN_CACHE: ContextVar[PassCache | Literal[False] | None] = ContextVar("chosen_pass_cache", default=None)
 
@@ -210,15 +229,20 @@ class using_pass_cache(Mode, variables=(_CHOSEN_CACHE,)):
 
 def run_pass(seeds: Seeds, targets: Collection[Edge] | None, create_graph: bool, retain: bool) -> dict[Edge, Var]:
     """`backpropagate`, by a plan if the pass has one. No interceptor may be running."""
+    cache = _CHOSEN_CACHE.get() if CONSTANTS.get() is None else False
+    if (guesses := _GUESSES if cache is None else cache and cache.guesses) and guesses.plans and seeds:
+        found = guesses.run(PassArguments(seeds, targets, create_graph, retain), create_graph)
+        if found is not None:
+            return found
     ends = [*map(_first, seeds), *(targets or ())]
     nodes = sorted(folded_history(ends, min(map(_order, map(_first, targets))) if targets else -1), key=_order)
     caches = [*filter(None, map(_pass_cache, nodes))]
     if not caches:
         return backpropagate(seeds, targets, create_graph, retain, nodes)
-    if (cache := _CHOSEN_CACHE.get()) is None:
+    if cache is None:
         is_one_call = len(caches) == 1 and len([*filter(_edges, nodes)]) == 1  # and so one stage already
         cache = False if is_one_call else caches[-1]
-    if cache and len(nodes) < _MOST_NODES and CONSTANTS.get() is None:
+    if cache and len(nodes) < _MOST_NODES:
         found = cache.run(nodes, seeds, targets, create_graph, retain)
         if found is not None:
             return found

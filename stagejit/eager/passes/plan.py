@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextvars import copy_context
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from stagejit.backends.interface import BEFORE_SPECIALISING
@@ -13,6 +15,7 @@ from stagejit.backends.repeats import build_with_repeats
 from stagejit.eager.passes.fold import UNFOLDING, Blueprint, Fold, Release, stub_class
 from stagejit.eager.passes.outline import Description, describe, filled_entries
 from stagejit.eager.passes.patterns import Pattern
+from stagejit.eager.passes.recognition import Recogniser, recogniser
 from stagejit.eager.passes.twin import NEW_FOLD, Address, TwinWalk, as_value
 from stagejit.eager.tape import Edge, TapeNode, Var, new_var
 from stagejit.errors import UnsupportedError
@@ -25,6 +28,7 @@ from stagejit.stages.saving import choose_saved
 if TYPE_CHECKING:
     from stagejit.eager.passes.cache import PassCache
 
+_MOST_RECOGNISED_NODES = 500  # Python takes about a tenth of a second to compile the code for so many
 _FREE_RANGES, _RANGES_PER_DOUBLING, _MOST_RANGES_COUNTED = 6, 4, 1024
 
 
@@ -36,7 +40,9 @@ class Plan:
     """Does to a tape that matches its pattern all that a walk would. Making one raises if that can't be done."""
 
     def __init__(self, pattern: Pattern, cache: PassCache) -> None:
-        self.pattern, walk = pattern, TwinWalk(pattern.outline)
+        self.pattern, self.cache, walk = pattern, cache, TwinWalk(pattern.outline)
+        self.is_short = len(pattern.outline.settings) <= _MOST_RECOGNISED_NODES
+        self.followers: list[weakref.ref[Plan]] = []  # the short plans that have run just after this one
         gradients = [as_value(x.data) for x in walk.gradients.values()]
         self._blueprint: Blueprint | None = None
         saved: Sequence[Value] = ()
@@ -52,6 +58,10 @@ class Plan:
         self._ranges: set[tuple[Any, ...]] = set()  # those that it is compiled for
         self._compile(walk, gradients, saved)
         self._note_releases(walk)
+
+    @cached_property
+    def recognise(self) -> Recogniser:
+        return recogniser(self.pattern.outline)
 
     def _compile(self, walk: TwinWalk, gradients: Sequence[Value], saved: Sequence[Value]) -> None:
         """A *slot* is a position among the described arrays followed by the stage's outputs."""

@@ -16,7 +16,6 @@ import torch
 
 from stagejit.closure.compiled_stage import CompiledVariant
 from stagejit.closure.pull_back import pull_back
-from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.convention import CallingConvention, HiddenOutput, SlotForm
 from stagejit.interop.torch.pending_cotangents import (
     Contribution,
@@ -32,6 +31,7 @@ from stagejit.interop.torch.prologue import hide_from_dynamo
 from stagejit.interop.torch.pruning import Pruner, exactly_needed
 from stagejit.interop.torch.unusual_cotangents import in_forward_mode, pull_back_unusual
 from stagejit.ir.sizes import estimate
+from stagejit.source import Source, listed
 
 # Saved arrays smaller than this in all aren't worth releasing after the backward pass. They are freed with the node.
 _WORTH_RELEASING_BYTES = 4096

@@ -11,10 +11,10 @@ from stagejit.backends.counters import TOTALS
 from stagejit.backends.cpu.executable import CpuExecutable
 from stagejit.backends.cpu.threads import POOL
 from stagejit.closure.compiled_stage import CompiledStage
-from stagejit.closure.source import Source, listed
 from stagejit.ir.sizes import symbols_in
 from stagejit.ir.types import Type
 from stagejit.memory import ThreadArena
+from stagejit.source import Source, listed
 
 _SMALL_BYTES = 64 << 10
 _ARENA_BYTES = 1 << 20

@@ -15,8 +15,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from stagejit.closure.source import Source
 from stagejit.interop.torch.records import SYMBOLIC, Ref, example_size
+from stagejit.source import Source
 
 
 def as_operand(source: Source, tensor: str, ref: Ref) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from stagejit.closure.source import Source, listed
+from stagejit.source import Source, listed
 
 Edges = Sequence[tuple[Any, int]]
 

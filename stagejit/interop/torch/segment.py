@@ -19,7 +19,6 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from stagejit.backends.cpu.threads import POOL
 from stagejit.closure.formulas import Formulas
-from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.fallback import LeftToPyTorchError, StageError, reason_of, report
 from stagejit.interop.torch.first_stage import first_stage
 from stagejit.interop.torch.layouts import as_operand, as_result, has_strides, memory_order
@@ -31,6 +30,7 @@ from stagejit.interop.torch.translation import Translation, translate
 from stagejit.interop.torch.unusual_cotangents import in_forward_mode
 from stagejit.ir.graph import Value
 from stagejit.ops.movement import inverse
+from stagejit.source import Source, listed
 from stagejit.stages.stage import Options
 
 

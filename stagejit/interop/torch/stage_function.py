@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from stagejit.closure.compiled_stage import CompiledStage
-from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.backward import Backward
 from stagejit.interop.torch.convention import CallingConvention, HiddenOutput, SlotForm
 from stagejit.interop.torch.device_code import DeviceCode
 from stagejit.interop.torch.fallback import StageError, require_internal
+from stagejit.source import Source, listed
 
 
 class StageFunction:

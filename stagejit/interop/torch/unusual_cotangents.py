@@ -11,8 +11,8 @@ from torch._C import _functorch as functorch
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 
-from stagejit.closure.source import Source
 from stagejit.interop.torch.fallback import require_internal
+from stagejit.source import Source
 
 Tensors = Sequence[Any]  # None stands for an absent cotangent or gradient
 # Takes plain cotangents, and the length of their leading batch axis if they have one. The gradients then have it too.

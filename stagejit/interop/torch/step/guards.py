@@ -13,9 +13,9 @@ from torch.distributions import Distribution
 from torch.utils._device import DeviceContext
 
 from stagejit.closure.guards import miss_if
-from stagejit.closure.source import Source, listed
 from stagejit.interop.torch.records import CPU, Ref
 from stagejit.interop.torch.step.events import Recording
+from stagejit.source import Source, listed
 
 _CLASSES = (torch.Tensor, torch.nn.Parameter)
 _GLOBAL_HOOKS = [

@@ -16,7 +16,6 @@ import torch
 from stagejit.backends.cpu.executable import CpuExecutable
 from stagejit.closure.formulas import Formulas
 from stagejit.closure.guards import Miss, miss_if
-from stagejit.closure.source import Source, listed
 from stagejit.holders import put_attribute
 from stagejit.interop.torch.first_stage import FirstStage
 from stagejit.interop.torch.layouts import as_operand, as_result, has_strides, memory_order
@@ -35,6 +34,7 @@ from stagejit.interop.torch.step.events import (
 from stagejit.interop.torch.step.planning import Allocation, InPyTorch, Part, Plan, Step
 from stagejit.interop.torch.step.recorder import content_of
 from stagejit.ops.movement import inverse
+from stagejit.source import Source, listed
 from stagejit.trees import unflatten
 
 SIZE_FROM_DATA_CHANGED = "a size that depends on data changed"

@@ -33,12 +33,12 @@ from stagejit.closure.captured.search import Policy
 from stagejit.closure.captured.state import CapturedState
 from stagejit.closure.captured.watching import CannotWatchError, run_watched
 from stagejit.closure.guards import Miss
-from stagejit.closure.source import Source
 from stagejit.holders import ABSENT, closure_cells, is_a
 from stagejit.interop.torch.records import SYMBOLIC
 from stagejit.interop.torch.step import optimisers, schedulers
 from stagejit.interop.torch.step.events import leaves_of
 from stagejit.interop.torch.step.recorder import users_line
+from stagejit.source import Source
 from stagejit.trees import argument_paths, flatten
 
 # PyTorch's functions that read what isn't guarded, since `_TorchPolicy` has adopted the object that holds it.
