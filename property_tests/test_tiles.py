@@ -1,6 +1,7 @@
 """Row tiles and threads give what the reference interpreter gives, and give it bit for bit every time."""
 
 import sys
+import threading
 from random import Random
 
 import numpy as np
@@ -14,6 +15,7 @@ from property_tests.machine import Machine, running_on
 from stagejit.backends.cpu import target
 from stagejit.backends.cpu.product_schedule import CopyingProduct, streams_right
 from stagejit.backends.cpu.regions import CYCLES_PER_THREAD
+from stagejit.backends.cpu.threads import POOL
 from stagejit.fuse.loop_ir import Product
 from stagejit.testing import programs
 from stagejit.testing.program import assert_agree
@@ -98,3 +100,16 @@ def test_a_product_of_few_rows_packs_for_itself(name):
         product = sj.compile(lambda x, w: x @ w[:, 2:] + x @ w[::-1, :-2])(left.astype(float), right.astype(float))
         assert any(isinstance(launch, CopyingProduct) for task in tasks for launch, _ in task.members)
     assert np.array_equal(product.numpy(), left @ right[:, 2:] + left @ right[::-1, :-2])
+
+
+def test_a_product_keeps_off_the_stack_if_threads_get_small_ones(monkeypatch):
+    left, right = (np.random.default_rng(0).integers(-9, 9, shape) for shape in ((40, 301), (301, 333)))
+    monkeypatch.setattr(POOL, "_has_small_stacks", False)
+    usual = threading.stack_size(192 << 10)
+    try:
+        with running_on(MACHINES["1 thread"]) as tasks:
+            product = sj.compile(np.matmul)(left.astype(float), right.astype(float))
+    finally:
+        assert threading.stack_size(usual) == 192 << 10
+    assert {type(launch) for task in tasks for launch, _ in task.members} == {Product}
+    assert np.array_equal(product.numpy(), left @ right)

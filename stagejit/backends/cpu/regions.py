@@ -12,6 +12,7 @@ from stagejit.backends.cpu import product_schedule as products
 from stagejit.backends.cpu import routines
 from stagejit.backends.cpu.product_schedule import Pack, PackedProduct
 from stagejit.backends.cpu.target import Target
+from stagejit.backends.cpu.threads import POOL
 from stagejit.fuse.loop_ir import (
     BATCH,
     COLUMNS,
@@ -196,7 +197,8 @@ class _Finder(RegionFinder):
             product.footprint(right) >= _WORTH_COPYING_BYTES
             and estimate(product.shape[ROWS]) >= _FEWEST_COPYING_ROWS * self._threads
             and self._rows_by_right_operand[right] < (_ROWS_WORTH_PACKING if collides else _TOO_MANY_COPYING_ROWS)
-            and not self._target.is_windows  # where so large a stack frame has to be probed by the C runtime
+            # The piece takes up to 64 KiB of the stack. On Windows, the C runtime would have to probe so large a frame.
+            and not (self._target.is_windows or POOL.has_small_stacks())
         )
 
     def tileable_axes(self, launch: Launch) -> list[int]:

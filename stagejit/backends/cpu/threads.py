@@ -14,6 +14,7 @@ from stagejit.locks import Lock
 from stagejit.memory import aligned_bytes
 
 MOST_THREADS = 256
+_ROOMY_STACK_BYTES = 256 << 10
 
 
 def _python_function(name: str, *arguments: type) -> "ctypes._FuncPointer":
@@ -25,6 +26,7 @@ class _Pool:
         self.table = jit.forever(aligned_bytes(8 * (words.SEATS + words.SEAT_WORDS * MOST_THREADS)).view(np.int64))
         self.chosen: int | None = None
         self.is_forked = False
+        self._has_small_stacks = False
         self.reset()
 
     def reset_in_child(self) -> None:
@@ -42,6 +44,12 @@ class _Pool:
     def is_in_team(self) -> bool:
         return bool(self.table[words.RUN_IN_TEAM])
 
+    def has_small_stacks(self) -> bool:
+        """Whether `threading.stack_size` has been seen to ask for small stacks, which the workers then get too."""
+        size = _python_function("PyThread_get_stacksize")()  # `threading.stack_size()` would also reset it
+        self._has_small_stacks |= 0 < size < _ROOMY_STACK_BYTES
+        return self._has_small_stacks
+
     def join_team(self, runtime: ctypes.CDLL) -> None:
         """From now on, tasks run on the threads of this OpenMP runtime. Ours go to sleep, and no more are started."""
         functions = runtime.omp_get_thread_num, runtime.omp_get_num_threads, runtime.GOMP_parallel
@@ -56,6 +64,7 @@ class _Pool:
 
     def start_workers(self, count: int) -> None:
         _, work = entry_points()
+        self.has_small_stacks()  # so that it remembers, if the setting changes back while these workers live on
         with self._lock:
             self.table[words.ACQUIRE] = jit.python_api("PyThread_acquire_lock")
             self.table[words.RELEASE] = jit.python_api("PyThread_release_lock")
