@@ -172,17 +172,22 @@ def _total_plan(parts: int, dtype: np.dtype, size: int) -> _Plan:
 
 
 def _total(x: np.ndarray) -> np.ndarray | None:
-    """The sum of all elements. NumPy adds the sums of two halves, and so on down, so threads can take those halves."""
-    parts = 1 << max(1, min(POOL.size, x.nbytes // _BYTES_PER_THREAD)).bit_length() - 1
-    while parts > 2 and x.size % (_SHORT_ROW * parts):  # uneven halves are divided as NumPy does only once
+    """The sum of all elements, or None if it is left to NumPy.
+
+    NumPy adds the sums of two halves, and so on down, so a number of threads that is a power of two can take those.
+    """
+    threads = max(1, min(POOL.size, x.nbytes // _BYTES_PER_THREAD))
+    parts = 1 << (threads.bit_length() - 1)
+    # The pool makes its first cut where NumPy does. Its further cuts agree with NumPy's only if all parts are equal.
+    while parts > 2 and x.size % (_SHORT_ROW * parts):
         parts //= 2
     if parts == 1 or not (_ADDS_IN_ONE_PIECE and x.flags.aligned):
         return None
     if not (call := _total_plan(parts, x.dtype, x.size).call_if_due()):
         return None
     sums = np.zeros(parts, x.dtype)
-    if errors := call.run(sums, x, sums):
-        call.report(errors)
+    if call.run(sums, x, sums):  # a warning from here could come again below, whereas NumPy gives each only once
+        return None
     while len(sums) > 1:
         sums = np.add.reduce(sums.reshape(-1, 2), 1)
     return sums.reshape(())

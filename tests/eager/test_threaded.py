@@ -87,6 +87,15 @@ def test_the_sum_of_all_elements_has_numpys_bits(shape, threads, used, parts, mo
     assert parts == [used]
 
 
+def test_a_sum_that_overflows_in_a_part_and_between_parts_warns_once(monkeypatch):
+    monkeypatch.setattr(POOL, "size", 4)
+    x = np.zeros((4, 1 << 14))
+    x[0, :2] = x[2:, 0] = np.finfo(float).max
+    with pytest.warns(RuntimeWarning, match="overflow") as caught:
+        assert sj.tensor(x).sum().item() == np.inf
+    assert len(caught) == 1
+
+
 def test_the_sigmoid_shares_each_of_its_steps_and_does_not_warn(parts):
     x = normal(40_000) * 400
     with np.errstate(all="raise"):
