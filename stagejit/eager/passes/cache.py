@@ -68,7 +68,7 @@ class PassCache:
 
     def __init__(self, *, at_once: bool = False) -> None:
         self._at_once = at_once
-        self.guesses = Guesses()  # only for when it is chosen for all passes
+        self.guesses = Guesses()  # takes the place of `_GUESSES` under `using_pass_cache`
         self._is_off = os.environ.get("STAGEJIT_WALK_PASSES", "0") not in ("", "0")
         self._summaries: dict[int, _Summary] = {}
         self._structures: dict[int, Structure] = {}

@@ -116,10 +116,11 @@ class Fold(TapeNode):
             if self._unfolded is not None:
                 return
             self._is_opened = True
-            blueprint, outline = self.blueprint, self.blueprint.outline
+            blueprint, kept = self.blueprint, self.held  # together, since `advance` changes both without the lock
+            outline = blueprint.outline
             if self.sizes:
                 outline = Outline(outline.structure, *([substitute(x, self.sizes) for x in xs] for xs in outline[1:]))
-            arrays = Interpreter(partial(self._recall, apply)).run(blueprint.recall, self.held)
+            arrays = Interpreter(partial(self._recall, apply)).run(blueprint.recall, kept)
             nodes = [*map(self.node, range(len(blueprint.stubs))), *(edge[0] for edge in self.edges if edge)]
             released: dict[int, list[Any]] = {}
             for place, outputs in blueprint.releases:
@@ -138,5 +139,8 @@ class Fold(TapeNode):
         return [None] * len(node.outputs) if is_freed else apply(node, operands, self.sizes)
 
     def advance(self, blueprint: Blueprint, keep: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
-        """Notes that a compiled pass has freed some nodes. `keep` picks each array in use, or else a final None."""
+        """Notes that a compiled pass has freed some nodes.
+
+        `keep` is given the held arrays followed by None, and picks that None in place of each one that is now unused.
+        """
         self.blueprint, self.held = blueprint, keep((*self.held, None))

@@ -11,12 +11,12 @@ _MOST_FOLLOWERS, _MOST_WRONG_GUESSES = 2, 4
 
 
 class Guesses:
-    """It refers to plans weakly, so that they go when their function does."""
+    """The `plans` to try on the next pass. It refers to them weakly, so that they go when their function does."""
 
     def __init__(self) -> None:
         self.plans: Sequence[weakref.ref[Plan]] = ()
-        self._followers: list[weakref.ref[Plan]] = []  # of the plan that ran last
-        self._wrong = 0  # how many passes have come since it ran
+        self._followers: list[weakref.ref[Plan]] = []  # the list of the plan that ran last, changed in place
+        self._wrong = 0  # how many passes in a row none of the plans has served
 
     def note(self, plan: Plan) -> None:
         """The plan has just run."""

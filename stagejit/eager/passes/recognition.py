@@ -40,6 +40,7 @@ class _Writer(Source):
         return self.unpack(sequence, count) if count else []
 
     def follow_edges(self) -> None:
+        """Gives each node a variable at the first edge to it, and requires that its other edges lead there too."""
         pending = list(self.nodes)
         for place in pending:
             node, entry = self.nodes[place], self._described[place]
@@ -59,8 +60,9 @@ class _Writer(Source):
     def check_orders(self) -> None:
         """This also proves that the nodes are distinct, and that the pass ends where the outline does.
 
-        The first node is the oldest target, so a node beyond the outline can't lead to one. That doesn't go for a node
-        which only a cotangent comes from, but the pass never visits such a node.
+        A root or an edge leads beyond the outline only in a pass with targets, and then the first node is the oldest
+        target. A node that is older still can't lead to a target, so the pass stops there. The node that a cotangent
+        comes from may be of any age, since the pass doesn't follow a cotangent's edge.
         """
         *others, arguments = self._described
         orders = [f"{self.nodes[place]}.order" for place in range(len(others))]
@@ -81,7 +83,7 @@ class _Writer(Source):
                 self._check_item(name, item)
 
     def _check_item(self, name: str, item: Any) -> None:
-        """Arrays that are distinct in the outline needn't be so on the tape."""
+        """One array of the outline must be one on the tape. Two may be one there, since a plan only reads them."""
         if item is None or (isinstance(item, _Array) and item in self.arrays):
             self.require(f"{name} is {item and self.arrays[item]}")
             return
@@ -96,7 +98,7 @@ class _Writer(Source):
 
 
 def recogniser(outline: Outline) -> Recogniser:
-    """The function gives what `describe` would for the pass's nodes. Its caller still has to compare the sizes."""
+    """The function describes the pass, or gives None. Its caller still has to compare the shapes and the settings."""
     writer = _Writer(list(entries(outline, _Array)))
     writer.follow_edges()
     writer.check_orders()
