@@ -231,12 +231,7 @@ class _Renderer:
         indices = self._load(place, source, 1 if self.spec.operands[source].spacing is Spacing.SAME else lanes)
         checked, is_outside = checked_row(indices, rows.splat(indices.ty.lanes))
         self.failed.set(self.failed.get() | is_outside.any())
-        if indices.ty.lanes == 1:
-            return [checked * stride]
-        spilled = self.fn.allocate(f"[{lanes} x i64]")  # loading a lane takes fewer instructions than extracting it
-        spilled.store(checked)
-        spilled = spilled.opaque()
-        return [spilled.word(lane) * stride for lane in range(lanes)]
+        return [checked.lane(lane) * stride for lane in range(indices.ty.lanes)]
 
     def _load(self, place: _Place, index: int, lanes: int) -> Reg:
         operand = self.spec.operands[index]
