@@ -56,6 +56,8 @@ bench-equations: $(VENV)/bench.stamp
 
 bench-loops: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/run.py --source loops --contestants sj-whole jax-jit --json $(RESULTS)/loops.json
+	$(BIN)/python benchmarks/run.py --source loops --contestants sj-staged torch-eager \
+		--workloads pendulum neural_ode dynamics recurrent --json $(RESULTS)/staged_loops.json
 
 bench-science: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/run_science.py --json $(RESULTS)/science.json
@@ -74,6 +76,7 @@ bench-scaling: $(VENV)/bench.stamp
 
 bench-floor: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/floor.py --json $(RESULTS)/floor.json
+	$(BIN)/python benchmarks/floor.py --source more_workloads --json $(RESULTS)/more_floor.json
 
 bench-sizes: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/changing_sizes.py
@@ -93,8 +96,8 @@ bench-launches: $(VENV)/dev.stamp
 
 bench-report: $(VENV)/bench.stamp
 	$(BIN)/python benchmarks/report.py $(RESULTS)/workloads.json $(RESULTS)/more_workloads.json \
-		--first-calls $(RESULTS)/first_calls.json --scaling $(RESULTS)/scaling.json --floor $(RESULTS)/floor.json \
-		--chart $(CHART) > $(RESULTS)/report.md
+		--first-calls $(RESULTS)/first_calls.json --scaling $(RESULTS)/scaling.json \
+		--floor $(RESULTS)/floor.json $(RESULTS)/more_floor.json --chart $(CHART) > $(RESULTS)/report.md
 	@cat $(RESULTS)/report.md
 
 # These install nothing, and stop unless CuPy finds a device.
