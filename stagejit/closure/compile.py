@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -25,6 +24,7 @@ from stagejit.eager.handle import read
 from stagejit.eager.interception import in_compiled_function, intercepting
 from stagejit.eager.tape import new_var
 from stagejit.eager.tensor import Tensor, wrap
+from stagejit.environment import is_switched_on
 from stagejit.errors import TracingError
 from stagejit.stages.stage import Options
 from stagejit.tracing.shared_calls import call_within_trace
@@ -108,7 +108,7 @@ class CompiledFunction(CachedFunction):
         return self._cache.traces
 
     def _replay_for(self, args: Args, kwargs: Kwargs) -> Lookup:
-        if not self._enabled or os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):
+        if not self._enabled or is_switched_on("STAGEJIT_DISABLE"):
             return Fallback("disabled by " + ("STAGEJIT_DISABLE" if self._enabled else "enabled=False")), False
         replay, is_hit = super()._replay_for(args, kwargs)
         if not (is_hit or isinstance(replay, Fallback)):

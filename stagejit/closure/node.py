@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import compress, count
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any, NoReturn
 
 from stagejit.closure.compiled_stage import CompiledStage, CompiledVariant
@@ -18,6 +18,7 @@ from stagejit.eager.tape import (
     TapeNode,
     Terms,
     Var,
+    edge_of,
     freed_error,
     new_var,
     next_order,
@@ -32,7 +33,6 @@ from stagejit.stages.stage import MaskRequest
 from stagejit.stages.taylor import Series
 
 _Pair = tuple[Any, Edge | None]  # the fields of a `Var`
-_has_edge = itemgetter(1)
 
 
 class Closure(TapeNode):
@@ -77,7 +77,7 @@ class Closure(TapeNode):
         owned_terms = {}
         for output in terms:
             owned_terms[output] = map(owned, terms[output])
-        gradients = pull_back(compiled, saved, owned_terms, needed, taps, self._record_next, _has_edge, masks)
+        gradients = pull_back(compiled, saved, owned_terms, needed, taps, self._record_next, edge_of, masks)
         return [pair and new_var(pair) for pair in gradients]
 
     def mask_steps(self) -> Iterable[tuple[Role, Edge, Iterable[Edge | None]]]:

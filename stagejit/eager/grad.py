@@ -1,17 +1,15 @@
 """`sj.grad`."""
 
 from collections.abc import Iterable
-from operator import itemgetter
 from typing import Any
 
 from stagejit.eager.complex_tensor import ComplexTensor, joined, real_tensors, seeded_parts
 from stagejit.eager.handle import read
 from stagejit.eager.inner_gradients import backward_pass
 from stagejit.eager.placement import placed_like
+from stagejit.eager.tape import edge_of
 from stagejit.eager.tensor import Tensor, seed, wrap
 from stagejit.errors import GradientError
-
-_edge = itemgetter(1)
 
 
 def _tensors(given: Tensor | Iterable[Tensor], role: str) -> list[Tensor]:
@@ -63,7 +61,7 @@ def grad(
         options = {"retain_graph": retain_graph, "create_graph": create_graph}
         return _complex_grad(outputs, inputs, grad_outputs, allow_unused, options)
     targets = list(map(read, inputs))
-    if None in (edges := [*map(_edge, targets)]):
+    if None in (edges := [*map(edge_of, targets)]):
         raise _not_tracked(edges.index(None))
     retain = create_graph if retain_graph is None else retain_graph
     cotangents = list(map(seed, outputs, grad_outputs))

@@ -5,7 +5,6 @@ the tape. So a derivative of high order is *deferred*: the trace gets one node f
 """
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 from stagejit.eager.deferral import DeferredNode, can_defer
@@ -13,18 +12,16 @@ from stagejit.eager.engine import backpropagate, history
 from stagejit.eager.handle import read
 from stagejit.eager.interception import INTERCEPTOR, innermost, is_tracing
 from stagejit.eager.passes.cache import run_pass
-from stagejit.eager.tape import Edge, Leaf, Var, new_var, stopped
+from stagejit.eager.tape import Edge, Leaf, Var, edge_of, new_var, stopped
 from stagejit.stages.modes.nodes import BackwardPass
-
-_edge = itemgetter(1)
 
 
 def backward_pass(
     outputs: Sequence[Var], cotangents: Sequence[Var], targets: Sequence[Var] | None, create_graph: bool, retain: bool
 ) -> dict[Edge, Var]:
     """`backpropagate`, for a pass that the user asked for. The `outputs` and the `targets` all require grad."""
-    seeds: list[Any] = [*zip(map(_edge, outputs), cotangents)]
-    edges: Any = None if targets is None else dict.fromkeys(map(_edge, targets))
+    seeds: list[Any] = [*zip(map(edge_of, outputs), cotangents)]
+    edges: Any = None if targets is None else dict.fromkeys(map(edge_of, targets))
     if INTERCEPTOR.get() is None:
         return run_pass(seeds, edges, create_graph, retain)
     if not is_tracing():

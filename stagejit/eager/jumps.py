@@ -18,6 +18,7 @@ from stagejit.eager.engine import history
 from stagejit.eager.interception import innermost
 from stagejit.eager.tape import Edge
 from stagejit.errors import is_ours
+from stagejit.modes import Mode
 
 JUMPING = {np.less, np.less_equal, np.greater, np.greater_equal, np.sign, np.heaviside, np.floor, np.ceil, np.trunc}
 _NAMESPACE = ("stagejit.numpy._functions", "stagejit.numpy_api.on_data")  # these only pass the user's call on
@@ -29,6 +30,10 @@ class Integration(NamedTuple):
 
 
 INTEGRATION: ContextVar[Integration | None] = ContextVar("integration", default=None)
+
+
+class integrating(Mode, variables=(INTEGRATION,)):
+    """Runs a block as part of this `Integration`."""
 
 
 def check_jump(integration: Integration, edges: Sequence[Edge], caller: FrameType) -> None:

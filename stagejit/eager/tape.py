@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +58,7 @@ Var.shape, Var.dtype = property(attrgetter("data.shape")), property(attrgetter("
 # Constructors that run no Python code, for the paths that every operation takes.
 new_var: Callable[[tuple[Any, Edge | None]], Var] = partial(tuple.__new__, Var)
 new_type: Callable[[tuple[np.dtype, Shape]], Type] = partial(tuple.__new__, Type)
+edge_of = itemgetter(1)  # of a `Var`, or of a plain pair of its fields
 _shared_type = lru_cache(maxsize=1024)(Type)  # for ndarrays; it leaves the garbage collector fewer objects to visit
 
 _orders = itertools.count()

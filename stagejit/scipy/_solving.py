@@ -7,7 +7,7 @@ import numpy as np
 import scipy.optimize
 
 from stagejit.eager.handle import read_in_mode
-from stagejit.eager.jumps import INTEGRATION, Integration
+from stagejit.eager.jumps import Integration, integrating
 from stagejit.eager.tape import next_order, record
 from stagejit.eager.tensor import Tensor, wrap
 from stagejit.errors import UnsupportedError
@@ -34,11 +34,8 @@ def with_arguments(function: Callable[..., Any], args: Any) -> Callable[..., Any
 
 def watched_for_jumps(function: Callable[..., Any], remedy: str) -> Callable[..., Any]:
     def watched(*arguments: Any) -> Any:
-        token = INTEGRATION.set(Integration(next_order(), remedy))
-        try:
+        with integrating(Integration(next_order(), remedy)):
             return function(*arguments)
-        finally:
-            INTEGRATION.reset(token)
 
     return watched
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import accumulate, repeat, zip_longest
 from types import MethodType
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from stagejit.ir.sizes import evaluator, least, most
 from stagejit.ir.types import Type
 from stagejit.memory import HUGE_BYTES, SMALL_BYTES, ThreadArena, empty, take
 from stagejit.ops.shaping import broadcast
+from stagejit.source import Source, listed
 
 _OWN_ARENA_BYTES = 256 << 10
 _WORTH_A_VARIANT_BYTES = 256 << 10
@@ -67,32 +68,22 @@ def _allocator(types: Sequence[Type], results: int) -> Callable[[tuple[int, ...]
     return allocate
 
 
-_SMALL_RUN = """
-def run(self, {inputs} sizes=()):
-    program = self.program
-    if sizes or program is None or program.thread_count != POOL.size or program.workers or program.arena_bytes > {room}:
-        return self.run_any({inputs} sizes=sizes)
-    TOTALS.native_calls += 1
-    outputs = {outputs} = {allocations}
-    if status := program.interpreter(program.table, ARENA.block, program.constants, {inputs} {outputs}):
-        self._recover(status, program, program.table, ARENA.block, ({inputs}), outputs, ())
-    return outputs
-"""
-
-
 @lru_cache(_SMALL_RUNS_KEPT)
-def _small_run(inputs: int, types: tuple[Type, ...]) -> Callable[..., Sequence[np.ndarray]]:
+def _small_run(input_count: int, types: tuple[Type, ...]) -> Callable[..., Sequence[np.ndarray]]:
     """`CpuExecutable.run_any` for a few small arrays of fixed sizes. Naming each array saves a third of a call."""
-    names = {"POOL": POOL, "TOTALS": TOTALS, "ARENA": _ARENA, "empty": np.empty, "__name__": __name__}
-    names |= {f"dtype{at}": type.dtype for at, type in enumerate(types)}
-    source = _SMALL_RUN.format(
-        room=_OWN_ARENA_BYTES,
-        inputs="".join(f"x{at}, " for at in range(inputs)),
-        outputs="".join(f"y{at}, " for at in range(len(types))),
-        allocations="".join(f"empty({type.shape}, dtype{at}), " for at, type in enumerate(types)),
-    )
-    exec(compile(source, "<stagejit run>", "exec"), names)
-    return cast("Callable[..., Sequence[np.ndarray]]", names.pop("run"))
+    inputs = [f"x{at}" for at in range(input_count)]
+    code = Source("run", ", ".join(["self", *inputs, "sizes=()"]))
+    code.line("program = self.program")
+    is_unplanned = f"program is None or program.thread_count != {code.constant(POOL)}.size"
+    is_large = f"program.workers or program.arena_bytes > {_OWN_ARENA_BYTES}"
+    code.line(f"if sizes or {is_unplanned} or {is_large}: return self.run_any(*{listed(inputs)}, sizes=sizes)")
+    code.line(f"{code.constant(TOTALS)}.native_calls += 1")
+    outputs = [code.assign(code.call(np.empty, code.constant(x.shape), code.constant(x.dtype))) for x in types]
+    table_and_arena = f"program.table, {code.constant(_ARENA)}.block"
+    code.line(f"status = program.interpreter({table_and_arena}, program.constants, {', '.join(inputs + outputs)})")
+    code.line(f"if status: self._recover(status, program, {table_and_arena}, {listed(inputs)}, {listed(outputs)}, ())")
+    code.line(f"return {listed(outputs)}")
+    return code.build()
 
 
 class CpuExecutable:

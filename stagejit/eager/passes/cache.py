@@ -17,7 +17,6 @@ All of this goes by counts and never by the clock, so a program takes the same p
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -34,6 +33,7 @@ from stagejit.eager.passes.patterns import Pattern, pattern_of
 from stagejit.eager.passes.plan import Plan
 from stagejit.eager.passes.twin import PassArguments
 from stagejit.eager.tape import Edge, TapeNode, Var, next_order
+from stagejit.environment import is_switched_on
 from stagejit.modes import Mode
 
 MOST_PLANS, _MOST_PLANS_IN_ADVANCE = 32, 28
@@ -69,7 +69,7 @@ class PassCache:
     def __init__(self, *, at_once: bool = False) -> None:
         self._at_once = at_once
         self.guesses = Guesses()  # takes the place of `_GUESSES` under `using_pass_cache`
-        self._is_off = os.environ.get("STAGEJIT_WALK_PASSES", "0") not in ("", "0")
+        self._is_off = is_switched_on("STAGEJIT_WALK_PASSES")
         self._summaries: dict[int, _Summary] = {}
         self._structures: dict[int, Structure] = {}
         self._plans: dict[Plan, _Summary] = {}  # the one that was used last comes last

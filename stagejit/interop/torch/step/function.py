@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import warnings
 from collections import Counter, deque
@@ -20,6 +19,7 @@ from stagejit.closure.guards import Miss
 from stagejit.closure.listing import Listing
 from stagejit.closure.profile import Profile
 from stagejit.eager.interception import INTERCEPTOR
+from stagejit.environment import is_switched_on
 from stagejit.errors import TracingError
 from stagejit.interop.torch.fallback import reason_of
 from stagejit.interop.torch.step import reports
@@ -61,7 +61,7 @@ class CompiledStep:
         self._has_warned = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if os.environ.get("STAGEJIT_DISABLE", "0") not in ("", "0"):
+        if is_switched_on("STAGEJIT_DISABLE"):
             self._fallbacks["disabled by STAGEJIT_DISABLE"] += 1
             return self.__wrapped__(*args, **kwargs)
         if mode := active_mode() or (INTERCEPTOR.get() and "one of stagejit's own transforms"):
